@@ -1,0 +1,23 @@
+load("//tools/bazel:config.bzl", "OPS_LIBRARY")
+
+package(default_visibility = ["//visibility:public"])
+
+exports_files(["pyproject.toml"])
+
+genrule(
+    name = "ops",
+    srcs = ["//cc/ops:libmxrec_ops.so"],
+    outs = ["mxrec/" + OPS_LIBRARY],
+    cmd = "cp $< $@",
+)
+
+py_library(
+    name = "package",
+    srcs = glob(["mxrec/**/*.py"]) + ["_mxrec_command.py"],
+    data = [":ops"],
+)
+
+filegroup(
+    name = "docs",
+    srcs = glob(["docs/*.md"]) + ["README.md"],
+)

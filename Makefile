@@ -1,0 +1,63 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+BAZEL := $(BIN)/bazel
+CONFIG := tools/bazel/config.bzl
+LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
+PIP_BUILD = MXREC_OPS_LIBRARY="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
+CPP = $(shell find cc -name '*.cc' -o -name '*.h')
+
+.PHONY: demo build test sanitize lint format wheel check-install bench clean
+
+demo: build
+	$(BIN)/mxrec demo $(ARGS)
+
+# Puts the op library beside the Python sources, so that plain pytest and `import mxrec` work.
+build: $(BAZEL) $(CONFIG)
+	$(BAZEL) build //:ops
+	install -m 755 $(LIBRARY) mxrec/
+	test -x $(BIN)/mxrec || $(PIP_BUILD) install --no-build-isolation --no-deps --editable .
+
+test: build
+	$(BAZEL) test //... $(ARGS)
+
+sanitize: $(BAZEL) $(CONFIG)
+	$(BAZEL) test --config=asan //cc/core:all
+	$(BAZEL) test --config=tsan //cc/core:all
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CPP) && echo "clang-format: clean"
+
+format: $(VENV)/.installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	@$(BIN)/clang-format -i $(CPP)
+
+wheel: build
+	rm -rf build dist
+	$(PIP_BUILD) wheel --no-build-isolation --no-deps --wheel-dir dist .
+	@ls dist/*.whl
+
+check-install: wheel
+	PYTHON=$(PYTHON) tools/check_install.sh $(ARGS)
+
+bench: build
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+clean:
+	-$(BAZEL) clean
+	rm -rf build dist mxrec/*.so $(CONFIG) .configure.bazelrc
+
+$(VENV)/.installed: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(BAZEL): .bazelversion $(VENV)/.installed
+	$(BIN)/python tools/get_bazel.py $@
+
+$(CONFIG): configure.py $(VENV)/.installed
+	$(BIN)/python configure.py

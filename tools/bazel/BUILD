@@ -1,0 +1,1 @@
+# Holds the build rules; config.bzl is written by configure.py.
