@@ -1,0 +1,33 @@
+load("//tools/bazel:config.bzl", "LINK_FLAGS", "SOURCES", "TESTS")
+
+cc_library(
+    name = "core",
+    srcs = glob(
+        SOURCES,
+        exclude = TESTS,
+    ),
+    hdrs = glob(["*.h"]),
+    linkopts = LINK_FLAGS,
+    linkstatic = True,
+    visibility = ["//cc/ops:__pkg__"],
+)
+
+cc_library(
+    name = "testing",
+    testonly = True,
+    srcs = glob(["testing/*.cc"]),
+    hdrs = glob(["testing/*.h"]),
+    linkstatic = True,
+    deps = [":core"],
+)
+
+[cc_test(
+    name = test.removesuffix(".cc"),
+    size = "small",
+    timeout = "moderate",
+    srcs = [test],
+    deps = [
+        ":core",
+        ":testing",
+    ],
+) for test in glob(TESTS)]

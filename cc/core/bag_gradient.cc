@@ -1,0 +1,80 @@
+#include "cc/core/bag_gradient.h"
+
+#include <cmath>
+#include <vector>
+
+#include "cc/core/kernels.h"
+
+namespace mxrec {
+namespace {
+
+template <class A>
+A Dot(const A* x, const A* y, int dim) {
+  A sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int d = 0; d < dim; ++d) sum += x[d] * y[d];
+  return sum;
+}
+
+// With S = sum of w[i] * x[i] and divisor D, the output is S / D, and the gradient of w[i] is
+// (g . x[i] - (g . S / D) * dD/dw[i]) / D.
+template <class A>
+void WeightsGradientOfBag(const BagGradient<A>& gradient, int64_t bag, const A* gathered, int dim,
+                          A* out) {
+  const Reduction<A>& reduction = gradient.reduction;
+  const int64_t begin = reduction.bags.Start(bag), end = reduction.bags.Start(bag + 1);
+  const double divisor = gradient.Divisor(bag);
+  double along_output = 0;
+  for (int64_t i = begin; i < end; ++i) {
+    out[i] = 0;
+    if (divisor == 0 || gradient.rows[i] == kLeftOut) continue;
+    out[i] = Dot(gradient.upstream + bag * dim, gathered + i * dim, dim);
+    along_output += out[i] * (reduction.weights[i] / divisor);
+  }
+  if (reduction.mode == Mode::kSum || divisor == 0) return;
+  for (int64_t i = begin; i < end; ++i) {
+    if (gradient.rows[i] == kLeftOut) continue;
+    const double slope = reduction.mode == Mode::kMean ? 1 : reduction.weights[i] / divisor;
+    out[i] = (out[i] - along_output * slope) / divisor;
+  }
+}
+
+}  // namespace
+
+bool IsFinite(const BagGradient<float>& gradient, int dim) {
+  const auto all_finite = ActiveKernels().all_finite;
+  const Bags& bags = gradient.reduction.bags;
+  const float* const weights = gradient.reduction.weights;
+  if (all_finite(gradient.upstream, bags.count() * dim) &&
+      (weights == nullptr || all_finite(weights, bags.ids()))) {
+    return true;
+  }
+  // A NaN at a padded position reaches no row.
+  for (int64_t bag = 0; bag < bags.count(); ++bag) {
+    const bool finite_bag = all_finite(gradient.upstream + bag * dim, dim);
+    for (int64_t i = bags.Start(bag); i < bags.Start(bag + 1); ++i) {
+      if (gradient.rows[i] == kLeftOut) continue;
+      if (!finite_bag || (weights != nullptr && !std::isfinite(weights[i]))) return false;
+    }
+  }
+  return true;
+}
+
+template <class A>
+void WeightsGradient(const BagGradient<A>& gradient, const A* gathered, int dim, A* out,
+                     const Workers& workers) {
+  const Bags& bags = gradient.reduction.bags;
+  const int64_t grain = RowsPerTask(dim);
+  workers.For(bags.Parts(grain), [&](int64_t part) {
+    const auto [first, end] = bags.Part(part, grain);
+    for (int64_t bag = first; bag < end; ++bag) {
+      WeightsGradientOfBag(gradient, bag, gathered, dim, out);
+    }
+  });
+}
+
+template void WeightsGradient(const BagGradient<float>&, const float*, int, float*, const Workers&);
+template void WeightsGradient(const BagGradient<double>&, const double*, int, double*,
+                              const Workers&);
+
+}  // namespace mxrec

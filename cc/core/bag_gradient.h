@@ -1,0 +1,37 @@
+// The backward pass of a bag reduction, for matrices and tables alike.
+#pragma once
+
+#include <cstdint>
+
+#include "cc/core/bags.h"
+#include "cc/core/workers.h"
+
+namespace mxrec {
+
+// The gradient of one Pool call, unexpanded. It borrows every array.
+template <class A>
+struct BagGradient {
+  Reduction<A> reduction;
+  const Row* rows = nullptr;         // [ids]
+  const int32_t* winners = nullptr;  // [bags, dim] under Mode::kMax, else null
+  const A* upstream = nullptr;       // [bags, dim]
+  A scale = 1;                       // multiplies the whole gradient
+
+  A Divisor(int64_t bag) const { return reduction.Divisor(bag, rows + reduction.bags.Start(bag)); }
+  // What the bag's upstream gradient is multiplied by, before `scale`, for the id at `position`.
+  A Share(int64_t position, A divisor) const {
+    const A weight = reduction.weights != nullptr ? reduction.weights[position] : 1;
+    return divisor == 0 ? 0 : weight / divisor;
+  }
+};
+
+// Whether everything that would reach a row is finite.
+bool IsFinite(const BagGradient<float>& gradient, int dim);
+
+// Writes the gradient of each id's weight. `gathered` is what Pool read, so the result holds even
+// if the rows have been updated since.
+template <class A>
+void WeightsGradient(const BagGradient<A>& gradient, const A* gathered, int dim, A* out,
+                     const Workers& workers);
+
+}  // namespace mxrec

@@ -1,0 +1,99 @@
+// The hot loops, compiled from one source (kernels_inl.h) for each instruction set.
+//
+// They check nothing: callers hand them valid rows. Every set gives the same bits.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "cc/core/bags.h"
+#include "cc/core/element_types.h"
+#include "cc/core/optimizers.h"
+#include "cc/core/slab_array.h"
+
+namespace mxrec {
+
+// How many rows ahead a pooling loop prefetches. Flat from 12 to 32 on a Skylake Xeon at dim 64.
+inline constexpr int kPoolAhead = 16;
+
+// Reduces rows[splits[b]] to rows[splits[b + 1] - 1] into row b of `out`.
+template <class T>
+struct PoolJob {
+  using A = Accumulator<T>;
+  const T* const* rows;  // kPoolAhead more addresses follow the last, to be prefetched only
+  const int32_t* splits;
+  int32_t bags;
+  int32_t dim;
+  bool max;
+  const A* weights;   // one a row, or null
+  const A* divisors;  // one a bag, or null
+  A* out;
+  int32_t* winners;  // [bags, dim] indices into `rows`, -1 in an empty bag; or null
+};
+
+// One term of a row's gradient: coefficient * upstream, in the columns where `winners` equals
+// `position`, or in all columns when `winners` is null.
+template <class A>
+struct Source {
+  const A* upstream;
+  const int32_t* winners;
+  A coefficient;
+  int32_t position;
+};
+
+// Says that `row` takes source number `index`; or, in a list of runs, that the row's terms start
+// at item number `index`.
+struct Item {
+  Row row;
+  uint32_t index;
+};
+
+// Distinct rows with their terms. Run r covers items runs[r].index up to runs[r + 1].index.
+template <class A>
+struct Runs {
+  const Item* runs;
+  int64_t count;
+  const Item* items;
+  const Source<A>* sources;
+  int32_t dim;
+};
+
+struct UpdateJob {
+  Runs<float> runs;
+  const Optimizer* optimizer;
+  float weight_decay;
+  float learning_rate;
+  SlabArray::View rows;
+  SlabArray::View scalars;
+};
+
+inline constexpr int kMaxTableDim = 8192;
+
+template <class T>
+using PoolKernel = void (*)(const PoolJob<T>&);
+// Writes the summed gradient of run r to row r of `out`.
+template <class A>
+using MergeKernel = void (*)(const Runs<A>&, A* out);
+
+struct Kernels {
+  const char* name;
+  std::tuple<PoolKernel<float>, PoolKernel<double>, PoolKernel<Half>, PoolKernel<BFloat16>> pool;
+  std::tuple<MergeKernel<float>, MergeKernel<double>> merge;
+  void (*update)(const UpdateJob&);
+  // Writes 24 random bits, as a float in (0, 1), for each of `count` columns of a stream.
+  void (*uniform)(uint64_t stream, int count, float* out);
+  bool (*all_finite)(const float* values, int64_t count);
+};
+
+// The sets that this processor can run, fastest first.
+std::vector<const Kernels*> SupportedKernels();
+
+// The set in use: the one that the environment variable MXREC_ISA names, or else the fastest.
+const Kernels& ActiveKernels();
+
+// For tests.
+void ForceKernels(const Kernels& kernels);
+
+}  // namespace mxrec

@@ -1,0 +1,46 @@
+// The one source of every instruction set's kernels. Each kernels_*.cc includes it once, under its
+// own target. All of it has internal linkage, so the linker cannot mix the copies up.
+#pragma once
+
+#include "cc/core/kernels.h"
+#include "cc/core/pool_inl.h"
+#include "cc/core/update_inl.h"
+
+namespace mxrec {
+namespace {
+
+// Initial values are defined by this function, so its results must never change.
+void Uniform(uint64_t stream, int count, float* out) {
+  const uint32_t low = stream, high = stream >> 32;
+#pragma omp simd
+  for (int i = 0; i < count; ++i) {
+    uint32_t x = low + static_cast<uint32_t>(i) * 0x9e3779b9u;
+    x = (x ^ (x >> 16)) * 0x85ebca6bu;
+    x = ((x ^ (x >> 13)) + high) * 0xc2b2ae35u;
+    x = (x ^ (x >> 16)) * 0x85ebca6bu;
+    out[i] = static_cast<int32_t>((x >> 8) | 1) * 0x1p-24f;
+  }
+}
+
+bool AllFinite(const float* values, int64_t count) {
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t exponent = __builtin_bit_cast(uint32_t, values[i]) & 0x7f800000;
+    largest = exponent > largest ? exponent : largest;
+  }
+  return largest != 0x7f800000;
+}
+
+template <int kVectorBytes>
+constexpr Kernels MakeKernels(const char* name) {
+  return {name,
+          {Pool<float, kVectorBytes>, Pool<double, kVectorBytes>, Pool<Half, kVectorBytes>,
+           Pool<BFloat16, kVectorBytes>},
+          {Merge<float>, Merge<double>},
+          Update,
+          Uniform,
+          AllFinite};
+}
+
+}  // namespace
+}  // namespace mxrec

@@ -1,0 +1,141 @@
+#include "cc/core/key_index.h"
+
+#include <algorithm>
+#include <atomic>
+#include <random>
+
+#include "cc/core/buffer.h"
+
+namespace mxrec {
+namespace {
+
+// A segment splits at 70% full, so the index averages about half full: 26 bytes a key.
+constexpr double kMaxLoad = 0.7;
+
+uint64_t NewSalt() {
+  static const uint64_t process_salt = std::random_device()();
+  static std::atomic<uint64_t> count{0};
+  return Mix64(process_salt << 32 | ++count);
+}
+
+template <class T>
+std::vector<T> EachTwice(const std::vector<T>& values) {
+  std::vector<T> doubled(2 * values.size());
+  for (size_t i = 0; i < doubled.size(); ++i) doubled[i] = values[i / 2];
+  return doubled;
+}
+
+}  // namespace
+
+KeyIndex::KeyIndex()
+    : salt_(NewSalt()), memory_(kBuckets * sizeof(Bucket)), segments_{{0, 0}}, segment_of_{0} {
+  memory_.Reserve(1);
+  directory_ = {memory_.At<Bucket>(0)};
+}
+
+int64_t KeyIndex::bytes() const {
+  return segments_.size() * (memory_.item_bytes() + sizeof(Segment)) +
+         directory_.size() * (sizeof(Bucket*) + sizeof(uint32_t));
+}
+
+void KeyIndex::FindMany(const int64_t* keys, int64_t count, Row* rows) const {
+  constexpr int64_t kAhead = 32;
+  const Bucket* homes[kAhead];
+  const auto start = [&](int64_t i) {
+    __builtin_prefetch(homes[i % kAhead] = Home(Hash(keys[i])));
+  };
+  for (int64_t i = 0; i < std::min(kAhead, count); ++i) start(i);
+  for (int64_t i = 0; i < count; ++i) {
+    const Bucket* const home = homes[i % kAhead];
+    if (i + kAhead < count) start(i + kAhead);
+    rows[i] = Probe(home, keys[i]);
+  }
+}
+
+void KeyIndex::Insert(int64_t key, Row row) {
+  const uint64_t hash = Hash(key);
+  while (segments_[segment_of_[Entry(hash)]].size >= kMaxLoad * kBuckets * kSlots) {
+    Split(Entry(hash));
+  }
+  Put(hash, key, row + 1);
+  ++size_;
+}
+
+void KeyIndex::Put(uint64_t hash, int64_t key, uint32_t row_plus_one) {
+  ++segments_[segment_of_[Entry(hash)]].size;
+  for (Bucket* bucket = Home(hash);; ++bucket->passed, bucket = Next(bucket)) {
+    uint32_t free = 0;
+    for (int i = 0; i < kSlots; ++i) free |= uint32_t{bucket->rows_plus_one[i] == 0} << i;
+    if (free == 0) continue;
+    const int slot = __builtin_ctz(free);
+    bucket->keys[slot] = key;
+    bucket->rows_plus_one[slot] = row_plus_one;
+    return;
+  }
+}
+
+Row KeyIndex::Erase(int64_t key) {
+  const uint64_t hash = Hash(key);
+  const Row row = Probe(Home(hash), key);
+  if (row == kNoRow) return row;
+  --size_;
+  --segments_[segment_of_[Entry(hash)]].size;
+  for (Bucket* bucket = Home(hash);; --bucket->passed, bucket = Next(bucket)) {
+    for (int i = 0; i < kSlots; ++i) {
+      if (bucket->keys[i] != key || bucket->rows_plus_one[i] == 0) continue;
+      bucket->rows_plus_one[i] = 0;
+      return row;
+    }
+  }
+}
+
+void KeyIndex::Split(size_t entry) {
+  // Everything that can fail comes before the first key moves.
+  const uint32_t old_segment = segment_of_[entry], new_segment = segments_.size();
+  const int depth = segments_[old_segment].depth + 1;
+  const Buffer<Bucket> old = Uninitialized<Bucket>(kBuckets);
+  memory_.Reserve(new_segment + 1);
+  if (depth > depth_) {
+    std::vector<Bucket*> directory = EachTwice(directory_);
+    segment_of_ = EachTwice(segment_of_);
+    directory_ = std::move(directory);
+    ++depth_;
+    entry *= 2;
+  }
+  segments_.push_back({0, depth});
+  segments_[old_segment] = {0, depth};
+
+  const size_t half = size_t{1} << (depth_ - depth);
+  const size_t upper = (entry & ~(2 * half - 1)) + half;
+  std::fill_n(&directory_[upper], half, memory_.At<Bucket>(new_segment));
+  std::fill_n(&segment_of_[upper], half, new_segment);
+
+  Bucket* const buckets = memory_.At<Bucket>(old_segment);
+  std::copy_n(buckets, kBuckets, old.get());
+  std::fill_n(buckets, kBuckets, Bucket{});
+  for (uint32_t b = 0; b < kBuckets; ++b) {
+    for (int i = 0; i < kSlots; ++i) {
+      const int64_t key = old[b].keys[i];
+      if (old[b].rows_plus_one[i] != 0) Put(Hash(key), key, old[b].rows_plus_one[i]);
+    }
+  }
+}
+
+int64_t CountDistinct(const std::vector<int64_t>& keys) {
+  size_t slots = 16;
+  while (slots < 2 * keys.size()) slots *= 2;
+  std::vector<uint32_t> first_seen(slots);  // a position in `keys` plus one, or 0
+  const uint64_t salt = NewSalt();
+  int64_t distinct = 0;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    size_t slot = Mix64(keys[i] ^ salt) & (slots - 1);
+    while (first_seen[slot] != 0 && keys[first_seen[slot] - 1] != keys[i]) {
+      slot = (slot + 1) & (slots - 1);
+    }
+    distinct += first_seen[slot] == 0;
+    first_seen[slot] = i + 1;
+  }
+  return distinct;
+}
+
+}  // namespace mxrec

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "cc/core/bags.h"
+#include "cc/core/hash.h"
+#include "cc/core/slab_array.h"
+
+namespace mxrec {
+
+// Maps any int64 key to a row number. No key value is reserved. Not thread-safe for writers.
+//
+// A bucket is one cache line, so most probes miss the cache once. Buckets lie in fixed-size
+// segments found through a small directory (extendible hashing). A full segment splits in two, so
+// no insertion ever rehashes more than one segment.
+class KeyIndex {
+ public:
+  KeyIndex();
+
+  int64_t size() const { return size_; }
+  int64_t bytes() const;
+
+  // kNoRow if the key is absent.
+  Row Find(int64_t key) const { return Probe(Home(Hash(key)), key); }
+  // The same for many keys, with their cache misses overlapped.
+  void FindMany(const int64_t* keys, int64_t count, Row* rows) const;
+  void Prefetch(int64_t key) const { __builtin_prefetch(Home(Hash(key))); }
+
+  // The key must be absent. Throws std::bad_alloc, and then maps the same keys as before.
+  void Insert(int64_t key, Row row);
+  // Returns the key's row, or kNoRow.
+  Row Erase(int64_t key);
+
+ private:
+  static constexpr int kSlots = 5;
+  static constexpr uint32_t kBuckets = 2048;  // in a segment
+
+  // All zero bytes is an empty bucket.
+  struct alignas(64) Bucket {
+    int64_t keys[kSlots];
+    uint32_t rows_plus_one[kSlots];  // 0 in a free slot
+    uint32_t passed;                 // keys stored further on because this bucket was full
+  };
+  struct Segment {
+    int32_t size;
+    int32_t depth;  // how many leading bits of Place its keys share
+  };
+
+  uint64_t Hash(int64_t key) const { return Mix64(key ^ salt_); }
+
+  // The hash's high half, bent so that keys lie twice as densely at one end as at the other.
+  // Segments then fill and split one after another, not all in the same few steps.
+  static uint64_t Place(uint64_t hash) {
+    const uint64_t u = hash >> 32;
+    return (2 * u + (u * u >> 32)) * 0x55555555 >> 32;
+  }
+  size_t Entry(uint64_t hash) const { return Place(hash) >> (32 - depth_); }
+  Bucket* Home(uint64_t hash) const { return directory_[Entry(hash)] + hash % kBuckets; }
+
+  // Segments are aligned to their size, so the next bucket follows from the address.
+  static Bucket* Next(const Bucket* bucket) {
+    constexpr uintptr_t kMask = kBuckets * sizeof(Bucket) - 1;
+    const auto address = reinterpret_cast<uintptr_t>(bucket);
+    return reinterpret_cast<Bucket*>((address & ~kMask) | ((address + sizeof(Bucket)) & kMask));
+  }
+
+  static Row Probe(const Bucket* bucket, int64_t key) {
+    for (uint32_t visited = 1;; ++visited, bucket = Next(bucket)) {
+      uint32_t found = 0;
+      for (int i = 0; i < kSlots; ++i) {
+        found |= bucket->rows_plus_one[i] & -static_cast<uint32_t>(bucket->keys[i] == key);
+      }
+      if (found != 0 || bucket->passed == 0 || visited == kBuckets) return found - 1;
+    }
+  }
+
+  void Put(uint64_t hash, int64_t key, uint32_t row_plus_one);
+  void Split(size_t entry);
+
+  // Random, so that no set of keys is slow in every run. No result depends on it.
+  const uint64_t salt_;
+  SlabArray memory_;
+  std::vector<Segment> segments_;
+  std::vector<Bucket*> directory_;
+  std::vector<uint32_t> segment_of_;  // for each directory entry
+  int depth_ = 0;
+  int64_t size_ = 0;
+};
+
+int64_t CountDistinct(const std::vector<int64_t>& keys);
+
+}  // namespace mxrec

@@ -1,0 +1,110 @@
+// Gather and reduce in one pass. See kernels_inl.h for how it is included.
+#pragma once
+
+#include "cc/core/kernels.h"
+#include "cc/core/vector_inl.h"
+
+namespace mxrec {
+namespace {
+
+enum class Reduce { kSum, kMax, kMaxWithWinners };
+
+// Holds kCount vectors of a bag's result in registers while its rows stream past; wider rows take
+// more passes. Needs dim >= kLanes: a vector that would pass the row's end is moved back to end
+// with it, and recomputes a few columns, which spares masks and a scalar tail.
+template <class T, Reduce kReduce, int kLanes, int kCount>
+void PoolBags(const PoolJob<T>& job) {
+  using A = Accumulator<T>;
+  using V = Vector<A, kLanes>;
+  using Lane = std::conditional_t<sizeof(A) == 4, int32_t, int64_t>;
+  using Positions = Vector<Lane, kLanes>;
+  constexpr int kPerLine = std::max<int>(1, kCacheLine / (kLanes * sizeof(T)));
+  const T* const* const rows = job.rows;
+  const A* const weights = job.weights;
+  const int64_t dim = job.dim;
+
+  for (int32_t bag = 0; bag < job.bags; ++bag) {
+    const int32_t begin = job.splits[bag], end = job.splits[bag + 1];
+    const A divisor = job.divisors != nullptr ? job.divisors[bag] : 1;
+    A* const out = job.out + bag * dim;
+    if (begin == end || divisor == 0) {
+      std::memset(out, 0, dim * sizeof(A));
+      if (kReduce == Reduce::kMaxWithWinners) std::fill_n(job.winners + bag * dim, dim, -1);
+      continue;
+    }
+    for (int64_t column = 0; column < dim; column += kLanes * kCount) {
+      int64_t at[kCount];
+      V result[kCount];
+      Positions winner[kCount];
+      for (int j = 0; j < kCount; ++j) {
+        at[j] = std::min<int64_t>(column + j * kLanes, dim - kLanes);
+        // -0 is the one start that leaves every value, -0 included, as it is.
+        result[j] = kReduce == Reduce::kSum ? -V{} : V{} - std::numeric_limits<A>::infinity();
+        winner[j] = Positions{} + begin;
+      }
+      for (int64_t i = begin; i < end; ++i) {
+        const T* const ahead = rows[i + kPoolAhead];
+        for (int j = 0; j < kCount; j += kPerLine) Prefetch(ahead + at[j]);
+        Prefetch(ahead + at[kCount - 1] + kLanes - 1);
+
+        const T* const row = rows[i];
+        const A weight = kReduce == Reduce::kSum && weights != nullptr ? weights[i] : 1;
+        for (int j = 0; j < kCount; ++j) {
+          const V x = Load<kLanes>(row + at[j]);
+          if constexpr (kReduce == Reduce::kSum) {
+            result[j] += x * weight;
+          } else {
+            // A NaN beats any number, and nothing beats a NaN.
+            const V best = result[j];
+            const V challenger = x <= best ? best : x;
+            result[j] = best == best ? challenger : best;
+            if constexpr (kReduce == Reduce::kMaxWithWinners) {
+              const Positions position = x <= best ? winner[j] : Positions{} + static_cast<Lane>(i);
+              winner[j] = best == best ? position : winner[j];
+            }
+          }
+        }
+      }
+      for (int j = 0; j < kCount; ++j) {
+        Store(out + at[j], divisor == 1 ? result[j] : result[j] / divisor);
+        if constexpr (kReduce == Reduce::kMaxWithWinners) {
+          Store(job.winners + bag * dim + at[j],
+                __builtin_convertvector(winner[j], Vector<int32_t, kLanes>));
+        }
+      }
+    }
+  }
+}
+
+// Rows narrower than the widest vector.
+template <class T, Reduce kReduce, int kLanes>
+void PoolNarrow(const PoolJob<T>& job) {
+  if constexpr (kLanes <= 2) {
+    PoolBags<T, kReduce, 1, 3>(job);
+  } else if (job.dim >= kLanes) {
+    PoolBags<T, kReduce, kLanes, 2>(job);
+  } else {
+    PoolNarrow<T, kReduce, kLanes / 2>(job);
+  }
+}
+
+template <class T, Reduce kReduce, int kLanes>
+void PoolAnyWidth(const PoolJob<T>& job) {
+  if (job.dim < kLanes) return PoolNarrow<T, kReduce, kLanes / 2>(job);
+  if (job.dim == kLanes) return PoolBags<T, kReduce, kLanes, 1>(job);
+  if (job.dim <= 2 * kLanes) return PoolBags<T, kReduce, kLanes, 2>(job);
+  if (job.dim <= 4 * kLanes) return PoolBags<T, kReduce, kLanes, 4>(job);
+  // The winners double the registers needed.
+  PoolBags<T, kReduce, kLanes, kReduce == Reduce::kMaxWithWinners ? 4 : 8>(job);
+}
+
+template <class T, int kVectorBytes>
+void Pool(const PoolJob<T>& job) {
+  constexpr int kLanes = kVectorBytes / sizeof(Accumulator<T>);
+  if (!job.max) return PoolAnyWidth<T, Reduce::kSum, kLanes>(job);
+  if (job.winners == nullptr) return PoolAnyWidth<T, Reduce::kMax, kLanes>(job);
+  PoolAnyWidth<T, Reduce::kMaxWithWinners, kLanes>(job);
+}
+
+}  // namespace
+}  // namespace mxrec

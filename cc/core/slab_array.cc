@@ -1,0 +1,45 @@
+#include "cc/core/slab_array.h"
+
+#include <sys/mman.h>
+
+#include <new>
+
+namespace mxrec {
+namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+// Large enough that the part of a slab past its last whole huge page is a small share of it.
+constexpr size_t kLeastSlabBytes = 16 * kHugePage;
+
+}  // namespace
+
+SlabArray::SlabArray(size_t item_bytes) : item_bytes_(item_bytes) {
+  while (item_bytes > 0 && item_bytes << shift_ < kLeastSlabBytes) ++shift_;
+}
+
+SlabArray::~SlabArray() {
+  for (void* mapping : mappings_) munmap(mapping, MappedBytes());
+}
+
+// One huge page more than a slab, to leave room for aligning it.
+size_t SlabArray::MappedBytes() const { return (item_bytes_ << shift_) + kHugePage; }
+
+void SlabArray::AddSlab() {
+  if (slabs_.size() == slabs_.capacity()) {
+    mappings_.reserve(2 * slabs_.size() + 1);
+    slabs_.reserve(2 * slabs_.size() + 1);
+  }
+  void* const mapping =
+      mmap(nullptr, MappedBytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  char* const slab =
+      static_cast<char*>(mapping) + (-reinterpret_cast<uintptr_t>(mapping) & (kHugePage - 1));
+  // Random reads of a large table miss the TLB without huge pages. The array's start keeps small
+  // pages, so that a small table stays small. A kernel that refuses the advice is only slower.
+  const size_t skip = slabs_.empty() ? kHugePage : 0;
+  madvise(slab + skip, (item_bytes_ << shift_) - skip, MADV_HUGEPAGE);
+  mappings_.push_back(mapping);
+  slabs_.push_back(slab);
+}
+
+}  // namespace mxrec

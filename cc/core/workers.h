@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+
+namespace mxrec {
+
+// Runs tasks on the calling thread and on threads borrowed from someone else's pool.
+//
+// The caller takes tasks too and never waits for a helper that has not started, so a call made
+// under a lock finishes even when the whole pool is blocked on that lock.
+class Workers {
+ public:
+  using Schedule = std::function<void(std::function<void()>)>;
+
+  Workers() = default;
+  Workers(int threads, Schedule schedule) : threads_(threads), schedule_(std::move(schedule)) {}
+
+  // Calls task(0) to task(count - 1), each once. If any throws, one exception is rethrown here.
+  void For(int64_t count, const std::function<void(int64_t)>& task) const;
+
+  // Calls task(begin, end) on pieces of [0, count) that hold at most `grain` items.
+  void ForRanges(int64_t count, int64_t grain,
+                 const std::function<void(int64_t, int64_t)>& task) const;
+
+ private:
+  int threads_ = 1;
+  Schedule schedule_;
+};
+
+// How many rows of `dim` values make a task: long enough to hide the cost of starting it, and
+// short enough that threads finish together.
+constexpr int64_t RowsPerTask(int64_t dim) { return 1 + (1 << 17) / (dim + 32); }
+
+}  // namespace mxrec

@@ -1,0 +1,65 @@
+// What every kernel shares: errors become statuses, and tensors become plain arrays.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "cc/core/error.h"
+#include "cc/core/workers.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace mxrec {
+
+namespace tf = ::tensorflow;
+using tf::shape_inference::InferenceContext;
+using tf::shape_inference::ShapeHandle;
+
+// A kernel that reports errors by throwing. No exception gets past Compute.
+class Kernel : public tf::OpKernel {
+ public:
+  using tf::OpKernel::OpKernel;
+  void Compute(tf::OpKernelContext* ctx) final;
+
+ protected:
+  virtual void Run(tf::OpKernelContext* ctx) = 0;
+};
+
+// Throws unless `status` is OK.
+void Check(const absl::Status& status);
+
+template <class T>
+T Attr(tf::OpKernelConstruction* ctx, const char* name) {
+  T value{};
+  if (const absl::Status status = ctx->GetAttr(name, &value); !status.ok()) ctx->CtxFailure(status);
+  return value;
+}
+
+// TensorFlow's intra-op pool.
+Workers WorkersOf(tf::OpKernelContext* ctx);
+
+// `leading` followed by `more`. Throws if the number of elements overflows.
+tf::TensorShape Shape(tf::TensorShape leading, std::initializer_list<int64_t> more);
+
+// Throws unless the tensor, called `name` in the message, has this shape.
+void RequireShape(const tf::Tensor& tensor, const tf::TensorShape& shape, const std::string& name);
+
+template <class T>
+const T* Data(const tf::Tensor& tensor) {
+  return static_cast<const T*>(tensor.data());
+}
+
+template <class T>
+T Scalar(tf::OpKernelContext* ctx, int input, const std::string& name) {
+  RequireShape(ctx->input(input), {}, name);
+  return *Data<T>(ctx->input(input));
+}
+
+template <class T>
+T* Output(tf::OpKernelContext* ctx, int output, const tf::TensorShape& shape) {
+  tf::Tensor* tensor = nullptr;
+  Check(ctx->allocate_output(output, shape, &tensor));
+  return static_cast<T*>(tensor->data());
+}
+
+}  // namespace mxrec

@@ -1,0 +1,162 @@
+// Creating a table, and reading and writing it directly.
+#include "cc/ops/table_resource.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/op.h"
+
+namespace mxrec {
+namespace {
+
+// `padding_idx` holds one key or none. `capacity` 0 is a growing table.
+REGISTER_OP("MxrecTableCreate")
+    .Input("padding_keys: int64")
+    .Input("hyperparameters: double")
+    .Output("table: resource")
+    .Attr("table_name: string")
+    .Attr("dim: int")
+    .Attr("capacity: int >= 0")
+    .Attr("capacity_argument: string")
+    .Attr("padding_idx: list(int)")
+    .Attr("initializer: string")
+    .Attr("initializer_offset: float")
+    .Attr("initializer_scale: float")
+    .Attr("table_seed: int")
+    .Attr("optimizer: string")
+    .Attr("hyperparameter_names: list(string)")
+    .Attr("max_pending_bytes: int >= 1")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+class TableCreateOp : public Kernel {
+ public:
+  explicit TableCreateOp(tf::OpKernelConstruction* ctx)
+      : Kernel(ctx),
+        initializer_(Attr<std::string>(ctx, "initializer")),
+        optimizer_(Attr<std::string>(ctx, "optimizer")),
+        names_(Attr<std::vector<std::string>>(ctx, "hyperparameter_names")),
+        max_pending_bytes_(Attr<int64_t>(ctx, "max_pending_bytes")) {
+    options_.name = Attr<std::string>(ctx, "table_name");
+    options_.dim = Attr<int>(ctx, "dim");
+    if (const auto capacity = Attr<int64_t>(ctx, "capacity")) options_.capacity = capacity;
+    options_.capacity_argument = Attr<std::string>(ctx, "capacity_argument");
+    for (const int64_t key : Attr<std::vector<int64_t>>(ctx, "padding_idx")) {
+      options_.padding_idx = key;
+    }
+    options_.initializer.offset = Attr<float>(ctx, "initializer_offset");
+    options_.initializer.scale = Attr<float>(ctx, "initializer_scale");
+    options_.seed = Attr<int64_t>(ctx, "table_seed");
+  }
+
+ private:
+  void Run(tf::OpKernelContext* ctx) override {
+    const tf::Tensor &padding_keys = ctx->input(0), &values = ctx->input(1);
+    RequireShape(values, {static_cast<int64_t>(names_.size())}, "hyperparameters");
+    std::map<std::string, double> named;
+    for (size_t i = 0; i < names_.size(); ++i) named[names_[i]] = Data<double>(values)[i];
+    const Hyperparameters hyperparameters(std::move(named));
+
+    TableOptions options = options_;
+    options.padding_keys.assign(Data<int64_t>(padding_keys),
+                                Data<int64_t>(padding_keys) + padding_keys.NumElements());
+    options.initializer.kind = Initializer::ParseKind(initializer_);
+    options.optimizer = MakeOptimizer(optimizer_, hyperparameters);
+    options.weight_decay = hyperparameters["weight_decay"];
+    tf::ResourceHandle* const handle = Output<tf::ResourceHandle>(ctx, 0, {});
+    *handle = tf::ResourceHandle::MakeRefCountingHandle(
+        new TableResource(std::move(options), max_pending_bytes_), ctx->device()->name());
+  }
+
+  TableOptions options_;
+  const std::string initializer_, optimizer_;
+  const std::vector<std::string> names_;
+  const int64_t max_pending_bytes_;
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableCreate").Device(tf::DEVICE_CPU), TableCreateOp);
+
+REGISTER_OP("MxrecTableAssign")
+    .Input("table: resource")
+    .Input("keys: int64")
+    .Input("values: float")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class TableAssignOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    Table& table = resource.table;
+    const tf::Tensor &keys = ctx->input(1), &values = ctx->input(2);
+    RequireShape(values, Shape(keys.shape(), {table.dim()}),
+                 "The values for table '" + table.name() + "', a row for each key,");
+    const int64_t count = Bags::OfWidth(keys.NumElements(), 1).ids();
+    table.Assign(Data<int64_t>(keys), count, Data<float>(values), WorkersOf(ctx));
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableAssign").Device(tf::DEVICE_CPU), TableAssignOp);
+
+REGISTER_OP("MxrecTableRemove")
+    .Input("table: resource")
+    .Input("keys: int64")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class TableRemoveOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    resource.table.Remove(Data<int64_t>(ctx->input(1)), ctx->input(1).NumElements());
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableRemove").Device(tf::DEVICE_CPU), TableRemoveOp);
+
+REGISTER_OP("MxrecTableExport")
+    .Input("table: resource")
+    .Output("keys: int64")
+    .Output("values: float")
+    .Attr("dim: int >= 1")
+    .SetShapeFn([](InferenceContext* c) {
+      int64_t dim;
+      TF_RETURN_IF_ERROR(c->GetAttr("dim", &dim));
+      const auto count = c->UnknownDim();
+      c->set_output(0, c->Vector(count));
+      c->set_output(1, c->Matrix(count, dim));
+      return absl::OkStatus();
+    });
+
+class TableExportOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    const auto allocate = [&](int64_t count) {
+      return ExportArrays{Output<int64_t>(ctx, 0, {count}),
+                          Output<float>(ctx, 1, {count, resource.table.dim()}), nullptr};
+    };
+    resource.table.Export(allocate, WorkersOf(ctx));
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableExport").Device(tf::DEVICE_CPU), TableExportOp);
+
+REGISTER_OP("MxrecTableStats")
+    .Input("table: resource")
+    .Output("keys: int64")
+    .Output("bytes: int64")
+    .Output("inserted: int64")
+    .Output("steps: int64")
+    .Output("table_seed: int64")
+    .Output("skipped_steps: int64")
+    .Output("pending_bytes: int64")
+    .SetShapeFn([](InferenceContext* c) {
+      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
+      return absl::OkStatus();
+    });
+
+class TableStatsOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    const auto [keys, bytes, counters] = resource.table.stats();
+    int output = 0;
+    for (const int64_t value :
+         {keys, bytes, counters.inserted, counters.step, static_cast<int64_t>(counters.seed),
+          resource.ledger.skipped_steps(), resource.ledger.bytes()}) {
+      *Output<int64_t>(ctx, output++, {}) = value;
+    }
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableStats").Device(tf::DEVICE_CPU), TableStatsOp);
+
+}  // namespace
+}  // namespace mxrec
