@@ -1,0 +1,82 @@
+"""The variable that stands for a table among a model's weights."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mxrec import _stepping
+from mxrec._table import Table
+from mxrec._table_state import NO_RATE
+
+TICKET_SIZE = 4096  # Ledger::kTicketSize
+
+
+class Anchor(keras.Variable):
+    """A vector that stays zero, and whose gradients are tickets (see cc/core/ledger.h).
+
+    Keras hands an `overwrite_with_gradient` variable its gradient through `assign`, once a step.
+    Here that call updates the table.
+    """
+
+    def __init__(self, table: Table, trainable: bool) -> None:
+        super().__init__(
+            "zeros", (TICKET_SIZE,), "float32", trainable=trainable, autocast=False, name="anchor"
+        )
+        self.overwrite_with_gradient = True
+        self._table = table
+
+    def numpy(self) -> np.ndarray:
+        """What `get_weights` returns. It carries a copy of the table, for `set_weights`."""
+        return TableWeights.of(self._table._serialize_to_tensors())
+
+    def assign(self, value: Any) -> Any:
+        table = self._table
+        if step := _stepping.current_step(table._config.name):
+            table._step(tf.convert_to_tensor(value, tf.float32), step)
+        elif isinstance(value, Anchor):
+            table._restore_from_tensors(value._table._serialize_to_tensors())
+        elif isinstance(value, TableWeights) and value.state is not None:
+            # As for dense weights, the learning rate is not part of what is set.
+            table._restore_from_tensors(value.state | {"learning_rate": NO_RATE})
+        elif not tf.executing_eagerly() or np.any(value):
+            raise ValueError(
+                f"The anchor of table '{table._config.name}' only stands for its rows, and cannot "
+                "be set to a value. Train it with a Keras 3 optimizer. To copy a table, pass the "
+                "unchanged result of get_weights() to set_weights(), or use save_weights()."
+            )
+        return self.value
+
+
+class TableWeights(np.ndarray):
+    """An array of the anchor's shape, with a table's state attached.
+
+    Its first entry is the number of keys. So an array computed from it, which has lost the state,
+    is refused by `Anchor.assign` and never passes for an empty table.
+    """
+
+    state: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, state: dict[str, Any]) -> "TableWeights":
+        weights = np.zeros(TICKET_SIZE, np.float32).view(cls)
+        weights[0] = len(state.get("keys", ()))
+        weights.state = state
+        return weights
+
+    def __reduce__(self) -> Any:
+        if self.state is None:
+            return np.asarray(self).__reduce__()
+        return TableWeights.of, (self.state,)
+
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        return self.__reduce__()
+
+    def copy(self, order: Any = "C") -> Any:
+        copied = super().copy(order)
+        copied.state = self.state
+        return copied
+
+    def __deepcopy__(self, _memo: Any) -> Any:
+        return self.copy()

@@ -1,0 +1,48 @@
+"""Checks on plain Python arguments."""
+
+from typing import Any
+
+import numpy as np
+
+INT64_MIN = -(2**63)
+INT64_MAX = 2**63 - 1
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def is_positive_integer(value: Any) -> bool:
+    return is_integer(value) and value > 0
+
+
+def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) -> int:
+    if not is_integer(value):
+        raise TypeError(f"`{name}` must be an integer. Received: {name}={value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"`{name}` must be from {low} to {high}. Received: {name}={value}")
+    return int(value)
+
+
+def optional_integer(name: str, value: Any, low: int = INT64_MIN) -> int | None:
+    return None if value is None else integer(name, value, low)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False. Received: {name}={value!r}")
+    return bool(value)
+
+
+_MODES = ("sum", "mean", "max", "sqrtn")
+
+
+def mode(name: str, value: Any) -> str:
+    if isinstance(value, str) and value in _MODES:
+        return value
+    if is_integer(value) and 0 <= value <= 2:
+        return _MODES[value]
+    raise ValueError(
+        f"`{name}` must be 'sum', 'mean', 'max' or 'sqrtn' (or 0, 1, 2 for the first three). "
+        f"Received: {name}={value!r}"
+    )

@@ -1,0 +1,34 @@
+from collections.abc import Hashable
+from typing import Any
+
+
+class FeatureSpec:
+    """Says where a feature's ids lie in a batch, for `sparse_lookup`.
+
+    Args:
+        name: The feature's name.
+        table_name: If given, the only table in which the feature may be looked up.
+        index_key: The feature's key in a batch. Defaults to `name`.
+
+    Attributes:
+        initialized: Whether `bind` has been called.
+        pipeline_mode: The values of `is_training` that it has been called with.
+    """
+
+    def __init__(
+        self, name: str, table_name: str | None = None, index_key: Hashable | None = None
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"`name` must be a non-empty string. Received: name={name!r}")
+        self.name = name
+        self.table_name = table_name
+        self.index_key = name if index_key is None else index_key
+        self.initialized = False
+        self.pipeline_mode: set[bool] = set()
+        self._tensors: dict[bool, Any] = {}
+
+    def bind(self, tensor: Any, is_training: bool) -> None:
+        """Makes `tensor` the feature's ids for lookups in training, or else in inference."""
+        self._tensors[bool(is_training)] = tensor
+        self.pipeline_mode.add(bool(is_training))
+        self.initialized = True

@@ -1,0 +1,69 @@
+"""Every use of a private part of TensorFlow or Keras. None has a public twin."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from tensorflow.python.eager import record
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
+
+
+def is_wiring() -> bool:
+    """Whether Keras is tracing a layer only to learn its output shapes."""
+    return in_symbolic_scope()
+
+
+@contextlib.contextmanager
+def _without_keras_scope(name: str) -> Iterator[None]:
+    scope = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, scope)
+
+
+@contextlib.contextmanager
+def creating_state() -> Iterator[None]:
+    """Makes real variables and resources, even in a `build` that runs while tracing."""
+    with tf.init_scope(), _without_keras_scope("stateless_scope"), tf.device("CPU"):
+        yield
+
+
+def uncast_value(variable: keras.Variable) -> Any:
+    """A Keras variable's storage. Under mixed precision its `value` is a full, cast copy."""
+    with _without_keras_scope("autocast_scope"):
+        return variable.value
+
+
+def watched_handle(variable: tf.Variable) -> tf.Tensor:
+    """A variable's handle, with tapes told of the access as they are by a read."""
+    resource_variable_ops.variable_accessed(variable)
+    return variable.handle
+
+
+def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:
+    """Whether the next op could be differentiated (with respect to `tensor`, if given).
+
+    Any graph could be; there the kernel skips the outputs that nothing reads.
+    """
+    if not tf.executing_eagerly():
+        return True
+    if tensor is None:
+        return record.could_possibly_record()
+    return record.should_record_backprop([tensor])
+
+
+def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
+    """The variable, schedule or callable behind an optimizer's `learning_rate`."""
+    return optimizer._learning_rate
+
+
+def is_exporting() -> bool:
+    """Whether TensorFlow is writing a SavedModel."""
+    return save_context.in_save_context()

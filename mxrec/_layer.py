@@ -1,0 +1,216 @@
+"""`SparseEmbedding`."""
+
+import weakref
+from typing import Any
+
+import keras
+import tensorflow as tf
+from absl import logging
+
+from mxrec import _arguments, _ids, _internals, _runtime, _stepping, validation
+from mxrec._anchor import Anchor
+from mxrec._mask import PaddingMask
+from mxrec._table import Table
+from mxrec._table_config import TableConfig
+
+
+@keras.saving.register_keras_serializable(package="mxrec")
+class SparseEmbedding(keras.layers.Layer):
+    """An embedding for any int64 id or string, with no vocabulary and no collisions.
+
+    A key gets its row when a gradient is first applied to it. The table has its own optimizer,
+    which runs whenever the model's optimizer steps.
+
+    >>> layer = mxrec.SparseEmbedding(4, combiner="mean")
+    >>> layer(tf.ragged.constant([[2**62, -7], [], [5]])).shape
+    TensorShape([3, 4])
+
+    Args:
+        dim: The width of a row, 1 to 8192.
+        combiner: None gives a row for each id. `"sum"`, `"mean"`, `"max"` or `"sqrtn"` reduces
+            the ids' last axis; 1-D ids are then one id a sample.
+        optimizer: `"sgd"`, `"adagrad"`, `"adam"`, `"adamw"`, `"ftrl"` or `"rowwise_adagrad"`, or an
+            object of that kind. Only the rows that a step touches are updated.
+        embeddings_initializer: Zeros, ones, constant, uniform, normal or truncated normal, by Keras
+            name or object. A key's initial row depends on the seed and the key alone.
+        seed: Defaults to the initializer's seed, or else is drawn from Keras's global seed.
+        default_value: What a key without a row reads outside training: a number, or `dim` of them.
+        padding_idx: A key (or string) that means "nothing": it reads zeros, is left out of bags,
+            is masked, and is never stored.
+        padding_keys: Keys whose rows are never updated. They are masked and left out of bags.
+        padding_keys_mask: Must be True exactly when there are `padding_keys`.
+        padding_keys_len: With `padding_keys`, the number of ids in a batch.
+        device_vocabulary_size: The most rows that the table may hold. None lets it grow.
+        host_vocabulary_size: If positive, selects DDR mode and is the most rows instead.
+        send_count: In static mode, the most distinct keys of one lookup.
+        is_dp: Whether the sizes above hold for each rank, and are not divided among ranks.
+        is_grad: If False, no lookup gives the table a gradient.
+        is_save: If False, saved models and weights leave the table out.
+        name: The name of the layer and its table.
+        **layer_kwargs: The arguments of every Keras layer. Rows are float32 under any `dtype`.
+
+    Call arguments:
+        ids: Integers or strings: a dense tensor, `tf.RaggedTensor` or `tf.SparseTensor`.
+        weights: With a combiner other than `"max"`, a weight for each id, in the same structure.
+        training: If True, a key without a row reads its initial value, not `default_value`.
+
+    Attributes:
+        table: Direct access to the rows.
+    """
+
+    def __init__(
+        self,
+        dim: Any,
+        *,
+        combiner: str | None = None,
+        optimizer: Any = "adam",
+        embeddings_initializer: Any = "uniform",
+        seed: int | None = None,
+        default_value: Any = 0.0,
+        padding_idx: int | str | None = None,
+        padding_keys: Any = None,
+        padding_keys_mask: bool = False,
+        padding_keys_len: int | None = None,
+        device_vocabulary_size: int | None = None,
+        host_vocabulary_size: int = 0,
+        send_count: int | None = None,
+        is_dp: bool = False,
+        is_grad: bool = True,
+        is_save: bool = True,
+        name: str | None = None,
+        **layer_kwargs: Any,
+    ) -> None:
+        if "input_dim" in layer_kwargs:
+            raise ValueError(
+                "SparseEmbedding has no vocabulary, so it takes no `input_dim`. Leave it out, or "
+                "bound the table with `device_vocabulary_size`."
+            )
+        # Weights stay float32 under mixed precision; only the output is cast.
+        super().__init__(name=name, **{"autocast": False, **layer_kwargs})
+        _stepping.check_strategy(self.name)
+        self._combiner = None if combiner is None else _arguments.mode("combiner", combiner)
+        with _internals.creating_state():
+            config = TableConfig.parse(
+                self.name,
+                dim,
+                optimizer=optimizer,
+                embeddings_initializer=embeddings_initializer,
+                seed=seed,
+                default_value=default_value,
+                padding_idx=padding_idx,
+                padding_keys=padding_keys,
+                padding_keys_mask=padding_keys_mask,
+                padding_keys_len=padding_keys_len,
+                device_vocabulary_size=device_vocabulary_size,
+                host_vocabulary_size=host_vocabulary_size,
+                send_count=send_count,
+                is_dp=is_dp,
+                is_grad=is_grad,
+                is_save=is_save,
+            )
+            self.table = Table(config)
+            with keras.name_scope(self.name):
+                self._anchor = Anchor(self.table, trainable=config.is_grad)
+        self._anchor.trainable = config.is_grad and self.trainable
+        self._lookups_by_graph: weakref.WeakKeyDictionary[tf.Graph, int] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.supports_jit = False
+        self.supports_masking = self._combiner is None
+        self.built = True
+        _runtime.current.tables[self.table] = config.traits
+
+    @property
+    def dim(self) -> int:
+        return self.table._config.dim
+
+    @property
+    def combiner(self) -> str | None:
+        return self._combiner
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, ids: Any, weights: Any = None, **kwargs: Any) -> Any:
+        # Keras refuses lists, and its own conversion could change an array's type.
+        if weights is not None:
+            if self._combiner in (None, "max"):
+                raise ValueError(
+                    f"Table '{self.name}' has combiner={self._combiner!r}, which takes no "
+                    "`weights`. Use 'sum', 'mean' or 'sqrtn'."
+                )
+            kwargs["weights"] = _ids.as_tensor(weights, tf.float32)
+        return super().__call__(self.table._as_ids(ids), **kwargs)
+
+    def call(
+        self,
+        ids: Any,
+        weights: Any = None,
+        *,
+        training: bool | None = None,
+        # Private: what `sparse_lookup` sets for one lookup.
+        _send_count: Any = None,
+        _is_grad: bool = True,
+        _default_value: Any = None,
+    ) -> Any:
+        training = bool(training)
+        takes_gradient = _is_grad and self._anchor.trainable
+        if _default_value is not None:
+            _default_value = tf.cast(_default_value, tf.float32)
+        return self.table._lookup(
+            _ids.divide(ids, weights, pooled=self._combiner is not None),
+            self._combiner,
+            anchor=self._anchor.value if takes_gradient else None,
+            training=training,
+            send_count=self._check_lookup(ids, _send_count, training),
+            default_value=_default_value,
+            dtype=self.compute_dtype,
+        )
+
+    def _check_lookup(self, ids: Any, send_count: Any, training: bool) -> int:
+        if _internals.is_wiring():
+            return 0
+        _stepping.check_strategy(self.name)
+        limit = self.table._config.check_lookup(ids, send_count, training)
+        if not tf.executing_eagerly():
+            graph = tf.compat.v1.get_default_graph()
+            self._lookups_by_graph[graph] = self._lookups_by_graph.get(graph, 0) + 1
+            validation.check_emb_multi_lookup_times(self._lookups_by_graph[graph], self.name)
+        validation.check_padding_keys_global_params()
+        if (ranks := _runtime.rank_size()) > 1:
+            message = "mxrec does not share tables: each of the %d ranks trains a table of its own."
+            logging.log_first_n(logging.WARNING, message, 1, ranks)
+        return limit
+
+    def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
+        reduces = self._combiner is not None and len(ids_shape) > 1
+        return (*(ids_shape[:-1] if reduces else ids_shape), self.dim)
+
+    def compute_output_spec(self, ids: keras.KerasTensor, *_: Any, **__: Any) -> keras.KerasTensor:
+        shape = self.compute_output_shape(ids.shape)
+        ragged = isinstance(ids, tf.RaggedTensor) or getattr(ids, "ragged", False)
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged and len(shape) > 2)
+
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
+        if self._combiner is not None:
+            return None
+        ids, config = self.table._as_ids(ids), self.table._config
+        padding = config.padding_keys + ([] if config.padding_idx is None else [config.padding_idx])
+        if not (padding or isinstance(ids, tf.SparseTensor) or getattr(ids, "sparse", False)):
+            return previous_mask
+        mask = PaddingMask(padding)(ids)
+        return mask if previous_mask is None else keras.ops.logical_and(mask, previous_mask)
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, tensor in self.table._serialize_to_tensors().items():
+            store[name] = tensor.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        self.table._restore_from_tensors(store)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            **self.table._config.layer_arguments(),
+            "combiner": self._combiner,
+            "optimizer": keras.saving.serialize_keras_object(self.table.optimizer),
+            "seed": self.table._seed(),
+        }

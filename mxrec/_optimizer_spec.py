@@ -1,0 +1,87 @@
+"""Maps Keras optimizers to the update rules of cc/core/optimizers.h."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from mxrec.optimizers import RowwiseAdagrad
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kind:
+    keras_class: type
+    # The attributes that the rule reads, and the rule's name.
+    hyperparameters: tuple[str, ...]
+    rule: Callable[[Any], str]
+
+
+_ADAGRAD = ("initial_accumulator_value", "epsilon")
+_ADAM = ("beta_1", "beta_2", "epsilon")
+_FTRL = (
+    "initial_accumulator_value",
+    "learning_rate_power",
+    "l1_regularization_strength",
+    "l2_regularization_strength",
+    "l2_shrinkage_regularization_strength",
+    "beta",
+)
+_KINDS = {
+    "sgd": _Kind(
+        keras.optimizers.SGD,
+        ("momentum", "nesterov"),
+        lambda o: "momentum" if o.momentum else "sgd",
+    ),
+    "adagrad": _Kind(keras.optimizers.Adagrad, _ADAGRAD, lambda _: "adagrad"),
+    "adam": _Kind(keras.optimizers.Adam, _ADAM, lambda o: "amsgrad" if o.amsgrad else "adam"),
+    "adamw": _Kind(keras.optimizers.AdamW, _ADAM, lambda o: "amsgrad" if o.amsgrad else "adam"),
+    "ftrl": _Kind(keras.optimizers.Ftrl, _FTRL, lambda _: "ftrl"),
+    "rowwise_adagrad": _Kind(RowwiseAdagrad, _ADAGRAD, lambda _: "rowwise_adagrad"),
+}
+
+# Options of every Keras optimizer that a table cannot honour, each with the way out.
+_FOR_THE_MODEL = "Set it on the model's optimizer, which the table then follows."
+_FOR_DENSE_WEIGHTS = "Give the table an optimizer of its own without it."
+_REFUSED = {
+    "clipnorm": _FOR_DENSE_WEIGHTS,
+    "clipvalue": _FOR_DENSE_WEIGHTS,
+    "global_clipnorm": _FOR_DENSE_WEIGHTS,
+    "use_ema": "A table keeps no moving average; leave it out.",
+    "loss_scale_factor": _FOR_THE_MODEL,
+    "gradient_accumulation_steps": _FOR_THE_MODEL,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerSpec:
+    """`source` gives the learning rate at each step; everything else is read from it once."""
+
+    source: keras.optimizers.Optimizer
+    rule: str
+    hyperparameters: dict[str, float]
+
+
+def parse(optimizer: Any) -> OptimizerSpec:
+    if isinstance(optimizer, dict):
+        optimizer = keras.saving.deserialize_keras_object(optimizer)
+    elif isinstance(optimizer, str) and optimizer.lower() in _KINDS:
+        optimizer = _KINDS[optimizer.lower()].keras_class()
+    # A subclass may have changed the formula, so only the classes themselves match.
+    kind = next((kind for kind in _KINDS.values() if type(optimizer) is kind.keras_class), None)
+    if kind is None:
+        classes = ", ".join(kind.keras_class.__name__ for kind in _KINDS.values())
+        raise ValueError(
+            f"`optimizer` must be one of {list(_KINDS)}, or an object of one of these classes: "
+            f"{classes}. Received: optimizer={optimizer!r}"
+        )
+    for option, way_out in _REFUSED.items():
+        if value := getattr(optimizer, option):
+            raise ValueError(f"A table's optimizer cannot honour {option}={value}. {way_out}")
+    values = {name: float(getattr(optimizer, name)) for name in kind.hyperparameters}
+    values["weight_decay"] = float(optimizer.weight_decay or 0)
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise ValueError(f"The optimizer's `{name}` must be finite. Received: {name}={value}")
+    return OptimizerSpec(optimizer, kind.rule(optimizer), values)

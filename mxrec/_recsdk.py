@@ -1,0 +1,98 @@
+"""The two calls that code written for Ascend RecSDK makes, as thin functions over the layer."""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from mxrec import _ids
+from mxrec._feature_spec import FeatureSpec
+from mxrec._layer import SparseEmbedding
+
+
+def create_table(
+    key_dtype: Any,
+    dim: Any,
+    name: str,
+    emb_initializer: Any,
+    device_vocabulary_size: int | None = None,
+    host_vocabulary_size: int = 0,
+    *,
+    is_save: bool = True,
+    is_dp: bool = False,
+    **layer_arguments: Any,
+) -> SparseEmbedding:
+    """Returns a `SparseEmbedding`. As in RecSDK, -1 means "no key": it is the default padding_idx.
+
+    `key_dtype` must be an integer type or string; keys are stored as int64 in every case.
+    """
+    _ids.check_key_dtype(key_dtype, name)
+    return SparseEmbedding(
+        dim,
+        name=name,
+        embeddings_initializer=emb_initializer,
+        device_vocabulary_size=device_vocabulary_size,
+        host_vocabulary_size=host_vocabulary_size,
+        is_save=is_save,
+        is_dp=is_dp,
+        **{"padding_idx": -1, **layer_arguments},
+    )
+
+
+@tf.autograph.experimental.do_not_convert
+def sparse_lookup(
+    hashtable: SparseEmbedding,
+    ids: Any,
+    send_count: int | None = None,
+    is_train: bool = True,
+    name: str | None = None,
+    batch: Any = None,
+    is_grad: bool = True,
+    serving_default_value: Any = None,
+) -> Any:
+    """Calls the layer, with some of its settings changed for this one lookup.
+
+    Args:
+        hashtable: The layer.
+        ids: The ids, or a `FeatureSpec`.
+        send_count: Replaces the layer's.
+        is_train: The layer's `training`.
+        name: A name scope for the lookup's ops.
+        batch: With a `FeatureSpec`, where to find its ids; the spec is then bound to them.
+        is_grad: If False, this lookup gives the table no gradient.
+        serving_default_value: Replaces the layer's `default_value`.
+    """
+    if not isinstance(hashtable, SparseEmbedding):
+        raise TypeError(
+            f"`hashtable` must come from create_table or SparseEmbedding. Received: {hashtable!r}"
+        )
+    if isinstance(ids, FeatureSpec):
+        ids = _ids_of(ids, hashtable, batch, send_count, bool(is_train))
+    with tf.name_scope(name) if name else contextlib.nullcontext():
+        return hashtable(
+            ids,
+            training=is_train,
+            _send_count=send_count,
+            _is_grad=is_grad,
+            _default_value=serving_default_value,
+        )
+
+
+def _ids_of(
+    spec: FeatureSpec, layer: SparseEmbedding, batch: Any, send_count: Any, training: bool
+) -> Any:
+    if spec.table_name not in (None, layer.name):
+        raise ValueError(
+            f"FeatureSpec '{spec.name}' has table_name='{spec.table_name}', but is looked up in "
+            f"table '{layer.name}'. Use that table, or change `table_name`."
+        )
+    if batch is not None:
+        try:
+            spec.bind(batch[spec.index_key], training)
+        except (KeyError, IndexError):
+            raise KeyError(
+                f"`batch` has no entry {spec.index_key!r} for FeatureSpec '{spec.name}'. Add it, "
+                "or change `index_key`."
+            ) from None
+    layer.table._config.check_lookup(spec, send_count, training)
+    return spec._tensors[training]

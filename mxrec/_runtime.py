@@ -1,0 +1,45 @@
+"""The process's settings, and the registry of its live tables."""
+
+import dataclasses
+import os
+import weakref
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    use_dynamic: bool = True
+    use_dynamic_expansion: bool = False
+    max_pending_bytes: int = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class TableTraits:
+    """What the rules that span all tables need to know of each."""
+
+    name: str
+    has_padding_keys: bool
+    is_dp: bool
+    is_grad: bool
+
+
+@dataclasses.dataclass
+class Runtime:
+    settings: Settings = dataclasses.field(default_factory=Settings)
+    initialized: bool = False
+    frozen: bool = False
+    tables: weakref.WeakKeyDictionary[object, TableTraits] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+
+
+current = Runtime()
+
+
+def rank_size() -> int:
+    value = os.environ.get("OMPI_COMM_WORLD_SIZE", "1")
+    if not (value.isascii() and value.isdigit() and int(value) >= 1):
+        raise ValueError(
+            f"OMPI_COMM_WORLD_SIZE must be a whole number of at least 1. Received: {value!r}. "
+            "Unset it to run as one rank."
+        )
+    return int(value)

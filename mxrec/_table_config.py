@@ -1,0 +1,168 @@
+"""The arguments of `SparseEmbedding` that describe its table, checked and normalised."""
+
+import dataclasses
+import random
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec import _arguments, _ids, _initializer_spec, _optimizer_spec, _runtime, validation
+
+MAX_DIM = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class TableConfig:
+    name: str
+    dim: int
+    optimizer: _optimizer_spec.OptimizerSpec
+    initializer: _initializer_spec.InitializerSpec
+    seed: int
+    default_value: float | list[float]
+    padding_idx: int | None
+    padding_keys: list[int]
+    padding_keys_len: int | None
+    device_vocabulary_size: int | None
+    host_vocabulary_size: int
+    send_count: Any  # checked on lookup, and only in static mode
+    is_dp: bool
+    is_grad: bool
+    is_save: bool
+    settings: _runtime.Settings  # as they were at creation
+
+    @classmethod
+    def parse(
+        cls,
+        name: str,
+        dim: Any,
+        *,
+        optimizer: Any,
+        embeddings_initializer: Any,
+        seed: Any,
+        default_value: Any,
+        padding_idx: Any,
+        padding_keys: Any,
+        padding_keys_mask: Any,
+        padding_keys_len: Any,
+        device_vocabulary_size: Any,
+        host_vocabulary_size: Any,
+        send_count: Any,
+        is_dp: Any,
+        is_grad: Any,
+        is_save: Any,
+    ) -> "TableConfig":
+        host_size = _arguments.integer("host_vocabulary_size", host_vocabulary_size, low=0)
+        shape = _dim_as_shape(dim)
+        validation.check_emb_init_params(host_size == 0, shape)
+        dim = _arguments.integer("dim", shape[0], 1, MAX_DIM)
+        padding_keys = validation.check_and_format_emb_padding_keys(
+            padding_keys, padding_keys_mask, padding_keys_len
+        )
+        initializer = _initializer_spec.parse(embeddings_initializer)
+        config = cls(
+            name=name,
+            dim=dim,
+            optimizer=_optimizer_spec.parse(optimizer),
+            initializer=initializer,
+            seed=_seed(initializer.seed if seed is None else seed),
+            default_value=_default_value(default_value, dim),
+            padding_idx=_padding_key(padding_idx),
+            padding_keys=padding_keys,
+            padding_keys_len=_plain(padding_keys_len),
+            device_vocabulary_size=_arguments.optional_integer(
+                "device_vocabulary_size", device_vocabulary_size, low=1
+            ),
+            host_vocabulary_size=host_size,
+            send_count=_plain(send_count),
+            is_dp=_arguments.boolean("is_dp", is_dp),
+            is_grad=_arguments.boolean("is_grad", is_grad),
+            is_save=_arguments.boolean("is_save", is_save),
+            settings=_runtime.current.settings,
+        )
+        validation._check_padding_keys_of(config.traits)
+        return config
+
+    def layer_arguments(self) -> dict[str, Any]:
+        """The arguments that `parse` turns back into this, less the seed and the optimizer."""
+        return {
+            "dim": self.dim,
+            "embeddings_initializer": self.initializer.config,
+            "default_value": self.default_value,
+            "padding_idx": self.padding_idx,
+            "padding_keys": list(self.padding_keys) or None,
+            "padding_keys_mask": bool(self.padding_keys),
+            "padding_keys_len": self.padding_keys_len,
+            "device_vocabulary_size": self.device_vocabulary_size,
+            "host_vocabulary_size": self.host_vocabulary_size,
+            "send_count": self.send_count,
+            "is_dp": self.is_dp,
+            "is_grad": self.is_grad,
+            "is_save": self.is_save,
+        }
+
+    @property
+    def traits(self) -> _runtime.TableTraits:
+        return _runtime.TableTraits(self.name, bool(self.padding_keys), self.is_dp, self.is_grad)
+
+    @property
+    def capacity(self) -> tuple[int, str]:
+        """The most rows, and the argument that sets it; 0 for a growing table."""
+        if self.host_vocabulary_size:
+            return self.host_vocabulary_size, "host_vocabulary_size"
+        if self.device_vocabulary_size and not self.settings.use_dynamic_expansion:
+            return self.device_vocabulary_size, "device_vocabulary_size"
+        return 0, ""
+
+    def check_lookup(self, feature: Any, send_count: Any, training: bool) -> int:
+        """Runs the rules of one lookup. Returns the limit on its distinct keys, or 0 for none."""
+        if send_count is None:
+            send_count = self.send_count
+        if send_count is None and self.padding_keys:
+            send_count = self.padding_keys_len
+        ranks = 1 if self.is_dp else _runtime.rank_size()
+        device = self.device_vocabulary_size
+        table_params = {
+            "table_name": self.name,
+            "is_hbm": self.host_vocabulary_size == 0,
+            "slice_device_vocabulary_size": None if device is None else -(-device // ranks),
+            "slice_host_vocabulary_size": -(-self.host_vocabulary_size // ranks),
+        }
+        validation.check_emb_lookup_params(table_params, feature, send_count, training)
+        if _runtime.current.settings.use_dynamic:
+            return 0
+        return min(int(send_count), _arguments.INT64_MAX)
+
+
+def _plain(value: Any) -> Any:
+    return int(value) if _arguments.is_integer(value) else value
+
+
+def _dim_as_shape(dim: Any) -> tf.TensorShape:
+    if isinstance(dim, tf.TensorShape):
+        return dim
+    sizes = dim if isinstance(dim, list | tuple) or np.ndim(dim) else [dim]
+    return tf.TensorShape([_arguments.integer("dim", size, 1, MAX_DIM) for size in sizes])
+
+
+def _seed(seed: Any) -> int:
+    if seed is None:
+        # Keras draws its own default seeds from `random`, which set_random_seed seeds.
+        return random.getrandbits(53)
+    return _arguments.integer("seed", seed)
+
+
+def _padding_key(padding_idx: Any) -> int | None:
+    if isinstance(padding_idx, str | bytes):
+        return int(_ids.as_keys(tf.constant(padding_idx)))
+    return _arguments.optional_integer("padding_idx", padding_idx)
+
+
+def _default_value(value: Any, dim: int) -> float | list[float]:
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or array.shape not in ((), (dim,)):
+        raise ValueError(
+            f"`default_value` must be a number, or a list of dim={dim} numbers. "
+            f"Received: default_value={value!r}"
+        )
+    return array.astype(float).tolist()
