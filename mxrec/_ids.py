@@ -34,6 +34,11 @@ class Bags:
 
     def op_arguments(self, dtype: tf.DType, keep_rows: bool = False) -> dict[str, Any]:
         """The arguments that every forward op takes. Sums are taken in `dtype`."""
+        if _internals.is_compiling():
+            raise ValueError(
+                "XLA cannot compile mxrec's lookups. Set jit_compile=False, or look the ids up "
+                "outside the compiled function and pass it the result."
+            )
         weighted = self.weights is not None
         weights = tf.cast(self.weights, dtype) if weighted else np.zeros(0, dtype.as_numpy_dtype)
         return {

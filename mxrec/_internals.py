@@ -64,6 +64,11 @@ def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
     return optimizer._learning_rate
 
 
+def is_compiling() -> bool:
+    """Whether the graph being traced is for XLA."""
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def is_exporting() -> bool:
     """Whether TensorFlow is writing a SavedModel."""
     return save_context.in_save_context()

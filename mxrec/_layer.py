@@ -207,6 +207,9 @@ class SparseEmbedding(keras.layers.Layer):
         self.table._restore_from_tensors(store)
 
     def get_config(self) -> dict[str, Any]:
+        # While saving, Keras marks an object as shared from its second serialisation on. With the
+        # mark, an optimizer that the model or another table uses too is loaded as one object.
+        keras.saving.serialize_keras_object(self.table.optimizer)
         return {
             **super().get_config(),
             **self.table._config.layer_arguments(),

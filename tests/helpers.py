@@ -19,7 +19,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def public_data(name):
-    """A data set that is not part of the project. MXREC_TEST_DATA names the folder that holds it."""
+    """A data set from outside the project, in the folder that MXREC_TEST_DATA names."""
     folder = Path(os.environ.get("MXREC_TEST_DATA") or ROOT.parent / "shared" / "data") / name
     if not folder.exists():
         pytest.skip(f"{name} is absent; set MXREC_TEST_DATA to the folder that holds it")

@@ -16,6 +16,19 @@ constexpr uint16_t kGenerationStride = 40503;
 // A quarter of the gap between two codes, and some thirty float roundings.
 constexpr double kCodeTolerance = 0x1p-18;
 
+// A dynamic loss scale can climb to 2^127, whose inverse is flushed to zero as a float. A factor
+// near that is applied to a copy of the gradient instead, in double.
+void Scale(BagGradient<float>& gradient, double factor, int dim,
+           std::vector<std::vector<float>>& copies) {
+  if (std::abs(factor) > 0x1p-64) {
+    gradient.scale = factor;
+    return;
+  }
+  std::vector<float>& copy = copies.emplace_back(gradient.reduction.bags.count() * dim);
+  for (size_t i = 0; i < copy.size(); ++i) copy[i] = gradient.upstream[i] * factor;
+  gradient.upstream = copy.data();
+}
+
 }  // namespace
 
 Ledger::Ledger(Table& table, int64_t max_bytes) : table_(table), max_bytes_(max_bytes) {
@@ -110,6 +123,7 @@ Ledger::Outcome Ledger::Redeem(const float* tickets, const StepContext& context,
   std::sort(named.begin(), named.end(),
             [](const Named& a, const Named& b) { return a.entry->serial < b.entry->serial; });
   std::vector<KeyGradient> gradients;
+  std::vector<std::vector<float>> copies;
   for (const auto& [slot, entry, weight] : named) {
     double loss_scale = context.loss_scale;
     if (context.dynamic_scaler != 0 && entry->loss_scale != 0) {
@@ -121,7 +135,8 @@ Ledger::Outcome Ledger::Redeem(const float* tickets, const StepContext& context,
       loss_scale = entry->loss_scale;
     }
     gradients.push_back(entry->gradient);
-    gradients.back().gradient.scale = weight / (loss_scale * context.accumulation_steps);
+    Scale(gradients.back().gradient, weight / (loss_scale * context.accumulation_steps),
+          table_.dim(), copies);
   }
   table_.Apply(gradients, context.learning_rate, workers);
 

@@ -1,0 +1,45 @@
+"""What importing mxrec does, and says when it cannot."""
+
+import shutil
+from pathlib import Path
+
+import tensorflow as tf
+
+import mxrec
+
+from helpers import run_python
+
+
+def copy_without_ops(folder):
+    package = folder / "mxrec"
+    shutil.copytree(Path(mxrec.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
+    return package
+
+
+def import_error(folder):
+    code = "import sys; sys.path.insert(0, sys.argv[1]); import mxrec"
+    return run_python(code, folder, check=False).stderr.splitlines()[-1]
+
+
+def test_ops_built_for_another_tensorflow_are_named_and_never_loaded(tmp_path):
+    (copy_without_ops(tmp_path) / "_ops_tf2.9.so").write_text("not a library")
+    assert import_error(tmp_path).startswith(
+        f"ImportError: mxrec was built for TensorFlow 2.9, but TensorFlow {tf.__version__} is"
+    )
+
+
+def test_missing_ops_name_the_build_command(tmp_path):
+    copy_without_ops(tmp_path)
+    assert "make build" in import_error(tmp_path)
+
+
+def test_importing_patches_nothing():
+    run_python("""
+        import keras, tensorflow as tf
+        owners = keras.Model, keras.Layer, keras.Variable, keras.Optimizer, tf.GradientTape
+        def members():
+            return [dict(vars(base)) for owner in owners for base in owner.__mro__]
+        before = members()
+        import mxrec
+        assert members() == before
+    """)

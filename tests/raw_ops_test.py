@@ -1,0 +1,73 @@
+"""The ops check their own tensors, as a graph may feed them what the Python layer never would."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mxrec
+
+from helpers import numbered_layer, step, whole_state
+
+BAGS = tf.ragged.constant([[1, 2], [], [3]], tf.int64)
+
+
+def traced_ops(layer):
+    """Every mxrec op of a graph that uses them all, with the values of its inputs."""
+    matrix, optimizer = tf.ones((5, 2)), tf.keras.optimizers.SGD()
+
+    def use_everything():
+        weights = tf.ones_like(BAGS, tf.float32)
+        with tf.GradientTape() as tape:
+            tape.watch([matrix, weights.values])
+            loss = mxrec.embedding_bag(matrix, BAGS, per_sample_weights=weights)
+            loss += mxrec.embedding_bag_with_indices(matrix, BAGS, mode="max")[0]
+        tape.gradient(loss, [matrix, weights.values])
+        step(layer, lambda: layer(BAGS.to_sparse(), weights.to_sparse()), optimizer)
+        layer.table.assign([1], [[1.0, 1.0]])
+        layer.table.remove([2])
+        layer.table._restore_from_tensors(layer.table._serialize_to_tensors())
+        graph = tf.compat.v1.get_default_graph()
+        found[:] = [op for op in graph.get_operations() if op.type.startswith("Mxrec")]
+        return [list(op.inputs) for op in found]
+
+    found = []
+    inputs = tf.function(use_everything)()
+    return list(zip(found, inputs, strict=True))
+
+
+def spoil(tensor, rng):
+    shape = [rng.integers(0, 4) for _ in range(rng.integers(0, 4))] if rng.random() < 0.5 else None
+    shape = tensor.shape if shape is None else shape
+    if tensor.dtype.is_floating:
+        return tf.cast(rng.choice([0, 1, np.nan, np.inf], shape), tensor.dtype)
+    return tf.cast(rng.choice([0, 1, 2, -1, -2, 7, 2**31, 2**40, -(2**63)], shape), tensor.dtype)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed):
+    rng = np.random.default_rng(seed)
+    layer = numbered_layer(combiner="mean")
+    refused = set()
+    calls = traced_ops(layer)
+    for op, inputs in calls * 25:
+        places = [i for i, tensor in enumerate(inputs) if tensor.dtype != tf.resource]
+        if not places:
+            continue
+        inputs = list(inputs)
+        place = rng.choice(places)
+        inputs[place] = spoil(inputs[place], rng)
+        arguments = dict(zip((arg.name for arg in op.op_def.input_arg), inputs, strict=True))
+        inferred = {arg.type_attr for arg in op.op_def.input_arg}
+        arguments |= {a.name: op.get_attr(a.name) for a in op.op_def.attr if a.name not in inferred}
+        before = whole_state(layer)
+        try:
+            getattr(mxrec._library.ops, op.type)(**arguments)
+        except tf.errors.OpError:
+            refused.add(op.type)
+            np.testing.assert_equal(whole_state(layer), before)
+    assert len(refused) >= 10
+
+
+def test_a_variable_is_not_a_table():
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        mxrec._library.ops.mxrec_table_stats(tf.Variable(1.0).handle)
