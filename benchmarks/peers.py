@@ -1,0 +1,68 @@
+"""Starts contenders, each in its own process. Peers are installed on first use."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+ROOT = Path(__file__).resolve().parents[1]
+
+_REQUIREMENTS = {
+    "pytorch": ["torch==2.13.0", "fbgemm-gpu-cpu==1.8.0", "numpy"],
+    "tfra": [
+        "tensorflow==2.16.2",
+        "tensorflow-recommenders-addons==0.8.1",
+        "tf-keras==2.16.*",
+        "setuptools<80",
+    ],
+}
+
+
+def _python(contender: str) -> str:
+    if contender not in _REQUIREMENTS:
+        return sys.executable
+    folder = ROOT / ".cache" / "peers" / contender
+    python, installed = folder / "bin" / "python", folder / "installed.txt"
+    wanted = "\n".join(_REQUIREMENTS[contender])
+    if not installed.exists() or installed.read_text() != wanted:
+        print(f"Installing {contender} into {folder}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *wanted.split()], check=True)
+        installed.write_text(wanted)
+    return str(python)
+
+
+class Worker:
+    """The other end of benchmarks/worker.py."""
+
+    def __init__(self, contender: str, threads: int, **environment: str) -> None:
+        self.contender = contender
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed on exit)
+        self._process = subprocess.Popen(
+            [_python(contender), "-m", "benchmarks.worker", contender, str(threads)],
+            cwd=ROOT,
+            env=os.environ | environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
+        if answer := self._process.stdout.readline():
+            return json.loads(answer)
+        self._log.seek(0)
+        raise RuntimeError(f"The {self.contender} worker failed:\n{self._log.read()[-4000:]}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._log.close()

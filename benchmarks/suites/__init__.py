@@ -1,0 +1,1 @@
+"""Each module measures one subject, and prints its tables from `run(settings)`."""

@@ -1,0 +1,77 @@
+"""Runs one contender's cases on request: a line of JSON in, a line of JSON out."""
+
+import gc
+import importlib
+import itertools
+import json
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contenders import Case
+from benchmarks.workloads import Workload
+
+
+class Server:
+    def __init__(self, contender: str, threads: int) -> None:
+        self._module = importlib.import_module(f"benchmarks.contenders.{contender}")
+        self._module.use_threads(threads)
+        self._case: Case
+
+    def version(self) -> str:
+        return self._module.version()
+
+    def load(self, case: str, workload: dict[str, int], options: dict[str, Any]) -> None:
+        self.unload()
+        self._workload = Workload(**workload)
+        self._case = getattr(self._module, case)(self._workload, **options)
+
+    def unload(self) -> None:
+        self.__dict__.pop("_case", None)
+        self._inputs: dict[str, Any] = {}
+        gc.collect()
+
+    def sample(self, distribution: str, rows: list[int]) -> list[float]:
+        """Makes one call. Returns part of its output or, after a training step, these rows."""
+        output = self._case.call(self._next(distribution))
+        if self._case.read is not None:
+            output = self._case.read(np.array(rows))
+        return np.asarray(output)[: len(rows)].ravel().tolist()
+
+    def time(self, distribution: str, seconds: float) -> list[float]:
+        """The milliseconds of each call, for that long and at least three calls."""
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < 1e3 * seconds:
+            inputs = self._next(distribution)
+            start = time.perf_counter()
+            self._case.call(inputs)
+            times.append(1e3 * (time.perf_counter() - start))
+        return times
+
+    def measure(self, function: str, options: dict[str, Any]) -> Any:
+        """For a figure that is not the time of a repeated call."""
+        self.unload()
+        return getattr(self._module, function)(**options)
+
+    def _next(self, distribution: str) -> Any:
+        if distribution not in self._inputs:
+            prepared = map(self._case.prepare, self._workload.batches(distribution))
+            self._inputs[distribution] = itertools.cycle(list(prepared))
+        return next(self._inputs[distribution])
+
+
+def main() -> None:
+    # Libraries print, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    server = Server(sys.argv[1], int(sys.argv[2]))
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        print(json.dumps(getattr(server, method)(*arguments)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
