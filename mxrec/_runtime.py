@@ -10,6 +10,7 @@ class Settings:
     use_dynamic: bool = True
     use_dynamic_expansion: bool = False
     max_pending_bytes: int = 2**30
+    timeout: float = 600.0
 
 
 @dataclasses.dataclass(frozen=True)
