@@ -3,11 +3,35 @@
 It lies outside the package because it must run before TensorFlow is imported.
 """
 
+import contextlib
 import os
+import signal
+from collections.abc import Iterator
 
 
 def main() -> int:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    from mxrec import _cli
+    # Python's handlers raise exceptions, which print tracebacks and wait for a running op.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    # TensorFlow's libraries log as they load, before they read the level. Whoever chooses a level
+    # sees those lines too.
+    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
+    with _stderr_discarded() if quiet else contextlib.nullcontext():
+        from mxrec import _cli
 
     return _cli.main()
+
+
+@contextlib.contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    """Acts on the file descriptor, which is where C++ writes."""
+    with open(os.devnull, "wb") as nowhere:
+        original = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

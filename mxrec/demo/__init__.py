@@ -1,0 +1,5 @@
+"""What `mxrec demo` runs. Start with model.py.
+
+This package is an example to read and copy, not an interface: only the command is public, and any
+name here may change.
+"""
