@@ -1,0 +1,152 @@
+#include "cc/core/optimizers.h"
+
+#include <set>
+
+#include "cc/core/kernels.h"
+#include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/every_way.h"
+#include "cc/core/testing/tables.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+OptimizerTwin FtrlWith(double power, double l1, double l2, double shrinkage, double beta) {
+  return {"ftrl",
+          {{"initial_accumulator_value", 0.1},
+           {"learning_rate_power", power},
+           {"l1_regularization_strength", l1},
+           {"l2_regularization_strength", l2},
+           {"l2_shrinkage_regularization_strength", shrinkage},
+           {"beta", beta}}};
+}
+
+const OptimizerTwin kAdam = {"adam", {{"beta_1", 0.9}, {"beta_2", 0.999}, {"epsilon", 1e-7}}};
+
+// The large epsilons show whether one stands inside or outside its square root.
+const std::vector<OptimizerTwin> kOptimizers = {
+    {"sgd"},
+    {"sgd", {}, /*weight_decay=*/0.1},
+    {"momentum", {{"momentum", 0.9}, {"nesterov", 0}}},
+    {"momentum", {{"momentum", 0.8}, {"nesterov", 1}}},
+    {"adagrad", {{"initial_accumulator_value", 0.1}, {"epsilon", 0.05}}},
+    {"rowwise_adagrad", {{"initial_accumulator_value", 0.1}, {"epsilon", 0.05}}},
+    kAdam,
+    {"adam", {{"beta_1", 0.8}, {"beta_2", 0.9}, {"epsilon", 0.05}}, /*weight_decay=*/0.1},
+    {"amsgrad", {{"beta_1", 0.9}, {"beta_2", 0.5}, {"epsilon", 0.05}}},
+    FtrlWith(-0.5, 0, 0, 0, 0),
+    FtrlWith(-0.5, 0.5, 0.2, 0.1, 0.3),
+    FtrlWith(-0.3, 0.5, 0.2, 0.1, 0.3),
+    FtrlWith(0, 0.5, 0, 0, 0),
+};
+
+struct Step {
+  std::vector<int64_t> keys;
+  std::vector<float> upstream;
+  float rate;
+};
+
+// Keys repeat within a step, and miss some steps.
+std::vector<Step> RandomSteps(int count, int64_t ids, int dim) {
+  Random random(dim);
+  std::vector<Step> steps(count);
+  for (Step& step : steps) {
+    for (int64_t i = 0; i < ids; ++i) step.keys.push_back(random.Below(ids));
+    // Sums of these are exact. Adam would magnify the rounding error of one that nearly cancels.
+    for (int64_t i = 0; i < ids * dim; ++i)
+      step.upstream.push_back(random.Below(8193) / 4096.f - 1);
+    step.rate = 0.05 * (1 + random.Below(6));
+  }
+  return steps;
+}
+
+void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step>& steps) {
+  const Case name(twin.name, " (row ", &twin - kOptimizers.data(), " of the list), dim ", dim);
+  TableOptions options = Options(dim, twin);
+  options.initializer = {Initializer::Kind::kUniform, -1, 2};
+  Saved saved;
+  EveryWay([&](const Workers& workers) {
+    Table table(options);
+    for (const Step& step : steps) Train(table, step.keys, step.upstream, step.rate, workers);
+    saved = Save(table, workers);
+    Numbers all = saved.values;
+    all.insert(all.end(), saved.state.begin(), saved.state.end());
+    return all;
+  });
+
+  const Table untrained(options);
+  std::map<int64_t, RowTwin> rows;
+  for (size_t t = 0; t < steps.size(); ++t) {
+    std::map<int64_t, Numbers> sums;
+    AddGradientTwin(Batch::Unpooled(steps[t].keys), {}, steps[t].upstream, dim, 1, sums);
+    for (const auto& [key, sum] : sums) {
+      if (rows.count(key) == 0) rows[key] = {Read(untrained, {key}), twin.InitialState(dim)};
+      twin.Update(sum, steps[t].rate, t + 1, rows[key]);
+    }
+  }
+  CHECK_EQ(saved.keys.size(), rows.size());
+  Numbers values, state;
+  for (const int64_t key : saved.keys) {
+    const RowTwin& row = rows.at(key);
+    values.insert(values.end(), row.values.begin(), row.values.end());
+    state.insert(state.end(), row.state.begin(), row.state.end());
+  }
+  CHECK_NEAR(5e-5, saved.values, values);
+  CHECK_NEAR(5e-5, saved.state, state);
+}
+
+TEST(EveryOptimizerHasATwin) {
+  std::set<size_t> covered;
+  for (const OptimizerTwin& twin : kOptimizers) {
+    covered.insert(MakeOptimizer(twin.name, twin.settings).index());
+    CHECK_EQ(twin.name, Table(Options(1, twin)).optimizer_name());
+  }
+  CHECK_EQ(covered.size(), std::variant_size_v<Optimizer>);
+}
+
+TEST(EveryOptimizerFollowsKerasFormulas) {
+  for (const int dim : {1, 3, 8, 15, 16, 17, 32, 64, 65, 128, 133}) {
+    const std::vector<Step> steps = RandomSteps(5, 20, dim);
+    for (const OptimizerTwin& twin : kOptimizers) CheckAgainstTwin(twin, dim, steps);
+  }
+}
+
+TEST(AStepOfManyTasksFollowsTheSameFormulas) {
+  const std::vector<Step> steps = RandomSteps(2, 5 * RowsPerTask(3), 3);
+  for (const OptimizerTwin& twin : kOptimizers) {
+    if (twin.name == "rowwise_adagrad" || twin.name == "amsgrad") CheckAgainstTwin(twin, 3, steps);
+  }
+}
+
+TEST(TheWidestRowFollowsTheSameFormulas) {
+  const std::vector<Step> steps = RandomSteps(2, 2, kMaxTableDim);
+  for (const OptimizerTwin& twin : kOptimizers) CheckAgainstTwin(twin, kMaxTableDim, steps);
+}
+
+TEST(GradientsAreSummedBeforeANonLinearUpdate) {
+  Table table(Options(1, {"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}}));
+  Train(table, {5, 5}, {1, 2});
+  CHECK_EQ(Save(table).values, {-1});
+  CHECK_EQ(Save(table).state, {9});
+}
+
+TEST(AnUntouchedRowKeepsItsValuesAndMoments) {
+  TableOptions options = Options(1, kAdam);
+  options.weight_decay = 0.5;
+  Table table(options);
+  Train(table, {1}, {1});
+  const Saved before = Save(table);
+  Train(table, {2}, {1});
+  Remove(table, {2});
+  CHECK_EQ(Save(table).values, before.values);
+  CHECK_EQ(Save(table).state, before.state);
+}
+
+TEST(AnUnknownOptimizerOrAMissingSettingIsNamed) {
+  CHECK_FAILS(Code::kInvalidArgument, "'lion'", MakeOptimizer("lion", kAdam.settings));
+  CHECK_FAILS(Code::kInvalidArgument, "'initial_accumulator_value'",
+              MakeOptimizer("adagrad", kAdam.settings));
+}
+
+}  // namespace
+}  // namespace mxrec::testing

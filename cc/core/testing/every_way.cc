@@ -1,0 +1,36 @@
+// Wide vectors are passed only between inlined functions, where no calling convention applies.
+#pragma GCC diagnostic ignored "-Wpsabi"
+
+#include "cc/core/testing/every_way.h"
+
+#include "cc/core/kernels_inl.h"
+#include "cc/core/testing/thread_pool.h"
+
+namespace mxrec::testing {
+namespace {
+
+// The code paths of AVX-512, in instructions that any processor runs.
+constexpr Kernels kWideKernels = MakeKernels<64>("64-byte vectors on the baseline");
+
+}  // namespace
+
+Numbers EveryWay(const std::function<Numbers(const Workers&)>& compute) {
+  static ThreadPool one_helper(1), four_helpers(4);
+  std::vector<const Kernels*> sets = SupportedKernels();
+  ForceKernels(*sets.front());
+  const Numbers first = compute(Workers());
+  {
+    const Case name("two threads");
+    CHECK_SAME_BITS(compute(one_helper.workers()), first);
+  }
+  // Backwards, so that the fastest set is the one left in use.
+  sets.push_back(&kWideKernels);
+  for (auto set = sets.rbegin(); set != sets.rend(); ++set) {
+    const Case name((*set)->name, ", five threads");
+    ForceKernels(**set);
+    CHECK_SAME_BITS(compute(four_helpers.workers()), first);
+  }
+  return first;
+}
+
+}  // namespace mxrec::testing

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <functional>
+
+#include "cc/core/testing/test.h"
+#include "cc/core/workers.h"
+
+namespace mxrec::testing {
+
+// Runs `compute` under every instruction set, on one thread and on several. Checks that all give
+// the same bits, and returns them.
+Numbers EveryWay(const std::function<Numbers(const Workers&)>& compute);
+
+}  // namespace mxrec::testing

@@ -1,0 +1,61 @@
+#include "cc/core/testing/optimizer_twin.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace mxrec::testing {
+
+Numbers OptimizerTwin::InitialState(int dim) const {
+  const std::map<std::string, int> widths = {
+      {"sgd", 0},        {"momentum", dim},    {"adagrad", dim}, {"rowwise_adagrad", 1},
+      {"adam", 2 * dim}, {"amsgrad", 3 * dim}, {"ftrl", 2 * dim}};
+  Numbers state(widths.at(name));
+  if (const auto initial = settings.find("initial_accumulator_value"); initial != settings.end()) {
+    std::fill_n(state.begin(), std::min(dim, widths.at(name)), initial->second);
+  }
+  return state;
+}
+
+void OptimizerTwin::Update(const Numbers& gradient, double rate, int64_t step, RowTwin& row) const {
+  const auto h = [this](const char* setting) { return settings.at(setting); };
+  const int dim = gradient.size();
+  if (name == "rowwise_adagrad") {
+    row.state[0] +=
+        std::inner_product(gradient.begin(), gradient.end(), gradient.begin(), 0.0) / dim;
+  }
+  for (int d = 0; d < dim; ++d) {
+    const auto slot = [&](int i) -> double& { return row.state[i * dim + d]; };
+    const double g = gradient[d];
+    double& w = row.values[d];
+    w -= w * weight_decay * rate;
+
+    if (name == "sgd") {
+      w -= rate * g;
+    } else if (name == "momentum") {
+      const double velocity = slot(0) = h("momentum") * slot(0) - rate * g;
+      w += h("nesterov") ? h("momentum") * velocity - rate * g : velocity;
+    } else if (name == "adagrad") {
+      slot(0) += g * g;
+      w -= rate * g / std::sqrt(slot(0) + h("epsilon"));
+    } else if (name == "rowwise_adagrad") {
+      w -= rate * g / std::sqrt(row.state[0] + h("epsilon"));
+    } else if (name == "adam" || name == "amsgrad") {
+      const double b1 = h("beta_1"), b2 = h("beta_2");
+      const double alpha = rate * std::sqrt(1 - std::pow(b2, step)) / (1 - std::pow(b1, step));
+      const double m = slot(0) = b1 * slot(0) + (1 - b1) * g;
+      double v = slot(1) = b2 * slot(1) + (1 - b2) * g * g;
+      if (name == "amsgrad") v = slot(2) = std::max(slot(2), v);
+      w -= alpha * m / (std::sqrt(v) + h("epsilon"));
+    } else if (name == "ftrl") {
+      const double power = -h("learning_rate_power"), l1 = h("l1_regularization_strength");
+      const double l2 = h("l2_regularization_strength") + h("beta") / (2 * rate);
+      const double shrunk = g + 2 * h("l2_shrinkage_regularization_strength") * w;
+      const double before = std::pow(slot(0), power), after = std::pow(slot(0) += g * g, power);
+      const double linear = slot(1) += shrunk - (after - before) / rate * w;
+      w = (std::clamp(linear, -l1, l1) - linear) / (after / rate + 2 * l2);
+    }
+  }
+}
+
+}  // namespace mxrec::testing
