@@ -161,6 +161,12 @@ TEST(AnotherTablesTicketIsRefused) {
   users.CheckRefused(of_items);
 }
 
+TEST(TheTicketOfAnotherTableWithTheSameNameIsRefused) {
+  Books books, namesake;
+  books.Park(1);
+  books.CheckRefused(namesake.Park(2));
+}
+
 TEST(ATicketThatWasClippedOrShiftedIsRefused) {
   Books books;
   const Ticket ticket = books.Park(1);
@@ -309,6 +315,29 @@ TEST(AnImportedGradientDisplacesTheOneInItsSlot) {
   restored.Redeem(held + restored.Park(3), kAccumulating);
   CHECK_EQ(Read(restored.table, {1, 2, 3}), {-0.5, 0, -0.5});
   CHECK_EQ(restored.ledger.bytes(), 0);
+}
+
+TEST(AnImportRevivesNoTicketButThoseThatItHolds) {
+  Books books(Options(1), 4 * kEntryBytes);
+  books.Park(1);
+  books.Redeem(Ticket(), kAccumulating);
+  const HeldGradients held = books.ledger.ExportHeld();
+  Ticket stale;
+  for (int i = 0; i < Ledger::kSlots; ++i) stale = books.Park(2);
+  books.ledger.Import(held, [] {});
+  for (int i = 0; i < Ledger::kSlots; ++i) books.Park(3);
+  books.CheckRefused(stale);
+}
+
+TEST(AHeldGradientThatIsNotFiniteIsDamaged) {
+  Books books;
+  books.Park(1);
+  books.Redeem(Ticket(), kAccumulating);
+  for (const auto array : {&HeldGradients::shares, &HeldGradients::upstream}) {
+    HeldGradients held = books.ledger.ExportHeld();
+    (held.*array)[0] = NAN;
+    CHECK_FAILS(Code::kDataLoss, "damaged", books.ledger.Import(held, [] {}));
+  }
 }
 
 TEST(DamagedHeldGradientsOrRowsChangeNothing) {

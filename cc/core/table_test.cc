@@ -118,6 +118,17 @@ TEST(PaddingKeysReadTheirOwnRowsUnpooledButAreLeftOutOfBags) {
   CHECK_EQ(Look(table, {{7, 1, 8, 7}, {0, 3, 4}, Mode::kMean}).out, {10, 0});
 }
 
+TEST(AnUnpooledPaddingKeyShiftsNoGatheredRow) {
+  Table table(WithPaddingKeys());
+  Assign(table, {7, 1}, {70, 10});
+  const int64_t keys[] = {-1, 7, 1};
+  std::vector<float> out(3), gathered(3);
+  table.Lookup({keys, {Bags::OfWidth(3, 1)}, /*pooled=*/false},
+               {out.data(), nullptr, nullptr, gathered.data()}, {});
+  CHECK_EQ(out, {0, 70, 10});
+  CHECK_EQ(gathered[2], 10);
+}
+
 TEST(PaddingKeysAreNeverUpdatedEvenByAnOutdatedLookup) {
   TableOptions options = WithPaddingKeys();
   options.weight_decay = 0.5;
