@@ -1,6 +1,7 @@
 #include "cc/core/ledger.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 #include "cc/core/error.h"
@@ -33,10 +34,11 @@ void Scale(BagGradient<float>& gradient, double factor, int dim,
 
 Ledger::Ledger(Table& table, int64_t max_bytes) : table_(table), max_bytes_(max_bytes) {
   // Tables start at different codes, so that one refuses the tickets of another.
-  generations_.fill(std::hash<std::string>()(table.name()));
+  static std::atomic<uint64_t> ledgers{0};
+  generations_.fill(Mix64(std::hash<std::string>()(table.name()) + ledgers++));
 }
 
-float Ledger::Code(int slot) const { return 1 + generations_[slot] * 0x1p-16f; }
+float Ledger::Code(int slot) const { return 1 + entries_.at(slot).generation * 0x1p-16f; }
 
 void Ledger::Drop(int slot) {
   const auto found = entries_.find(slot);
@@ -66,7 +68,7 @@ void Ledger::Park(const KeyGradient& gradient, std::shared_ptr<const void> owner
   const int slot = std::exchange(cursor_, (cursor_ + 1) % kSlots);
   entries_[slot] = {gradient, std::move(owner), bytes, ++parked_, applied_};
   bytes_ += bytes;
-  generations_[slot] += kGenerationStride;
+  entries_[slot].generation = generations_[slot] += kGenerationStride;
 
   float* const floats = ticket + 4 * slot;
   floats[0] = kUnit;

@@ -77,6 +77,7 @@ class Ledger {
     int64_t parked_at = 0;  // in applied steps
     float loss_scale = 0;   // set once an accumulating step has passed, else 0
     int64_t dynamic_scaler = 0;
+    uint16_t generation = 0;
   };
 
   void Drop(int slot);

@@ -40,7 +40,7 @@ HeldGradients Ledger::ExportHeld() const {
     const int64_t before = held.keys.size();
     AppendTerms(entry.gradient, table_.dim(), held);
     const int64_t terms = held.keys.size() - before;
-    held.entries.insert(held.entries.end(), {slot, generations_[slot], terms});
+    held.entries.insert(held.entries.end(), {slot, entry.generation, terms});
     held.loss_scales.push_back(entry.loss_scale);
   }
   return held;
@@ -79,6 +79,7 @@ void Ledger::Import(HeldGradients saved, const std::function<void()>& import_row
     entry.owner = owner;
     entry.bytes = size * (16 + 4 * dim);
     entry.loss_scale = held.loss_scales[i];
+    require(IsFinite(entry.gradient.gradient, dim));
     first += size;
   }
   require(first == terms);
@@ -92,7 +93,7 @@ void Ledger::Import(HeldGradients saved, const std::function<void()>& import_row
     entry.serial = ++parked_;
     entry.parked_at = applied_;
     bytes_ += entry.bytes;
-    generations_[slot] = held.entries[3 * i + 1];
+    entry.generation = held.entries[3 * i + 1];
   }
 }
 

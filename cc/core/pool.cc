@@ -47,7 +47,7 @@ class PoolTask {
     for (int64_t i = 0; winners != nullptr && i < bags_ * dim_; ++i) {
       if (winners[i] >= 0) winners[i] = begin_ + (gaps ? positions_[winners[i]] : winners[i]);
     }
-    if (outputs.gathered != nullptr) Gather(gaps ? rows : nullptr, outputs.gathered);
+    if (outputs.gathered != nullptr) Gather(gaps, outputs.gathered);
   }
 
  private:
@@ -80,10 +80,13 @@ class PoolTask {
   }
 
   // Copies the rows out by pooling again, with each id in a bag of its own.
-  void Gather(const Row* rows, A* gathered) const {
+  void Gather(bool gaps, A* gathered) const {
     const Buffer<int32_t> splits = Uninitialized<int32_t>(size_ + 1);
     splits[0] = 0;
-    for (int64_t i = 0; i < size_; ++i) splits[i + 1] = splits[i] + (!rows || rows[i] != kLeftOut);
+    for (int32_t i = 0, kept = 0; i < size_; ++i) {
+      kept += !gaps || (kept < splits_[bags_] && positions_[kept] == i);
+      splits[i + 1] = kept;
+    }
     kernel_({addresses_.get(), splits.get(), static_cast<int32_t>(size_), dim_, false, nullptr,
              nullptr, gathered + begin_ * dim_, nullptr});
   }
