@@ -1,0 +1,155 @@
+"""Which rank this process is, and which device each rank has. None of it needs MPI."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+_MAX_TABLE_BYTES = 64 * 2**20
+
+
+def get_rank_id() -> int:
+    """This process's rank, from `OMPI_COMM_WORLD_RANK`.
+
+    Raises:
+        RuntimeError: If the variable is unset.
+        ValueError: If it is not a whole number.
+    """
+    return _variable("OMPI_COMM_WORLD_RANK", least=0)
+
+
+def get_rank_size() -> int:
+    """The number of ranks, from `OMPI_COMM_WORLD_SIZE`. It raises as `get_rank_id` does."""
+    return _variable("OMPI_COMM_WORLD_SIZE", least=1)
+
+
+def get_local_rank_size() -> int:
+    """The ranks on this host, from `OMPI_COMM_WORLD_LOCAL_SIZE`. Raises as `get_rank_id` does."""
+    return _variable("OMPI_COMM_WORLD_LOCAL_SIZE", least=1)
+
+
+def get_rank_to_device_dict() -> dict[int, int]:
+    """The device id of each rank.
+
+    `RANK_TABLE_FILE` may name a JSON file of up to 64 MiB, in one of two shapes:
+
+        {"server_list": [{"device": [{"rank_id": "0", "device_id": "4"}]}]}
+        {"rank_list": [{"rank_id": 0, "device_id": 4}]}
+
+    Without one, ranks take this host's GPUs, or else 0 to the local size - 1, in turn from
+    `CM_CHIEF_DEVICE`, and `CM_WORKER_SIZE` of them are kept. Eight devices, chief 6 and size 4
+    give `{0: 6, 1: 7, 2: 0, 3: 1}`.
+
+    Raises:
+        ValueError: If the table or a variable is malformed.
+        RuntimeError: If the local size is needed and unset.
+    """
+    path = os.environ.get("RANK_TABLE_FILE")
+    if not path:
+        return _host_devices()
+    try:
+        return _read_table(path)
+    except OSError as error:
+        raise ValueError(f"Rank table {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"Rank table {path}: {error}") from None
+
+
+def get_device_id() -> int:
+    """This rank's device or, if it has none, that of its rank modulo the local size.
+
+    Raises:
+        RuntimeError: If neither has a device.
+    """
+    devices, rank = get_rank_to_device_dict(), get_rank_id()
+    if rank in devices:
+        return devices[rank]
+    local_rank = rank % get_local_rank_size()
+    if local_rank in devices:
+        return devices[local_rank]
+    raise RuntimeError(
+        f"Rank {rank} has no device, nor has its local rank {local_rank}. "
+        "Check RANK_TABLE_FILE or CM_WORKER_SIZE."
+    )
+
+
+def get_min_device_id() -> int:
+    """The smallest device id in `get_rank_to_device_dict()`."""
+    return min(get_rank_to_device_dict().values())
+
+
+def _whole_number(name: str, value: Any, least: int = 0) -> int:
+    is_digits = isinstance(value, str) and value.isascii() and value.isdigit()
+    if not (is_digits or type(value) is int) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}. Received: {value!r}")
+    return int(value)
+
+
+def _variable(name: str, least: int, default: int | None = None) -> int:
+    if name in os.environ:
+        return _whole_number(name, os.environ[name], least)
+    if default is None:
+        raise RuntimeError(f"{name} is not set. Start the program with mpirun, which sets it.")
+    return default
+
+
+def _host_devices() -> dict[int, int]:
+    import tensorflow as tf
+
+    count = len(tf.config.list_physical_devices("GPU")) or get_local_rank_size()
+    chief = _variable("CM_CHIEF_DEVICE", least=0, default=0)
+    workers = _variable("CM_WORKER_SIZE", least=1, default=count)
+    if chief >= count:
+        raise ValueError(
+            f"CM_CHIEF_DEVICE must be a device of this host, 0 to {count - 1}. Received: {chief}"
+        )
+    if workers > count:
+        raise ValueError(
+            f"CM_WORKER_SIZE must be at most this host's {count} devices. Received: {workers}"
+        )
+    return {rank: (chief + rank) % count for rank in range(workers)}
+
+
+def _read_table(path: str) -> dict[int, int]:
+    with open(path, "rb") as file:
+        content = file.read(_MAX_TABLE_BYTES + 1)
+    if len(content) > _MAX_TABLE_BYTES:
+        raise ValueError(f"it is larger than {_MAX_TABLE_BYTES >> 20} MiB")
+    try:
+        table = json.loads(content)
+    except ValueError as error:
+        raise ValueError(f"it is not JSON ({error})") from None
+
+    devices: dict[int, int] = {}
+    for place, entry in _entries(table):
+        rank, device = (
+            _whole_number(f"{place}.{name}", _field(entry, place, name))
+            for name in ("rank_id", "device_id")
+        )
+        if rank in devices:
+            raise ValueError(f"{place} repeats rank {rank}")
+        devices[rank] = device
+    return devices
+
+
+def _entries(table: Any) -> Iterator[tuple[str, Any]]:
+    """Each rank's entry, with its place in the file."""
+    if isinstance(table, dict) and "server_list" in table:
+        for place, server in _items("server_list", table["server_list"]):
+            yield from _items(f"{place}.device", _field(server, place, "device"))
+    elif isinstance(table, dict) and "rank_list" in table:
+        yield from _items("rank_list", table["rank_list"])
+    else:
+        raise ValueError("it has neither server_list nor rank_list")
+
+
+def _items(place: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, list) or not value:
+        raise ValueError(f"{place} must be a list with at least one entry")
+    return ((f"{place}[{index}]", item) for index, item in enumerate(value))
+
+
+def _field(entry: Any, place: str, name: str) -> Any:
+    if not isinstance(entry, dict) or name not in entry:
+        raise ValueError(f"{place} has no {name}")
+    return entry[name]
