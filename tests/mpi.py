@@ -1,0 +1,74 @@
+"""Runs Python code on real MPI ranks of this host."""
+
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from helpers import process_environment
+
+_TRANSPORTS = {
+    "shm": "--mca btl self,sm",
+    "tcp": "--mca btl self,tcp --mca btl_tcp_if_include lo",
+}
+_OPTIONS = "--oversubscribe --bind-to none --mca pml ob1"
+
+_BARE_PACKAGES = """\
+import importlib.util, sys
+for name in "mxrec", "mxrec.distributed":
+    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+"""
+
+
+def without_tensorflow(code):
+    """Lets code import mxrec's communication modules without the packages' `__init__` files.
+
+    Those import TensorFlow, which takes each rank about five seconds.
+    """
+    return _BARE_PACKAGES + textwrap.dedent(code)
+
+
+@functools.cache
+def _own_network():
+    """A command prefix that gives a job a network with only loopback, if the system allows one.
+
+    Nothing else confines mpirun's own channel: it listens on every address, and it refuses
+    `prte_if_include lo` on a host that has another interface.
+    """
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    prefix = ["unshare", "--net", *user, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    trial = subprocess.run(["env", *prefix, "true"], capture_output=True, check=False)
+    return prefix if trial.returncode == 0 else []
+
+
+def mpirun(ranks, code, *arguments, check=True, transport="shm", **environment):
+    """Like `helpers.run_python`. The output of all ranks is mixed, so write whole lines."""
+    launcher = Path(sys.executable).with_name("mpirun")
+    if importlib.util.find_spec("mpi4py") is None or not launcher.exists():
+        pytest.skip("mpi4py or mpirun is absent; install the extra `mpi`")
+    command = [*_own_network(), launcher, "-n", ranks]
+    command += [*_OPTIONS.split(), *_TRANSPORTS[transport].split()]
+    if os.geteuid() == 0 or "--map-root-user" in command:
+        command.append("--allow-run-as-root")
+    command += [sys.executable, "-c", textwrap.dedent(code), *arguments]
+    with subprocess.Popen(
+        list(map(str, command)),
+        env=process_environment(**environment),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=600)
+        except subprocess.TimeoutExpired:
+            # Unlike a kill, this lets mpirun end its ranks.
+            process.terminate()
+            pytest.fail(f"The job hangs:\n{process.communicate()[1][-4000:]}")
+    assert not check or process.returncode == 0, stderr[-6000:]
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
