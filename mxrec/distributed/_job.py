@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from mxrec import _runtime
 from mxrec.distributed import _ranks
 
@@ -36,6 +38,10 @@ def join() -> Any:
             if ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level):
                 abort("MPI failed to start")
         communicator = MPI.COMM_WORLD.Dup()
+
+    # Once glibc has freed a mapped block, of up to 32 MiB, it keeps smaller ones for reuse. Without
+    # that, page faults in each new receive buffer made exchanges of 500 kB four times as slow.
+    np.empty(31 * 2**20, np.uint8)
 
     print_traceback = sys.excepthook
 
