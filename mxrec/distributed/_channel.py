@@ -12,19 +12,20 @@ import os
 import struct
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mxrec import _runtime
-from mxrec.distributed import _job
+from mxrec.distributed import _job, _pairwise
 
-_HEADER_TAG, _PAYLOAD_TAG = range(2)
+_HEADER_TAG, _PAYLOAD_TAG, _SIGNAL_TAG = range(3)
 # MPI counts in 32 bits.
 _CHUNK_BYTES = 2**30
-# A header is the payload's size, then a label that ends in a zero byte.
-_SIZE = struct.Struct("<Q")
+# A header is the payload's size, the iteration being recorded, and a label that ends in a zero.
+_NUMBERS = struct.Struct("<Qq")
+_NOT_RECORDING = -1
 _LABEL_BYTES = 1024
 _EXITED = b"\0"
 # Waits shorter than this poll; a sleep would add about 60 microseconds to them.
@@ -33,6 +34,8 @@ _LONGEST_NAP_SECONDS = 2e-3
 
 # Requests in flight, each with the rank at its other end.
 Pending = list[tuple[Any, int]]
+# The sender, its payload's size and its iteration.
+_Header = tuple[int, int, int]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -62,8 +65,10 @@ class Channel:
         self.size: int = communicator.Get_size()
         # Starting from the next rank keeps all from sending to rank 0 first.
         self._peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
-        self._headers = [bytearray(_SIZE.size + _LABEL_BYTES) for _ in range(self.size)]
+        self._headers = [bytearray(_NUMBERS.size + _LABEL_BYTES) for _ in range(self.size)]
         self.bytes_sent = 0
+        # Rounds are measured while every rank has one.
+        self.recorder: _pairwise.Recorder | None = None
 
     def round(
         self, op: str, detail: str, outgoing: Sequence[np.ndarray], capacity: int | None = None
@@ -83,7 +88,7 @@ class Channel:
         """Tells the others that this rank has exited, and waits until they all have."""
         if os.getpid() != self._process or self._mpi.Is_finalized():
             return
-        arrivals, sends = self._announce(_EXITED, [0] * self.size)
+        arrivals, sends = self._announce(_EXITED, [0] * self.size, _NOT_RECORDING)
         for peer in self._completions("exit", arrivals, math.inf, may_sleep=True):
             self._read_header(peer, _EXITED)
         self.wait("exit", sends)
@@ -103,16 +108,52 @@ class Channel:
             for at in range(0, len(buffer), _CHUNK_BYTES)
         ]
 
-    def wait(self, op: str, pending: Pending) -> None:
-        """Waits for ranks that have arrived. It never sleeps, since polling moves the data."""
-        for _ in self._completions(op, pending, _runtime.current.settings.timeout, may_sleep=False):
+    def signal(self, peer: int) -> Pending:
+        """Starts an empty message."""
+        return [(self._communicator.Isend(b"", peer, _SIGNAL_TAG), peer)]
+
+    def expect_signal(self, peer: int) -> Pending:
+        return [(self._communicator.Irecv(bytearray(), peer, _SIGNAL_TAG), peer)]
+
+    def wait(self, op: str, pending: Pending, *, may_sleep: bool = False) -> None:
+        """Completes the requests. A wait for payload must not sleep, as polling moves the data."""
+        for _ in self._completions(op, pending, _runtime.current.settings.timeout, may_sleep):
             pass
 
     def _round(
         self, op: str, label: bytes, outgoing: Sequence[np.ndarray], capacity: int | None
     ) -> list[np.ndarray]:
+        recorder = self.recorder
+        iteration = _NOT_RECORDING if recorder is None else recorder.iteration
+        arrivals, sends = self._announce(label, [len(data) for data in outgoing], iteration)
+        arrived = self._completions(op, arrivals, _runtime.current.settings.timeout, may_sleep=True)
+        headers: Iterable[_Header] = (self._read_header(peer, label) for peer in arrived)
+        if recorder is not None:
+            start = time.perf_counter_ns()
+            headers = list(headers)
+            first_wait = time.perf_counter_ns() - start
+            iterations = [iteration, *(theirs for _, _, theirs in headers)]
+            if _NOT_RECORDING not in iterations:
+                self.wait(op, sends)
+                sizes = {peer: size for peer, size, _ in headers}
+                incoming, transfers, last_wait = _pairwise.move(self, op, outgoing, sizes)
+                # The latest iteration is one that both ends of each transfer agree on.
+                recorder.add(
+                    _pairwise.Exchange(op, max(iterations), first_wait, last_wait, transfers)
+                )
+                return incoming
+        return self._move_at_once(op, outgoing, capacity, headers, sends)
+
+    def _move_at_once(
+        self,
+        op: str,
+        outgoing: Sequence[np.ndarray],
+        capacity: int | None,
+        headers: Iterable[_Header],
+        pending: Pending,
+    ) -> list[np.ndarray]:
+        """Starts all that it can before it asks for a header, since that waits for the sender."""
         incoming = list(outgoing)
-        arrivals, pending = self._announce(label, [len(data) for data in outgoing])
         for peer in self._peers:
             data = outgoing[peer]
             if capacity is not None:
@@ -121,9 +162,7 @@ class Channel:
             pending += self.send(peer, data, len(data) if capacity is None else capacity)
         incoming[self.rank] = outgoing[self.rank].copy()
 
-        timeout = _runtime.current.settings.timeout
-        for peer in self._completions(op, arrivals, timeout, may_sleep=True):
-            size = self._read_header(peer, label)
+        for peer, size, _ in headers:
             if capacity is None:
                 incoming[peer] = np.empty(size, np.uint8)
                 pending += self.receive(peer, incoming[peer])
@@ -132,23 +171,28 @@ class Channel:
         self.wait(op, pending)
         return incoming
 
-    def _announce(self, label: bytes, sizes: Sequence[int]) -> tuple[Pending, Pending]:
+    def _announce(
+        self, label: bytes, sizes: Sequence[int], iteration: int
+    ) -> tuple[Pending, Pending]:
         """Starts to receive and to send the headers."""
         receive, send = self._communicator.Irecv, self._communicator.Isend
-        return (
-            [(receive(self._headers[p], p, _HEADER_TAG), p) for p in self._peers],
-            [(send(_SIZE.pack(sizes[p]) + label, p, _HEADER_TAG), p) for p in self._peers],
-        )
+        arrivals, sends = [], []
+        for peer in self._peers:
+            header = _NUMBERS.pack(sizes[peer], iteration) + label
+            arrivals.append((receive(self._headers[peer], peer, _HEADER_TAG), peer))
+            sends.append((send(header, peer, _HEADER_TAG), peer))
+        return arrivals, sends
 
-    def _read_header(self, peer: int, label: bytes) -> int:
+    def _read_header(self, peer: int, label: bytes) -> _Header:
         header = self._headers[peer]
-        if not header.startswith(label, _SIZE.size):
-            theirs = _describe(peer, header[_SIZE.size :])
+        if not header.startswith(label, _NUMBERS.size):
+            theirs = _describe(peer, header[_NUMBERS.size :])
             _job.abort(
                 f"{_describe(self.rank, label)}, but {theirs}. "
                 "All ranks must make the same exchanges in the same order"
             )
-        return _SIZE.unpack_from(header)[0]
+        size, iteration = _NUMBERS.unpack_from(header)
+        return peer, size, iteration
 
     def _completions(
         self, op: str, pending: Pending, timeout: float, may_sleep: bool
