@@ -1,0 +1,179 @@
+"""A rank's trace file. docs/profiler.md describes the format."""
+
+import collections
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mxrec.distributed._pairwise import Exchange
+
+FORMAT = "mxrec trace"
+VERSION = 1
+# For all ranks of a recording together.
+MAX_BYTES = 2**30
+_TASK_IDS = 2**16
+_END_BYTES = 32
+_BLOCK_BYTES = 2**16
+_FILE_NAME = re.compile(r"rank-([0-9]+)\.jsonl")
+
+
+def path_of(directory: Path, rank: int) -> Path:
+    return directory / f"rank-{rank}.jsonl"
+
+
+def find(directory: Path) -> dict[int, Path]:
+    """The traces in a directory, by the rank in their names."""
+    matches = ((_FILE_NAME.fullmatch(path.name), path) for path in sorted(directory.iterdir()))
+    return {int(match[1]): path for match, path in matches if match}
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    run: str  # the same in all files of one recording
+    rank: int
+    transports: list[str]  # to each rank
+    probe: dict[str, list[tuple[int, int]]]  # bytes and nanoseconds, by transport
+
+
+class Entry(NamedTuple):
+    """An exchange as it is stored."""
+
+    op: str
+    iteration: int
+    first_wait_ns: int
+    last_wait_ns: int
+    # Each is: peer, sent (1) or received (0), stream, task, bytes, wait ns, transit ns.
+    transfers: list[list[int]]
+
+
+class Writer:
+    """Hands each exchange to the system at once, so that a crash loses at most one."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        self._rank, self._ranks = header.rank, len(header.transports)
+        self._room = MAX_BYTES // self._ranks - _END_BYTES
+        self._tasks: collections.Counter[int] = collections.Counter()
+        self._file = path.open("wb")
+        self._write({"format": FORMAT, "version": VERSION, **dataclasses.asdict(header)})
+
+    def add(self, exchange: Exchange) -> bool:
+        """Returns False, and writes nothing, if this rank's share of the size limit is used up."""
+        rows = []
+        for peer, sent, *figures in exchange.transfers:
+            source, target = (self._rank, peer) if sent else (peer, self._rank)
+            stream = source * self._ranks + target
+            task = self._tasks[stream]
+            self._tasks[stream] = (task + 1) % _TASK_IDS
+            rows.append([peer, int(sent), stream, task, *figures])
+        return self._write([*exchange[:-1], rows])
+
+    def close(self, end: str | None) -> None:
+        """Ends the file with "done" or "limit". Without an end, it reads as cut short."""
+        with self._file:
+            if end:
+                self._room = _END_BYTES
+                self._write({"end": end})
+
+    def _write(self, value: object) -> bool:
+        line = _encode(value).encode() + b"\n"
+        if len(line) > self._room:
+            return False
+        self._room -= len(line)
+        self._file.write(line)
+        self._file.flush()
+        return True
+
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Reader:
+    """Reads a trace in blocks, and keeps no file open between them: there may be thousands.
+
+    A malformed line raises `ValueError`, naming the file.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.exchanges = 0  # read so far
+        self.end: str | None = None  # stays None in a trace that was cut short
+        self._lines = self._read_lines()
+        self.header = self._parse_header(next(self._lines, b""))
+
+    def __iter__(self) -> Iterator[Entry]:
+        for line in self._lines:
+            if not line.strip():
+                continue
+            try:
+                value = json.loads(line)
+                if isinstance(value, dict) and self.end is None:
+                    self.end = str(value["end"])
+                    continue
+                entry = Entry(*value)
+                self._check(entry)
+            except (ValueError, TypeError, KeyError, RecursionError):
+                if not line.endswith(b"\n"):
+                    return
+                raise ValueError(f"{self.path}: line {self._line} is malformed") from None
+            self.exchanges += 1
+            yield entry
+
+    def _read_lines(self) -> Iterator[bytes]:
+        self._line = position = 0
+        while True:
+            with self.path.open("rb") as file:
+                file.seek(position)
+                lines = file.readlines(_BLOCK_BYTES)
+                position = file.tell()
+            if not lines:
+                return
+            for line in lines:
+                self._line += 1
+                yield line
+
+    def _parse_header(self, line: bytes) -> Header:
+        if not line:
+            raise ValueError(f"{self.path}: the file is empty")
+        try:
+            fields = json.loads(line)
+            if fields["format"] != FORMAT:
+                raise ValueError
+            if (version := fields["version"]) == VERSION:
+                header = Header(*(fields[field.name] for field in dataclasses.fields(Header)))
+                _check_header(header)
+                return header
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise ValueError(f"{self.path}: line 1 is not the header of an mxrec trace") from None
+        raise ValueError(
+            f"{self.path}: the trace has version {version!r}, and this mxrec reads {VERSION}"
+        )
+
+    def _check(self, entry: Entry) -> None:
+        if self.end is not None or not isinstance(entry.op, str):
+            raise ValueError
+        _check_counts(entry[1:-1])
+        for row in entry.transfers:
+            _check_counts(row)
+            if len(row) != 7 or row[0] >= len(self.header.transports) or row[1] > 1:
+                raise ValueError
+
+
+def _check_header(header: Header) -> None:
+    _check_counts([header.rank])
+    texts = [header.run, *header.transports]
+    if header.rank >= len(header.transports) or not all(isinstance(text, str) for text in texts):
+        raise ValueError
+    for curve in header.probe.values():
+        if not curve:
+            raise ValueError
+        for size, time in curve:
+            _check_counts([size - 1, time - 1])
+
+
+def _check_counts(values: Any) -> None:
+    for value in values:
+        if type(value) is not int or not 0 <= value < 2**63:
+            raise ValueError
