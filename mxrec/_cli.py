@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from absl.flags import argparse_flags
 
 import mxrec
+from mxrec.profiler import _command as _profile
 
 
 class InputError(Exception):
@@ -75,6 +76,11 @@ _SUBCOMMANDS = {
         "Train a small click model, and score it on a held-out fifth of the samples.",
         _add_demo_flags,
         "mxrec.demo.command",
+    ),
+    "profile": _Subcommand(
+        "Say which link or rank slows a job, and what to do about it.",
+        _profile.add_flags,
+        _profile.__name__,
     ),
 }
 
