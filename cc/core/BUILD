@@ -17,6 +17,7 @@ cc_library(
     testonly = True,
     srcs = glob(["testing/*.cc"]),
     hdrs = glob(["testing/*.h"]),
+    copts = ["-Wno-psabi"],  # for 64-byte vectors on the baseline target
     linkstatic = True,
     deps = [":core"],
 )

@@ -28,7 +28,7 @@ void WeightsGradientOfBag(const BagGradient<A>& gradient, int64_t bag, const A* 
   for (int64_t i = begin; i < end; ++i) {
     out[i] = 0;
     if (divisor == 0 || gradient.rows[i] == kLeftOut) continue;
-    out[i] = Dot(gradient.upstream + bag * dim, gathered + i * dim, dim);
+    out[i] = Dot(gradient.Upstream(bag, dim), gathered + i * dim, dim);
     along_output += out[i] * (reduction.weights[i] / divisor);
   }
   if (reduction.mode == Mode::kSum || divisor == 0) return;
@@ -41,17 +41,14 @@ void WeightsGradientOfBag(const BagGradient<A>& gradient, int64_t bag, const A* 
 
 }  // namespace
 
-bool IsFinite(const BagGradient<float>& gradient, int dim) {
+bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream) {
   const auto all_finite = ActiveKernels().all_finite;
   const Bags& bags = gradient.reduction.bags;
   const float* const weights = gradient.reduction.weights;
-  if (all_finite(gradient.upstream, bags.count() * dim) &&
-      (weights == nullptr || all_finite(weights, bags.ids()))) {
-    return true;
-  }
+  if (finite_upstream && (weights == nullptr || all_finite(weights, bags.ids()))) return true;
   // A NaN at a padded position reaches no row.
   for (int64_t bag = 0; bag < bags.count(); ++bag) {
-    const bool finite_bag = all_finite(gradient.upstream + bag * dim, dim);
+    const bool finite_bag = all_finite(gradient.Upstream(bag, dim), dim);
     for (int64_t i = bags.Start(bag); i < bags.Start(bag + 1); ++i) {
       if (gradient.rows[i] == kLeftOut) continue;
       if (!finite_bag || (weights != nullptr && !std::isfinite(weights[i]))) return false;

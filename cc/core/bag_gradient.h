@@ -16,7 +16,9 @@ struct BagGradient {
   const int32_t* winners = nullptr;  // [bags, dim] under Mode::kMax, else null
   const A* upstream = nullptr;       // [bags, dim]
   A scale = 1;                       // multiplies the whole gradient
+  int64_t stride = 0;                // from one row of `upstream` to the next, if not dim
 
+  const A* Upstream(int64_t bag, int dim) const { return upstream + bag * (stride ? stride : dim); }
   A Divisor(int64_t bag) const { return reduction.Divisor(bag, rows + reduction.bags.Start(bag)); }
   // What the bag's upstream gradient is multiplied by, before `scale`, for the id at `position`.
   A Share(int64_t position, A divisor) const {
@@ -26,7 +28,8 @@ struct BagGradient {
 };
 
 // Whether everything that would reach a row is finite.
-bool IsFinite(const BagGradient<float>& gradient, int dim);
+// `finite_upstream` says that all of `upstream` is known to be.
+bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream = false);
 
 // Writes the gradient of each id's weight. `gathered` is what Pool read, so the result holds even
 // if the rows have been updated since.

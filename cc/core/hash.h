@@ -12,4 +12,7 @@ constexpr uint64_t Mix64(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+// Random, for hash tables: no set of keys is then slow in every run. No result may depend on it.
+uint64_t NewSalt();
+
 }  // namespace mxrec

@@ -30,6 +30,7 @@ struct PoolJob {
   const A* weights;   // one a row, or null
   const A* divisors;  // one a bag, or null
   A* out;
+  int64_t stride;    // from one row of `out` to the next
   int32_t* winners;  // [bags, dim] indices into `rows`, -1 in an empty bag; or null
 };
 

@@ -1,8 +1,6 @@
 #include "cc/core/key_index.h"
 
 #include <algorithm>
-#include <atomic>
-#include <random>
 
 #include "cc/core/buffer.h"
 
@@ -11,12 +9,6 @@ namespace {
 
 // A segment splits at 70% full, so the index averages about half full: 26 bytes a key.
 constexpr double kMaxLoad = 0.7;
-
-uint64_t NewSalt() {
-  static const uint64_t process_salt = std::random_device()();
-  static std::atomic<uint64_t> count{0};
-  return Mix64(process_salt << 32 | ++count);
-}
 
 template <class T>
 std::vector<T> EachTwice(const std::vector<T>& values) {
@@ -119,23 +111,6 @@ void KeyIndex::Split(size_t entry) {
       if (old[b].rows_plus_one[i] != 0) Put(Hash(key), key, old[b].rows_plus_one[i]);
     }
   }
-}
-
-int64_t CountDistinct(const std::vector<int64_t>& keys) {
-  size_t slots = 16;
-  while (slots < 2 * keys.size()) slots *= 2;
-  std::vector<uint32_t> first_seen(slots);  // a position in `keys` plus one, or 0
-  const uint64_t salt = NewSalt();
-  int64_t distinct = 0;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    size_t slot = Mix64(keys[i] ^ salt) & (slots - 1);
-    while (first_seen[slot] != 0 && keys[first_seen[slot] - 1] != keys[i]) {
-      slot = (slot + 1) & (slots - 1);
-    }
-    distinct += first_seen[slot] == 0;
-    first_seen[slot] = i + 1;
-  }
-  return distinct;
 }
 
 }  // namespace mxrec

@@ -78,7 +78,6 @@ class KeyIndex {
   void Put(uint64_t hash, int64_t key, uint32_t row_plus_one);
   void Split(size_t entry);
 
-  // Random, so that no set of keys is slow in every run. No result depends on it.
   const uint64_t salt_;
   SlabArray memory_;
   std::vector<Segment> segments_;
@@ -87,7 +86,5 @@ class KeyIndex {
   int depth_ = 0;
   int64_t size_ = 0;
 };
-
-int64_t CountDistinct(const std::vector<int64_t>& keys);
 
 }  // namespace mxrec

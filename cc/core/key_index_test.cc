@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "cc/core/distinct_keys.h"
 #include "cc/core/testing/random.h"
 #include "cc/core/testing/test.h"
 

@@ -20,14 +20,18 @@ constexpr double kCodeTolerance = 0x1p-18;
 // A dynamic loss scale can climb to 2^127, whose inverse is flushed to zero as a float. A factor
 // near that is applied to a copy of the gradient instead, in double.
 void Scale(BagGradient<float>& gradient, double factor, int dim,
-           std::vector<std::vector<float>>& copies) {
+           std::vector<std::shared_ptr<const void>>& owners) {
   if (std::abs(factor) > 0x1p-64) {
     gradient.scale = factor;
     return;
   }
-  std::vector<float>& copy = copies.emplace_back(gradient.reduction.bags.count() * dim);
-  for (size_t i = 0; i < copy.size(); ++i) copy[i] = gradient.upstream[i] * factor;
-  gradient.upstream = copy.data();
+  const auto copy = std::make_shared<std::vector<float>>();
+  for (int64_t bag = 0; bag < gradient.reduction.bags.count(); ++bag) {
+    for (int d = 0; d < dim; ++d) copy->push_back(gradient.Upstream(bag, dim)[d] * factor);
+  }
+  gradient.upstream = copy->data();
+  gradient.stride = 0;
+  owners.push_back(copy);
 }
 
 }  // namespace
@@ -54,9 +58,9 @@ void Ledger::DropOldest() {
 }
 
 void Ledger::Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
-                  float* ticket) {
+                  float* ticket, bool finite_upstream) {
   std::fill_n(ticket, kTicketSize, 0);
-  if (!IsFinite(gradient.gradient, table_.dim())) {
+  if (!IsFinite(gradient.gradient, table_.dim(), finite_upstream)) {
     ticket[0] = NAN;
     return;
   }
@@ -89,10 +93,29 @@ void Ledger::FailUnknownTicket() const {
 Ledger::Outcome Ledger::Redeem(const float* tickets, const StepContext& context,
                                const Workers& workers) {
   const std::lock_guard lock(mutex_);
-  if (!ActiveKernels().all_finite(tickets, kTicketSize)) {
-    ++skipped_;
-    return Outcome::kNotFinite;
+  const Redeemed redeemed = Match(tickets, context);
+  if (redeemed.outcome == Outcome::kApplied) {
+    table_.Apply(redeemed.gradients, context.learning_rate, workers);
   }
+  skipped_ += redeemed.outcome == Outcome::kNotFinite;
+  Settle(redeemed);
+  return redeemed.outcome;
+}
+
+Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) {
+  const std::lock_guard lock(mutex_);
+  Redeemed redeemed = Match(tickets, context);
+  Settle(redeemed);
+  return redeemed;
+}
+
+void Ledger::CountSkippedStep() {
+  const std::lock_guard lock(mutex_);
+  ++skipped_;
+}
+
+Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context) {
+  if (!ActiveKernels().all_finite(tickets, kTicketSize)) return {Outcome::kNotFinite};
 
   struct Named {
     int slot;
@@ -118,37 +141,46 @@ Ledger::Outcome Ledger::Redeem(const float* tickets, const StepContext& context,
       entry.loss_scale = context.loss_scale;
       entry.dynamic_scaler = context.dynamic_scaler;
     }
-    return Outcome::kNothingToApply;
+    return {Outcome::kNothingToApply};
   }
 
   // Slots wrap around, so it is the order of parking that makes sums reproducible.
   std::sort(named.begin(), named.end(),
             [](const Named& a, const Named& b) { return a.entry->serial < b.entry->serial; });
-  std::vector<KeyGradient> gradients;
-  std::vector<std::vector<float>> copies;
+  Redeemed redeemed{Outcome::kApplied};
   for (const auto& [slot, entry, weight] : named) {
     double loss_scale = context.loss_scale;
     if (context.dynamic_scaler != 0 && entry->loss_scale != 0) {
-      if (entry->dynamic_scaler != context.dynamic_scaler && entry->gradient.epoch != 0) {
+      if (entry->dynamic_scaler && entry->dynamic_scaler != context.dynamic_scaler) {
         Fail(Error::Code::kFailedPrecondition, "Table '", table_.name(),
              "' is trained by two accumulating optimizers, and cannot tell which loss scale a "
              "gradient had. Apply each optimizer's gradients before computing the other's.");
       }
       loss_scale = entry->loss_scale;
     }
-    gradients.push_back(entry->gradient);
-    Scale(gradients.back().gradient, weight / (loss_scale * context.accumulation_steps),
-          table_.dim(), copies);
+    redeemed.slots.push_back(slot);
+    redeemed.owners.push_back(entry->owner);
+    Scale(redeemed.gradients.emplace_back(entry->gradient).gradient,
+          weight / (loss_scale * context.accumulation_steps), table_.dim(), redeemed.owners);
   }
-  table_.Apply(gradients, context.learning_rate, workers);
+  return redeemed;
+}
 
+void Ledger::Settle(const Redeemed& redeemed) {
+  if (redeemed.outcome != Outcome::kApplied) return;
   ++applied_;
-  for (const Named& used : named) Drop(used.slot);
+  for (const int slot : redeemed.slots) Drop(slot);
   for (auto next = entries_.begin(); next != entries_.end();) {
     const auto& [slot, entry] = *next++;
     if (applied_ - entry.parked_at >= kMaxAge) Drop(slot);
   }
-  return Outcome::kApplied;
+}
+
+int64_t Ledger::ids() const {
+  const std::lock_guard lock(mutex_);
+  int64_t ids = 0;
+  for (const auto& [slot, entry] : entries_) ids += entry.gradient.ids();
+  return ids;
 }
 
 int64_t Ledger::bytes() const {

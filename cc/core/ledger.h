@@ -39,6 +39,8 @@ struct HeldGradients {
   std::vector<int64_t> keys;       // [terms]
   std::vector<float> shares;       // [terms]
   std::vector<float> upstream;     // [terms, dim]
+  std::vector<int64_t> times;      // [terms]
+  std::vector<int64_t> latest;     // [count]
 };
 
 class Ledger {
@@ -54,12 +56,25 @@ class Ledger {
   // Writes the gradient's ticket. `owner` keeps its arrays, `bytes` in all, alive and unchanged.
   // A gradient that is not finite is not parked, and its ticket is NaN.
   void Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
-            float* ticket);
+            float* ticket, bool finite_upstream = false);
 
   enum class Outcome { kApplied, kNothingToApply, kNotFinite };
   // Applies the gradients that a sum of tickets names, as one step, and forgets them.
   Outcome Redeem(const float* tickets, const StepContext& context, const Workers& workers);
 
+  struct Redeemed {
+    Outcome outcome;
+    std::vector<KeyGradient> gradients = {};  // scaled, and in the order parked
+    std::vector<std::shared_ptr<const void>> owners = {};
+    std::vector<int> slots = {};
+  };
+  // The same, but hands the gradients to a caller that will apply them or count a skipped step.
+  Redeemed Take(const float* tickets, const StepContext& context);
+  void CountSkippedStep();
+
+  Table& table() const { return table_; }
+  // Of all the gradients that it holds.
+  int64_t ids() const;
   int64_t bytes() const;
   int64_t skipped_steps() const;
 
@@ -74,12 +89,14 @@ class Ledger {
     std::shared_ptr<const void> owner;
     int64_t bytes = 0;
     int64_t serial = 0;
-    int64_t parked_at = 0;  // in applied steps
-    float loss_scale = 0;   // set once an accumulating step has passed, else 0
-    int64_t dynamic_scaler = 0;
+    int64_t parked_at = 0;                       // in applied steps
+    float loss_scale = 0;                        // set once an accumulating step has passed, else 0
+    std::optional<int64_t> dynamic_scaler = {};  // set with it, except by an import
     uint16_t generation = 0;
   };
 
+  Redeemed Match(const float* tickets, const StepContext& context);
+  void Settle(const Redeemed& redeemed);
   void Drop(int slot);
   void DropOldest();
   float Code(int slot) const;

@@ -18,9 +18,10 @@ void AppendTerms(const KeyGradient& lookup, int dim, HeldGradients& held) {
       if (gradient.rows[i] == kLeftOut) continue;
       held.keys.push_back(lookup.keys[i]);
       held.shares.push_back(gradient.Share(i, divisor));
-      for (int64_t at = bag * dim; at < (bag + 1) * dim; ++at) {
-        const bool lost = gradient.winners != nullptr && gradient.winners[at] != i;
-        held.upstream.push_back(lost ? 0 : gradient.upstream[at]);
+      held.times.push_back(lookup.Time(i));
+      for (int d = 0; d < dim; ++d) {
+        const bool lost = gradient.winners != nullptr && gradient.winners[bag * dim + d] != i;
+        held.upstream.push_back(lost ? 0 : gradient.Upstream(bag, dim)[d]);
       }
     }
   }
@@ -42,6 +43,7 @@ HeldGradients Ledger::ExportHeld() const {
     const int64_t terms = held.keys.size() - before;
     held.entries.insert(held.entries.end(), {slot, entry.generation, terms});
     held.loss_scales.push_back(entry.loss_scale);
+    held.latest.push_back(entry.gradient.latest);
   }
   return held;
 }
@@ -62,6 +64,7 @@ void Ledger::Import(HeldGradients saved, const std::function<void()>& import_row
   };
   const int64_t count = held.loss_scales.size();
   require(held.entries.size() == 3 * held.loss_scales.size() &&
+          held.latest.size() == held.loss_scales.size() && held.times.size() == held.keys.size() &&
           held.shares.size() == held.keys.size() && held.upstream.size() == held.keys.size() * dim);
 
   std::map<int, Entry> restored;
@@ -75,9 +78,12 @@ void Ledger::Import(HeldGradients saved, const std::function<void()>& import_row
                        owner->rows.data() + first,
                        nullptr,
                        held.upstream.data() + first * dim},
-                      held.keys.data() + first};
+                      held.keys.data() + first,
+                      /*epoch=*/0,
+                      held.times.data() + first,
+                      held.latest[i]};
     entry.owner = owner;
-    entry.bytes = size * (16 + 4 * dim);
+    entry.bytes = size * (24 + 4 * dim);
     entry.loss_scale = held.loss_scales[i];
     require(IsFinite(entry.gradient.gradient, dim));
     first += size;

@@ -26,12 +26,13 @@ class PoolTask {
   void Run(const Resolver<T>& resolve, const PoolOutputs<A>& outputs) {
     const Buffer<Row> own_rows = Uninitialized<Row>(outputs.rows != nullptr ? 0 : size_);
     Row* const rows = outputs.rows != nullptr ? outputs.rows + begin_ : own_rows.get();
-    Resolving<T> range{begin_, size_, addresses_.get(), rows, nullptr};
+    Resolving<T> range{begin_, size_, addresses_.get(), rows};
     const bool gaps = resolve(range);
     if (dim_ == 0) return;
 
-    for (int64_t b = 0; b <= bags_; ++b)
+    for (int64_t b = 0; b <= bags_; ++b) {
       splits_[b] = reduction_.bags.Start(first_bag_ + b) - begin_;
+    }
     const Buffer<A> divisors = Divisors(gaps ? rows : nullptr);
     weights_ = reduction_.weights != nullptr ? reduction_.weights + begin_ : nullptr;
     if (gaps) CloseGaps();
@@ -41,9 +42,10 @@ class PoolTask {
     for (int i = 0; i < kPoolAhead; ++i) __builtin_prefetch(addresses_[i]);
 
     int32_t* const winners = outputs.winners ? outputs.winners + first_bag_ * dim_ : nullptr;
+    const int64_t stride = outputs.stride != 0 ? outputs.stride : dim_;
     kernel_({addresses_.get(), splits_.get(), static_cast<int32_t>(bags_), dim_,
              reduction_.mode == Mode::kMax, weights_, divisors.get(),
-             outputs.out + first_bag_ * dim_, winners});
+             outputs.out + first_bag_ * stride, stride, winners});
     for (int64_t i = 0; winners != nullptr && i < bags_ * dim_; ++i) {
       if (winners[i] >= 0) winners[i] = begin_ + (gaps ? positions_[winners[i]] : winners[i]);
     }
@@ -88,7 +90,7 @@ class PoolTask {
       splits[i + 1] = kept;
     }
     kernel_({addresses_.get(), splits.get(), static_cast<int32_t>(size_), dim_, false, nullptr,
-             nullptr, gathered + begin_ * dim_, nullptr});
+             nullptr, gathered + begin_ * dim_, dim_, nullptr});
   }
 
   const PoolKernel<T> kernel_ = std::get<PoolKernel<T>>(ActiveKernels().pool);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "cc/core/bags.h"
 #include "cc/core/buffer.h"
@@ -17,6 +18,7 @@ struct PoolOutputs {
   Row* rows = nullptr;         // [ids]
   int32_t* winners = nullptr;  // [bags, dim], max only: the winning id's position, or -1
   A* gathered = nullptr;       // [ids, dim]: each id's values as they were read; zeros for padding
+  int64_t stride = 0;          // from one row of `out` to the next, if not dim
 };
 
 // A range of ids to be resolved. Entry 0 of both arrays is for the id at position `begin`.
@@ -26,7 +28,10 @@ struct Resolving {
   int64_t size;
   const T** addresses;  // null for an id that adds nothing to its bag, and whose row is kLeftOut
   Row* rows;
-  Buffer<T> made_up;  // a home for values that are stored nowhere
+  std::vector<Buffer<T>> kept = {};
+
+  // A home, until the range has been reduced, for values that are not in RAM elsewhere.
+  T* Keep(int64_t count) { return kept.emplace_back(Uninitialized<T>(count)).get(); }
 };
 
 // Fills a range's addresses and rows, and returns whether any address is null. Called from many

@@ -26,7 +26,7 @@ void PoolBags(const PoolJob<T>& job) {
   for (int32_t bag = 0; bag < job.bags; ++bag) {
     const int32_t begin = job.splits[bag], end = job.splits[bag + 1];
     const A divisor = job.divisors != nullptr ? job.divisors[bag] : 1;
-    A* const out = job.out + bag * dim;
+    A* const out = job.out + bag * job.stride;
     if (begin == end || divisor == 0) {
       std::memset(out, 0, dim * sizeof(A));
       if (kReduce == Reduce::kMaxWithWinners) std::fill_n(job.winners + bag * dim, dim, -1);

@@ -71,17 +71,17 @@ void RowGroups<A>::Deal(int64_t index) {
   const Bags bags = gradient.reduction.bags;
   const Row* const rows = gradient.rows;
   const int64_t begin = bags.Start(chunk.first_bag), end = bags.Start(chunk.end_bag);
-  // Padding goes to a last pile, which no part reads.
+  // Ids without a row go to a last pile, which no part reads.
   const uint32_t padding = parts();
   const auto pile = [padding](Row row) {
-    return row == kLeftOut ? padding : (row >> kNeighbourBits) & (padding - 1);
+    return row >= kLeftOut ? padding : (row >> kNeighbourBits) & (padding - 1);
   };
 
   uint32_t next[(1 << kMaxPartBits) + 1] = {};
   bool stray = false;
   for (int64_t i = begin; i < end; ++i) {
     ++next[pile(rows[i])];
-    stray |= (rows[i] >= row_count_) & (rows[i] != kLeftOut);
+    stray |= (rows[i] >= row_count_) & (rows[i] < kLeftOut);
   }
   if (stray) FailInvalid("The gradient names a row past the last, ", row_count_ - 1, ".");
   uint32_t start = chunk.first_item + begin;
@@ -93,7 +93,7 @@ void RowGroups<A>::Deal(int64_t index) {
   for (int64_t bag = chunk.first_bag, i = begin; bag < chunk.end_bag; ++bag) {
     const int64_t bag_end = bags.Start(bag + 1);
     const A divisor = gradient.Divisor(bag);
-    const A* const upstream = gradient.upstream + bag * dim_;
+    const A* const upstream = gradient.Upstream(bag, dim_);
     if (per_id) {
       const int32_t* const winners = gradient.winners ? gradient.winners + bag * dim_ : nullptr;
       for (; i < bag_end; ++i) {

@@ -19,7 +19,8 @@ namespace mxrec {
 template <class A>
 class RowGroups {
  public:
-  // Borrows the gradients' arrays. Throws unless each row is kLeftOut or below `row_count`.
+  // Borrows the gradients' arrays. Throws unless each row is below `row_count`, or is kLeftOut or
+  // kNoRow. Those two take no gradient, but kNoRow counts in its bag's divisor.
   RowGroups(const std::vector<BagGradient<A>>& gradients, int dim, int64_t row_count,
             const Workers& workers);
 

@@ -1,21 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "cc/core/key_index.h"
-#include "cc/core/slab_array.h"
+#include "cc/core/row_cache.h"
+#include "cc/core/row_memory.h"
 
 namespace mxrec {
 
-// Keys with their rows. A row keeps its number and address until its key is erased, and is then
-// reused. Not thread-safe for writers.
+// Keys with their rows. A row keeps its number until its key is erased, and is then reused.
+// Not thread-safe for writers.
 //
-// A row is `floats` floats: values, then state vectors. Its `scalars` floats of state lie in a
-// second array, where they cannot push rows off cache-line boundaries.
+// Without a disk tier, row n lies in frame n of memory() for good. With one, see PinnedRows.
 class RowStore {
  public:
-  RowStore(int floats, int scalars);
+  // With `timed`, each row has a time too.
+  RowStore(int floats, int scalars, bool timed = false, const DiskOptions& disk = {});
 
   int64_t size() const { return index_.size(); }
   int64_t bytes() const;
@@ -31,17 +33,46 @@ class RowStore {
 
   bool IsLive(Row row) const { return live_[row]; }
   int64_t Key(Row row) const { return *keys_.At<int64_t>(row); }
-  float* Floats(Row row) const { return floats_.At<float>(row); }
-  float* Scalars(Row row) const { return scalars_.At<float>(row); }
-  SlabArray::View floats() const { return floats_.view(); }
-  SlabArray::View scalars() const { return scalars_.view(); }
+  bool timed() const { return times_.item_bytes() > 0; }
+  int64_t& Time(Row row) const { return *times_.At<int64_t>(row); }
+
+  const RowMemory& memory() const { return memory_; }
+  // Null without a disk tier.
+  RowCache* cache() const { return cache_.get(); }
+
+  // Shows live rows where they are, in any order and from many threads. `i` indexes `rows`.
+  using Visitor = std::function<void(int64_t i, const float* floats, const float* scalars)>;
+  void Visit(const std::vector<Row>& rows, const Visitor& visit, const Workers& workers) const;
 
  private:
   KeyIndex index_;
-  SlabArray floats_, scalars_;
+  RowMemory memory_;
+  std::unique_ptr<RowCache> cache_;
   SlabArray keys_;  // a free row holds the number of the next free row here
+  SlabArray times_;
   std::vector<bool> live_;
   Row first_free_ = kNoRow;
+};
+
+// Keeps lists of rows in RAM while it lives. It needs the store to itself.
+class PinnedRows {
+ public:
+  // `use` counts towards keeping the rows in RAM afterwards.
+  PinnedRows(const RowStore& store, std::vector<RowList> lists, bool use, const Workers& workers);
+  ~PinnedRows();
+  PinnedRows(const PinnedRows&) = delete;
+
+  // The frame of each row of a list, with kNoRow and kLeftOut as they were.
+  const Row* frames(size_t list) const {
+    return cache_ != nullptr ? fetched_.frames[list].data() : lists_[list].rows;
+  }
+  int64_t misses() const { return fetched_.misses; }
+
+ private:
+  RowCache* const cache_;
+  const std::vector<RowList> lists_;
+  const Workers& workers_;
+  RowCache::Fetched fetched_;
 };
 
 }  // namespace mxrec

@@ -43,8 +43,9 @@ TEST(ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
     const int64_t key = random.Below(2500) - 1000;
     if (model.count(key) == 0) {
       const Row row = store.Insert(key);
-      float* const floats = store.Floats(row);
-      floats[0] = floats[kFloats - 1] = store.Scalars(row)[0] = store.Scalars(row)[1] = key;
+      float* const floats = store.memory().Floats(row);
+      floats[0] = floats[kFloats - 1] = store.memory().Scalars(row)[0] =
+          store.memory().Scalars(row)[1] = key;
       model[key] = {row, floats};
     } else if (random.OneIn(2)) {
       CHECK(store.Erase(key));
@@ -60,8 +61,8 @@ TEST(ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
   for (const auto& [key, held] : model) {
     CHECK_EQ(store.index().Find(key), held.row);
     CHECK_EQ(store.Key(held.row), key);
-    CHECK(store.IsLive(held.row) && store.Floats(held.row) == held.floats);
-    const float* const scalars = store.Scalars(held.row);
+    CHECK(store.IsLive(held.row) && store.memory().Floats(held.row) == held.floats);
+    const float* const scalars = store.memory().Scalars(held.row);
     CHECK_EQ(std::vector{held.floats[0], held.floats[kFloats - 1], scalars[0], scalars[1]},
              std::vector<float>(4, key));
   }

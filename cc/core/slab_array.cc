@@ -1,7 +1,9 @@
 #include "cc/core/slab_array.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <new>
 
 namespace mxrec {
@@ -40,6 +42,18 @@ void SlabArray::AddSlab() {
   madvise(slab + skip, (item_bytes_ << shift_) - skip, MADV_HUGEPAGE);
   mappings_.push_back(mapping);
   slabs_.push_back(slab);
+}
+
+void SlabArray::Release(size_t begin, size_t end) {
+  const uintptr_t page = sysconf(_SC_PAGESIZE);
+  while (item_bytes_ > 0 && begin < end) {
+    const size_t stop = std::min(end, ((begin >> shift_) + 1) << shift_);
+    const auto first = reinterpret_cast<uintptr_t>(At<char>(begin));
+    const uintptr_t from = (first + page - 1) / page * page;
+    const uintptr_t to = (first + (stop - begin) * item_bytes_) / page * page;
+    if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_DONTNEED);
+    begin = stop;
+  }
 }
 
 }  // namespace mxrec

@@ -32,6 +32,9 @@ class SlabArray {
     while (item_bytes_ > 0 && count > slabs_.size() << shift_) AddSlab();
   }
 
+  // Gives back the whole pages within items [begin, end), whose contents are then unspecified.
+  void Release(size_t begin, size_t end);
+
   View view() const { return {slabs_.data(), shift_, (size_t{1} << shift_) - 1, item_bytes_}; }
   template <class T>
   T* At(size_t i) const {

@@ -1,81 +1,13 @@
-// Table: the two calls that create rows.
+// Table: training and assignment.
 #include <algorithm>
 #include <cmath>
 
 #include "cc/core/error.h"
+#include "cc/core/new_rows.h"
 #include "cc/core/row_groups.h"
 #include "cc/core/table.h"
 
 namespace mxrec {
-
-// Gives rows to the keys of one call that have none, and takes them back unless Commit is reached.
-class Table::NewRows {
- public:
-  explicit NewRows(Table& table) : table_(table), store_(*table.store_) {}
-  ~NewRows() {
-    // In reverse, so that the same rows are handed out in the same order next time.
-    for (auto row = created_.rbegin(); row != created_.rend(); ++row) {
-      store_.Erase(store_.Key(*row));
-    }
-  }
-
-  // Notes each entry of `rows` that is kNoRow, for Create to fill in.
-  void Want(const int64_t* keys, Row* rows, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) {
-      if (rows[i] == kNoRow) wanted_.push_back({keys[i], rows + i});
-    }
-  }
-
-  // Creates the rows in the order wanted, with fresh optimizer state.
-  void Create(bool with_initial_values, const Workers& workers) {
-    CheckRoom();
-    created_.reserve(wanted_.size());
-    for (size_t i = 0; i < wanted_.size(); ++i) {
-      if (i + 16 < wanted_.size()) store_.index().Prefetch(wanted_[i + 16].key);
-      Row row = store_.index().Find(wanted_[i].key);
-      if (row == kNoRow) created_.push_back(row = store_.Insert(wanted_[i].key));
-      *wanted_[i].row = row;
-    }
-    // The first write to a page clears it, so a task covers a few huge pages of its own.
-    const int64_t grain = 16 * RowsPerTask(table_.dim());
-    workers.ForRanges(created_.size(), grain, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        const Row row = created_[i];
-        table_.WriteState(store_, row, table_.layout_.initial_state.data());
-        if (!with_initial_values) continue;
-        table_.options_.initializer.Fill(table_.counters_.seed, store_.Key(row), table_.dim(),
-                                         store_.Floats(row));
-      }
-    });
-  }
-
-  void Commit() {
-    table_.counters_.inserted += created_.size();
-    created_.clear();
-  }
-
- private:
-  struct Wanted {
-    int64_t key;
-    Row* row;
-  };
-
-  void CheckRoom() const {
-    const int64_t room = table_.options_.capacity - store_.size();
-    if (static_cast<int64_t>(wanted_.size()) <= room) return;
-    std::vector<int64_t> absent;
-    for (const Wanted& wanted : wanted_) {
-      if (store_.index().Find(wanted.key) == kNoRow) absent.push_back(wanted.key);
-    }
-    const int64_t needed = CountDistinct(absent);
-    if (needed > room) table_.FailFull(store_.size() + needed);
-  }
-
-  Table& table_;
-  RowStore& store_;
-  std::vector<Wanted> wanted_;
-  std::vector<Row> created_;
-};
 
 void Table::Apply(const std::vector<KeyGradient>& lookups, float learning_rate,
                   const Workers& workers) {
@@ -85,54 +17,101 @@ void Table::Apply(const std::vector<KeyGradient>& lookups, float learning_rate,
   }
   const auto lock = WriteLock();
   NewRows new_rows(*this);
-  std::vector<BagGradient<float>> gradients;
+  std::vector<RowList> lists;
   std::vector<std::vector<Row>> resolved;
-  resolved.reserve(lookups.size());
+  int64_t latest = kNoTimestamp;
   for (const KeyGradient& lookup : lookups) {
-    gradients.push_back(lookup.gradient);
     const Row* const seen = lookup.gradient.rows;
-    const int64_t ids = lookup.gradient.reduction.bags.ids();
+    const int64_t ids = lookup.ids();
+    lists.push_back({seen, ids});
+    latest = std::max(latest, lookup.latest);
     const bool current = lookup.epoch == epoch_;
     uint32_t missing = 0;
     for (int64_t i = 0; i < ids; ++i) missing |= seen[i] == kNoRow;
     if (current && missing == 0) continue;
 
     Row* const rows = resolved.emplace_back(seen, seen + ids).data();
-    for (int64_t i = 0; !current && i < ids; ++i) {
-      const int64_t key = lookup.keys[i];
-      const bool padding = rows[i] == kLeftOut || key == options_.padding_idx || IsPaddingKey(key);
-      rows[i] = padding ? kLeftOut : kNoRow;
+    if (!current) {
+      workers.ForRanges(ids, RowsPerTask(0), [&](int64_t begin, int64_t end) {
+        store_->index().FindMany(lookup.keys + begin, end - begin, rows + begin);
+        for (int64_t i = begin; i < end; ++i) {
+          if (seen[i] == kLeftOut || padding_.TakesNoGradient(lookup.keys[i])) rows[i] = kLeftOut;
+        }
+      });
     }
-    new_rows.Want(lookup.keys, rows, ids);
-    gradients.back().rows = rows;
+    new_rows.Want(lookup, rows);
+    lists.back().rows = rows;
   }
-  new_rows.Create(/*with_initial_values=*/true, workers);
+  const TableClock clock = counters_.clock.After(latest);
+  new_rows.Admit(clock.now);
+  new_rows.Create();
+  lists.push_back(new_rows.created());
+
+  const PinnedRows pinned(*store_, lists, /*use=*/true, workers);
+  new_rows.Initialize(pinned.frames(lookups.size()), /*with_values=*/true, workers);
+  std::vector<BagGradient<float>> gradients;
+  for (size_t i = 0; i < lookups.size(); ++i) {
+    gradients.emplace_back(lookups[i].gradient).rows = pinned.frames(i);
+  }
+  // There are never more frames than rows.
   RowGroups<float> groups(gradients, dim(), store_->end(), workers);
 
   Optimizer optimizer = options_.optimizer;
   std::visit([&](auto& rule) { rule.Prepare(learning_rate, counters_.step + 1); }, optimizer);
   const auto update = ActiveKernels().update;
+  const RowMemory& memory = store_->memory();
   // No task can fail, so this either updates every row or never starts.
   workers.For(groups.parts(), [&](int64_t part) {
-    update({groups.Sort(part), &optimizer, options_.weight_decay, learning_rate, store_->floats(),
-            store_->scalars()});
+    update({groups.Sort(part), &optimizer, options_.weight_decay, learning_rate, memory.floats(),
+            memory.scalars()});
   });
-  new_rows.Commit();
   ++counters_.step;
+  AdvanceClock(clock);
+  new_rows.Commit(kNoTimestamp);
+  for (size_t i = 0; i < lookups.size(); ++i) NoteTrained(lookups[i], lists[i].rows);
+}
+
+void Table::AdvanceClock(const TableClock& clock) {
+  const bool switches = clock.follows_timestamps != counters_.clock.follows_timestamps;
+  counters_.clock = clock;
+  if (!switches || !store_->timed()) return;
+  // Times in steps would all look ancient, so keys from before the first timestamps count from now.
+  for (int64_t row = 0; row < store_->end(); ++row) store_->Time(row) = clock.now;
+  pending_.SetEveryTime(clock.now);
+  changes_.Restart(0);
+}
+
+void Table::NoteTrained(const KeyGradient& lookup, const Row* rows) {
+  constexpr int64_t kAhead = 24;
+  const int64_t ids = lookup.ids(), now = counters_.clock.now;
+  changes_.NoteRows(rows, ids, store_->end());
+  for (int64_t i = 0; store_->timed() && i < ids; ++i) {
+    if (i + kAhead < ids && rows[i + kAhead] < kLeftOut) {
+      __builtin_prefetch(&store_->Time(rows[i + kAhead]));
+    }
+    if (rows[i] >= kLeftOut) continue;
+    int64_t& time = store_->Time(rows[i]);
+    time = std::max(time, std::min(lookup.Time(i), now));
+  }
 }
 
 void Table::Assign(const int64_t* keys, int64_t count, const float* values,
                    const Workers& workers) {
   std::vector<Row> rows(count);
-  for (int64_t i = 0; i < count; ++i) rows[i] = keys[i] == options_.padding_idx ? kLeftOut : kNoRow;
+  for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsNothing(keys[i]) ? kLeftOut : kNoRow;
   const auto lock = WriteLock();
   NewRows new_rows(*this);
-  new_rows.Want(keys, rows.data(), count);
-  new_rows.Create(/*with_initial_values=*/false, workers);
+  new_rows.Want(keys, count, rows.data());
+  new_rows.Create();
+  const PinnedRows pinned(*store_, {{rows.data(), count}, new_rows.created()}, false, workers);
+  new_rows.Initialize(pinned.frames(1), /*with_values=*/false, workers);
+  const Row* const frames = pinned.frames(0);
   for (int64_t i = 0; i < count; ++i) {
-    if (rows[i] != kLeftOut) std::copy_n(values + i * dim(), dim(), store_->Floats(rows[i]));
+    if (frames[i] == kLeftOut) continue;
+    std::copy_n(values + i * dim(), dim(), store_->memory().Floats(frames[i]));
   }
-  new_rows.Commit();
+  new_rows.Commit(counters_.clock.now);
+  changes_.NoteRows(rows.data(), count, store_->end());
 }
 
 }  // namespace mxrec

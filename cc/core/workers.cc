@@ -6,6 +6,7 @@
 #include <memory>
 #include <new>
 #include <thread>
+#include <vector>
 
 namespace mxrec {
 namespace {
@@ -58,6 +59,18 @@ void Workers::ForRanges(int64_t count, int64_t grain,
                         const std::function<void(int64_t, int64_t)>& task) const {
   For((count + grain - 1) / grain,
       [&](int64_t i) { task(i * grain, std::min(count, (i + 1) * grain)); });
+}
+
+void Workers::Share(int64_t count, const std::function<int64_t(int64_t)>& size,
+                    const std::function<void(int64_t, const Workers&)>& job) const {
+  constexpr int64_t kWorthAThread = 2048;
+  int64_t total = 0;
+  for (int64_t i = 0; i < count; ++i) total += size(i);
+  std::vector<int64_t> small;
+  for (int64_t i = 0; i < count; ++i) {
+    total >= kWorthAThread && 4 * threads_* size(i) <= total ? small.push_back(i) : job(i, *this);
+  }
+  For(small.size(), [&](int64_t i) { job(small[i], {}); });
 }
 
 }  // namespace mxrec

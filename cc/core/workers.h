@@ -24,6 +24,11 @@ class Workers {
   void ForRanges(int64_t count, int64_t grain,
                  const std::function<void(int64_t, int64_t)>& task) const;
 
+  // Runs jobs that can each use workers. `size` gives a job's number of ids. All threads work on
+  // a large job together, but take small ones whole, which spares the cost of sharing each.
+  void Share(int64_t count, const std::function<int64_t(int64_t)>& size,
+             const std::function<void(int64_t, const Workers&)>& job) const;
+
  private:
   int threads_ = 1;
   Schedule schedule_;

@@ -2,28 +2,40 @@
 
 namespace mxrec {
 
-absl::Status ForwardShapes(InferenceContext* c, int ids_input, int offsets_input,
-                           tf::shape_inference::DimensionHandle dim) {
-  std::string layout;
-  TF_RETURN_IF_ERROR(c->GetAttr("layout", &layout));
-  ShapeHandle bags = c->input(ids_input);
+absl::Status InferBags(InferenceContext* c, const std::string& layout, ShapeHandle ids,
+                       ShapeHandle offsets, ShapeHandle& bags) {
+  bags = ids;
   if (layout == "starts" || layout == "splits") {
     TF_RETURN_IF_ERROR(c->WithRank(bags, 1, &bags));
-    TF_RETURN_IF_ERROR(c->WithRank(c->input(offsets_input), 1, &bags));
+    TF_RETURN_IF_ERROR(c->WithRank(offsets, 1, &bags));
     // Empty splits are bad values, which the kernel words better.
     const int64_t size = c->Value(c->Dim(bags, 0));
     if (layout == "splits") bags = c->Vector(size > 0 ? size - 1 : InferenceContext::kUnknownDim);
   } else if (layout == "last_axis" && c->Rank(bags) > 1) {
     TF_RETURN_IF_ERROR(c->Subshape(bags, 0, -1, &bags));
   }
+  return absl::OkStatus();
+}
+
+absl::Status ForwardShapes(InferenceContext* c, int ids_input, int offsets_input,
+                           tf::shape_inference::DimensionHandle dim) {
+  std::string layout;
+  TF_RETURN_IF_ERROR(c->GetAttr("layout", &layout));
+  ShapeHandle bags;
+  TF_RETURN_IF_ERROR(InferBags(c, layout, c->input(ids_input), c->input(offsets_input), bags));
   TF_RETURN_IF_ERROR(c->Concatenate(bags, c->Vector(dim), &bags));
   c->set_output(kOut, bags);
   for (const int output : {kRows, kWinners, kGathered}) c->set_output(output, c->UnknownShape());
   return absl::OkStatus();
 }
 
-BagCall::BagCall(tf::OpKernelConstruction* ctx) : weighted_(Attr<bool>(ctx, "weighted")) {
-  const auto layout = Attr<std::string>(ctx, "layout"), mode = Attr<std::string>(ctx, "mode");
+BagCall::BagCall(tf::OpKernelConstruction* ctx)
+    : BagCall(ctx, Attr<std::string>(ctx, "layout"), Attr<std::string>(ctx, "mode"),
+              Attr<bool>(ctx, "weighted")) {}
+
+BagCall::BagCall(tf::OpKernelConstruction* ctx, const std::string& layout, const std::string& mode,
+                 bool weighted)
+    : weighted_(weighted) {
   layout_ = layout == "each"        ? Layout::kEach
             : layout == "last_axis" ? Layout::kLastAxis
             : layout == "starts"    ? Layout::kStarts

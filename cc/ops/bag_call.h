@@ -19,6 +19,10 @@ inline constexpr char kWeightedAttr[] = "weighted: bool";
 // unless the attribute `keep_rows` (for `gathered`, `keep_values`) is set and something reads them.
 enum ForwardOutput { kOut, kRows, kWinners, kGathered };
 
+// The shape of the output, less its last axis. `offsets` is read only where the layout has any.
+absl::Status InferBags(InferenceContext* c, const std::string& layout, ShapeHandle ids,
+                       ShapeHandle offsets, ShapeHandle& bags);
+
 // Sets the shapes of those four outputs.
 absl::Status ForwardShapes(InferenceContext* c, int ids_input, int offsets_input,
                            tf::shape_inference::DimensionHandle dim);
@@ -31,6 +35,8 @@ struct BagShape {
 class BagCall {
  public:
   explicit BagCall(tf::OpKernelConstruction* ctx);
+  BagCall(tf::OpKernelConstruction* ctx, const std::string& layout, const std::string& mode,
+          bool weighted);
 
   // The views that these return borrow the tensors.
   BagShape Divide(const tf::Tensor& ids, const tf::Tensor& offsets) const;
@@ -53,6 +59,7 @@ class BagCall {
   }
 
   bool is_max() const { return mode_ == Mode::kMax; }
+  bool takes_offsets() const { return layout_ == Layout::kStarts || layout_ == Layout::kSplits; }
   bool weighted() const { return weighted_; }
 
  private:
@@ -61,6 +68,14 @@ class BagCall {
   Mode mode_;
   bool weighted_;
 };
+
+// Null, and an empty tensor, unless the output is `kept` and something reads it.
+template <class T>
+T* SideOutput(tf::OpKernelContext* ctx, int output, bool kept, const tf::TensorShape& shape) {
+  if (kept && ctx->output_required(output)) return Output<T>(ctx, output, shape);
+  Output<T>(ctx, output, {0});
+  return nullptr;
+}
 
 class ForwardCall : public BagCall {
  public:
@@ -79,14 +94,6 @@ class ForwardCall : public BagCall {
   }
 
  private:
-  template <class T>
-  static T* SideOutput(tf::OpKernelContext* ctx, int output, bool kept,
-                       const tf::TensorShape& shape) {
-    if (kept && ctx->output_required(output)) return Output<T>(ctx, output, shape);
-    Output<T>(ctx, output, {0});
-    return nullptr;
-  }
-
   bool keep_rows_, keep_values_;
 };
 

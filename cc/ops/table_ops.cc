@@ -6,7 +6,7 @@
 namespace mxrec {
 namespace {
 
-// `padding_idx` holds one key or none. `capacity` 0 is a growing table.
+// `padding_idx` and `eviction_threshold` hold one number or none. `capacity` 0 is a growing table.
 REGISTER_OP("MxrecTableCreate")
     .Input("padding_keys: int64")
     .Input("hyperparameters: double")
@@ -23,6 +23,11 @@ REGISTER_OP("MxrecTableCreate")
     .Attr("optimizer: string")
     .Attr("hyperparameter_names: list(string)")
     .Attr("max_pending_bytes: int >= 1")
+    .Attr("ssd_folders: list(string)")
+    .Attr("ram_rows: int >= 0")
+    .Attr("access_threshold: int >= 0")
+    .Attr("count_weight: int >= 1")
+    .Attr("eviction_threshold: list(int)")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -44,6 +49,13 @@ class TableCreateOp : public Kernel {
     options_.initializer.offset = Attr<float>(ctx, "initializer_offset");
     options_.initializer.scale = Attr<float>(ctx, "initializer_scale");
     options_.seed = Attr<int64_t>(ctx, "table_seed");
+    options_.ssd_folders = Attr<std::vector<std::string>>(ctx, "ssd_folders");
+    options_.ram_rows = Attr<int64_t>(ctx, "ram_rows");
+    options_.access_threshold = Attr<int>(ctx, "access_threshold");
+    options_.count_weight = Attr<int>(ctx, "count_weight");
+    for (const int64_t age : Attr<std::vector<int64_t>>(ctx, "eviction_threshold")) {
+      options_.eviction_threshold = age;
+    }
   }
 
  private:
@@ -104,6 +116,20 @@ class TableRemoveOp : public TableKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableRemove").Device(tf::DEVICE_CPU), TableRemoveOp);
 
+REGISTER_OP("MxrecTableEvict")
+    .Input("table: resource")
+    .Output("count: int64")
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+class TableEvictOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    int64_t* const count = Output<int64_t>(ctx, 0, {});
+    *count = resource.table.Evict();
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableEvict").Device(tf::DEVICE_CPU), TableEvictOp);
+
 REGISTER_OP("MxrecTableExport")
     .Input("table: resource")
     .Output("keys: int64")
@@ -125,7 +151,7 @@ class TableExportOp : public TableKernel {
       return ExportArrays{Output<int64_t>(ctx, 0, {count}),
                           Output<float>(ctx, 1, {count, resource.table.dim()}), nullptr};
     };
-    resource.table.Export(allocate, WorkersOf(ctx));
+    resource.table.Export({}, allocate, WorkersOf(ctx));
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableExport").Device(tf::DEVICE_CPU), TableExportOp);
@@ -133,12 +159,21 @@ REGISTER_KERNEL_BUILDER(Name("MxrecTableExport").Device(tf::DEVICE_CPU), TableEx
 REGISTER_OP("MxrecTableStats")
     .Input("table: resource")
     .Output("keys: int64")
+    .Output("pending_keys: int64")
+    .Output("disk_keys: int64")
     .Output("bytes: int64")
+    .Output("disk_bytes: int64")
     .Output("inserted: int64")
+    .Output("evicted: int64")
     .Output("steps: int64")
-    .Output("table_seed: int64")
+    .Output("clock: int64")
     .Output("skipped_steps: int64")
-    .Output("pending_bytes: int64")
+    .Output("gradient_bytes: int64")
+    .Output("reads: int64")
+    .Output("misses: int64")
+    .Output("table_seed: int64")
+    .Output("version: int64")
+    .Output("delta_base: int64")
     .SetShapeFn([](InferenceContext* c) {
       for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
       return absl::OkStatus();
@@ -147,11 +182,15 @@ REGISTER_OP("MxrecTableStats")
 class TableStatsOp : public TableKernel {
   using TableKernel::TableKernel;
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    const auto [keys, bytes, counters] = resource.table.stats();
+    const TableStats stats = resource.table.stats();
+    const TableCounters& counters = stats.counters;
     int output = 0;
     for (const int64_t value :
-         {keys, bytes, counters.inserted, counters.step, static_cast<int64_t>(counters.seed),
-          resource.ledger.skipped_steps(), resource.ledger.bytes()}) {
+         {stats.keys, stats.pending_keys, stats.disk_keys, stats.bytes, stats.disk_bytes,
+          counters.inserted, counters.evicted, counters.step, counters.clock.now,
+          resource.ledger.skipped_steps(), resource.ledger.bytes(), stats.reads, stats.misses,
+          static_cast<int64_t>(counters.seed), static_cast<int64_t>(stats.version),
+          stats.delta_base}) {
       *Output<int64_t>(ctx, output++, {}) = value;
     }
   }

@@ -18,6 +18,16 @@ struct TableResource : tf::ResourceBase {
   Ledger ledger;
 };
 
+// The table whose handle is this input.
+inline TableResource& TableAt(tf::OpKernelContext* ctx, int input) {
+  RequireShape(ctx->input(input), {}, "The table's handle");
+  const tf::ResourceHandle& handle = *Data<tf::ResourceHandle>(ctx->input(input));
+  if (!handle.IsRefCounting()) FailInvalid("'", handle.name(), "' is not an mxrec table.");
+  const auto resource = handle.GetResource<TableResource>();
+  Check(resource.status());
+  return **resource;
+}
+
 // A kernel whose first input is a table's handle.
 class TableKernel : public Kernel {
  public:
@@ -27,14 +37,7 @@ class TableKernel : public Kernel {
   virtual void RunOn(tf::OpKernelContext* ctx, TableResource& resource) = 0;
 
  private:
-  void Run(tf::OpKernelContext* ctx) final {
-    RequireShape(ctx->input(0), {}, "The table's handle");
-    const tf::ResourceHandle& handle = *Data<tf::ResourceHandle>(ctx->input(0));
-    if (!handle.IsRefCounting()) FailInvalid("'", handle.name(), "' is not an mxrec table.");
-    const auto resource = handle.GetResource<TableResource>();
-    Check(resource.status());
-    RunOn(ctx, **resource);
-  }
+  void Run(tf::OpKernelContext* ctx) final { RunOn(ctx, TableAt(ctx, 0)); }
 };
 
 }  // namespace mxrec

@@ -1,4 +1,4 @@
-// A table's whole state as tensors, and back. mxrec/_table_state.py stores them under these names.
+// A table's state as tensors, and back. mxrec/_table_state.py stores them under these names.
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -6,24 +6,41 @@
 namespace mxrec {
 namespace {
 
-enum Field { kKeys, kValues, kState, kOptimizer, kCounters, kHeld };
+// What one op returns and the other takes, in the order of Field.
+#define MXREC_FIELDS(Kind)             \
+  Kind("keys: int64")                  \
+      .Kind("values: float")           \
+      .Kind("optimizer_state: float")  \
+      .Kind("last_seen: int64")        \
+      .Kind("pending: int64")          \
+      .Kind("removed: int64")          \
+      .Kind("optimizer: uint8")        \
+      .Kind("counters: int64")         \
+      .Kind("held_entries: int64")     \
+      .Kind("held_loss_scales: float") \
+      .Kind("held_keys: int64")        \
+      .Kind("held_shares: float")      \
+      .Kind("held_upstream: float")    \
+      .Kind("held_times: int64")       \
+      .Kind("held_latest: int64")
+enum Field { kKeys, kValues, kState, kLastSeen, kPending, kRemoved, kOptimizer, kCounters, kHeld };
+constexpr int kFields = kHeld + 7;
 
+// The inputs, `delta` and `next` are those of ExportRange and Exported.
 REGISTER_OP("MxrecTableSave")
     .Input("table: resource")
-    .Output("keys: int64")
-    .Output("values: float")
-    .Output("optimizer_state: float")
-    .Output("optimizer: uint8")
-    .Output("counters: int64")
-    .Output("held_entries: int64")
-    .Output("held_loss_scales: float")
-    .Output("held_keys: int64")
-    .Output("held_shares: float")
-    .Output("held_upstream: float")
+    .Input("start: int64")
+    .Input("max_bytes: int64")
+    .Input("version: int64")
+    .MXREC_FIELDS(Output)
+    .Output("next: int64")
+    .Attr("delta: bool")
     .SetShapeFn([](InferenceContext* c) {
-      for (int i = 0; i < c->num_outputs(); ++i) {
-        c->set_output(i, c->UnknownShapeOfRank(i == kValues || i == kState ? 2 : 1));
+      for (int i = 0; i < kFields; ++i) {
+        c->set_output(i,
+                      c->UnknownShapeOfRank(i == kValues || i == kState || i == kPending ? 2 : 1));
       }
+      c->set_output(kFields, c->Scalar());
       return absl::OkStatus();
     });
 
@@ -39,67 +56,152 @@ std::vector<T> Read(const tf::Tensor& tensor) {
 }
 
 class TableSaveOp : public TableKernel {
-  using TableKernel::TableKernel;
+ public:
+  explicit TableSaveOp(tf::OpKernelConstruction* ctx)
+      : TableKernel(ctx), delta_(Attr<bool>(ctx, "delta")) {}
+
+ private:
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     const Table& table = resource.table;
+    const ExportRange range{delta_, Scalar<int64_t>(ctx, 1, "start"),
+                            Scalar<int64_t>(ctx, 2, "max_bytes"),
+                            Scalar<uint64_t>(ctx, 3, "version")};
     const auto allocate = [&](int64_t count) {
-      return ExportArrays{Output<int64_t>(ctx, kKeys, {count}),
-                          Output<float>(ctx, kValues, {count, table.dim()}),
-                          Output<float>(ctx, kState, {count, table.state_width()})};
+      const bool timed = table.options().eviction_threshold.has_value();
+      int64_t* const times = Output<int64_t>(ctx, kLastSeen, {timed ? count : 0});
+      return ExportArrays{
+          Output<int64_t>(ctx, kKeys, {count}), Output<float>(ctx, kValues, {count, table.dim()}),
+          Output<float>(ctx, kState, {count, table.state_width()}), timed ? times : nullptr};
     };
-    const auto [step, seed, inserted] = table.Export(allocate, WorkersOf(ctx));
+    const auto [pending, removed, counters, next] = table.Export(range, allocate, WorkersOf(ctx));
+    int64_t* out = Output<int64_t>(ctx, kPending, {static_cast<int64_t>(pending.size()), 3});
+    for (const PendingKeys::Entry& entry : pending) {
+      for (const int64_t value : {entry.key, int64_t{entry.count}, entry.time}) *out++ = value;
+    }
+    Write(ctx, kRemoved, removed);
     Write(ctx, kOptimizer, std::string(table.optimizer_name()));
-    Write(ctx, kCounters, std::vector<int64_t>{step, static_cast<int64_t>(seed), inserted});
-    const HeldGradients held = resource.ledger.ExportHeld();
+    Write(ctx, kCounters,
+          std::vector<int64_t>{counters.step, static_cast<int64_t>(counters.seed),
+                               counters.inserted, counters.evicted, counters.clock.now,
+                               counters.clock.follows_timestamps});
+    // They come with the last piece.
+    const HeldGradients held = next == 0 ? resource.ledger.ExportHeld() : HeldGradients();
     Write(ctx, kHeld, held.entries);
     Write(ctx, kHeld + 1, held.loss_scales);
     Write(ctx, kHeld + 2, held.keys);
     Write(ctx, kHeld + 3, held.shares);
     Write(ctx, kHeld + 4, held.upstream);
+    Write(ctx, kHeld + 5, held.times);
+    Write(ctx, kHeld + 6, held.latest);
+    *Output<int64_t>(ctx, kFields, {}) = next;
   }
+
+  const bool delta_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableSave").Device(tf::DEVICE_CPU), TableSaveOp);
 
-// If another optimizer wrote the state, the rows are restored and the optimizer starts afresh.
+// A `whole` replaces the table's state. A `piece` or `delta` is merged into a table that is being
+// staged. If another optimizer wrote the state, the rows are restored and the optimizer starts
+// afresh.
 REGISTER_OP("MxrecTableRestore")
     .Input("table: resource")
-    .Input("keys: int64")
-    .Input("values: float")
-    .Input("optimizer_state: float")
-    .Input("optimizer: uint8")
-    .Input("counters: int64")
-    .Input("held_entries: int64")
-    .Input("held_loss_scales: float")
-    .Input("held_keys: int64")
-    .Input("held_shares: float")
-    .Input("held_upstream: float")
+    .MXREC_FIELDS(Input)
+    .Attr("kind: {'whole', 'piece', 'delta'}")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
 class TableRestoreOp : public TableKernel {
-  using TableKernel::TableKernel;
+ public:
+  explicit TableRestoreOp(tf::OpKernelConstruction* ctx)
+      : TableKernel(ctx), kind_(Attr<std::string>(ctx, "kind")) {}
+
+ private:
+  static const tf::Tensor& Input(tf::OpKernelContext* ctx, int field) {
+    return ctx->input(1 + field);
+  }
+
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     Table& table = resource.table;
-    const auto field = [ctx](int index) -> const tf::Tensor& { return ctx->input(1 + index); };
-    const std::string of_table = " saved for table '" + table.name() + "'";
-    const int64_t count = field(kKeys).NumElements();
-    const bool same_optimizer = field(kOptimizer).tensor_data() == table.optimizer_name();
-    RequireShape(field(kValues), {count, table.dim()}, "The values" + of_table);
-    RequireShape(field(kCounters), {3}, "The counters" + of_table);
-    if (same_optimizer) {
-      RequireShape(field(kState), {count, table.state_width()}, "The optimizer state" + of_table);
-    }
-    const int64_t* const saved = Data<int64_t>(field(kCounters));
-    const TableCounters counters{same_optimizer ? saved[0] : 0, static_cast<uint64_t>(saved[1]),
-                                 saved[2]};
-    const ImportArrays arrays{Data<int64_t>(field(kKeys)), Data<float>(field(kValues)),
-                              same_optimizer ? Data<float>(field(kState)) : nullptr};
-    resource.ledger.Import({Read<int64_t>(field(kHeld)), Read<float>(field(kHeld + 1)),
-                            Read<int64_t>(field(kHeld + 2)), Read<float>(field(kHeld + 3)),
-                            Read<float>(field(kHeld + 4))},
-                           [&] { table.Import(arrays, count, counters, WorkersOf(ctx)); });
+    const SavedPiece piece = ReadPiece(ctx, table);
+    const auto held = [ctx](int i) -> auto& { return Input(ctx, kHeld + i); };
+    resource.ledger.Import(
+        {Read<int64_t>(held(0)), Read<float>(held(1)), Read<int64_t>(held(2)), Read<float>(held(3)),
+         Read<float>(held(4)), Read<int64_t>(held(5)), Read<int64_t>(held(6))},
+        [&] {
+          kind_ == "whole" ? table.Import(piece, WorkersOf(ctx))
+                           : table.Merge(piece, WorkersOf(ctx));
+        });
   }
+
+  SavedPiece ReadPiece(tf::OpKernelContext* ctx, const Table& table) const {
+    const auto require = [&](int field, const tf::TensorShape& shape,
+                             const std::string& name) -> auto& {
+      RequireShape(Input(ctx, field), shape, name + " saved for table '" + table.name() + "'");
+      return Input(ctx, field);
+    };
+    SavedPiece piece;
+    piece.delta = kind_ == "delta";
+    piece.count = Input(ctx, kKeys).NumElements();
+    piece.rows.keys = Data<int64_t>(Input(ctx, kKeys));
+    piece.rows.values = Data<float>(require(kValues, {piece.count, table.dim()}, "The values"));
+    const bool same_optimizer = Input(ctx, kOptimizer).tensor_data() == table.optimizer_name();
+    if (same_optimizer) {
+      piece.rows.state =
+          Data<float>(require(kState, {piece.count, table.state_width()}, "The optimizer state"));
+    }
+    if (Input(ctx, kLastSeen).NumElements() > 0) {
+      piece.rows.times = Data<int64_t>(require(kLastSeen, {piece.count}, "The times"));
+    }
+    const int64_t* const saved = Data<int64_t>(require(kCounters, {6}, "The counters"));
+    piece.counters = {same_optimizer ? saved[0] : 0,
+                      static_cast<uint64_t>(saved[1]),
+                      saved[2],
+                      saved[3],
+                      {saved[4], saved[5] != 0}};
+    const int64_t pending = Input(ctx, kPending).NumElements() / 3;
+    const int64_t* entry = Data<int64_t>(require(kPending, {pending, 3}, "The pending keys"));
+    for (int64_t i = 0; i < pending; ++i, entry += 3) {
+      const uint32_t count = std::clamp<int64_t>(entry[1], 0, UINT32_MAX);
+      piece.pending.push_back({entry[0], entry[2], count});
+    }
+    piece.removed = Read<int64_t>(Input(ctx, kRemoved));
+    return piece;
+  }
+
+  const std::string kind_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableRestore").Device(tf::DEVICE_CPU), TableRestoreOp);
+
+REGISTER_OP("MxrecTableAdopt")
+    .Input("table: resource")
+    .Input("staged: resource")
+    .Input("checkpoint: int64")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class TableAdoptOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    TableResource& staged = TableAt(ctx, 1);
+    const auto checkpoint = Scalar<int64_t>(ctx, 2, "checkpoint");
+    resource.ledger.Import(staged.ledger.ExportHeld(),
+                           [&] { resource.table.Adopt(staged.table, checkpoint); });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableAdopt").Device(tf::DEVICE_CPU), TableAdoptOp);
+
+REGISTER_OP("MxrecTableMarkSaved")
+    .Input("table: resource")
+    .Input("checkpoint: int64")
+    .Input("version: int64")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class TableMarkSavedOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    resource.table.MarkSaved(Scalar<int64_t>(ctx, 1, "checkpoint"),
+                             Scalar<uint64_t>(ctx, 2, "version"));
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableMarkSaved").Device(tf::DEVICE_CPU), TableMarkSavedOp);
 
 }  // namespace
 }  // namespace mxrec

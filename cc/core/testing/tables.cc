@@ -75,13 +75,13 @@ Saved Save(const Table& table, const Workers& workers) {
     saved.state.resize(count * table.state_width());
     return ExportArrays{saved.keys.data(), saved.values.data(), DataOrNull(saved.state)};
   };
-  saved.counters = table.Export(allocate, workers);
+  saved.counters = table.Export({}, allocate, workers).counters;
   return saved;
 }
 
 void Load(Table& table, const Saved& saved, const Workers& workers) {
-  table.Import({saved.keys.data(), saved.values.data(), DataOrNull(saved.state)}, saved.keys.size(),
-               saved.counters, workers);
+  const ImportArrays rows{saved.keys.data(), saved.values.data(), DataOrNull(saved.state)};
+  table.Import({rows, static_cast<int64_t>(saved.keys.size()), saved.counters}, workers);
 }
 
 }  // namespace mxrec::testing

@@ -1,0 +1,143 @@
+// One optimizer step of N tables: on one rank, or in two halves with an exchange between them.
+#include <cmath>
+
+#include "cc/core/sharded_update.h"
+#include "cc/ops/features.h"
+#include "cc/ops/mail_tensors.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/op.h"
+
+namespace mxrec {
+namespace {
+
+#define MXREC_TICKETS                       \
+  Input("tables: N * resource")             \
+      .Input("tickets: N * float")          \
+      .Input("loss_scale: float")           \
+      .Attr("N: int >= 1")                  \
+      .Attr("accumulation_steps: int >= 1") \
+      .Attr("dynamic_scaler: int")
+
+// A kernel whose first inputs are those above.
+class TicketKernel : public Kernel {
+ public:
+  explicit TicketKernel(tf::OpKernelConstruction* ctx)
+      : Kernel(ctx),
+        count_(Attr<int>(ctx, "N")),
+        accumulation_steps_(Attr<int>(ctx, "accumulation_steps")),
+        dynamic_scaler_(Attr<int64_t>(ctx, "dynamic_scaler")) {}
+
+ protected:
+  std::vector<SharedStep> Steps(tf::OpKernelContext* ctx) const {
+    std::vector<SharedStep> steps;
+    for (int i = 0; i < count_; ++i) {
+      const tf::Tensor& tickets = ctx->input(count_ + i);
+      RequireShape(tickets, {Ledger::kTicketSize}, "The gradient of a table's anchor");
+      steps.push_back({&TableAt(ctx, i).ledger, false, Data<float>(tickets), 0});
+    }
+    return steps;
+  }
+
+  StepContext Context(tf::OpKernelContext* ctx) const {
+    const float loss_scale = Scalar<float>(ctx, 2 * count_, "The loss scale");
+    if (!std::isnormal(loss_scale))
+      FailInvalid("No table can divide by the loss scale ", loss_scale, ".");
+    return {0, loss_scale, accumulation_steps_, dynamic_scaler_};
+  }
+
+  const int count_;
+
+ private:
+  const int accumulation_steps_;
+  const int64_t dynamic_scaler_;
+};
+
+// The last inputs of a kernel are its tables' learning rates.
+void ReadRates(tf::OpKernelContext* ctx, std::vector<SharedStep>& steps) {
+  for (size_t i = 0; i < steps.size(); ++i) {
+    steps[i].learning_rate =
+        Scalar<float>(ctx, ctx->num_inputs() - steps.size() + i, "The learning rate");
+  }
+}
+
+void Report(const Ledger& ledger, Ledger::Outcome outcome) {
+  if (outcome != Ledger::Outcome::kNotFinite) return;
+  const int64_t skipped = ledger.skipped_steps();
+  if ((skipped & (skipped - 1)) == 0) {  // the 1st, 2nd, 4th, 8th...
+    LOG(WARNING) << "Table '" << ledger.table().name()
+                 << "' skipped a step whose gradient is not finite (" << skipped << " so far).";
+  }
+}
+
+REGISTER_OP("MxrecTableStep")
+    .MXREC_TICKETS.Input("learning_rates: N * float")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class TableStepOp : public TicketKernel {
+  using TicketKernel::TicketKernel;
+  void Run(tf::OpKernelContext* ctx) override {
+    std::vector<SharedStep> steps = Steps(ctx);
+    ReadRates(ctx, steps);
+    const StepContext shared = Context(ctx);
+    std::vector<int64_t> ids;
+    for (const SharedStep& step : steps) ids.push_back(step.ledger->ids());
+    const auto redeem = [&](int64_t i, const Workers& workers) {
+      StepContext context = shared;
+      context.learning_rate = steps[i].learning_rate;
+      Report(*steps[i].ledger, steps[i].ledger->Redeem(steps[i].tickets, context, workers));
+    };
+    WorkersOf(ctx).Share(count_, [&](int64_t i) { return ids[i]; }, redeem);
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableStep").Device(tf::DEVICE_CPU), TableStepOp);
+
+REGISTER_OP("MxrecTableSendGradients")
+    .MXREC_TICKETS.Output("bytes: uint8")
+    .Output("splits: int64")
+    .Attr("replicated: list(bool)")
+    .Attr("ranks: int >= 1")
+    .SetShapeFn(MailShapes);
+
+class SendGradientsOp : public TicketKernel {
+ public:
+  explicit SendGradientsOp(tf::OpKernelConstruction* ctx)
+      : TicketKernel(ctx),
+        replicated_(ListAttr<bool>(ctx, "replicated", count_)),
+        ranks_(Attr<int>(ctx, "ranks")) {}
+
+ private:
+  void Run(tf::OpKernelContext* ctx) override {
+    std::vector<SharedStep> steps = Steps(ctx);
+    for (int i = 0; i < count_; ++i) steps[i].replicated = replicated_[i];
+    WriteMail(ctx, [&](const AllocateBytes& allocate) {
+      return SendGradients(steps, Context(ctx), ranks_, allocate, WorkersOf(ctx));
+    });
+  }
+
+  const std::vector<bool> replicated_;
+  const int ranks_;
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableSendGradients").Device(tf::DEVICE_CPU), SendGradientsOp);
+
+REGISTER_OP("MxrecTableApplyGradients")
+    .Input("bytes: uint8")
+    .Input("splits: int64")
+    .Input("tables: N * resource")
+    .Input("learning_rates: N * float")
+    .Attr("N: int >= 1")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class ApplyGradientsOp : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* ctx) override {
+    std::vector<SharedStep> steps((ctx->num_inputs() - 2) / 2);
+    for (size_t i = 0; i < steps.size(); ++i) steps[i].ledger = &TableAt(ctx, 2 + i).ledger;
+    ReadRates(ctx, steps);
+    const auto outcomes = ApplyGradients(steps, ReadMail(ctx, 0), WorkersOf(ctx));
+    for (size_t i = 0; i < steps.size(); ++i) Report(*steps[i].ledger, outcomes[i]);
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableApplyGradients").Device(tf::DEVICE_CPU), ApplyGradientsOp);
+
+}  // namespace
+}  // namespace mxrec
