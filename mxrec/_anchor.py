@@ -1,5 +1,6 @@
 """The variable that stands for a table among a model's weights."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -29,15 +30,20 @@ class Anchor(keras.Variable):
 
     def numpy(self) -> np.ndarray:
         """What `get_weights` returns. It carries a copy of the table, for `set_weights`."""
-        return TableWeights.of(self._table._serialize_to_tensors())
+        return TableWeights.of(self._table._snapshot(), self._table._shard())
 
     def assign(self, value: Any) -> Any:
         table = self._table
         if step := _stepping.current_step(table._config.name):
-            table._step(tf.convert_to_tensor(value, tf.float32), step)
+            step.add(self, table, tf.convert_to_tensor(value, tf.float32))
         elif isinstance(value, Anchor):
-            table._restore_from_tensors(value._table._serialize_to_tensors())
+            self.assign(value.numpy())
         elif isinstance(value, TableWeights) and value.state is not None:
+            if value.shard not in ((0, 1), table._shard()):
+                raise ValueError(
+                    f"These weights hold only one rank's share of table '{table._config.name}'. "
+                    "Move a sharded table with save_checkpoint and restore_checkpoint."
+                )
             # As for dense weights, the learning rate is not part of what is set.
             table._restore_from_tensors(value.state | {"learning_rate": NO_RATE})
         elif not tf.executing_eagerly() or np.any(value):
@@ -49,6 +55,15 @@ class Anchor(keras.Variable):
         return self.value
 
 
+def tables_of(model: keras.Layer) -> list[Table]:
+    """Each table of a model or layer once, in the order of its variables."""
+    return [variable._table for variable in model.variables if isinstance(variable, Anchor)]
+
+
+def dense_variables(variables: Iterable[Any]) -> list[Any]:
+    return [variable for variable in variables if not isinstance(variable, Anchor)]
+
+
 class TableWeights(np.ndarray):
     """An array of the anchor's shape, with a table's state attached.
 
@@ -57,25 +72,26 @@ class TableWeights(np.ndarray):
     """
 
     state: dict[str, Any] | None = None
+    shard: tuple[int, int]  # which one, and of how many
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> "TableWeights":
+    def of(cls, state: dict[str, Any], shard: tuple[int, int]) -> "TableWeights":
         weights = np.zeros(TICKET_SIZE, np.float32).view(cls)
         weights[0] = len(state.get("keys", ()))
-        weights.state = state
+        weights.state, weights.shard = state, shard
         return weights
 
     def __reduce__(self) -> Any:
         if self.state is None:
             return np.asarray(self).__reduce__()
-        return TableWeights.of, (self.state,)
+        return TableWeights.of, (self.state, self.shard)
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
         return self.__reduce__()
 
     def copy(self, order: Any = "C") -> Any:
         copied = super().copy(order)
-        copied.state = self.state
+        vars(copied).update(vars(self))
         return copied
 
     def __deepcopy__(self, _memo: Any) -> Any:

@@ -1,5 +1,6 @@
 """Checks on plain Python arguments."""
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,12 @@ def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) 
 
 def optional_integer(name: str, value: Any, low: int = INT64_MIN) -> int | None:
     return None if value is None else integer(name, value, low)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError(f"`{name}` must be a positive number. Received: {name}={value!r}")
+    return float(value)
 
 
 def boolean(name: str, value: Any) -> bool:

@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from mxrec import _arguments, _ids, _internals
+from mxrec import _arguments, _ids, _internals, _stock_ops
 from mxrec._library import ops
 
 _WEIGHT_DTYPES = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
@@ -71,13 +72,17 @@ def embedding_bag_with_indices(
         padding; and the row behind each output value, -1 in an empty bag, of shape `[0, dim]`
         unless `mode` is `"max"`. They are int64 if `indices` or `offsets` is, else int32.
     """
+    if _stock_ops.are_required():
+        raise ValueError(
+            "export_model cannot export embedding_bag_with_indices. Use embedding_bag."
+        )
     bags = _bags(indices, offsets, per_sample_weights, include_last_offset)
     reduction = _Reduction(weight, bags, mode, padding_idx, scale_grad_by_freq, sparse)
     output, sides = reduction.run(keep_rows=True)
     mode = _arguments.mode("mode", mode)
     described = ops.mxrec_describe_bags(
         sides.rows,
-        bags.op_arguments(tf.float32)["offsets"],
+        _offsets(bags),
         sides.winners,
         sides.weight_shape,
         layout=bags.layout,
@@ -143,6 +148,10 @@ def _bags(indices: Any, offsets: Any, weights: Any, include_last_offset: bool) -
     return dataclasses.replace(_ids.divide(indices, weights, True), layout=layout, offsets=offsets)
 
 
+def _offsets(bags: _ids.Bags) -> Any:
+    return np.zeros(0, np.int64) if bags.offsets is None else tf.cast(bags.offsets, tf.int64)
+
+
 def _matrix(weight: Any) -> tf.Tensor | tf.Variable:
     if isinstance(weight, keras.Variable):
         weight = _internals.uncast_value(weight)
@@ -180,14 +189,25 @@ class _Reduction:
             rows = _arguments.INT64_MAX if rows is None else rows
             padding = [_arguments.integer("padding_idx", self.padding_idx, -rows, rows - 1)]
         sum_dtype = tf.float64 if weight.dtype == tf.float64 else tf.float32
+        if _stock_ops.are_required():
+            output = _stock_ops.reduce_matrix(weight, self.bags, mode, padding, sum_dtype)
+            return tf.cast(output, weight.dtype), None
+        _internals.refuse_xla()
+        weighted = self.bags.weights is not None
+        weights = tf.cast(self.bags.weights, sum_dtype) if weighted else tf.constant([], sum_dtype)
         outputs = ops.mxrec_bag(
             _internals.watched_handle(weight) if isinstance(weight, tf.Variable) else weight,
             self.bags.ids,
+            _offsets(self.bags),
+            weights,
+            layout=self.bags.layout,
+            weighted=weighted,
             mode=mode,
             padding_idx=padding,
             scale_grad_by_freq=by_frequency,
             sparse=_arguments.boolean("sparse", self.sparse),
             dtype=weight.dtype,
-            **self.bags.op_arguments(sum_dtype, keep_rows),
+            keep_rows=keep_rows or _internals.may_take_gradient(),
+            keep_values=weighted and _internals.may_take_gradient(weights),
         )
         return tf.cast(outputs.out, weight.dtype), outputs

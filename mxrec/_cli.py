@@ -71,11 +71,22 @@ def _add_demo_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_inspect_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", metavar="PATH", help="a directory of checkpoints, or the folder of one"
+    )
+
+
 _SUBCOMMANDS = {
     "demo": _Subcommand(
         "Train a small click model, and score it on a held-out fifth of the samples.",
         _add_demo_flags,
         "mxrec.demo.command",
+    ),
+    "inspect": _Subcommand(
+        "List the tables, steps and sizes of checkpoints, and verify their checksums.",
+        _add_inspect_flags,
+        "mxrec._checkpoints.command",
     ),
     "profile": _Subcommand(
         "Say which link or rank slows a job, and what to do about it.",

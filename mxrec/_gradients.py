@@ -1,10 +1,16 @@
 """Tells TensorFlow which C++ ops give the gradients of the two lookup ops."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mxrec._library import ops
+
+# The attributes that a table lookup shares with its gradient. See cc/ops/features.h.
+_FEATURE_ATTRIBUTES = "layouts", "modes", "weighted", "timed", "anchored", "joined"
 
 
 def _is_wanted(op: tf.Operation, index: int) -> bool:
@@ -12,25 +18,15 @@ def _is_wanted(op: tf.Operation, index: int) -> bool:
     return index not in (getattr(op, "skip_input_indices", None) or ())
 
 
-def _bag_arguments(op: tf.Operation, upstream: Any, offsets_input: int) -> dict[str, Any]:
-    return {
-        "upstream": tf.convert_to_tensor(upstream),
-        "rows": op.outputs[1],
-        "offsets": op.inputs[offsets_input],
-        "weights": op.inputs[offsets_input + 1],
-        **{name: op.get_attr(name) for name in ("layout", "mode", "weighted")},
-    }
-
-
-def _weights_gradient(op: tf.Operation, index: int, arguments: dict[str, Any]) -> tf.Tensor | None:
-    if not (op.get_attr("keep_values") and _is_wanted(op, index)):
-        return None
-    return ops.mxrec_bag_weights_gradient(gathered=op.outputs[3], **arguments)
-
-
 @tf.RegisterGradient("MxrecBag")
 def _bag_gradient(op: tf.Operation, upstream: Any, *_: Any) -> list[Any]:
-    arguments = _bag_arguments(op, upstream, offsets_input=2)
+    arguments = {
+        "upstream": tf.convert_to_tensor(upstream),
+        "rows": op.outputs[1],
+        "offsets": op.inputs[2],
+        "weights": op.inputs[3],
+        **{name: op.get_attr(name) for name in ("layout", "mode", "weighted")},
+    }
     gradient = None
     if _is_wanted(op, 0):
         # Copied into the backward graph, which cannot return a tensor of the forward one.
@@ -46,18 +42,58 @@ def _bag_gradient(op: tf.Operation, upstream: Any, *_: Any) -> list[Any]:
             gradient = tf.IndexedSlices(values, indices, shape)
         else:
             gradient = tf.math.unsorted_segment_sum(values, indices, shape[0])
-    return [gradient, None, None, _weights_gradient(op, 3, arguments)]
+    of_weights = None
+    if op.get_attr("keep_values") and _is_wanted(op, 3):
+        of_weights = ops.mxrec_bag_weights_gradient(gathered=op.outputs[3], **arguments)
+    return [gradient, None, None, of_weights]
+
+
+def _split(tensors: Iterable[Any], *sizes: int) -> list[list[Any]]:
+    """Cuts an op's flat inputs or outputs into its first arguments."""
+    rest = iter(tensors)
+    return [list(itertools.islice(rest, size)) for size in sizes]
 
 
 @tf.RegisterGradient("MxrecTableLookup")
-def _table_lookup_gradient(op: tf.Operation, upstream: Any, *_: Any) -> list[Any]:
-    arguments = _bag_arguments(op, upstream, offsets_input=3)
-    ticket = None
-    if op.get_attr("anchored") and _is_wanted(op, 1):
-        ticket = ops.mxrec_table_park(
-            op.inputs[0], winners=op.outputs[2], keys=op.inputs[2], epoch=op.outputs[4], **arguments
+def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
+    count, outputs = op.get_attr("N"), op.get_attr("outputs_count")
+    lists = (op.get_attr(f"{name}_count") for name in ("offsets", "weights", "times", "anchors"))
+    sizes = [count, count, *lists]
+    tables, keys, offsets, weights, times, _ = _split(op.inputs, *sizes)
+    *_, weights_at, _, anchors_at = _split(range(len(op.inputs)), *sizes)
+    _, rows, winners, gathered, (epochs,) = _split(
+        op.outputs, outputs, count, count, len(weights), 1
+    )
+    upstream = [tf.convert_to_tensor(gradient) for gradient in gradients[:outputs]]
+    features = {name: op.get_attr(name) for name in _FEATURE_ATTRIBUTES}
+
+    result: list[Any] = [None] * len(op.inputs)
+    if any(_is_wanted(op, index) for index in anchors_at):
+        used = gradients[-1] if outputs > 1 else np.ones(count, np.float32)
+        tickets = ops.mxrec_table_park(
+            *(tables, keys, offsets, weights, times, upstream, rows, winners, epochs, used),
+            anchors_count=len(anchors_at),
+            **features,
         )
-    return [None, ticket, None, None, _weights_gradient(op, 4, arguments), None]
+        result[anchors_at[0] : anchors_at[-1] + 1] = tickets
+
+    ends = np.cumsum([0, *op.get_attr("dims")])
+    for i, layout in enumerate(features["layouts"]):
+        own_offsets = (
+            offsets.pop(0) if tf.compat.as_str(layout) == "splits" else np.zeros(0, np.int64)
+        )
+        if not features["weighted"][i]:
+            continue
+        index, own_weights, own_gathered = weights_at.pop(0), weights.pop(0), gathered.pop(0)
+        if op.get_attr("keep_values")[i] and _is_wanted(op, index):
+            own = upstream[0][..., ends[i] : ends[i + 1]] if outputs < count else upstream[i]
+            result[index] = ops.mxrec_bag_weights_gradient(
+                *(own, rows[i], own_offsets, own_weights, own_gathered),
+                layout=layout,
+                mode=features["modes"][i],
+                weighted=True,
+            )
+    return result
 
 
 tf.no_gradient("MxrecTableExport")

@@ -2,23 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _internals
+from mxrec import _stock_ops
 from mxrec._arguments import INT64_MAX
 from mxrec._library import ops
 
-AnyTensor = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
-
-_NO_OFFSETS = np.zeros(0, np.int64)
-
-
-def _unchanged(output: tf.Tensor) -> tf.Tensor:
-    return output
+AnyTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,26 +23,13 @@ class Bags:
     layout: str
     offsets: tf.Tensor | None = None
     weights: tf.Tensor | None = None
-    # Gives an op's output the structure of the ids that the caller passed.
-    restructure: Callable[[tf.Tensor], AnyTensor] = _unchanged
+    # Gives an op's output the structure of the ids that the caller passed, unless it has it.
+    reshape: Callable[[tf.Tensor], AnyTensor] | None = None
+    # Turns a value for each sample, [samples], into one for each of `ids`.
+    per_id: Callable[[tf.Tensor], tf.Tensor] | None = None
 
-    def op_arguments(self, dtype: tf.DType, keep_rows: bool = False) -> dict[str, Any]:
-        """The arguments that every forward op takes. Sums are taken in `dtype`."""
-        if _internals.is_compiling():
-            raise ValueError(
-                "XLA cannot compile mxrec's lookups. Set jit_compile=False, or look the ids up "
-                "outside the compiled function and pass it the result."
-            )
-        weighted = self.weights is not None
-        weights = tf.cast(self.weights, dtype) if weighted else np.zeros(0, dtype.as_numpy_dtype)
-        return {
-            "offsets": _NO_OFFSETS if self.offsets is None else tf.cast(self.offsets, tf.int64),
-            "weights": weights,
-            "layout": self.layout,
-            "weighted": weighted,
-            "keep_rows": keep_rows or _internals.may_take_gradient(),
-            "keep_values": weighted and _internals.may_take_gradient(weights),
-        }
+    def restructure(self, output: tf.Tensor) -> AnyTensor:
+        return output if self.reshape is None else self.reshape(output)
 
 
 def as_tensor(value: Any, dtype_hint: tf.DType | None = None) -> Any:
@@ -90,7 +71,32 @@ def divide(ids: AnyTensor, weights: AnyTensor | None, pooled: bool) -> Bags:
         return _divide_ragged(ids, weights, pooled)
     if isinstance(ids, tf.SparseTensor):
         return _divide_sparse(ids, weights, pooled)
-    return Bags(ids, "last_axis" if pooled else "each", weights=weights)
+    layout = "last_axis" if pooled else "each"
+    return Bags(ids, layout, weights=weights, per_id=lambda values: _spread(values, ids))
+
+
+def _spread(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Repeats each value over one row of `like`."""
+    shape = tf.shape(like)
+    column = tf.reshape(values, tf.concat([shape[:1], tf.ones_like(shape[1:])], 0))
+    return tf.broadcast_to(column, shape)
+
+
+def times_of(timestamps: Any, ids: AnyTensor, bags: Bags) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each id's timestamp, and the largest of the batch."""
+    assert bags.per_id is not None
+    if not (isinstance(timestamps, tf.Tensor) and timestamps.dtype.is_integer):
+        raise TypeError(
+            "`timestamps` must be a dense tensor of integers, one for each sample. Received: "
+            f"{_kind(timestamps)} {timestamps.dtype.name}"
+        )
+    timestamps = tf.reshape(tf.cast(timestamps, tf.int64), [-1])
+    samples = ids.nrows() if isinstance(ids, tf.RaggedTensor) else tf.reduce_prod(tf.shape(ids)[:1])
+    message = "`timestamps` must hold one value for each sample: as many as the ids have rows."
+    check = tf.debugging.assert_equal(tf.size(timestamps), tf.cast(samples, tf.int32), message)
+    with tf.control_dependencies([check]):
+        timestamps = tf.identity(timestamps)
+    return bags.per_id(timestamps), tf.reduce_max(timestamps)
 
 
 def _kind(tensor: AnyTensor) -> str:
@@ -125,16 +131,25 @@ def _divide_ragged(ids: tf.RaggedTensor, weights: tf.RaggedTensor | None, pooled
         splits = list(zip(ids.nested_row_splits, weights.nested_row_splits, strict=True))
         flat_weights = _if_equal(weights.flat_values, splits, "row lengths")
     flat = ids.flat_values
+
+    def per_id(values: tf.Tensor) -> tf.Tensor:
+        for row_ids in ids.nested_value_rowids():
+            values = tf.gather(values, row_ids)
+        return _spread(values, flat)
+
     if not pooled or flat.shape.rank not in (1, None):
         layout = "last_axis" if pooled else "each"
-        return Bags(flat, layout, weights=flat_weights, restructure=ids.with_flat_values)
+        return Bags(flat, layout, None, flat_weights, ids.with_flat_values, per_id)
 
-    def restructure(output: tf.Tensor, level: tf.RaggedTensor = ids) -> AnyTensor:
+    def reshape(output: tf.Tensor, level: tf.RaggedTensor = ids) -> AnyTensor:
         if level.ragged_rank == 1:
             return output
-        return level.with_values(restructure(output, level.values))
+        return level.with_values(reshape(output, level.values))
 
-    return Bags(flat, "splits", ids.nested_row_splits[-1], flat_weights, restructure)
+    splits = ids.nested_row_splits[-1]
+    return Bags(
+        flat, "splits", splits, flat_weights, reshape if ids.ragged_rank > 1 else None, per_id
+    )
 
 
 def _divide_sparse(ids: tf.SparseTensor, weights: tf.SparseTensor | None, pooled: bool) -> Bags:
@@ -146,7 +161,8 @@ def _divide_sparse(ids: tf.SparseTensor, weights: tf.SparseTensor | None, pooled
         )
     # Unpooled, each place is a bag too: empty where the tensor has no entry.
     bag_axes = rank - 1 if pooled and rank > 1 else rank
-    splits, order = ops.mxrec_sparse_bags(ids.indices, ids.dense_shape, bag_axes=bag_axes)
+    sort = _stock_ops.sparse_bags if _stock_ops.are_required() else ops.mxrec_sparse_bags
+    splits, order = sort(ids.indices, ids.dense_shape, bag_axes=bag_axes)
     flat_weights = None
     if weights is not None:
         values = _if_equal(weights.values, [(ids.indices, weights.indices)], "indices")
@@ -154,8 +170,14 @@ def _divide_sparse(ids: tf.SparseTensor, weights: tf.SparseTensor | None, pooled
         places = tf.math.invert_permutation(order)[:, None]
         flat_weights = tf.scatter_nd(places, values, tf.shape(order, tf.int64))
 
-    def restructure(output: tf.Tensor) -> tf.Tensor:
+    splits.set_shape([None if ids.shape[0] is None or bag_axes > 1 else ids.shape[0] + 1])
+
+    def reshape(output: tf.Tensor) -> tf.Tensor:
         shape = tf.concat([ids.dense_shape[:bag_axes], tf.shape(output, tf.int64)[1:]], 0)
         return tf.ensure_shape(tf.reshape(output, shape), ids.shape[:bag_axes] + output.shape[1:])
 
-    return Bags(tf.gather(ids.values, order), "splits", splits, flat_weights, restructure)
+    def per_id(values: tf.Tensor) -> tf.Tensor:
+        return tf.gather(values, tf.gather(ids.indices[:, 0], order))
+
+    values = tf.gather(ids.values, order)
+    return Bags(values, "splits", splits, flat_weights, reshape if bag_axes > 1 else None, per_id)

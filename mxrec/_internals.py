@@ -1,4 +1,4 @@
-"""Every use of a private part of TensorFlow or Keras. None has a public twin."""
+"""Every use of a private part or habit of TensorFlow or Keras. None has a public twin."""
 
 import contextlib
 from collections.abc import Iterator
@@ -64,9 +64,26 @@ def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
     return optimizer._learning_rate
 
 
-def is_compiling() -> bool:
-    """Whether the graph being traced is for XLA."""
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+def refuse_xla() -> None:
+    if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
+        raise ValueError(
+            "XLA cannot compile mxrec's lookups. Set jit_compile=False, or look the ids up "
+            "outside the compiled function and pass it the result."
+        )
+
+
+def is_accumulating(optimizer: Any) -> bool:
+    """Whether a model's optimizer, if it has one, holds gradients that it has yet to apply."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    steps = getattr(inner, "gradient_accumulation_steps", None)
+    return bool(steps and int(inner._iterations.numpy()) % steps)
+
+
+def serialize_as_shared(part: Any) -> dict[str, Any]:
+    """A config that loads as one object, however many parts of a saved model hold it."""
+    # Keras marks an object as shared from its second serialisation on.
+    keras.saving.serialize_keras_object(part)
+    return keras.saving.serialize_keras_object(part)
 
 
 def is_exporting() -> bool:

@@ -1,17 +1,25 @@
 """`SparseEmbedding`."""
 
+import dataclasses
 import weakref
 from typing import Any
 
 import keras
 import tensorflow as tf
-from absl import logging
 
-from mxrec import _arguments, _ids, _internals, _runtime, _stepping, validation
+from mxrec import _arguments, _ids, _internals, _lookup, _runtime, _stepping, _stock_ops, validation
 from mxrec._anchor import Anchor
 from mxrec._mask import PaddingMask
-from mxrec._table import Table
 from mxrec._table_config import TableConfig
+from mxrec._thresholds import Thresholds
+from mxrec.distributed._shared_table import new_table
+
+
+class _GrowingCount(int):
+    """Keeps `model.summary()` from showing a young table as a small one."""
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) + (" (grows)" if spec == "," else "")
 
 
 @keras.saving.register_keras_serializable(package="mxrec")
@@ -41,17 +49,24 @@ class SparseEmbedding(keras.layers.Layer):
         padding_keys_mask: Must be True exactly when there are `padding_keys`.
         padding_keys_len: With `padding_keys`, the number of ids in a batch.
         device_vocabulary_size: The most rows that the table may hold. None lets it grow.
-        host_vocabulary_size: If positive, selects DDR mode and is the most rows instead.
-        send_count: In static mode, the most distinct keys of one lookup.
-        is_dp: Whether the sizes above hold for each rank, and are not divided among ranks.
+        host_vocabulary_size: If positive, the most rows in RAM instead.
+        ssd_vocabulary_size: How many more rows may lie in files.
+        ssd_data_path: The folder for those files, or a list of folders.
+        send_count: In static mode, the most distinct keys that one lookup sends to one rank.
+        is_dp: If True, every rank keeps the whole table. Otherwise each keeps a share.
         is_grad: If False, no lookup gives the table a gradient.
         is_save: If False, saved models and weights leave the table out.
+        access_threshold: A key gets its row only once its count reaches this.
+        eviction_threshold: `table.evict()` removes keys not trained for this many steps or, if
+            training brings `timestamps`, this much time.
+        faae_coefficient: What each occurrence adds to a key's count.
         name: The name of the layer and its table.
         **layer_kwargs: The arguments of every Keras layer. Rows are float32 under any `dtype`.
 
     Call arguments:
         ids: Integers or strings: a dense tensor, `tf.RaggedTensor` or `tf.SparseTensor`.
         weights: With a combiner other than `"max"`, a weight for each id, in the same structure.
+        timestamps: An integer for each sample: when it happened.
         training: If True, a key without a row reads its initial value, not `default_value`.
 
     Attributes:
@@ -73,10 +88,15 @@ class SparseEmbedding(keras.layers.Layer):
         padding_keys_len: int | None = None,
         device_vocabulary_size: int | None = None,
         host_vocabulary_size: int = 0,
+        ssd_vocabulary_size: int = 0,
+        ssd_data_path: Any = None,
         send_count: int | None = None,
         is_dp: bool = False,
         is_grad: bool = True,
         is_save: bool = True,
+        access_threshold: int | None = None,
+        eviction_threshold: int | None = None,
+        faae_coefficient: int = 1,
         name: str | None = None,
         **layer_kwargs: Any,
     ) -> None:
@@ -103,12 +123,15 @@ class SparseEmbedding(keras.layers.Layer):
                 padding_keys_len=padding_keys_len,
                 device_vocabulary_size=device_vocabulary_size,
                 host_vocabulary_size=host_vocabulary_size,
+                ssd_vocabulary_size=ssd_vocabulary_size,
+                ssd_data_path=ssd_data_path,
+                thresholds=Thresholds.parse(access_threshold, eviction_threshold, faae_coefficient),
                 send_count=send_count,
                 is_dp=is_dp,
                 is_grad=is_grad,
                 is_save=is_save,
             )
-            self.table = Table(config)
+            self.table = new_table(config)
             with keras.name_scope(self.name):
                 self._anchor = Anchor(self.table, trainable=config.is_grad)
         self._anchor.trainable = config.is_grad and self.trainable
@@ -129,44 +152,71 @@ class SparseEmbedding(keras.layers.Layer):
         return self._combiner
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, ids: Any, weights: Any = None, **kwargs: Any) -> Any:
+    def __call__(
+        self,
+        ids: Any,
+        weights: Any = None,
+        timestamps: Any = None,
+        training: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
         # Keras refuses lists, and its own conversion could change an array's type.
         if weights is not None:
-            if self._combiner in (None, "max"):
-                raise ValueError(
-                    f"Table '{self.name}' has combiner={self._combiner!r}, which takes no "
-                    "`weights`. Use 'sum', 'mean' or 'sqrtn'."
-                )
-            kwargs["weights"] = _ids.as_tensor(weights, tf.float32)
+            kwargs["weights"] = self._as_weights(weights)
+        if timestamps is not None:
+            kwargs["timestamps"] = _ids.as_tensor(timestamps, tf.int64)
+        if training is not None:
+            kwargs["training"] = training
         return super().__call__(self.table._as_ids(ids), **kwargs)
 
     def call(
         self,
         ids: Any,
         weights: Any = None,
-        *,
+        timestamps: Any = None,
         training: bool | None = None,
+        *,
         # Private: what `sparse_lookup` sets for one lookup.
         _send_count: Any = None,
         _is_grad: bool = True,
         _default_value: Any = None,
     ) -> Any:
-        training = bool(training)
-        takes_gradient = _is_grad and self._anchor.trainable
-        if _default_value is not None:
-            _default_value = tf.cast(_default_value, tf.float32)
-        return self.table._lookup(
-            _ids.divide(ids, weights, pooled=self._combiner is not None),
+        feature = self._feature(ids, weights, timestamps, bool(training), _send_count, _is_grad)
+        feature = dataclasses.replace(feature, default_value=_default_value)
+        return _lookup.look_up([feature], bool(training))[0]
+
+    def _as_weights(self, weights: Any) -> Any:
+        if self._combiner in (None, "max"):
+            raise ValueError(
+                f"Table '{self.name}' has combiner={self._combiner!r}, which takes no `weights`. "
+                "Use 'sum', 'mean' or 'sqrtn'."
+            )
+        return _ids.as_tensor(weights, tf.float32)
+
+    def _feature(
+        self,
+        ids: Any,
+        weights: Any,
+        timestamps: Any,
+        training: bool,
+        send_count: Any = None,
+        is_grad: bool = True,
+    ) -> _lookup.Feature:
+        bags = _ids.divide(ids, weights, pooled=self._combiner is not None)
+        trains = is_grad and self._anchor.trainable and not _stock_ops.are_required()
+        timed = trains and timestamps is not None
+        return _lookup.Feature(
+            self.table,
+            bags,
             self._combiner,
-            anchor=self._anchor.value if takes_gradient else None,
-            training=training,
-            send_count=self._check_lookup(ids, _send_count, training),
-            default_value=_default_value,
+            anchor=self._anchor.value if trains else None,
+            times=_ids.times_of(timestamps, ids, bags) if timed else None,
+            send_count=self._check_lookup(ids, send_count, training),
             dtype=self.compute_dtype,
         )
 
     def _check_lookup(self, ids: Any, send_count: Any, training: bool) -> int:
-        if _internals.is_wiring():
+        if _internals.is_wiring() or _stock_ops.are_required():
             return 0
         _stepping.check_strategy(self.name)
         limit = self.table._config.check_lookup(ids, send_count, training)
@@ -175,9 +225,6 @@ class SparseEmbedding(keras.layers.Layer):
             self._lookups_by_graph[graph] = self._lookups_by_graph.get(graph, 0) + 1
             validation.check_emb_multi_lookup_times(self._lookups_by_graph[graph], self.name)
         validation.check_padding_keys_global_params()
-        if (ranks := _runtime.rank_size()) > 1:
-            message = "mxrec does not share tables: each of the %d ranks trains a table of its own."
-            logging.log_first_n(logging.WARNING, message, 1, ranks)
         return limit
 
     def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
@@ -199,6 +246,11 @@ class SparseEmbedding(keras.layers.Layer):
         mask = PaddingMask(padding)(ids)
         return mask if previous_mask is None else keras.ops.logical_and(mask, previous_mask)
 
+    def count_params(self) -> int:
+        """The values in the table's rows so far."""
+        with tf.init_scope():
+            return _GrowingCount(int(self.table.size()) * self.dim)
+
     def save_own_variables(self, store: Any) -> None:
         for name, tensor in self.table._serialize_to_tensors().items():
             store[name] = tensor.numpy()
@@ -207,13 +259,10 @@ class SparseEmbedding(keras.layers.Layer):
         self.table._restore_from_tensors(store)
 
     def get_config(self) -> dict[str, Any]:
-        # While saving, Keras marks an object as shared from its second serialisation on. With the
-        # mark, an optimizer that the model or another table uses too is loaded as one object.
-        keras.saving.serialize_keras_object(self.table.optimizer)
         return {
             **super().get_config(),
             **self.table._config.layer_arguments(),
             "combiner": self._combiner,
-            "optimizer": keras.saving.serialize_keras_object(self.table.optimizer),
+            "optimizer": _internals.serialize_as_shared(self.table.optimizer),
             "seed": self.table._seed(),
         }

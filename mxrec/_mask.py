@@ -8,6 +8,16 @@ import tensorflow as tf
 from mxrec import _ids
 
 
+def is_none_of(keys: tf.Tensor, sorted_keys: list[int]) -> tf.Tensor:
+    if not sorted_keys:
+        return tf.ones_like(keys, tf.bool)
+    others = tf.constant(sorted_keys, tf.int64)
+    if len(sorted_keys) == 1:
+        return tf.not_equal(keys, others[0])
+    nearest = tf.gather(others, tf.searchsorted(others[:-1], tf.reshape(keys, [-1])))
+    return tf.not_equal(keys, tf.reshape(nearest, tf.shape(keys)))
+
+
 @keras.saving.register_keras_serializable(package="mxrec")
 class PaddingMask(keras.Operation):
     """True where there is an id that is none of `padding`.
@@ -31,14 +41,7 @@ class PaddingMask(keras.Operation):
         return self._is_real(ids)
 
     def _is_real(self, ids: tf.Tensor) -> tf.Tensor:
-        if not self._padding:
-            return tf.ones_like(ids, tf.bool)
-        keys = _ids.as_keys(ids)
-        padding = tf.constant(self._padding, tf.int64)
-        if len(self._padding) == 1:
-            return tf.not_equal(keys, padding[0])
-        nearest = tf.gather(padding, tf.searchsorted(padding[:-1], tf.reshape(keys, [-1])))
-        return tf.not_equal(keys, tf.reshape(nearest, tf.shape(keys)))
+        return is_none_of(_ids.as_keys(ids), self._padding)
 
     def get_config(self) -> dict[str, Any]:
         return {"padding": self._padding, "name": self.name}

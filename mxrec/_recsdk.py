@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mxrec import _ids
+from mxrec import _ids, _runtime
 from mxrec._feature_spec import FeatureSpec
 from mxrec._layer import SparseEmbedding
 
@@ -17,7 +17,8 @@ def create_table(
     emb_initializer: Any,
     device_vocabulary_size: int | None = None,
     host_vocabulary_size: int = 0,
-    *,
+    ssd_vocabulary_size: int = 0,
+    ssd_data_path: Any = None,
     is_save: bool = True,
     is_dp: bool = False,
     **layer_arguments: Any,
@@ -33,6 +34,8 @@ def create_table(
         embeddings_initializer=emb_initializer,
         device_vocabulary_size=device_vocabulary_size,
         host_vocabulary_size=host_vocabulary_size,
+        ssd_vocabulary_size=ssd_vocabulary_size,
+        ssd_data_path=ssd_data_path,
         is_save=is_save,
         is_dp=is_dp,
         **{"padding_idx": -1, **layer_arguments},
@@ -71,6 +74,7 @@ def sparse_lookup(
     with tf.name_scope(name) if name else contextlib.nullcontext():
         return hashtable(
             ids,
+            timestamps=_timestamps(hashtable, batch) if is_train else None,
             training=is_train,
             _send_count=send_count,
             _is_grad=is_grad,
@@ -86,13 +90,36 @@ def _ids_of(
             f"FeatureSpec '{spec.name}' has table_name='{spec.table_name}', but is looked up in "
             f"table '{layer.name}'. Use that table, or change `table_name`."
         )
-    if batch is not None:
-        try:
-            spec.bind(batch[spec.index_key], training)
-        except (KeyError, IndexError):
-            raise KeyError(
-                f"`batch` has no entry {spec.index_key!r} for FeatureSpec '{spec.name}'. Add it, "
-                "or change `index_key`."
-            ) from None
-    layer.table._config.check_lookup(spec, send_count, training)
+    if spec.is_timestamp:
+        raise ValueError(f"FeatureSpec '{spec.name}' holds timestamps. Look up a spec of ids.")
+    _bind(spec, batch, training)
+    config = layer.table._config
+    config.check_lookup(spec, send_count, training)
+    layer.table._set_thresholds(config.thresholds.joined(spec._thresholds, spec.name, layer.name))
     return spec._tensors[training]
+
+
+def _timestamps(layer: SparseEmbedding, batch: Any) -> Any:
+    specs = _runtime.current.timestamp_specs
+    spec = specs.get(layer.name, specs.get(None))
+    if spec is None or layer.table._config.thresholds.eviction_threshold is None:
+        return None
+    _bind(spec, batch, True)
+    if True not in spec.pipeline_mode:
+        raise RuntimeError(
+            f"FeatureSpec '{spec.name}', which holds the timestamps of table '{layer.name}', is "
+            "not bound. Pass `batch` to sparse_lookup, or call bind(timestamps, True) first."
+        )
+    return spec._tensors[True]
+
+
+def _bind(spec: FeatureSpec, batch: Any, training: bool) -> None:
+    if batch is None:
+        return
+    try:
+        spec.bind(batch[spec.index_key], training)
+    except (KeyError, IndexError):
+        raise KeyError(
+            f"`batch` has no entry {spec.index_key!r} for FeatureSpec '{spec.name}'. Add it, or "
+            "change `index_key`."
+        ) from None

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import weakref
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Runtime:
     tables: weakref.WeakKeyDictionary[object, TableTraits] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
+    # The FeatureSpec of each table's timestamps, by table name; under None, that of all others.
+    timestamp_specs: dict[str | None, Any] = dataclasses.field(default_factory=dict)
 
 
 current = Runtime()

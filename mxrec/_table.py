@@ -1,5 +1,7 @@
 """The Python side of one C++ table."""
 
+import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _ids, _internals, _table_state
+from mxrec import _ids, _lookup, _recsdk_files, _table_state
 from mxrec._library import ops
-from mxrec._stepping import Step
 from mxrec._table_config import TableConfig
+from mxrec._thresholds import Thresholds
 
-_NO_ANCHOR = np.zeros(0, np.float32)
+_PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base"
 
 
 class Table(tf.saved_model.experimental.TrackableResource):
@@ -26,6 +28,9 @@ class Table(tf.saved_model.experimental.TrackableResource):
     >>> table.lookup([7, 8]).numpy().tolist()
     [[1.0, 2.0], [0.0, 0.0]]
     """
+
+    # The number of ranks over which the rows are divided. See mxrec/distributed/_shared_table.py.
+    _shards = 1
 
     def __init__(self, config: TableConfig) -> None:
         super().__init__(device="CPU")
@@ -46,7 +51,8 @@ class Table(tf.saved_model.experimental.TrackableResource):
     @tf.autograph.experimental.do_not_convert
     def lookup(self, keys: Any) -> Any:
         """The keys' rows, as the layer reads them in inference without a combiner."""
-        return self._lookup(_ids.divide(self._as_ids(keys), None, pooled=False))
+        bags = _ids.divide(self._as_ids(keys), None, pooled=False)
+        return _lookup.look_up([_lookup.Feature(self, bags)])[0]
 
     @tf.autograph.experimental.do_not_convert
     def assign(self, keys: Any, values: Any) -> None:
@@ -56,12 +62,12 @@ class Table(tf.saved_model.experimental.TrackableResource):
         `padding_idx`, which is never stored, is passed over.
         """
         values = tf.cast(_ids.as_tensor(values, tf.float32), tf.float32)
-        ops.mxrec_table_assign(self.resource_handle, _ids.as_keys(self._as_ids(keys)), values)
+        self._assign(_ids.as_keys(self._as_ids(keys)), values)
 
     @tf.autograph.experimental.do_not_convert
     def remove(self, keys: Any) -> None:
-        """Forgets keys, optimizer state included. Absent keys are passed over."""
-        ops.mxrec_table_remove(self.resource_handle, _ids.as_keys(self._as_ids(keys)))
+        """Forgets keys, with their optimizer state and counts. Absent keys are passed over."""
+        self._remove(_ids.as_keys(self._as_ids(keys)))
 
     @tf.autograph.experimental.do_not_convert
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
@@ -71,20 +77,69 @@ class Table(tf.saved_model.experimental.TrackableResource):
 
     @tf.autograph.experimental.do_not_convert
     def evict(self) -> tf.Tensor:
-        """The number of keys evicted: 0, as a table keeps a key until it is removed."""
-        return tf.constant(0, tf.int64)
+        """Removes each key not trained for `eviction_threshold`. Returns how many had a row."""
+        return ops.mxrec_table_evict(self.resource_handle)
 
     @tf.autograph.experimental.do_not_convert
     def stats(self) -> dict[str, Any]:
         """Counts that describe the table: Python numbers eagerly, tensors in a graph."""
-        stats = self._stats()._asdict()
-        del stats["table_seed"]
-        # Every row is in RAM, and a key is admitted at once and stays.
-        stats |= dict.fromkeys(("evicted", "pending_keys", "disk_keys"), tf.constant(0, tf.int64))
-        stats["cache_hit_rate"] = tf.constant(1.0)
+        counts = self._stats()
+        stats = {name: n for name, n in counts._asdict().items() if name not in _PRIVATE_STATS}
+        stats["cache_hit_rate"] = 1 - counts.misses / tf.maximum(counts.reads, 1)
         if tf.executing_eagerly():
             return {name: value.numpy().item() for name, value in stats.items()}
         return stats
+
+    def import_recsdk(self, directory: str | os.PathLike[str]) -> None:
+        """Assigns the rows of a table that Ascend RecSDK saved. It runs eagerly.
+
+        `directory` holds the folders `key` and `embedding`.
+        """
+        with tf.init_scope():
+            chunks = _recsdk_files.read(directory, self._config.name, self._config.dim)
+            staged = self._copy(self._config)
+            for keys, values in chunks:
+                own = self._owns(keys)
+                ops.mxrec_table_assign(staged.resource_handle, keys[own], values[own])
+            self._adopt(staged)
+
+    def _assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
+        ops.mxrec_table_assign(self.resource_handle, keys, values)
+
+    def _remove(self, keys: tf.Tensor) -> None:
+        ops.mxrec_table_remove(self.resource_handle, keys)
+
+    def _shard(self) -> tuple[int, int]:
+        """Which shard this rank holds, and of how many."""
+        return 0, 1
+
+    def _owns(self, keys: Any) -> Any:
+        """Which of these keys belong on this rank, as an index into them."""
+        return slice(None)
+
+    def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What belongs on this rank of a saved table, or of a piece of one."""
+        return state
+
+    def _copy(self, config: TableConfig) -> "Table":
+        """New contents are staged in another table, so that a failure leaves this one as it is."""
+        staged = type(self)(config)
+        for piece in _table_state.pieces(self.resource_handle):
+            _table_state.merge(staged.resource_handle, piece, "piece")
+        return staged
+
+    def _adopt(self, staged: "Table", checkpoint: int = 0) -> None:
+        ops.mxrec_table_adopt(self.resource_handle, staged.resource_handle, checkpoint)
+        self._config = staged._config
+
+    def _set_thresholds(self, thresholds: Thresholds) -> None:
+        if thresholds != self._config.thresholds:
+            with tf.init_scope():
+                self._adopt(self._copy(dataclasses.replace(self._config, thresholds=thresholds)))
+
+    def _snapshot(self) -> dict[str, tf.Tensor]:
+        """This rank's whole state."""
+        return _table_state.save(self.resource_handle, self._config)
 
     def _stats(self) -> Any:
         return ops.mxrec_table_stats(self.resource_handle)
@@ -99,63 +154,21 @@ class Table(tf.saved_model.experimental.TrackableResource):
         _ids.check_key_dtype(ids.dtype, self._config.name)
         return ids
 
-    def _lookup(
-        self,
-        bags: _ids.Bags,
-        combiner: str | None = None,
-        *,
-        anchor: Any = None,
-        training: bool = False,
-        send_count: int = 0,
-        default_value: Any = None,
-        dtype: Any = tf.float32,
-    ) -> Any:
-        if default_value is None:
-            default_value = np.float32(self._config.default_value)
-        outputs = ops.mxrec_table_lookup(
-            self.resource_handle,
-            _NO_ANCHOR if anchor is None else anchor,
-            _ids.as_keys(bags.ids),
-            default_value=default_value,
-            mode=combiner or "sum",
-            dim=self._config.dim,
-            pooled=combiner is not None,
-            training=training,
-            anchored=anchor is not None,
-            send_count=send_count,
-            **bags.op_arguments(tf.float32),
-        )
-        return bags.restructure(tf.cast(outputs.out, dtype))
-
-    def _step(self, tickets: tf.Tensor, step: Step) -> None:
-        rate = _internals.learning_rate_source(self.optimizer)
-        is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
-        if is_schedule and step.optimizer is not self.optimizer:
-            # Nothing advances that optimizer's own count, and other tables may share it.
-            rate = rate(self._stats().steps)
-        else:
-            rate = self.optimizer.learning_rate
-        ops.mxrec_table_step(
-            self.resource_handle,
-            tickets,
-            tf.cast(rate, tf.float32),
-            step.loss_scale,
-            accumulation_steps=step.accumulation_steps,
-            dynamic_scaler=step.dynamic_scaler,
-        )
-
     # The rest is what TensorFlow asks of a resource that it can checkpoint and export.
 
     def _create_resource(self) -> tf.Tensor:
         config = self._config
         capacity, capacity_argument = config.capacity
-        hyperparameters = config.optimizer.hyperparameters
+        if self._shards > 1 and capacity:
+            capacity_argument = f"this rank's slice of {capacity_argument}"
+        hyperparameters, thresholds = config.optimizer.hyperparameters, config.thresholds
+        eviction = thresholds.eviction_threshold
         return ops.mxrec_table_create(
             np.array(config.padding_keys, np.int64),
             np.array(list(hyperparameters.values()), np.float64),
             table_name=config.name,
             dim=config.dim,
-            capacity=capacity,
+            capacity=-(-capacity // self._shards),
             capacity_argument=capacity_argument,
             padding_idx=[] if config.padding_idx is None else [config.padding_idx],
             initializer=config.initializer.kind,
@@ -165,10 +178,15 @@ class Table(tf.saved_model.experimental.TrackableResource):
             optimizer=config.optimizer.rule,
             hyperparameter_names=list(hyperparameters),
             max_pending_bytes=config.settings.max_pending_bytes,
+            ssd_folders=config.ssd_data_path,
+            ram_rows=-(-config.host_vocabulary_size // self._shards),
+            access_threshold=thresholds.access_threshold or 0,
+            count_weight=thresholds.faae_coefficient,
+            eviction_threshold=[] if eviction is None else [eviction],
         )
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return _table_state.save(self.resource_handle, self._config)
+        return self._snapshot()
 
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
-        _table_state.restore(self.resource_handle, self._config, restored_tensors)
+        _table_state.restore(self.resource_handle, self._config, restored_tensors, self._own_part)

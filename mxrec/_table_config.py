@@ -1,6 +1,7 @@
 """The arguments of `SparseEmbedding` that describe its table, checked and normalised."""
 
 import dataclasses
+import os
 import random
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec import _arguments, _ids, _initializer_spec, _optimizer_spec, _runtime, validation
+from mxrec._thresholds import Thresholds
 
 MAX_DIM = 8192
 
@@ -19,12 +21,16 @@ class TableConfig:
     optimizer: _optimizer_spec.OptimizerSpec
     initializer: _initializer_spec.InitializerSpec
     seed: int
+    seed_was_drawn: bool
     default_value: float | list[float]
     padding_idx: int | None
     padding_keys: list[int]
     padding_keys_len: int | None
     device_vocabulary_size: int | None
     host_vocabulary_size: int
+    ssd_vocabulary_size: int
+    ssd_data_path: list[str]
+    thresholds: Thresholds
     send_count: Any  # checked on lookup, and only in static mode
     is_dp: bool
     is_grad: bool
@@ -47,6 +53,9 @@ class TableConfig:
         padding_keys_len: Any,
         device_vocabulary_size: Any,
         host_vocabulary_size: Any,
+        ssd_vocabulary_size: Any,
+        ssd_data_path: Any,
+        thresholds: Thresholds,
         send_count: Any,
         is_dp: Any,
         is_grad: Any,
@@ -59,13 +68,16 @@ class TableConfig:
         padding_keys = validation.check_and_format_emb_padding_keys(
             padding_keys, padding_keys_mask, padding_keys_len
         )
+        ssd_size = _arguments.integer("ssd_vocabulary_size", ssd_vocabulary_size, low=0)
         initializer = _initializer_spec.parse(embeddings_initializer)
+        seed = initializer.seed if seed is None else seed
         config = cls(
             name=name,
             dim=dim,
             optimizer=_optimizer_spec.parse(optimizer),
             initializer=initializer,
-            seed=_seed(initializer.seed if seed is None else seed),
+            seed=_seed(seed),
+            seed_was_drawn=seed is None,
             default_value=_default_value(default_value, dim),
             padding_idx=_padding_key(padding_idx),
             padding_keys=padding_keys,
@@ -74,6 +86,9 @@ class TableConfig:
                 "device_vocabulary_size", device_vocabulary_size, low=1
             ),
             host_vocabulary_size=host_size,
+            ssd_vocabulary_size=ssd_size,
+            ssd_data_path=_ssd_folders(ssd_data_path, ssd_size, host_size),
+            thresholds=thresholds,
             send_count=_plain(send_count),
             is_dp=_arguments.boolean("is_dp", is_dp),
             is_grad=_arguments.boolean("is_grad", is_grad),
@@ -95,6 +110,9 @@ class TableConfig:
             "padding_keys_len": self.padding_keys_len,
             "device_vocabulary_size": self.device_vocabulary_size,
             "host_vocabulary_size": self.host_vocabulary_size,
+            "ssd_vocabulary_size": self.ssd_vocabulary_size,
+            "ssd_data_path": list(self.ssd_data_path) or None,
+            **dataclasses.asdict(self.thresholds),
             "send_count": self.send_count,
             "is_dp": self.is_dp,
             "is_grad": self.is_grad,
@@ -106,8 +124,15 @@ class TableConfig:
         return _runtime.TableTraits(self.name, bool(self.padding_keys), self.is_dp, self.is_grad)
 
     @property
+    def mode(self) -> str:
+        return "SSD" if self.ssd_vocabulary_size else "DDR" if self.host_vocabulary_size else "HBM"
+
+    @property
     def capacity(self) -> tuple[int, str]:
         """The most rows, and the argument that sets it; 0 for a growing table."""
+        if self.ssd_vocabulary_size:
+            rows = min(self.host_vocabulary_size + self.ssd_vocabulary_size, _arguments.INT64_MAX)
+            return rows, "host_vocabulary_size + ssd_vocabulary_size"
         if self.host_vocabulary_size:
             return self.host_vocabulary_size, "host_vocabulary_size"
         if self.device_vocabulary_size and not self.settings.use_dynamic_expansion:
@@ -143,6 +168,30 @@ def _dim_as_shape(dim: Any) -> tf.TensorShape:
         return dim
     sizes = dim if isinstance(dim, list | tuple) or np.ndim(dim) else [dim]
     return tf.TensorShape([_arguments.integer("dim", size, 1, MAX_DIM) for size in sizes])
+
+
+def _ssd_folders(given: Any, ssd_size: int, host_size: int) -> list[str]:
+    if ssd_size and not host_size:
+        raise ValueError(
+            f"ssd_vocabulary_size={ssd_size} needs rows in RAM too. Set `host_vocabulary_size` to "
+            "the number of rows to keep there."
+        )
+    folders = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(isinstance(folder, str | os.PathLike) for folder in folders):
+        raise TypeError(
+            f"`ssd_data_path` must be a folder or a list of them. Received: ssd_data_path={given!r}"
+        )
+    names = [os.path.expanduser(folder) for folder in folders]
+    if bool(names) != bool(ssd_size):
+        raise ValueError(
+            "`ssd_data_path` and a positive `ssd_vocabulary_size` go together: give both or "
+            f"neither. Received: ssd_data_path={given!r}, ssd_vocabulary_size={ssd_size}"
+        )
+    if any(not name or "://" in name or "\0" in name for name in names):
+        raise ValueError(
+            f"`ssd_data_path` must name local folders. Received: ssd_data_path={given!r}"
+        )
+    return names
 
 
 def _seed(seed: Any) -> int:

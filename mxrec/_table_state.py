@@ -1,7 +1,7 @@
 """A table's whole state as named arrays: the stored format described in docs/saving.md."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -9,17 +9,21 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec import _internals
+from mxrec._arguments import INT64_MAX
 from mxrec._library import ops
 from mxrec._table_config import TableConfig
 
 FORMAT_VERSION = 1
 NO_RATE = float("nan")
 
-# The arrays that MxrecTableRestore takes.
-_FIELDS = (
+# The arrays that MxrecTableSave returns and MxrecTableRestore takes.
+FIELDS = (
     "keys",
     "values",
     "optimizer_state",
+    "last_seen",
+    "pending",
+    "removed",
     "optimizer",
     "counters",
     "held_entries",
@@ -27,7 +31,13 @@ _FIELDS = (
     "held_keys",
     "held_shares",
     "held_upstream",
+    "held_times",
+    "held_latest",
 )
+# Where "counters" holds the two that differ between the shards of a table.
+SHARD_COUNTERS = slice(2, 4)
+
+_PIECE_BYTES = 8 << 20
 
 
 def _rate_variable(config: TableConfig) -> keras.Variable | None:
@@ -36,27 +46,86 @@ def _rate_variable(config: TableConfig) -> keras.Variable | None:
     return rate if isinstance(rate, keras.Variable) and not _internals.is_exporting() else None
 
 
+def learning_rate(config: TableConfig) -> tf.Tensor:
+    rate = _rate_variable(config)
+    return tf.cast(NO_RATE if rate is None else rate.value, tf.float32)
+
+
+def set_learning_rate(config: TableConfig, saved: Any) -> None:
+    if (rate := _rate_variable(config)) is not None:
+        saved = tf.cast(saved, rate.dtype)
+        rate.assign(tf.where(tf.math.is_nan(saved), rate.value, saved))
+
+
+def pieces(
+    handle: tf.Tensor, *, delta: bool = False, version: int = 0, max_bytes: int = _PIECE_BYTES
+) -> Iterator[dict[str, tf.Tensor]]:
+    """The state in pieces of about `max_bytes`. See ExportRange in cc/core/table_types.h."""
+    start = 0
+    while True:
+        piece = ops.mxrec_table_save(handle, start, max_bytes, version, delta=delta)._asdict()
+        start = piece.pop("next")
+        yield piece
+        if not start:
+            return
+
+
+def merge(handle: tf.Tensor, piece: Mapping[str, Any], kind: str) -> None:
+    """`kind` is that of MxrecTableRestore."""
+    ops.mxrec_table_restore(handle, *(piece[name] for name in FIELDS), kind=kind)
+
+
+def set_shard_counters(handle: tf.Tensor, last: Mapping[str, Any], counted: np.ndarray) -> None:
+    """`last` is the piece that was merged last."""
+    counters = last["counters"].copy()
+    counters[SHARD_COUNTERS] = counted
+    nothing = {name: array[:0] for name, array in last.items() if name != "optimizer"}
+    merge(handle, {**last, **nothing, "counters": counters}, "delta")
+
+
 def save(handle: tf.Tensor, config: TableConfig) -> dict[str, tf.Tensor]:
     if not config.is_save:
         return {}
-    rate = _rate_variable(config)
     return {
         "format_version": tf.constant(FORMAT_VERSION, tf.int64),
-        "learning_rate": tf.cast(NO_RATE if rate is None else rate.value, tf.float32),
-        **ops.mxrec_table_save(handle)._asdict(),
+        "learning_rate": learning_rate(config),
+        **next(pieces(handle, max_bytes=INT64_MAX)),
     }
 
 
-def restore(handle: tf.Tensor, config: TableConfig, saved: Mapping[str, Any]) -> None:
+def restore(
+    handle: tf.Tensor,
+    config: TableConfig,
+    saved: Mapping[str, Any],
+    select: Callable[[Mapping[str, Any]], Mapping[str, Any]],
+) -> None:
+    """`select` keeps the part of the state that belongs in this table."""
     if not config.is_save:
         return
     if tf.executing_eagerly():
         saved = _checked(config, saved)
-    ops.mxrec_table_restore(handle, *(saved[name] for name in _FIELDS))
-    rate = _rate_variable(config)
-    if rate is not None and "learning_rate" in saved:
-        saved_rate = tf.cast(saved["learning_rate"], rate.dtype)
-        rate.assign(tf.where(tf.math.is_nan(saved_rate), rate.value, saved_rate))
+    merge(handle, select(saved), "whole")
+    set_learning_rate(config, saved["learning_rate"])
+
+
+def check_dim(config: TableConfig, shape: tuple[int, ...]) -> None:
+    """`shape` is that of one saved row."""
+    if shape != (config.dim,):
+        raise ValueError(
+            f"Table '{config.name}' has dim={config.dim}, but the saved rows have shape {shape}. "
+            "Create the layer with the saved dim."
+        )
+
+
+def has_optimizer(config: TableConfig, rule: str) -> bool:
+    """Whether state saved under `rule` is of use to the table. Warns if not."""
+    if rule != config.optimizer.rule:
+        warnings.warn(
+            f"Table '{config.name}' uses {config.optimizer.rule}, but was saved with {rule}. Its "
+            "rows are restored, and its optimizer starts afresh.",
+            stacklevel=2,
+        )
+    return rule == config.optimizer.rule
 
 
 def _checked(config: TableConfig, store: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,18 +144,8 @@ def _checked(config: TableConfig, store: Mapping[str, Any]) -> dict[str, Any]:
             f"Table '{config.name}' was saved in format version {version}, but this mxrec reads "
             f"version {FORMAT_VERSION}. Upgrade mxrec."
         )
-    saved = {name: read(name) for name in (*_FIELDS, "learning_rate")}
-    if tuple(saved["values"].shape[1:]) != (config.dim,):
-        raise ValueError(
-            f"Table '{config.name}' has dim={config.dim}, but the saved rows have shape "
-            f"{tuple(saved['values'].shape)}. Create the layer with the saved dim."
-        )
-    rule = np.asarray(saved["optimizer"]).tobytes().decode(errors="replace")
-    if rule != config.optimizer.rule:
-        del saved["learning_rate"]
-        warnings.warn(
-            f"Table '{config.name}' uses {config.optimizer.rule}, but was saved with {rule}. Its "
-            "rows are restored, and its optimizer starts afresh.",
-            stacklevel=2,
-        )
+    saved = {name: read(name) for name in (*FIELDS, "learning_rate")}
+    check_dim(config, tuple(saved["values"].shape[1:]))
+    if not has_optimizer(config, np.asarray(saved["optimizer"]).tobytes().decode(errors="replace")):
+        saved["learning_rate"] = NO_RATE
     return saved

@@ -4,11 +4,12 @@ import json
 import textwrap
 
 import pytest
-from mpi import mpirun, without_tensorflow
 from profiles import analysis, command, refusal
 from pytest import approx
 
 from mxrec import profiler
+
+from mpi import mpirun, without_tensorflow
 
 IMPORTS = """
 import os, resource, signal, sys, time

@@ -54,7 +54,8 @@ def test_resuming_in_a_new_process_equals_never_stopping(tmp_path, accumulation)
         from saving_test import WAYS, load
         folder, states = pathlib.Path(sys.argv[1]), {{}}
         for way in WAYS:
-            model = load(way, click_model(seed=2, gradient_accumulation_steps={accumulation}), folder)
+            fresh = click_model(seed=2, gradient_accumulation_steps={accumulation})
+            model = load(way, fresh, folder)
             train(model, range(4, 9))
             states[way] = model_state(model)
         (folder / "states").write_bytes(pickle.dumps(states))

@@ -217,7 +217,7 @@ def test_unapplied_gradients_are_bounded_and_expire():
     mxrec.init(max_pending_bytes=100_000)
     layer = sgd_layer(16)
     tickets = [gradient(layer, lambda: layer(np.arange(100))) for _ in range(40)]
-    assert 0 < layer.table.stats()["pending_bytes"] <= 100_000
+    assert 0 < layer.table.stats()["gradient_bytes"] <= 100_000
     with pytest.raises(tf.errors.FailedPreconditionError, match="max_pending_bytes"):
         optimizers.SGD().apply(tickets[0], layer.weights)
     optimizers.SGD().apply(tickets[-1], layer.weights)

@@ -3,11 +3,11 @@
 import textwrap
 
 import pytest
-from mpi import mpirun, without_tensorflow
 
 from mxrec.distributed import _world
 
 from helpers import run_python
+from mpi import mpirun, without_tensorflow
 
 IMPORTS = """
 import os, signal, sys, threading, time

@@ -1,0 +1,70 @@
+"""`mxrec inspect`."""
+
+import os
+
+import tensorflow as tf
+
+from mxrec import _files
+from mxrec._checkpoints import blocks, manifest
+from mxrec._checkpoints.directory import Directory
+from mxrec._cli import InputError
+from mxrec._summary import aligned
+
+
+def run(path: str) -> None:
+    try:
+        store, names = _find(_files.path_of(path))
+        faults = [fault for name in names if (fault := _inspect(store, name, names))]
+    except (ValueError, tf.errors.OpError) as error:
+        raise InputError(getattr(error, "message", error)) from error
+    if faults:
+        raise InputError(faults[0])
+
+
+def _find(path: str) -> tuple[Directory, list[str]]:
+    """The checkpoints at `path`, oldest first: a directory's, or the one that it names."""
+    if tf.io.gfile.isdir(path) and (names := Directory(path).names()):
+        return Directory(path), names[::-1]
+    folder = path.removesuffix(manifest.NAME).rstrip("/") or "."
+    parent, name = os.path.split(folder if "://" in folder else os.path.abspath(folder))
+    store = Directory(parent)
+    if not (tf.io.gfile.exists(f"{folder}/{manifest.NAME}") or name in store.names()):
+        raise ValueError(f"{path} holds no checkpoint of mxrec.save_checkpoint")
+    return store, [name]
+
+
+def _inspect(store: Directory, name: str, listed: list[str]) -> str | None:
+    """Prints one checkpoint. Returns what is wrong with it, if anything."""
+    if store.is_unfinished(name):
+        print(f"{name}: unfinished; the next save removes it\n")
+        return None if any(not store.is_unfinished(n) for n in listed) else f"{name} is unfinished"
+    try:
+        chain = store.chain(name)
+        for checkpoint in chain:
+            # One that is listed too is read in its own turn.
+            if checkpoint is chain[-1] or os.path.basename(checkpoint.folder) not in listed:
+                for file in checkpoint.manifest.files():
+                    for _ in blocks.read(checkpoint.folder, file):
+                        pass
+    except tf.errors.DataLossError as error:
+        print(f"{name}: DAMAGED. {error.message}\n")
+        return error.message
+    described = chain[-1].manifest
+    kind = "full" if described.parent is None else f"a delta after {described.parent}"
+    size = sum(file.bytes for file in described.files())
+    print(f"{name}: step {described.step}, {kind}, {size:,} bytes, checksums verified")
+    header = "Table", "Dim", "Optimizer", "Steps", "Keys", "Pending keys", "Shards", "Bytes"
+    print(aligned([header, *map(_row, described.tables)]) + "\n")
+    return None
+
+
+def _row(table: manifest.SavedTable) -> list[object]:
+    # A name from a file must not drive the terminal.
+    name, optimizer = (repr(text)[1:-1] for text in (table.name, table.optimizer))
+    keys, pending, size = (
+        sum(column)
+        for column in zip(
+            *((s.keys, s.pending_keys, s.file.bytes) for s in table.shards), strict=True
+        )
+    )
+    return [name, table.dim, optimizer, table.steps, keys, pending, len(table.shards), size]

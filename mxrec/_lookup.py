@@ -1,0 +1,114 @@
+"""Looks any number of features up in their tables, with one op."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec import _ids, _internals, _stock_ops
+from mxrec._library import ops
+from mxrec.distributed import _exchanges
+
+if TYPE_CHECKING:
+    from mxrec._table import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    table: "Table"
+    bags: _ids.Bags
+    combiner: str | None = None
+    anchor: Any = None  # the variable that takes the table's gradient, if it has one
+    times: tuple[tf.Tensor, tf.Tensor] | None = None
+    send_count: int = 0
+    dtype: Any = tf.float32
+    default_value: Any = None  # in place of the table's
+
+    def default_row(self) -> Any:
+        config = self.table._config
+        if self.default_value is None:
+            return np.full(config.dim, config.default_value, np.float32)
+        return tf.broadcast_to(tf.cast(self.default_value, tf.float32), [config.dim])
+
+
+def default_rows(features: Sequence[Feature]) -> Any:
+    rows = [feature.default_row() for feature in features]
+    return tf.concat(rows, 0) if any(map(tf.is_tensor, rows)) else np.concatenate(rows)
+
+
+def look_up(features: Sequence[Feature], training: bool = False, join: bool = False) -> list[Any]:
+    """Each feature's output or, with `join`, one that holds them all side by side."""
+    keys = [_ids.as_keys(feature.bags.ids) for feature in features]
+    if _stock_ops.are_required():
+        outputs = [_stock_ops.look_up(*pair) for pair in zip(features, keys, strict=True)]
+    else:
+        joined = join and all(feature.bags.reshape is None for feature in features)
+        outputs = _run(features, keys, training, joined)
+    outputs = [
+        feature.bags.restructure(tf.cast(output, features[0].dtype if join else feature.dtype))
+        for feature, output in zip(features, outputs, strict=False)
+    ]
+    return [tf.concat(outputs, -1)] if join and len(outputs) > 1 else outputs
+
+
+def _run(
+    features: Sequence[Feature], keys: list[tf.Tensor], training: bool, joined: bool
+) -> list[tf.Tensor]:
+    _internals.refuse_xla()
+    bags = [feature.bags for feature in features]
+    weights = [None if b.weights is None else tf.cast(b.weights, tf.float32) for b in bags]
+    remote = [i for i, feature in enumerate(features) if feature.table._shards > 1]
+    places, replies = [], np.zeros(0, np.uint8)
+    if remote:
+        sharded = [features[i] for i in remote]
+        own_keys = [keys[i] for i in remote]
+        places, replies = _exchanges.fetch(sharded, own_keys, default_rows(sharded), training)
+    anchors = [feature.anchor for feature in features if feature.anchor is not None]
+    keep_rows = _internals.may_take_gradient()
+    result = ops.mxrec_table_lookup(
+        tables=[feature.table.resource_handle for feature in features],
+        keys=keys,
+        offsets=[tf.cast(b.offsets, tf.int64) for b in bags if b.offsets is not None],
+        weights=[tensor for tensor in weights if tensor is not None],
+        times=[tensor for feature in features for tensor in feature.times or ()],
+        anchors=anchors,
+        defaults=default_rows(features),
+        places=places,
+        replies=replies,
+        outputs_count=1 if joined else len(features),
+        layouts=[b.layout for b in bags],
+        modes=[feature.combiner or "sum" for feature in features],
+        weighted=[tensor is not None for tensor in weights],
+        timed=[feature.times is not None for feature in features],
+        anchored=[feature.anchor is not None for feature in features],
+        joined=joined,
+        dims=[feature.table._config.dim for feature in features],
+        pooled=[feature.combiner is not None for feature in features],
+        remote=[feature.table._shards > 1 for feature in features],
+        send_counts=[feature.send_count for feature in features],
+        training=training,
+        keep_rows=keep_rows,
+        keep_values=[w is not None and _internals.may_take_gradient(w) for w in weights],
+    )
+    if len(result.out) == 1 or not (anchors and keep_rows):
+        return result.out
+    marks = np.eye(len(features), dtype=np.float32)
+    return [
+        _noting_use(out, result.uses, mark) for out, mark in zip(result.out, marks, strict=True)
+    ]
+
+
+def _noting_use(output: tf.Tensor, uses: tf.Tensor, mark: np.ndarray) -> tf.Tensor:
+    """Adds `mark` to the gradient of `uses` if the output has a gradient.
+
+    TensorFlow gives an op zeros for an output that the loss ignores, and a table would take those
+    for a step.
+    """
+
+    @tf.custom_gradient
+    def identity(output: tf.Tensor, _uses: tf.Tensor) -> Any:
+        return tf.identity(output), lambda upstream: (upstream, tf.constant(mark))
+
+    return identity(output, uses)

@@ -1,0 +1,162 @@
+"""Keras callbacks that look after a model's tables during `fit`."""
+
+import contextlib
+import os
+import time
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mxrec import _arguments, _files, _internals, profiler
+from mxrec._anchor import tables_of
+from mxrec._checkpoints.saving import check_max_to_keep, save_checkpoint
+from mxrec.distributed import _together
+from mxrec.distributed._callback import Distributed
+
+__all__ = ["Checkpoint", "Distributed", "Evict", "Profile", "TableStats"]
+
+_SCALAR = tf.compat.v1.SummaryMetadata(plugin_data={"plugin_name": "scalars"})
+
+
+class _Periodic(keras.callbacks.Callback):
+    """Acts after `every_steps` batches or `every_seconds`, or else after each epoch."""
+
+    def __init__(self, every_steps: int | None, every_seconds: float | None) -> None:
+        super().__init__()
+        self._every_steps = _arguments.optional_integer("every_steps", every_steps, low=1)
+        if every_seconds is not None:
+            every_seconds = _arguments.positive_number("every_seconds", every_seconds)
+        self._every_seconds = every_seconds
+        self._restart()
+        self._batches_seen = 0
+
+    def _act(self) -> bool:
+        """Returns False to be tried again after the next batch."""
+        raise NotImplementedError
+
+    def _restart(self) -> None:
+        self._steps, self._since, self._due = 0, time.monotonic(), False
+
+    def _act_if_due(self) -> None:
+        if self._due and self._act():
+            self._restart()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._batches_seen = 0
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # With steps_per_execution, one call stands for several batches.
+        self._steps += batch + 1 - self._batches_seen
+        self._batches_seen = batch + 1
+        self._due |= self._every_steps is not None and self._steps >= self._every_steps
+        if self._every_seconds is not None:
+            elapsed = time.monotonic() - self._since
+            self._due |= _together.gather("timing a callback", elapsed)[0] >= self._every_seconds
+        self._act_if_due()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._due |= self._every_steps is None and self._every_seconds is None
+        self._act_if_due()
+
+
+class Evict(_Periodic):
+    """Calls `evict()` on the model's tables: at either interval, or else after each epoch."""
+
+    def __init__(self, every_steps: int | None = None, every_seconds: float | None = None) -> None:
+        super().__init__(every_steps, every_seconds)
+
+    def _act(self) -> bool:
+        tables = tables_of(self.model)
+        if all(table._config.thresholds.eviction_threshold is None for table in tables):
+            raise ValueError(
+                f"No table of model '{self.model.name}' has an `eviction_threshold`, so Evict can "
+                "remove nothing. Give one, or leave the callback out."
+            )
+        for table in tables:
+            table.evict()
+        return True
+
+
+class Checkpoint(_Periodic):
+    """Calls `mxrec.save_checkpoint`: at either interval, or else after each epoch.
+
+    With an interval it also saves when training ends. `directory`, `delta` and `max_to_keep` are
+    those of `save_checkpoint`. Under mpirun, a save waits for the end of a gradient accumulation.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        delta: bool = False,
+        max_to_keep: int | None = 3,
+    ) -> None:
+        super().__init__(every_steps, every_seconds)
+        self._directory = _files.path_of(directory)
+        self._delta = _arguments.boolean("delta", delta)
+        self._max_to_keep = check_max_to_keep(max_to_keep)
+
+    def _act(self) -> bool:
+        if _together.rank_and_size()[1] > 1 and _internals.is_accumulating(self.model.optimizer):
+            return False
+        save_checkpoint(
+            self.model, self._directory, delta=self._delta, max_to_keep=self._max_to_keep
+        )
+        return True
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._due |= self._steps > 0
+        self._act_if_due()
+
+
+class TableStats(keras.callbacks.Callback):
+    """Adds each table's `stats()` to the logs of each epoch, as `<table>/<count>`.
+
+    With `log_dir` it writes them there for TensorBoard too. Under mpirun, counts are those of the
+    whole table.
+    """
+
+    _NOT_SUMMED = "steps", "clock", "skipped_steps", "cache_hit_rate"
+
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        self._log_dir = None if log_dir is None else _files.path_of(log_dir)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        figures = {}
+        for table in tables_of(self.model):
+            shards = _together.gather("table statistics", table.stats())[: table._shards]
+            for name in shards[0]:
+                total = sum(shard[name] for shard in shards)
+                averaged = name in self._NOT_SUMMED and len(shards) > 1
+                figures[f"{table._config.name}/{name}"] = total / len(shards) if averaged else total
+        if logs is not None:
+            logs.update(figures)
+        if self._log_dir is not None and _together.rank_and_size()[0] == 0:
+            writer = tf.summary.create_file_writer(self._log_dir)
+            with contextlib.closing(writer), writer.as_default():
+                for name, value in figures.items():
+                    # tf.summary.scalar needs TensorBoard itself to be installed.
+                    tf.summary.write(name, float(value), epoch, _SCALAR)
+
+
+class Profile(keras.callbacks.Callback):
+    """Records the exchanges of a `fit` into `directory`, for `mxrec profile`."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self._directory = directory
+        self._open = contextlib.ExitStack()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._open.close()  # of a fit that ended in an exception
+        self._recording = self._open.enter_context(profiler.record(self._directory))
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._recording.next_step()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._open.close()
