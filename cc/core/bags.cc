@@ -1,8 +1,5 @@
 #include "cc/core/bags.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include "cc/core/error.h"
 
 namespace mxrec {
@@ -48,36 +45,7 @@ Bags Bags::FromOffsets(const int64_t* offsets, int64_t size, int64_t ids, bool i
 
 // A bag counts as one unit of work beside its ids, so that a run of empty bags is cut up too.
 int64_t Bags::FirstBagFrom(int64_t work) const {
-  int64_t low = 0, high = count_;
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    if (Start(middle) + middle < work) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
+  return FirstBagWhere([&](int64_t bag) { return Start(bag) + bag >= work; });
 }
-
-template <class A>
-A Reduction<A>::Divisor(int64_t bag, const Row* rows) const {
-  if (mode == Mode::kSum || mode == Mode::kMax) return 1;
-  const int64_t start = bags.Start(bag), size = bags.Start(bag + 1) - start;
-  double total = 0;
-  if (weights == nullptr) {
-    total = size - (rows == nullptr ? 0 : std::count(rows, rows + size, kLeftOut));
-  } else {
-    for (int64_t i = 0; i < size; ++i) {
-      const double weight = weights[start + i];
-      if (rows != nullptr && rows[i] == kLeftOut) continue;
-      total += mode == Mode::kMean ? weight : weight * weight;
-    }
-  }
-  return mode == Mode::kMean ? total : std::sqrt(total);
-}
-
-template struct Reduction<float>;
-template struct Reduction<double>;
 
 }  // namespace mxrec

@@ -1,5 +1,6 @@
 #include "cc/core/matrix_bag.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "cc/core/row_groups.h"
@@ -41,11 +42,10 @@ void DescribeBags(const Bags& bags, const Row* rows, const int32_t* winners, int
   for (int64_t bag = 0; bag < bags.count(); ++bag) {
     const int64_t begin = bags.Start(bag), end = bags.Start(bag + 1);
     std::fill(bag_of_id + begin, bag_of_id + end, bag);
-    bag_sizes[bag] = end - begin - std::count(rows + begin, rows + end, kLeftOut);
+    bag_sizes[bag] = CountKept(rows + begin, end - begin);
   }
   for (int64_t i = 0; winners != nullptr && i < bags.count() * dim; ++i) {
-    const bool won = winners[i] >= 0 && winners[i] < bags.ids();
-    winning_rows[i] = won ? int64_t{rows[winners[i]]} : -1;
+    winning_rows[i] = WinningRow(rows, bags.ids(), winners[i]);
   }
 }
 

@@ -1,10 +1,10 @@
 // Bag reduction over an ordinary row-major matrix, and its gradient.
 #pragma once
 
-#include <algorithm>
 #include <functional>
 
 #include "cc/core/bag_gradient.h"
+#include "cc/core/bag_rules.h"
 #include "cc/core/error.h"
 #include "cc/core/pool.h"
 
@@ -17,33 +17,43 @@ struct Matrix {
   int dim;
 };
 
+inline void CheckRowCount(int64_t rows) {
+  if (rows <= kMaxRows) return;
+  FailInvalid("weight has ", rows, " rows, but at most ", kMaxRows,
+              " are supported. Split the matrix.");
+}
+
+// Some index is outside the matrix. Names the first, so that the message does not depend on which
+// thread met one.
+template <class Index>
+[[noreturn, gnu::cold]] void FailOutside(const Index* indices, int64_t size, int64_t rows) {
+  int64_t bad = 0;
+  while (bad + 1 < size && !IsOutside(indices[bad], rows)) ++bad;
+  FailInvalid("indices[", bad, "] is ", indices[bad], ", but weight has ", rows,
+              " rows. Use indices in [0, ", rows, ").");
+}
+
+// Some row of a gradient is neither kLeftOut nor one of the matrix.
+[[noreturn]] inline void FailStrayRow(int64_t rows) {
+  FailInvalid("The gradient names a row past the last, ", rows - 1, ".");
+}
+
 // `padding` is the row that bags leave out, or -1.
 template <class T, class Index>
 void PoolMatrix(const Matrix<T>& matrix, const Index* indices, int64_t padding,
                 const Reduction<Accumulator<T>>& reduction,
                 const PoolOutputs<Accumulator<T>>& outputs, const Workers& workers) {
-  if (matrix.rows > kMaxRows) {
-    FailInvalid("weight has ", matrix.rows, " rows, but at most ", kMaxRows,
-                " are supported. Split the matrix.");
-  }
-  const auto outside = [rows = matrix.rows](int64_t index) {
-    return static_cast<uint64_t>(index) >= static_cast<uint64_t>(rows);
-  };
+  CheckRowCount(matrix.rows);
   const Resolver<T> resolve = [&](Resolving<T>& range) {
     const Index* const ids = indices + range.begin;
     const T* const values = matrix.values;
-    const int64_t dim = matrix.dim, size = range.size, left_out = padding;
+    const int64_t dim = matrix.dim, row_count = matrix.rows, size = range.size, left_out = padding;
     const T** const addresses = range.addresses;
     Row* const rows = range.rows;
     bool gaps = false;
     for (int64_t i = 0; i < size; ++i) {
       const int64_t id = ids[i];
-      if (outside(id)) {
-        // The first of the whole call, so that the message does not depend on the threads.
-        const Index* const bad = std::find_if(indices, ids + size, outside);
-        FailInvalid("indices[", bad - indices, "] is ", *bad, ", but weight has ", matrix.rows,
-                    " rows. Use indices in [0, ", matrix.rows, ").");
-      }
+      if (IsOutside(id, row_count)) FailOutside(indices, range.begin + size, row_count);
       // Arithmetic, not a branch: padding falls where no predictor can guess it.
       const uint64_t keep = -static_cast<uint64_t>(id != left_out);
       addresses[i] =
