@@ -5,10 +5,13 @@ This is the one place that says what is compiled and with which flags. Run as a 
 them for Bazel; setup.py imports them, so pip needs no Bazel.
 """
 
+import argparse
 import dataclasses
 import json
 import os
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,6 +20,7 @@ ROOT = Path(__file__).resolve().parent
 # Patterns within cc/core and cc/ops.
 SOURCES = ["*.cc"]
 TESTS = ["*_test.cc"]
+GPU_SOURCES = ["*_gpu.cc"]  # left out without --cuda
 
 COMPILE_FLAGS = [
     "-O3",
@@ -32,6 +36,9 @@ COMPILE_FLAGS = [
     "-Wall",
 ]
 LINK_FLAGS = ["-pthread"]
+
+# Code for 80 runs on 86 and 89 too. Each architecture adds a compilation of every kernel.
+CUDA_ARCHITECTURES = [80, 90]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,16 +71,77 @@ def detect() -> Build:
     )
 
 
+def find_nvcc() -> str:
+    nvcc = shutil.which("nvcc")
+    if nvcc is None:
+        sys.exit("The GPU kernels need nvcc. Install the CUDA toolkit, and put its bin/ on PATH.")
+    return nvcc
+
+
+def nvcc_flags(architectures: list[int]) -> list[str]:
+    """Machine code for each architecture, and PTX of the newest for GPUs that come after it."""
+    newest = max(architectures)
+    return [
+        "-std=c++17",
+        "-O3",
+        "-DNDEBUG",
+        "--fmad=false",  # as on the CPU
+        "--threads=0",
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        *(f"-gencode=arch=compute_{a},code=sm_{a}" for a in sorted(set(architectures))),
+        f"-gencode=arch=compute_{newest},code=compute_{newest}",
+    ]
+
+
+def cuda_library_flags(nvcc: str) -> list[str]:
+    """The -L flags that nvcc links with. Only it knows them, as it may be a wrapper script."""
+    dry_run = [nvcc, "--dryrun", "-c", "any.cu"]
+    lines = subprocess.run(dry_run, capture_output=True, text=True, check=True).stderr.splitlines()
+    prefix = "#$ LIBRARIES="
+    return [
+        f for line in lines if line.startswith(prefix) for f in shlex.split(line[len(prefix) :])
+    ]
+
+
+def cuda_settings(architectures: list[int]) -> dict[str, str]:
+    nvcc = find_nvcc()
+    return {
+        "compile": shlex.join([nvcc, *nvcc_flags(architectures)]),
+        "libraries": shlex.join(cuda_library_flags(nvcc)),
+    }
+
+
 def sources() -> list[Path]:
     def matching(patterns: list[str]) -> set[Path]:
         return {path for pattern in patterns for path in ROOT.glob(f"cc/*/{pattern}")}
 
-    return sorted(matching(SOURCES) - matching(TESTS))
+    return sorted(matching(SOURCES) - matching(TESTS + GPU_SOURCES))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Configures the Bazel build.")
+    parser.add_argument("--cuda", action="store_true", help="add the GPU kernels; needs nvcc")
+    parser.add_argument(
+        "--cuda-architectures",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help=f"compute capabilities, 86 for 8.6 (default: {CUDA_ARCHITECTURES})",
+    )
+    arguments = parser.parse_args()
+    if arguments.cuda_architectures and not arguments.cuda:
+        parser.error("--cuda-architectures needs --cuda")
+    return arguments
 
 
 def main() -> None:
+    arguments = parse_arguments()
+    architectures = arguments.cuda_architectures or CUDA_ARCHITECTURES
+    cuda = cuda_settings(architectures) if arguments.cuda else {}
     build = detect()
     settings = {
+        "CUDA": cuda,
+        "GPU_SOURCES": GPU_SOURCES,
         "LINK_FLAGS": LINK_FLAGS,
         "OPS_LIBRARY": build.output,
         "SOURCES": SOURCES,
@@ -90,7 +158,7 @@ def main() -> None:
     (ROOT / ".configure.bazelrc").write_text(
         header + "".join(f"build {shlex.quote(option)}\n" for option in options)
     )
-    print(f"Configured for TensorFlow {build.version}.")
+    print(f"Configured for TensorFlow {build.version}, {'with' if cuda else 'without'} CUDA.")
 
 
 if __name__ == "__main__":

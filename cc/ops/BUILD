@@ -1,12 +1,36 @@
-load("//tools/bazel:config.bzl", "SOURCES")
+load("//tools/bazel:config.bzl", "CUDA", "GPU_SOURCES", "SOURCES")
 
-cc_binary(
-    name = "libmxrec_ops.so",
-    srcs = glob(SOURCES + ["*.h"]),
-    linkshared = True,
-    visibility = ["//:__pkg__"],
+# Apart from the binary, so that adding the GPU kernels to it compiles none of this again.
+cc_library(
+    name = "cpu",
+    srcs = glob(
+        SOURCES,
+        exclude = GPU_SOURCES,
+    ),
+    hdrs = glob(["*.h"]),
+    linkstatic = True,
     deps = [
         "//cc/core",
         "@tensorflow//:framework",
     ],
+    alwayslink = True,
+)
+
+[cc_library(
+    name = "gpu",
+    srcs = glob(GPU_SOURCES),
+    linkstatic = True,
+    deps = [
+        ":cpu",
+        "//cc/core/cuda:cuda_device",
+        "//cc/core/cuda:device_bags",
+    ],
+    alwayslink = True,
+)] if CUDA else []
+
+cc_binary(
+    name = "libmxrec_ops.so",
+    linkshared = True,
+    visibility = ["//:__pkg__"],
+    deps = [":cpu"] + ([":gpu"] if CUDA else []),
 )
