@@ -1,0 +1,1 @@
+"""Checks and times the GPU kernels against PyTorch. See docs/gpu.md."""
