@@ -5,7 +5,7 @@ BAZEL := $(BIN)/bazel
 CONFIG := tools/bazel/config.bzl
 LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
 PIP_BUILD = MXREC_OPS_LIBRARY="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
-CPP = $(shell find cc -name '*.cc' -o -name '*.h')
+CPP = $(shell find cc -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: demo build test sanitize lint format wheel check-install bench clean
 
@@ -22,8 +22,8 @@ test: build
 	$(BAZEL) test //... $(ARGS)
 
 sanitize: $(BAZEL) $(CONFIG)
-	$(BAZEL) test --config=asan //cc/core:all
-	$(BAZEL) test --config=tsan //cc/core:all
+	$(BAZEL) test --config=asan //cc/core/...
+	$(BAZEL) test --config=tsan //cc/core/...
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -46,6 +46,8 @@ check-install: wheel
 
 bench: build
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+include tools/cuda.mk
 
 clean:
 	-$(BAZEL) clean

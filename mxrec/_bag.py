@@ -166,6 +166,15 @@ def _matrix(weight: Any) -> tf.Tensor | tf.Variable:
     return weight
 
 
+def _is_read_in_place(weight: Any) -> bool:
+    """An op reaches a variable only on its own device. Any other is read as a tensor, and moved."""
+    if not isinstance(weight, tf.Variable):
+        return False
+    if tf.DeviceSpec.from_string(weight.device).device_type in (None, "CPU"):
+        return True
+    return weight.dtype != tf.float64 and _internals.has_gpu_kernel("MxrecBag")
+
+
 @dataclasses.dataclass(frozen=True)
 class _Reduction:
     weight: Any
@@ -196,7 +205,7 @@ class _Reduction:
         weighted = self.bags.weights is not None
         weights = tf.cast(self.bags.weights, sum_dtype) if weighted else tf.constant([], sum_dtype)
         outputs = ops.mxrec_bag(
-            _internals.watched_handle(weight) if isinstance(weight, tf.Variable) else weight,
+            _internals.watched_handle(weight) if _is_read_in_place(weight) else weight,
             self.bags.ids,
             _offsets(self.bags),
             weights,

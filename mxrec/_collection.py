@@ -57,7 +57,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
         self._members = list(dict.fromkeys(layers.values()))
         self._names = list(layers)
         self._places = [self._members.index(layer) for layer in layers.values()]
-        if not self.trainable:
+        if not layer_kwargs.get("trainable", True):
             self.trainable = False  # reaches the members
         self.supports_jit = False
         self.supports_masking = any(layer.supports_masking for layer in self._members)

@@ -49,12 +49,12 @@ def export_model(
 
 def _freeze(table: Table, quantize: str | None) -> FrozenTable:
     config = table._config
-    keys, values = map(np.asarray, table.export()) if config.is_save else ([], [])
-    keys, values = np.asarray(keys, np.int64), np.reshape(values, (-1, config.dim))
+    keys, values = np.zeros(0, np.int64), np.zeros((0, config.dim), np.float32)
+    if config.is_save:
+        # A memory view copies nothing.
+        keys, values = (np.asarray(memoryview(tensor)) for tensor in table.export())
     if table._shards > 1:
-        keys, values = _exchanges.gather_rows(
-            config.name, keys, values.astype(np.float32, copy=False)
-        )
+        keys, values = _exchanges.gather_rows(config.name, keys, values)
     # A padding key that has no row reads its initial values.
     padding = np.array(config.padding_keys, np.int64)
     initial = table.lookup(padding).numpy()

@@ -87,12 +87,13 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
         index, own_weights, own_gathered = weights_at.pop(0), weights.pop(0), gathered.pop(0)
         if op.get_attr("keep_values")[i] and _is_wanted(op, index):
             own = upstream[0][..., ends[i] : ends[i + 1]] if outputs < count else upstream[i]
-            result[index] = ops.mxrec_bag_weights_gradient(
-                *(own, rows[i], own_offsets, own_weights, own_gathered),
-                layout=layout,
-                mode=features["modes"][i],
-                weighted=True,
-            )
+            with tf.device("CPU"):
+                result[index] = ops.mxrec_bag_weights_gradient(
+                    *(own, rows[i], own_offsets, own_weights, own_gathered),
+                    layout=layout,
+                    mode=features["modes"][i],
+                    weighted=True,
+                )
     return result
 
 

@@ -1,6 +1,7 @@
 """Every use of a private part or habit of TensorFlow or Keras. None has a public twin."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.python.eager import record
+from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
@@ -45,6 +47,11 @@ def watched_handle(variable: tf.Variable) -> tf.Tensor:
     """A variable's handle, with tapes told of the access as they are by a read."""
     resource_variable_ops.variable_accessed(variable)
     return variable.handle
+
+
+@functools.cache
+def has_gpu_kernel(op: str) -> bool:
+    return any(k.device_type == "GPU" for k in kernels.get_registered_kernels_for_op(op).kernel)
 
 
 def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:

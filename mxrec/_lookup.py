@@ -60,7 +60,8 @@ def _run(
     bags = [feature.bags for feature in features]
     weights = [None if b.weights is None else tf.cast(b.weights, tf.float32) for b in bags]
     remote = [i for i, feature in enumerate(features) if feature.table._shards > 1]
-    places, replies = [], np.zeros(0, np.uint8)
+    places: list[tf.Tensor] = []
+    replies = np.zeros(0, np.uint8)
     if remote:
         sharded = [features[i] for i in remote]
         own_keys = [keys[i] for i in remote]

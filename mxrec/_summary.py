@@ -18,7 +18,7 @@ def summary(model: keras.Layer, print_fn: Callable[[str], Any] = print) -> None:
     users   16       adam   HBM  1,000             0       331,217              0
     Total                        1,000             0       331,217              0
     """
-    rows = []
+    rows: list[list[Any]] = []
     for table in tables_of(model):
         config, stats = table._config, table.stats()
         counts = (stats[name] for name in ("keys", "pending_keys", "bytes", "disk_bytes"))

@@ -1,6 +1,8 @@
 """Small tools that several suites share."""
 
+import contextlib
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -82,7 +84,32 @@ def whole_state(layer):
     state = {}
     layer.save_own_variables(state)
     order = np.argsort(state["keys"])
-    return state | {name: state[name][order] for name in ("keys", "values", "optimizer_state")}
+    for name in ("keys", "values", "optimizer_state", "last_seen"):
+        state[name] = state[name][order[: len(state[name])]]
+    return state | {"pending": sorted(state["pending"].tolist())}
+
+
+def on_disk(folder, ram_rows, disk_rows=10**6):
+    """The arguments of a table in SSD mode."""
+    sizes = {"host_vocabulary_size": ram_rows, "ssd_vocabulary_size": disk_rows}
+    return {**sizes, "ssd_data_path": str(folder)}
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    """The kernel refuses to write past this size, as a full disk would."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def command(*arguments, **environment):
+    """Runs `mxrec`, whose script is not on PATH under Bazel."""
+    code = "import sys, _mxrec_command; sys.exit(_mxrec_command.main())"
+    return run_python(code, *arguments, check=False, **environment)
 
 
 def as_kind(kind, bags, dtype):

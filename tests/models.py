@@ -7,6 +7,8 @@ import mxrec
 
 from helpers import whole_state
 
+THRESHOLDS = {"access_threshold": 2, "eviction_threshold": 3}
+
 
 def click_model(seed=0, table_arguments=None, **optimizer_arguments):
     keras.utils.set_random_seed(seed)
@@ -39,6 +41,8 @@ def batch(number, size=16):
 def train(model, numbers):
     for number in numbers:
         model.train_on_batch(*batch(number))
+        for name in ("users", "tags"):
+            model.get_layer(name).table.evict()
 
 
 def model_state(model):

@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 
 import mxrec
+from mxrec._library import ops
 
-from helpers import numbered_layer, step, whole_state
+from helpers import numbered_layer, on_disk, step, whole_state
 
 BAGS = tf.ragged.constant([[1, 2], [], [3]], tf.int64)
 
@@ -22,10 +23,15 @@ def traced_ops(layer):
             loss = mxrec.embedding_bag(matrix, BAGS, per_sample_weights=weights)
             loss += mxrec.embedding_bag_with_indices(matrix, BAGS, mode="max")[0]
         tape.gradient(loss, [matrix, weights.values])
-        step(layer, lambda: layer(BAGS.to_sparse(), weights.to_sparse()), optimizer)
+        step(layer, lambda: layer(BAGS.to_sparse(), weights.to_sparse(), [1, 2, 3]), optimizer)
         layer.table.assign([1], [[1.0, 1.0]])
         layer.table.remove([2])
         layer.table._restore_from_tensors(layer.table._serialize_to_tensors())
+        tables, one = [layer.table.resource_handle], tf.constant(1.0)
+        *mail, _ = ops.mxrec_table_route(tables, [BAGS.values], [True], [0], ranks=2)
+        ops.mxrec_table_serve(*mail, [0.0, 0.0], tables, anchored=[True], training=True)
+        mail = ops.mxrec_table_send_gradients(tables, [tf.zeros(4096)], one, 1, 0, [False], ranks=2)
+        ops.mxrec_table_apply_gradients(*mail, tables, [one])
         graph = tf.compat.v1.get_default_graph()
         found[:] = [op for op in graph.get_operations() if op.type.startswith("Mxrec")]
         return [list(op.inputs) for op in found]
@@ -33,6 +39,16 @@ def traced_ops(layer):
     found = []
     inputs = tf.function(use_everything)()
     return list(zip(found, inputs, strict=True))
+
+
+def call(op, inputs):
+    rest, arguments, inferred = iter(inputs), {}, set()
+    for arg in op.op_def.input_arg:
+        inferred |= {arg.type_attr, arg.number_attr}
+        count = op.get_attr(arg.number_attr) if arg.number_attr else None
+        arguments[arg.name] = next(rest) if count is None else [next(rest) for _ in range(count)]
+    arguments |= {a.name: op.get_attr(a.name) for a in op.op_def.attr if a.name not in inferred}
+    getattr(ops, op.type)(**arguments)
 
 
 def spoil(tensor, rng):
@@ -44,9 +60,10 @@ def spoil(tensor, rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed):
+def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed, tmp_path):
     rng = np.random.default_rng(seed)
-    layer = numbered_layer(combiner="mean")
+    arguments = [{}, {"access_threshold": 2, "eviction_threshold": 5}, on_disk(tmp_path, 3)][seed]
+    layer = numbered_layer(combiner="mean", **arguments)
     refused = set()
     calls = traced_ops(layer)
     for op, inputs in calls * 25:
@@ -56,18 +73,15 @@ def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed):
         inputs = list(inputs)
         place = rng.choice(places)
         inputs[place] = spoil(inputs[place], rng)
-        arguments = dict(zip((arg.name for arg in op.op_def.input_arg), inputs, strict=True))
-        inferred = {arg.type_attr for arg in op.op_def.input_arg}
-        arguments |= {a.name: op.get_attr(a.name) for a in op.op_def.attr if a.name not in inferred}
         before = whole_state(layer)
         try:
-            getattr(mxrec._library.ops, op.type)(**arguments)
+            call(op, inputs)
         except tf.errors.OpError:
             refused.add(op.type)
             np.testing.assert_equal(whole_state(layer), before)
-    assert len(refused) >= 10
+    assert len(refused) >= 14
 
 
 def test_a_variable_is_not_a_table():
     with pytest.raises(tf.errors.InvalidArgumentError):
-        mxrec._library.ops.mxrec_table_stats(tf.Variable(1.0).handle)
+        ops.mxrec_table_stats(tf.Variable(1.0).handle)

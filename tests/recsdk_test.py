@@ -1,6 +1,7 @@
-"""create_table, sparse_lookup and FeatureSpec."""
+"""create_table, sparse_lookup, FeatureSpec and import_recsdk."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -70,3 +71,49 @@ def test_mistakes_are_named():
         mxrec.sparse_lookup(create(), mxrec.FeatureSpec("a"), batch={"b": [1]})
     with pytest.raises(ValueError, match="table_name='items'"):
         mxrec.sparse_lookup(create(), mxrec.FeatureSpec("a", "items"), batch={"a": [1]})
+
+
+def write_table(folder, keys, values, **attributes):
+    keys, values = np.array(keys, "<i8"), np.array(values, "<f4")
+    for name, data in (("key", keys), ("embedding", values)):
+        (folder / name).mkdir()
+        data.tofile(folder / name / "slice.data")
+        described = attributes.get(name, [*data.shape, data.itemsize])
+        np.array(described, "<i8").tofile(folder / name / "slice.attribute")
+
+
+def test_import_recsdk_adds_rows_of_many_chunks(tmp_path):
+    keys = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 40_000)
+    values = np.arange(64 * len(keys)).reshape(-1, 64)
+    write_table(tmp_path, keys, values)
+    table = mxrec.SparseEmbedding(64).table
+    table.assign([5], np.ones((1, 64)))
+    table.import_recsdk(tmp_path)
+    assert table.size() == 40_001
+    assert_close(table.lookup(keys), values, 0)
+
+
+@pytest.mark.parametrize(
+    ("values", "attributes", "error", "message"),
+    [
+        ([[1, 1]] * 2, {}, ValueError, "has dim=1"),
+        ([[1]], {}, tf.errors.DataLossError, "has 1 rows"),
+        ([[1]] * 2, {"key": [2**61, 8]}, tf.errors.DataLossError, "key/slice.data has 16 bytes"),
+        ([[1]] * 2, {"key": [2, 4]}, tf.errors.DataLossError, "followed by 8"),
+        ([[1]] * 2, {"embedding": [-2, -1, 4]}, tf.errors.DataLossError, "followed by 4"),
+        ([[1]] * 2, {"embedding": [2, 1]}, tf.errors.DataLossError, "slice.attribute has 16"),
+        ([[1]] * 2, {}, tf.errors.ResourceExhaustedError, "is full"),
+    ],
+)
+def test_a_failed_import_changes_nothing(tmp_path, values, attributes, error, message):
+    write_table(tmp_path, [1, 2], values, **attributes)
+    layer = create(device_vocabulary_size=2)
+    layer.table.assign([5], [[5]])
+    with pytest.raises(error, match=message):
+        layer.table.import_recsdk(tmp_path)
+    assert rows(layer) == {5: [5]}
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(tf.errors.DataLossError, match=r"key/slice\.attribute is missing"):
+        create().table.import_recsdk(tmp_path)

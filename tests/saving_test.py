@@ -11,7 +11,7 @@ import tensorflow as tf
 import mxrec
 
 from helpers import assert_close, rows, run_python, sgd_layer, step, whole_state
-from models import batch, click_model, model_state, train
+from models import THRESHOLDS, batch, click_model, model_state, train
 
 WAYS = ["keras", "weights", "checkpoint"]
 
@@ -43,18 +43,18 @@ def holding(layer):
 
 @pytest.mark.parametrize("accumulation", [None, 3])
 def test_resuming_in_a_new_process_equals_never_stopping(tmp_path, accumulation):
-    model = click_model(seed=1, gradient_accumulation_steps=accumulation)
+    model = click_model(1, THRESHOLDS, gradient_accumulation_steps=accumulation)
     train(model, range(4))
     for way in WAYS:
         save(way, model, tmp_path)
     train(model, range(4, 9))
     code = f"""
         import pathlib, pickle, sys
-        from models import click_model, model_state, train
+        from models import THRESHOLDS, click_model, model_state, train
         from saving_test import WAYS, load
         folder, states = pathlib.Path(sys.argv[1]), {{}}
         for way in WAYS:
-            fresh = click_model(seed=2, gradient_accumulation_steps={accumulation})
+            fresh = click_model(2, THRESHOLDS, gradient_accumulation_steps={accumulation})
             model = load(way, fresh, folder)
             train(model, range(4, 9))
             states[way] = model_state(model)
@@ -106,7 +106,7 @@ def test_model_export_carries_the_rows(tmp_path):
     assert_close(served.serve(inputs), model(inputs), 1e-6)
 
 
-def test_the_config_round_trips():
+def test_the_config_round_trips(tmp_path):
     mxrec.init(use_dynamic=False)
     layer = mxrec.SparseEmbedding(
         np.int64(3),
@@ -121,11 +121,17 @@ def test_the_config_round_trips():
         device_vocabulary_size=50,
         host_vocabulary_size=60,
         send_count=9,
+        ssd_vocabulary_size=70,
+        ssd_data_path=[tmp_path / "a", tmp_path / "b"],
+        access_threshold=2,
+        eviction_threshold=2**62,
+        faae_coefficient=3,
         name="items",
     )
     model = keras.models.model_from_json(holding(layer).to_json())
     assert model.layers[0].get_config() == layer.get_config()
-    assert_close(model(np.array([5]), training=True), layer([5], training=True), 0)
+    padding_key = np.array([2**63 - 1])
+    assert_close(model.layers[0].table.lookup(padding_key), layer.table.lookup(padding_key), 0)
 
 
 def test_a_shared_optimizer_is_still_shared_after_loading(tmp_path):

@@ -43,8 +43,8 @@ def _command() -> str:
         asyncio.run(_install(prefix))
         complete.touch()
     # This build's helper programs find their libraries only when unpacked inside its prefix.
-    bazel = [str(prefix / "bin/bazel-real"), f"--output_user_root={prefix / 'share/bazel'}"]
-    return f"JAVA_HOME={shlex.quote(str(prefix / 'lib/jvm'))} exec {shlex.join(bazel)}"
+    command = [str(prefix / "bin/bazel-real"), f"--output_user_root={prefix / 'share/bazel'}"]
+    return f"JAVA_HOME={shlex.quote(str(prefix / 'lib/jvm'))} exec {shlex.join(command)}"
 
 
 if __name__ == "__main__":

@@ -1,5 +1,13 @@
 load("//tools/bazel:config.bzl", "LINK_FLAGS", "SOURCES", "TESTS")
 
+# nvcc compiles these too.
+exports_files([
+    "bag_rules.h",
+    "bags.h",
+    "element_types.h",
+    "host_device.h",
+])
+
 cc_library(
     name = "core",
     srcs = glob(
@@ -9,7 +17,7 @@ cc_library(
     hdrs = glob(["*.h"]),
     linkopts = LINK_FLAGS,
     linkstatic = True,
-    visibility = ["//cc/ops:__pkg__"],
+    visibility = ["//cc:__subpackages__"],
 )
 
 cc_library(
@@ -19,6 +27,7 @@ cc_library(
     hdrs = glob(["testing/*.h"]),
     copts = ["-Wno-psabi"],  # for 64-byte vectors on the baseline target
     linkstatic = True,
+    visibility = ["//cc/core:__subpackages__"],
     deps = [":core"],
 )
 

@@ -16,29 +16,6 @@ A Dot(const A* x, const A* y, int dim) {
   return sum;
 }
 
-// With S = sum of w[i] * x[i] and divisor D, the output is S / D, and the gradient of w[i] is
-// (g . x[i] - (g . S / D) * dD/dw[i]) / D.
-template <class A>
-void WeightsGradientOfBag(const BagGradient<A>& gradient, int64_t bag, const A* gathered, int dim,
-                          A* out) {
-  const Reduction<A>& reduction = gradient.reduction;
-  const int64_t begin = reduction.bags.Start(bag), end = reduction.bags.Start(bag + 1);
-  const double divisor = gradient.Divisor(bag);
-  double along_output = 0;
-  for (int64_t i = begin; i < end; ++i) {
-    out[i] = 0;
-    if (divisor == 0 || gradient.rows[i] == kLeftOut) continue;
-    out[i] = Dot(gradient.Upstream(bag, dim), gathered + i * dim, dim);
-    along_output += out[i] * (reduction.weights[i] / divisor);
-  }
-  if (reduction.mode == Mode::kSum || divisor == 0) return;
-  for (int64_t i = begin; i < end; ++i) {
-    if (gradient.rows[i] == kLeftOut) continue;
-    const double slope = reduction.mode == Mode::kMean ? 1 : reduction.weights[i] / divisor;
-    out[i] = (out[i] - along_output * slope) / divisor;
-  }
-}
-
 }  // namespace
 
 bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream) {
@@ -65,7 +42,8 @@ void WeightsGradient(const BagGradient<A>& gradient, const A* gathered, int dim,
   workers.For(bags.Parts(grain), [&](int64_t part) {
     const auto [first, end] = bags.Part(part, grain);
     for (int64_t bag = first; bag < end; ++bag) {
-      WeightsGradientOfBag(gradient, bag, gathered, dim, out);
+      const auto dot = [&](int64_t i) { return Dot(gradient.Upstream(bag, dim), gathered + i * dim, dim); };
+      WeightsGradientOfBag(gradient.reduction, gradient.rows, bag, dot, out);
     }
   });
 }

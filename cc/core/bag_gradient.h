@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "cc/core/bags.h"
+#include "cc/core/bag_rules.h"
+#include "cc/core/error.h"
 #include "cc/core/workers.h"
 
 namespace mxrec {
@@ -22,10 +23,14 @@ struct BagGradient {
   A Divisor(int64_t bag) const { return reduction.Divisor(bag, rows + reduction.bags.Start(bag)); }
   // What the bag's upstream gradient is multiplied by, before `scale`, for the id at `position`.
   A Share(int64_t position, A divisor) const {
-    const A weight = reduction.weights != nullptr ? reduction.weights[position] : 1;
-    return divisor == 0 ? 0 : weight / divisor;
+    return ShareOf(reduction, position, divisor);
   }
 };
+
+// Some row of a gradient is neither a mark nor one of the `rows` that there are.
+[[noreturn]] inline void FailStrayRow(int64_t rows) {
+  FailInvalid("The gradient names a row past the last, ", rows - 1, ".");
+}
 
 // Whether everything that would reach a row is finite.
 // `finite_upstream` says that all of `upstream` is known to be.

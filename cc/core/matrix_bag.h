@@ -33,11 +33,6 @@ template <class Index>
               " rows. Use indices in [0, ", rows, ").");
 }
 
-// Some row of a gradient is neither kLeftOut nor one of the matrix.
-[[noreturn]] inline void FailStrayRow(int64_t rows) {
-  FailInvalid("The gradient names a row past the last, ", rows - 1, ".");
-}
-
 // `padding` is the row that bags leave out, or -1.
 template <class T, class Index>
 void PoolMatrix(const Matrix<T>& matrix, const Index* indices, int64_t padding,

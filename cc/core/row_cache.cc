@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cc/core/error.h"
+#include "cc/core/bag_gradient.h"
 
 namespace mxrec {
 namespace {
@@ -59,7 +59,7 @@ int64_t RowCache::Locate(RowList list, Row* frames) const {
     }
     const Row row = frames[i] = list.rows[i];
     if (row >= kLeftOut) continue;
-    if (row >= rows_) FailInvalid("The gradient names a row past the last, ", rows_ - 1, ".");
+    if (row >= rows_) FailStrayRow(rows_);
     const Place place = *places.At<Place>(row);
     frames[i] = place.at | -static_cast<Row>(place.tag != kInRam);
     absent += place.tag != kInRam;

@@ -83,7 +83,7 @@ void RowGroups<A>::Deal(int64_t index) {
     ++next[pile(rows[i])];
     stray |= (rows[i] >= row_count_) & (rows[i] < kLeftOut);
   }
-  if (stray) FailInvalid("The gradient names a row past the last, ", row_count_ - 1, ".");
+  if (stray) FailStrayRow(row_count_);
   uint32_t start = chunk.first_item + begin;
   for (uint32_t p = 0; p <= padding; ++p) start += std::exchange(next[p], start);
   std::copy_n(next, padding + 1, Bounds(index));

@@ -96,7 +96,7 @@ def parse(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return kind(*(parse(field.type, value[field.name]) for field in dataclasses.fields(kind)))
     if typing.get_origin(kind) is list:
-        return [parse(*typing.get_args(kind), item) for item in value]
+        return [parse(typing.get_args(kind)[0], item) for item in value]
     if not isinstance(value, kind):
         raise TypeError(f"{value!r:.40} is not of type {kind}")
     return value

@@ -1,7 +1,7 @@
 """`DistributedOptimizer`, and keeping dense weights the same on every rank."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -58,7 +58,7 @@ class Averaging:
         self._optimizer = optimizer
         self._apply = optimizer.apply
         # Runs before the first step, by when a lazily built model has its weights.
-        self.prepare = check_alike
+        self.prepare: Callable[[Sequence[Any]], None] = check_alike
         self._prepared = False
 
     @tf.autograph.experimental.do_not_convert

@@ -1,0 +1,153 @@
+"""Checkpoints under crashes, full disks and damaged files."""
+
+import json
+import re
+import shutil
+import struct
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mxrec
+
+import kill_saves
+from helpers import file_size_limit, rows, sgd_layer, step
+from models import THRESHOLDS, click_model, model_state, train
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A full checkpoint and a delta, and a check that restoring them fails and changes nothing."""
+    model = click_model(0, THRESHOLDS)
+    for number in range(3):
+        train(model, [number])
+        if number < 2:
+            mxrec.save_checkpoint(model, tmp_path, delta=True)
+    before = model_state(model)
+
+    def refused(path, message=""):
+        with pytest.raises(tf.errors.DataLossError, match=re.escape(str(path)) + ".*" + message):
+            mxrec.restore_checkpoint(model, tmp_path)
+        np.testing.assert_equal(model_state(model), before)
+
+    return sorted(tmp_path.glob("*/*")), refused
+
+
+def test_any_missing_cut_or_lengthened_file_is_named(saved):
+    paths, refused = saved
+    assert len(paths) == 8
+    for path in paths:
+        sound = path.read_bytes()
+        for data in (b"", sound[: len(sound) // 2], sound[:-2], sound + b"x"):
+            path.write_bytes(data)
+            refused(path)
+        path.unlink()
+        refused(path, "is missing")
+        path.write_bytes(sound)
+
+
+def test_any_flipped_bit_is_named(saved):
+    paths, refused = saved
+    rng = np.random.default_rng(0)
+    for path in paths:
+        sound = path.read_bytes()
+        for place in [0, 3, len(sound) - 2, *rng.integers(0, len(sound), 25)]:
+            data = bytearray(sound)
+            data[place] ^= 1 << rng.integers(8)
+            path.write_bytes(data)
+            refused(path)
+        path.write_bytes(sound)
+
+
+@pytest.mark.parametrize("shape", [[2**39, 2**39], [2**62], [-1], [1.5], "x", [10**6]])
+def test_absurd_sizes_in_a_header(saved, shape):
+    paths, refused = saved
+    header = json.dumps({"keys": ["int64", shape]}).encode()
+    start = struct.pack("<I", len(header)) + header
+    paths[-1].write_bytes(start + paths[-1].read_bytes()[len(start) :])
+    refused(paths[-1], "is damaged")
+
+
+def test_a_sound_file_of_another_checkpoint_is_refused(saved):
+    paths, refused = saved
+    shutil.copyfile(paths[0], paths[4])
+    refused(paths[4], "checksum")
+
+
+def test_a_newer_format_asks_for_an_upgrade(saved):
+    paths, refused = saved
+    paths[5].write_text(json.dumps({"format": "mxrec checkpoint", "format_version": 2}))
+    refused(paths[5], "version 2.*Upgrade mxrec")
+
+
+def test_a_delta_whose_base_was_replaced_is_refused(saved, tmp_path):
+    paths, refused = saved
+    other = mxrec.save_checkpoint(click_model(0, THRESHOLDS), tmp_path / "other")
+    shutil.copytree(other, paths[0].parent, dirs_exist_ok=True)
+    refused(paths[0].parent, "is not the one")
+
+
+def test_an_unfinished_save_is_passed_over_and_then_cleared_away(tmp_path):
+    layer, other = sgd_layer(), sgd_layer()
+    for _ in range(2):
+        step(layer, lambda: layer([1]))
+        folder = Path(mxrec.save_checkpoint(layer, tmp_path))
+    (folder / "manifest.json").rename(folder / "unfinished")
+    mxrec.restore_checkpoint(other, tmp_path)
+    assert rows(other) == {1: [-1]}
+    shutil.rmtree(tmp_path / "checkpoint-000001")
+    with pytest.raises(tf.errors.DataLossError, match="never finished"):
+        mxrec.restore_checkpoint(other, tmp_path)
+    mxrec.save_checkpoint(layer, tmp_path)
+    assert [path.name for path in tmp_path.glob("*/manifest.json")] == ["manifest.json"]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("room", [100, 150_000])
+def test_a_full_disk_leaves_earlier_checkpoints_whole_and_loses_no_change(tmp_path, room):
+    layer, other = sgd_layer(16), sgd_layer(16)
+    step(layer, lambda: layer([1]))
+    mxrec.save_checkpoint(layer, tmp_path)
+    step(layer, lambda: layer(np.arange(3000)))
+    with (
+        file_size_limit(room),
+        pytest.raises(tf.errors.ResourceExhaustedError, match="checkpoint-"),
+    ):
+        mxrec.save_checkpoint(layer, tmp_path, delta=True, max_to_keep=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000001"]
+    mxrec.restore_checkpoint(other, tmp_path)
+    assert rows(other) == {1: [-1] * 16}
+    mxrec.save_checkpoint(layer, tmp_path, delta=True)
+    mxrec.restore_checkpoint(other, tmp_path)
+    assert rows(other) == rows(layer)
+
+
+def test_a_save_beside_a_training_thread_is_consistent_or_refused(tmp_path):
+    layer, other, keys, done = sgd_layer(256), sgd_layer(256), np.arange(30_000), threading.Event()
+    step(layer, lambda: layer(keys))
+    mxrec.save_checkpoint(layer, tmp_path)
+
+    def keep_training():
+        while not done.is_set():
+            step(layer, lambda: layer(keys[[0, -1]]))
+
+    thread = threading.Thread(target=keep_training)
+    thread.start()
+    try:
+        mxrec.save_checkpoint(layer, tmp_path)
+    except tf.errors.FailedPreconditionError as error:
+        assert "changed while it was being saved" in error.message
+    finally:
+        done.set()
+        thread.join()
+    mxrec.restore_checkpoint(other, tmp_path)
+    np.testing.assert_array_equal(
+        other(keys[[0, -1]]), np.full((2, 256), -other.table.stats()["steps"])
+    )
+
+
+def test_the_newest_complete_checkpoint_survives_kill_9(tmp_path):
+    assert kill_saves.run(tmp_path, kills=3)["restored"] == 3

@@ -1,0 +1,63 @@
+"""Kills a process at random moments while it saves, and checks what it left each time.
+
+python tests/kill_saves.py 100
+"""
+
+import collections
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import mxrec
+
+from helpers import process_environment, sgd_layer, step
+
+KEYS, DIM = 40_000, 64
+
+
+def changed_by(number):
+    """Step 1 trains every key, and each later step a tenth of them."""
+    return np.arange(KEYS)[slice(None) if number == 1 else slice(number % 10, None, 10)]
+
+
+def keep_saving(directory):
+    layer = sgd_layer(DIM)
+    number = mxrec.restore_checkpoint(layer, directory) if any(Path(directory).iterdir()) else 0
+    while True:
+        number += 1
+        step(layer, lambda number=number: layer(changed_by(number)))
+        mxrec.save_checkpoint(layer, directory, delta=number % 3 > 0, max_to_keep=2)
+        print(number, flush=True)
+
+
+def run(directory, kills):
+    outcomes = collections.Counter()
+    code = "import sys, kill_saves; kill_saves.keep_saving(sys.argv[1])"
+    command = [sys.executable, "-c", code, str(directory)]
+    for seed in range(kills):
+        environment = process_environment(TF_CPP_MIN_LOG_LEVEL="3")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+            first = process.stdout.readline()
+            time.sleep(random.Random(seed).uniform(0, 0.3))
+            process.kill()
+            reported = int((first + process.stdout.read()).split()[-1])
+        outcomes["cut short"] += any(Path(directory).glob("*/unfinished"))
+        layer, expected = sgd_layer(DIM), np.zeros((KEYS, DIM))
+        restored = mxrec.restore_checkpoint(layer, directory)
+        # A save may have been committed and not yet reported.
+        assert restored in (reported, reported + 1), (restored, reported)
+        for number in range(1, restored + 1):
+            expected[changed_by(number), 0] -= 1
+        np.testing.assert_array_equal(layer(np.arange(KEYS)), expected[:, :1].repeat(DIM, 1))
+        outcomes["restored"] += 1
+    return outcomes
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print(dict(run(folder, int(sys.argv[1]))))
