@@ -31,6 +31,11 @@ _EXITED = b"\0"
 # Waits shorter than this poll; a sleep would add about 60 microseconds to them.
 _POLL_SECONDS = 5e-4
 _LONGEST_NAP_SECONDS = 2e-3
+# Yielding to a busy process gives it a whole time slice, while a sleeper gets its core back on
+# waking. So for a while after one long yield, polls are spaced by the shortest sleep instead.
+_LONG_YIELD_SECONDS = 1e-3
+_CROWDED_SECONDS = 0.1
+_SPIN_SECONDS = 1e-4
 
 # Requests in flight, each with the rank at its other end.
 Pending = list[tuple[Any, int]]
@@ -66,6 +71,7 @@ class Channel:
         # Starting from the next rank keeps all from sending to rank 0 first.
         self._peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
         self._headers = [bytearray(_NUMBERS.size + _LABEL_BYTES) for _ in range(self.size)]
+        self._crowded_until = 0.0
         self.bytes_sent = 0
         # Rounds are measured while every rank has one.
         self.recorder: _pairwise.Recorder | None = None
@@ -116,7 +122,7 @@ class Channel:
         return [(self._communicator.Irecv(bytearray(), peer, _SIGNAL_TAG), peer)]
 
     def wait(self, op: str, pending: Pending, *, may_sleep: bool = False) -> None:
-        """Completes the requests. A wait for payload must not sleep, as polling moves the data."""
+        """Completes the requests. A wait for payload takes no naps, as polling moves the data."""
         for _ in self._completions(op, pending, _runtime.current.settings.timeout, may_sleep):
             pass
 
@@ -208,10 +214,15 @@ class Channel:
                 for index in done:
                     yield pending[index][1]
                 continue
-            waited = time.monotonic() - start
+            now = time.monotonic()
+            waited = now - start
             if waited > timeout:
                 _job.abort_overdue(op, (peer for request, peer in pending if request))
             if may_sleep and waited > _POLL_SECONDS:
                 time.sleep(min(waited / 100, _LONGEST_NAP_SECONDS))
-            else:
+            elif now >= self._crowded_until:
                 os.sched_yield()
+                if time.monotonic() - now > _LONG_YIELD_SECONDS:
+                    self._crowded_until = now + _CROWDED_SECONDS
+            elif waited > _SPIN_SECONDS:
+                time.sleep(1e-6)
