@@ -1,5 +1,6 @@
 """Puts findings into words."""
 
+import collections
 from typing import NamedTuple
 
 from mxrec.profiler._analysis import Analysis, Finding, Op, Rating, Transport
@@ -14,7 +15,7 @@ _CAUSES = {
 }
 _OTHER_CAUSE = "check its settings, and what else uses it"
 _NAME_WIDTH = 40
-# A slow link that costs less than this share of all transit time does not lead the verdict.
+# A slow link that costs less than this share of the time does not lead the verdict.
 _MINOR_COST = 0.05
 # Packets of at least this share of the usual size do not explain why a link is slower than others.
 _SIMILAR_SIZE = 0.8
@@ -110,15 +111,25 @@ def _on_slow_link(analysis: Analysis) -> Statement | None:
     advice = for_slowest_link(op, transport)
     if Rating.of(link, transport.standard).finding is Finding.WELL_USED:
         advice = "It still uses its standard bandwidth well."
-    cost = lost / analysis.total.time_ms
+    cost = lost / _busiest_rank_ms(analysis.total)
     is_minor = cost < _MINOR_COST
     return Statement(
         f"Link {link.src}-{link.dst} is slow{', but costs little' * is_minor}.",
         f"{where} it moves {figure(link.bandwidth_gb_s)} GB/s against a mean of "
         f"{figure(transport.mean.bandwidth_gb_s)} for {printable(transport.name, _NAME_WIDTH)}, "
-        f"which costs {figure(lost)} ms, {percent(cost)} of all transit time. {advice}",
+        f"which costs {figure(lost)} ms, {percent(cost)} of the busiest rank's sending time. "
+        f"{advice}",
         is_minor,
     )
+
+
+def _busiest_rank_ms(op: Op) -> float:
+    """Ranks send side by side, so it is this time, not the sum over ranks, that a job feels."""
+    times: dict[int, float] = collections.defaultdict(float)
+    for transport in op.transports:
+        for link in transport.links:
+            times[link.src] += link.time_ms
+    return max(times.values())
 
 
 def _on_transport(analysis: Analysis) -> Statement:

@@ -15,8 +15,8 @@ _SIDE = 640
 _LARGEST_CELL = 64
 _SMALLEST_CELL_WITH_TEXT = 40
 _MARGIN = 60
-# From no bandwidth to the map's highest. Lightness rises, so it reads without colour too.
-_COLOURS = (110, 10, 40), (215, 75, 40), (250, 190, 100), (232, 243, 226)
+# From no bandwidth to the map's highest, in colours that red-green blindness keeps apart.
+_COLOURS = (110, 10, 40), (230, 110, 60), (250, 236, 180), (125, 190, 220)
 
 
 class _Axis:
@@ -98,7 +98,7 @@ def _cell(link: Link, x: int, y: int, side: int, peak: float) -> str:
     )
     if side < _SMALLEST_CELL_WITH_TEXT:
         return shape
-    ink = "light" if share < 0.4 else "dark"
+    ink = "light" if share < 0.25 else "dark"
     return f'{shape}<text class="{ink}" x="{x + side / 2}" y="{y + side / 2}">{speed}</text>'
 
 

@@ -36,7 +36,7 @@ summary { cursor: pointer; padding: .2rem 0 }
 svg { max-width: 100%; font-size: 12px; text-anchor: middle }
 svg text { dominant-baseline: central; pointer-events: none; fill: #56606a }
 svg .row { text-anchor: end } svg .light { fill: #fff } svg .dark { fill: #000 }
-svg .empty { fill: #d5d9de } svg .slow { fill: none; stroke: #0757d0; stroke-width: 3 }
+svg .empty { fill: #e6e8eb } svg .slow { fill: none; stroke: #000; stroke-width: 2 }
 </style>
 <h1>Communication profile</h1>"""
 
