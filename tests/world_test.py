@@ -200,7 +200,9 @@ def test_a_rank_that_stops_ends_the_job_with_the_cause(fault, causes, transport)
         world.gather("rows", 0)
     """
     errors = failure(3, code, transport=transport)
-    assert all(cause in errors for cause in causes), errors
+    # Over TCP, a peer's Open MPI may report the broken connection before mpirun sees the signal.
+    was_cut_off = "SIGKILL" in fault and transport == "tcp" and "Socket closed" in errors
+    assert was_cut_off or all(cause in errors for cause in causes), errors
 
 
 def test_one_rank_may_work_on_alone_past_the_timeout(tmp_path):
