@@ -7,9 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _stepping
+from mxrec import _stepping, _table_state
 from mxrec._table import Table
-from mxrec._table_state import NO_RATE
 
 TICKET_SIZE = 4096  # Ledger::kTicketSize
 
@@ -45,7 +44,9 @@ class Anchor(keras.Variable):
                     "Move a sharded table with save_checkpoint and restore_checkpoint."
                 )
             # As for dense weights, the learning rate is not part of what is set.
-            table._restore_from_tensors(value.state | {"learning_rate": NO_RATE})
+            state = value.state | {"learning_rate": _table_state.NO_RATE}
+            select = dict if value.shard == table._shard() else table._own_part
+            _table_state.restore(table.resource_handle, table._config, state, select)
         elif not tf.executing_eagerly() or np.any(value):
             raise ValueError(
                 f"The anchor of table '{table._config.name}' only stands for its rows, and cannot "

@@ -85,7 +85,7 @@ def _spec(given: Any) -> tf.TypeSpec:
         )
     if getattr(given, "ragged", False):
         return tf.RaggedTensorSpec(
-            given.shape, given.dtype, given.ragged_rank, given.row_splits_dtype
+            given.shape, given.dtype, given.ragged_rank, given.row_splits_dtype or tf.int64
         )
     if getattr(given, "sparse", False):
         return tf.SparseTensorSpec(given.shape, given.dtype)

@@ -75,6 +75,10 @@ def merge(handle: tf.Tensor, piece: Mapping[str, Any], kind: str) -> None:
     ops.mxrec_table_restore(handle, *(piece[name] for name in FIELDS), kind=kind)
 
 
+def without_gradients(piece: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: array[:0] if name.startswith("held_") else array for name, array in piece.items()}
+
+
 def set_shard_counters(handle: tf.Tensor, last: Mapping[str, Any], counted: np.ndarray) -> None:
     """`last` is the piece that was merged last."""
     counters = last["counters"].copy()

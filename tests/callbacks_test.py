@@ -1,5 +1,7 @@
 """The Evict, Checkpoint and TableStats callbacks, and the summaries."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -76,8 +78,8 @@ def test_summaries_show_what_a_table_holds():
     layer = sgd_layer(16, name="users")
     layer.table.assign(np.arange(2000), np.zeros((2000, 16)))
     model, lines = keras.Sequential([keras.Input((), dtype="int64"), layer]), []
-    model.summary(line_length=100, print_fn=lines.append)
-    assert "32,000 (grows)" in lines[0]
+    model.summary(print_fn=lines.append)
+    assert re.search(r"32,000.*\(grows\)", lines[0], re.DOTALL)
     mxrec.summary(model, lines.append)
     expected = ["users", "16", "sgd", "HBM", "2,000", "0", f"{layer.table.stats()['bytes']:,}", "0"]
     assert lines[-1].splitlines()[1].split() == expected

@@ -145,7 +145,7 @@ def test_it_trains_saves_and_exports_like_its_layers(tmp_path, concatenate):
     shared = mxrec.SparseEmbedding(3, combiner="sum", name="items")
     layers = {"user": mxrec.SparseEmbedding(2, name="users"), "item": shared, "seen": shared}
     inputs = {
-        name: keras.Input(shape, dtype="int64")
+        name: keras.Input(shape, dtype="int64", name=name)
         for name, shape in [("user", ()), ("item", ()), ("seen", (2,))]
     }
     output = mxrec.SparseEmbeddingCollection(layers, concatenate, name="all")(inputs)

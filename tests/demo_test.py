@@ -10,13 +10,11 @@ import sys
 import numpy as np
 import pytest
 
-import mxrec
 from mxrec import _cli
 from mxrec.demo import model, synthetic
 
 import helpers
-
-COMMAND = [sys.executable, "-c", "import sys, _mxrec_command; sys.exit(_mxrec_command.main())"]
+from mpi import mpirun
 
 
 def start(*arguments, stdout=subprocess.PIPE):
@@ -24,7 +22,7 @@ def start(*arguments, stdout=subprocess.PIPE):
     # The suite's own level would stand in for the command's.
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
     return subprocess.Popen(
-        [*COMMAND, *map(str, arguments)],
+        [sys.executable, "-c", helpers.COMMAND, *map(str, arguments)],
         env=environment,
         stdout=stdout,
         stderr=subprocess.PIPE,
@@ -39,6 +37,10 @@ def report(*arguments):
     process = start("demo", *arguments)
     output, errors = process.communicate(timeout=300)
     assert (process.returncode, errors) == (0, "")
+    return figures_of(output)
+
+
+def figures_of(output):
     figures = re.findall(r"^(\w[\w -]+): +([\d,.]+)", output, re.MULTILINE)
     return {name: float(value.replace(",", "")) for name, value in figures}
 
@@ -56,9 +58,20 @@ def test_the_demo_learns_generated_clicks_and_logs_nothing():
     assert figures["Samples a second"] > 0
 
 
-def test_the_demo_reaches_its_target_on_movielens():
-    figures = report("--movielens", helpers.public_data("ml-latest-small"))
-    assert figures["Held-out AUC"] >= 0.79
+def test_the_demo_reaches_its_target_on_movielens_on_one_rank_and_on_two():
+    arguments = "--movielens", helpers.public_data("ml-latest-small")
+    alone = report(*arguments)
+    assert alone["Held-out AUC"] >= 0.79
+    together = figures_of(mpirun(2, helpers.COMMAND, "demo", *arguments).stdout)
+    assert together["Held-out AUC"] == pytest.approx(alone["Held-out AUC"], abs=0.003)
+    assert together["Keys stored"] == alone["Keys stored"]
+
+
+def test_the_demo_runs_under_mpirun(tmp_path):
+    write_ratings(tmp_path, np.random.default_rng(0).integers(1, 6, 641))
+    output = mpirun(2, helpers.COMMAND, "demo", "--movielens", tmp_path, "--epochs=1").stdout
+    assert output.count("Held-out AUC") == 1
+    assert figures_of(output)["Keys stored"] == 2 * (7 + 5 + 1)
 
 
 def test_a_terminal_gets_the_progress_bar_and_ctrl_c_prints_nothing():
@@ -144,6 +157,5 @@ def test_the_batches_of_a_split_hold_each_sample_once_and_whole():
 
 
 def test_extra_arguments_reach_every_embedding():
-    layers = model.build(optimizer="sgd").layers
-    tables = [layer.table for layer in layers if isinstance(layer, mxrec.SparseEmbedding)]
+    tables = model.tables_of(model.build(optimizer="sgd"))
     assert [type(table.optimizer).__name__ for table in tables] == ["SGD"] * 6

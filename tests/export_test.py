@@ -41,7 +41,8 @@ class Everything(keras.Model):
     def __init__(self, folder):
         super().__init__()
         padding = {"padding_keys": [3, 4], "padding_keys_mask": True, "padding_keys_len": 99}
-        self.inners = [Inner(), Inner(padding_idx=0, **padding, **on_disk(folder, 2))]
+        self.inners = [Inner(padding_idx=0, **padding, **on_disk(folder, 2))]
+        self.plain = filled()
         self.words = mxrec.SparseEmbedding(2, padding_idx="")
         self.words.table.assign(["a"], [[1, 2]])
         self.empty = sgd_layer(default_value=3)
@@ -49,7 +50,11 @@ class Everything(keras.Model):
         self.matrix = self.add_weight((4, 2), "normal")
 
     def call(self, inputs):
-        outputs = [self.words(inputs["words"]), self.empty(inputs["dense"])]
+        outputs = [
+            self.words(inputs["words"]),
+            self.empty(inputs["dense"]),
+            self.plain(inputs["dense"]),
+        ]
         for kind in ("dense", "ragged", "sparse"):
             for inner in self.inners:
                 outputs += inner(inputs[kind], weights=inputs[f"{kind}_weights"])
@@ -91,7 +96,7 @@ def test_the_signature_takes_plain_tensors(tmp_path):
     inputs = [
         keras.Input((), dtype="int64", name="user"),
         keras.Input((None,), dtype="int64", ragged=True, name="tags"),
-        keras.Input((None,), dtype="int64", sparse=True),
+        keras.Input((None,), dtype="int64", sparse=True, name="query"),
     ]
     pooled = [filled(combiner="mean")(each) for each in inputs]
     model = keras.Model(

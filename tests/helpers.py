@@ -18,6 +18,8 @@ import mxrec
 # Under Bazel this file is a link into the checkout.
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
+# Runs `mxrec`, whose script is not on PATH under Bazel.
+COMMAND = "import sys, _mxrec_command; sys.exit(_mxrec_command.main())"
 
 
 def public_data(name):
@@ -80,9 +82,8 @@ def rows(layer):
 
 
 def whole_state(layer):
-    """Everything that is saved of a table, with its rows in key order."""
-    state = {}
-    layer.save_own_variables(state)
+    """Everything that is saved of a table on this rank, with its rows in key order."""
+    state = {name: tensor.numpy() for name, tensor in layer.table._snapshot().items()}
     order = np.argsort(state["keys"])
     for name in ("keys", "values", "optimizer_state", "last_seen"):
         state[name] = state[name][order[: len(state[name])]]
@@ -107,9 +108,7 @@ def file_size_limit(size):
 
 
 def command(*arguments, **environment):
-    """Runs `mxrec`, whose script is not on PATH under Bazel."""
-    code = "import sys, _mxrec_command; sys.exit(_mxrec_command.main())"
-    return run_python(code, *arguments, check=False, **environment)
+    return run_python(COMMAND, *arguments, check=False, **environment)
 
 
 def as_kind(kind, bags, dtype):

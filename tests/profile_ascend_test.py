@@ -8,10 +8,10 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
-from profiles import analysis, command, link, refusal, write
 from pytest import approx
 
-from helpers import process_environment, public_data
+from helpers import COMMAND, process_environment, public_data
+from profiles import analysis, command, link, refusal, write
 
 SAMPLE = {"op@1": {"0-1": link("HCCS", 8, 1), "0-2": link("HCCS", 12, 1)}}
 
@@ -278,9 +278,8 @@ def test_one_slow_link_among_1024_ranks_is_found_and_drawn(file, tmp_path):
 
 
 def test_the_real_command_logs_nothing(file):
-    code = "import sys, _mxrec_command; sys.exit(_mxrec_command.main())"
     environment = process_environment()
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
-    arguments = [sys.executable, "-c", code, "profile", file(SAMPLE)]
+    arguments = [sys.executable, "-c", COMMAND, "profile", file(SAMPLE)]
     result = subprocess.run(arguments, env=environment, capture_output=True, text=True, check=True)
     assert result.stdout.startswith("Link 0-1 is slow.") and result.stderr == ""

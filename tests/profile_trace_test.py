@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
-from profiles import analysis, command, link, refusal, write, write_traces
 from pytest import approx
 
 from helpers import FIXTURES
+from profiles import analysis, command, link, refusal, write, write_traces
 
 MS = 1_000_000
 

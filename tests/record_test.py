@@ -4,12 +4,12 @@ import json
 import textwrap
 
 import pytest
-from profiles import analysis, command, refusal
 from pytest import approx
 
 from mxrec import profiler
 
 from mpi import mpirun, without_tensorflow
+from profiles import analysis, command, refusal
 
 IMPORTS = """
 import os, resource, signal, sys, time

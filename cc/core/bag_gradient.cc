@@ -42,7 +42,9 @@ void WeightsGradient(const BagGradient<A>& gradient, const A* gathered, int dim,
   workers.For(bags.Parts(grain), [&](int64_t part) {
     const auto [first, end] = bags.Part(part, grain);
     for (int64_t bag = first; bag < end; ++bag) {
-      const auto dot = [&](int64_t i) { return Dot(gradient.Upstream(bag, dim), gathered + i * dim, dim); };
+      const auto dot = [&](int64_t i) {
+        return Dot(gradient.Upstream(bag, dim), gathered + i * dim, dim);
+      };
       WeightsGradientOfBag(gradient.reduction, gradient.rows, bag, dot, out);
     }
   });

@@ -22,9 +22,7 @@ struct BagGradient {
   const A* Upstream(int64_t bag, int dim) const { return upstream + bag * (stride ? stride : dim); }
   A Divisor(int64_t bag) const { return reduction.Divisor(bag, rows + reduction.bags.Start(bag)); }
   // What the bag's upstream gradient is multiplied by, before `scale`, for the id at `position`.
-  A Share(int64_t position, A divisor) const {
-    return ShareOf(reduction, position, divisor);
-  }
+  A Share(int64_t position, A divisor) const { return ShareOf(reduction, position, divisor); }
 };
 
 // Some row of a gradient is neither a mark nor one of the `rows` that there are.

@@ -31,6 +31,9 @@ class Replacement {
   }
   void Prefetch(Row frame) const { __builtin_prefetch(&At(frame)); }
 
+  // Whether a step used the frame's row, which was then given up on probation.
+  bool WasUsed(Row frame) const { return At(frame).uses > 0; }
+
   // The frame has been given a new row.
   void Enter(Row frame, bool returning);
   // The frame has lost its row by other means than TakeVictims.

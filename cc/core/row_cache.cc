@@ -34,7 +34,7 @@ void RowCache::Reserve(int64_t count) {
 uint16_t RowCache::Era() const { return departures_ / (1 + capacity_ / kErasPerTier) % kEras; }
 
 bool RowCache::LeftRecently(Place place) const {
-  return place.tag >= kOnDisk && (Era() + kEras - (place.tag - kOnDisk)) % kEras < kErasPerTier;
+  return place.tag >= kGhost && (Era() + kEras - (place.tag - kGhost)) % kEras < kErasPerTier;
 }
 
 void RowCache::Free(Row frame) {
@@ -145,10 +145,11 @@ void RowCache::WriteOut(const std::vector<Row>& frames, const Workers& workers) 
     memory_.Pack(frames[i], record);
   };
   const std::vector<SlotFiles::Slot> slots = files_.Write(frames.size(), pack, workers);
-  const uint16_t tag = kOnDisk + Era();
+  const uint16_t ghost = kGhost + Era();
   for (size_t i = 0; i < frames.size(); ++i) {
     if (i + kAhead < frames.size()) __builtin_prefetch(&PlaceOf(RowIn(frames[i + kAhead])));
-    PlaceOf(RowIn(frames[i])) = {slots[i], tag};
+    PlaceOf(RowIn(frames[i])) = {slots[i],
+                                 replacement_.WasUsed(frames[i]) ? ghost : uint16_t{kOnDisk}};
     Free(frames[i]);
   }
   departures_ += frames.size();

@@ -55,8 +55,9 @@ class RowCache {
   void Trim(const Workers& workers);
 
  private:
-  enum Tag : uint16_t { kNowhere, kInRam, kOnDisk };  // kOnDisk has the era of leaving added
-  static constexpr uint16_t kWanted = 0x8000;         // set only within a fetch
+  // kGhost is on disk too, after one use. The era in which the row left is added to it.
+  enum Tag : uint16_t { kNowhere, kInRam, kOnDisk, kGhost };
+  static constexpr uint16_t kWanted = 0x8000;  // set only within a fetch
   struct [[gnu::packed]] Place {
     uint32_t at;  // a frame or a slot
     uint16_t tag;

@@ -170,6 +170,8 @@ def _stage(table: Table, chain: list[Checkpoint], number: int) -> Table:
                 if last.keys() != set(_table_state.FIELDS):
                     break
                 own = staged._own_part(last) if resharded else last
+                if checkpoint is not chain[-1]:
+                    own = _table_state.without_gradients(own)
                 _table_state.merge(staged.resource_handle, own, kind)
             if last.keys() != set(_table_state.FIELDS):
                 raise _files.damaged(f"{checkpoint.folder}/{each.file.name}", "holds no table")

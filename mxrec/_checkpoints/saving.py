@@ -84,11 +84,14 @@ def save_checkpoint(
     try:
         shards = _together.gather(_OP, _together.on_every_rank(_OP, write_shards))
         _together.on_first_rank(_OP, lambda: commit(shards))
-    except Exception:
+    except Exception as error:
         # Gives the space back now. Whatever is left, the next save clears away.
         if _together.rank_and_size()[0] == 0:
             with contextlib.suppress(tf.errors.OpError):
                 store.delete(name)
+        if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError):
+            message = f"{error.message}. Earlier checkpoints are whole. Make room, and save again."
+            raise tf.errors.ResourceExhaustedError(None, None, message) from error
         raise
     for table, each in zip(tables, stats, strict=True):
         ops.mxrec_table_mark_saved(table.resource_handle, new_id, each.version)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from mxrec._library import ops
 from mxrec._table import Table
 from mxrec._table_config import TableConfig
+from mxrec._table_state import SHARD_COUNTERS
 from mxrec.distributed import _exchanges, _world
 
 
@@ -65,6 +66,10 @@ class SharedTable(Table):
         if self._shards == 1:
             return state
         own = dict(state)
+        # What the whole table has counted goes to the first shard, so that the sums stay true.
+        kept = np.ones(6, np.int64)
+        kept[SHARD_COUNTERS] = self._shard()[0] == 0
+        own["counters"] = tf.convert_to_tensor(state["counters"]) * kept
         for keys, names in [
             (state["keys"], ("keys", "values", "optimizer_state", "last_seen")),
             (tf.convert_to_tensor(state["pending"])[:, 0], ("pending",)),
