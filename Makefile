@@ -5,7 +5,7 @@ BAZEL := $(BIN)/bazel
 CONFIG := tools/bazel/config.bzl
 LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
 PIP_BUILD = MXREC_OPS_LIBRARY="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
-CPP = $(shell find cc -name '*.cc' -o -name '*.h' -o -name '*.cu')
+CPP = $(shell find cc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: demo build test sanitize lint format wheel check-install bench clean
 

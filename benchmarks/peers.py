@@ -66,3 +66,26 @@ class Worker:
         self._process.kill()
         self._process.wait()
         self._log.close()
+
+
+def mpirun(ranks: int, transports: str, module: str, *arguments: Any) -> str:
+    """Runs a module on ranks of this host, and returns what they print."""
+    command = [str(Path(sys.executable).with_name("mpirun")), "-n", str(ranks)]
+    command += ["--oversubscribe"] * (ranks > len(os.sched_getaffinity(0)))
+    command += ["--allow-run-as-root"] * (os.geteuid() == 0)
+    command += [
+        "--mca",
+        "pml",
+        "ob1",
+        "--mca",
+        "btl",
+        transports,
+        "--mca",
+        "btl_tcp_if_include",
+        "lo",
+    ]
+    command += [sys.executable, "-m", module, *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"The ranks failed:\n{result.stderr}")
+    return result.stdout

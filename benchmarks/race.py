@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,13 @@ _SAMPLED_ROWS = 256
 @dataclasses.dataclass(frozen=True)
 class Settings:
     threads: int = 2
-    rounds: int = 7
-    seconds: float = 0.3  # a contender a round
+    loads: int = 3  # how often each contender starts anew
+    rounds: int = 3  # for each load
+    seconds: float = 0.25  # a contender a round
     shrink: int = 1  # divides the number of rows, to try the benchmark out
     only: str = ""  # selects jobs by part of their name
+    chart: Path | None = None
+    movielens: Path | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +39,6 @@ class Entry:
     # "all": its results must match the first entry's. "single": only in rows that a step names
     # once. "none": it does another job.
     agrees: str = "all"
-    threads: int | None = None
-    environment: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,24 +60,43 @@ def race(
 ) -> list[list[Timing]]:
     """Returns, for each distribution, each entry's timing."""
     workload = dataclasses.replace(workload, rows=workload.rows // settings.shrink)
+    shape = dataclasses.asdict(workload)
+    results = [[Timing(entry, ids, []) for entry in entries] for ids in distributions]
+    # Where its memory happens to lie changes a contender's speed, so it gets several tries.
+    for load in range(settings.loads):
+        with _started(entries, settings) as workers:
+            with ThreadPoolExecutor(settings.threads) as pool:
+                list(
+                    pool.map(lambda e, w: w.ask("load", e.case, shape, e.options), entries, workers)
+                )
+            if load == 0:
+                _check_agreement(entries, workers, workload, distributions)
+            for ids, timings in zip(distributions, results, strict=True):
+                for worker in workers:
+                    worker.ask("time", ids, settings.seconds)  # to warm up
+                for _ in range(settings.rounds):
+                    for timing, worker in zip(timings, workers, strict=True):
+                        time.sleep(0.05)  # lets the last contender's threads stop spinning
+                        times = worker.ask("time", ids, settings.seconds)
+                        timing.rounds.append(statistics.median(times))
+    return results
+
+
+def race_once(entries: Sequence[Entry], ids: str, settings: Settings) -> list[list[Timing]]:
+    """For jobs that set themselves up and return their own milliseconds: one round a load."""
+    timings = [Timing(entry, ids, []) for entry in entries]
+    for _ in range(settings.loads):
+        for timing in timings:
+            with Worker(timing.entry.contender, settings.threads) as worker:
+                options = {"shrink": settings.shrink}
+                timing.rounds.append(worker.ask("measure", timing.entry.case, options))
+    return [timings]
+
+
+@contextlib.contextmanager
+def _started(entries: Sequence[Entry], settings: Settings) -> Iterator[list[Worker]]:
     with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(Worker(e.contender, e.threads or settings.threads, **e.environment))
-            for e in entries
-        ]
-        for entry, worker in zip(entries, workers, strict=True):
-            worker.ask("load", entry.case, dataclasses.asdict(workload), entry.options)
-        _check_agreement(entries, workers, workload, distributions)
-        results = []
-        for distribution in distributions:
-            timings = [Timing(entry, distribution, []) for entry in entries]
-            for _ in range(settings.rounds):
-                for timing, worker in zip(timings, workers, strict=True):
-                    time.sleep(0.05)  # lets the last contender's threads stop spinning
-                    times = worker.ask("time", distribution, settings.seconds)
-                    timing.rounds.append(statistics.median(times))
-            results.append(timings)
-        return results
+        yield [stack.enter_context(Worker(e.contender, settings.threads)) for e in entries]
 
 
 def _check_agreement(

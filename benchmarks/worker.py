@@ -1,6 +1,5 @@
 """Runs one contender's cases on request: a line of JSON in, a line of JSON out."""
 
-import gc
 import importlib
 import itertools
 import json
@@ -20,19 +19,14 @@ class Server:
         self._module = importlib.import_module(f"benchmarks.contenders.{contender}")
         self._module.use_threads(threads)
         self._case: Case
+        self._inputs: dict[str, Any] = {}
 
     def version(self) -> str:
         return self._module.version()
 
     def load(self, case: str, workload: dict[str, int], options: dict[str, Any]) -> None:
-        self.unload()
         self._workload = Workload(**workload)
         self._case = getattr(self._module, case)(self._workload, **options)
-
-    def unload(self) -> None:
-        self.__dict__.pop("_case", None)
-        self._inputs: dict[str, Any] = {}
-        gc.collect()
 
     def sample(self, distribution: str, rows: list[int]) -> list[float]:
         """Makes one call. Returns part of its output or, after a training step, these rows."""
@@ -42,9 +36,9 @@ class Server:
         return np.asarray(output)[: len(rows)].ravel().tolist()
 
     def time(self, distribution: str, seconds: float) -> list[float]:
-        """The milliseconds of each call, for that long and at least three calls."""
+        """The milliseconds of each call, for that long and at least two calls."""
         times: list[float] = []
-        while len(times) < 3 or sum(times) < 1e3 * seconds:
+        while len(times) < 2 or sum(times) < 1e3 * seconds:
             inputs = self._next(distribution)
             start = time.perf_counter()
             self._case.call(inputs)
@@ -53,7 +47,6 @@ class Server:
 
     def measure(self, function: str, options: dict[str, Any]) -> Any:
         """For a figure that is not the time of a repeated call."""
-        self.unload()
         return getattr(self._module, function)(**options)
 
     def _next(self, distribution: str) -> Any:

@@ -1,11 +1,16 @@
 """What the three TensorFlow contenders share."""
 
+import dataclasses
+import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import A, B, Workload
+
+CLICK_STEPS = 16
 
 
 def use_threads(count: int) -> None:
@@ -28,3 +33,53 @@ def training_step(
         return output
 
     return call
+
+
+def filling_times(call: Callable[[Any], Any], shrink: int) -> list[float]:
+    """The milliseconds of each step that trains A's keys into an empty table."""
+    keys = A.keys[: A.rows // shrink]
+    # The first batch, of one key, traces the step.
+    batches = np.resize(keys, (-(-len(keys) // (A.bags * A.width)), A.bags, A.width))
+    times = []
+    for batch in map(tf.constant, [np.zeros_like(batches[0]), *batches]):
+        start = time.perf_counter()
+        call(batch)
+        times.append(1e3 * (time.perf_counter() - start))
+    return times[1:]
+
+
+def click_model_fit(
+    keras: Any,
+    embed: Callable[[Workload, dict[str, Any]], Any],
+    optimizer: Any,
+    shrink: int,
+    *,
+    hashed: bool = True,
+    share: tuple[int, int] = (0, 1),
+    callbacks: list[Any] | None = None,
+) -> Callable[[], float]:
+    """Returns a function that fits one epoch on workload B, and gives the milliseconds a step.
+
+    `embed` joins the features' rows, from tables that hold every key. `share` picks this rank's
+    batches.
+    """
+    workload = dataclasses.replace(B, rows=B.rows // shrink)
+    names = [f"f{i:02}" for i in range(B.tables)]
+    inputs = {name: keras.Input((), dtype="int64", name=name) for name in names}
+    hidden = embed(workload, inputs)
+    for units in (256, 128):
+        hidden = keras.layers.Dense(units, "relu")(hidden)
+    model = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(hidden))
+    model.compile(optimizer, "binary_crossentropy")
+    rows = workload.batches("zipf", CLICK_STEPS * share[1])[share[0] :: share[1], ..., 0]
+    ids = workload.keys[rows] if hashed else rows
+    features = {name: ids[:, i] for i, name in enumerate(names)}
+    data = tf.data.Dataset.from_tensor_slices((features, (rows[:, 0] % 2).astype(np.float32)))
+
+    def fit(steps: int = CLICK_STEPS) -> float:
+        start = time.perf_counter()
+        model.fit(data.take(steps), verbose=0, shuffle=False, callbacks=callbacks)
+        return 1e3 * (time.perf_counter() - start) / steps
+
+    fit(3)
+    return fit

@@ -1,5 +1,8 @@
 """mxrec, through its public interface inside tf.function."""
 
+import statistics
+import time
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,9 +11,9 @@ import tensorflow as tf
 
 import mxrec
 from benchmarks import memory, workloads
-from benchmarks.contenders import LEARNING_RATE, Case
+from benchmarks.contenders import LEARNING_RATE, Case, _tensorflow
 from benchmarks.contenders._tensorflow import training_step, use_threads
-from benchmarks.workloads import Workload
+from benchmarks.workloads import A, Workload
 
 __all__ = ["use_threads"]
 
@@ -62,6 +65,71 @@ def step(workload: Workload, **arguments: Any) -> Case:
 
     call = training_step(workload, layer, layer, keras.optimizers.SGD())
     return Case(lambda batch: tf.constant(workload.keys[batch[0]]), call, read)
+
+
+def _collection(workload: Workload, names: list[str], **arguments: Any) -> Any:
+    layers = {name: filled_layer(workload, **arguments) for name in names}
+    return mxrec.SparseEmbeddingCollection(layers, concatenate=True)
+
+
+def collection_step(workload: Workload, **arguments: Any) -> Case:
+    names = [f"f{i:02}" for i in range(workload.tables)]
+    collection = _collection(workload, names, **arguments)
+
+    def prepare(batch: np.ndarray) -> dict[str, tf.Tensor]:
+        return dict(zip(names, map(tf.constant, workload.keys[batch]), strict=True))
+
+    def read(rows: np.ndarray) -> tf.Tensor:
+        return collection.features[names[0]].table.lookup(workload.keys[rows])
+
+    call = training_step(workload, collection, collection, keras.optimizers.SGD())
+    return Case(prepare, call, read)
+
+
+def fill_times(shrink: int) -> list[float]:
+    layer = new_layer(A.dim)
+    call = training_step(A, lambda ids: layer(ids, training=True), layer, keras.optimizers.SGD())
+    return _tensorflow.filling_times(call, shrink)
+
+
+def fill(shrink: int) -> float:
+    return statistics.mean(fill_times(shrink))
+
+
+def click_model_fit(shrink: int, rank: int = 0, ranks: int = 1) -> Callable[[], float]:
+    return _tensorflow.click_model_fit(
+        keras,
+        lambda workload, inputs: _collection(workload, list(inputs))(inputs),
+        mxrec.distributed.DistributedOptimizer(keras.optimizers.Adagrad(LEARNING_RATE)),
+        shrink,
+        share=(rank, ranks),
+        callbacks=[mxrec.callbacks.Distributed()],
+    )
+
+
+def click_model(shrink: int) -> float:
+    return click_model_fit(shrink)()
+
+
+def lookup_and_step(workload: dict[str, int], ids: str, uneven: bool) -> list[float]:
+    """The median milliseconds of each."""
+    shape = Workload(**workload)
+    layer, batches = filled_layer(shape), [shape.keys[batch[0]] for batch in shape.batches(ids)]
+    inputs = list(map(tf.constant, batches))
+    if uneven:
+        # Lengths follow a power law: most bags hold a few ids, and one holds an eighth of all.
+        ends = np.cumsum(np.random.default_rng(0).permutation(1 / np.arange(1, shape.bags + 1)))
+        splits = np.rint(np.append(0, ends) / ends[-1] * batches[0].size).astype(np.int64)
+        inputs = [tf.RaggedTensor.from_row_splits(batch.ravel(), splits) for batch in batches]
+    medians = []
+    for call in tf.function(layer), training_step(shape, layer, layer, keras.optimizers.SGD()):
+        times = []
+        for batch in inputs * 5:
+            start = time.perf_counter()
+            call(batch)
+            times.append(1e3 * (time.perf_counter() - start))
+        medians.append(statistics.median(times))
+    return medians
 
 
 def footprint(rows: int) -> dict[str, float]:

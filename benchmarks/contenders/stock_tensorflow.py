@@ -1,10 +1,12 @@
 """TensorFlow and Keras with no custom op."""
 
+from typing import Any
+
 import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.contenders import LEARNING_RATE, Case
+from benchmarks.contenders import LEARNING_RATE, Case, _tensorflow
 from benchmarks.contenders._tensorflow import training_step, use_threads
 from benchmarks.workloads import Workload
 
@@ -34,3 +36,12 @@ def step(workload: Workload) -> Case:
         return layer(rows)
 
     return Case(lambda batch: tf.constant(batch[0]), call, read)
+
+
+def click_model(shrink: int) -> float:
+    def embed(workload: Workload, inputs: dict[str, Any]) -> Any:
+        rows = [keras.layers.Embedding(workload.rows, workload.dim)(ids) for ids in inputs.values()]
+        return keras.layers.Concatenate()(rows)
+
+    optimizer = keras.optimizers.Adagrad(LEARNING_RATE)
+    return _tensorflow.click_model_fit(keras, embed, optimizer, shrink, hashed=False)()

@@ -4,15 +4,17 @@ import os
 
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
 
+import itertools
+import statistics
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_recommenders_addons as addons
 
-from benchmarks.contenders import LEARNING_RATE, Case
+from benchmarks.contenders import LEARNING_RATE, Case, _tensorflow
 from benchmarks.contenders._tensorflow import training_step, use_threads
-from benchmarks.workloads import Workload
+from benchmarks.workloads import A, Workload
 
 __all__ = ["use_threads"]
 
@@ -23,8 +25,11 @@ def version() -> str:
     return f"TFRA {addons.__version__} on TensorFlow {tf.__version__}"
 
 
-def _filled_layer(workload: Workload) -> Any:
-    layer = de.keras.layers.SquashedEmbedding(workload.dim, init_capacity=workload.rows)
+_names = (f"table_{number}" for number in itertools.count())
+
+
+def _filled_layer(workload: Workload, kind: Any = de.keras.layers.SquashedEmbedding) -> Any:
+    layer = kind(workload.dim, init_capacity=workload.rows, name=next(_names))
     for rows, values in workload.value_chunks():
         layer.params.upsert(workload.keys[rows], values)
     return layer
@@ -47,3 +52,17 @@ def step(workload: Workload) -> Case:
 
     call = training_step(workload, layer, layer, _adagrad())
     return Case(lambda batch: tf.constant(workload.keys[batch[0]]), call, read)
+
+
+def fill(shrink: int) -> float:
+    layer = de.keras.layers.SquashedEmbedding(A.dim, name=next(_names))
+    call = training_step(A, layer, layer, _adagrad())
+    return statistics.mean(_tensorflow.filling_times(call, shrink))
+
+
+def click_model(shrink: int) -> float:
+    def embed(workload: Workload, inputs: dict[str, Any]) -> Any:
+        rows = [_filled_layer(workload, de.keras.layers.Embedding)(ids) for ids in inputs.values()]
+        return tf.keras.layers.Concatenate()(rows)
+
+    return _tensorflow.click_model_fit(tf.keras, embed, _adagrad(), shrink)()

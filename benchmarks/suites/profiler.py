@@ -3,9 +3,7 @@
 import contextlib
 import importlib.util
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import report
+from benchmarks.peers import mpirun
 from benchmarks.race import Settings
 
 _KEYS_A_PEER = 100, 2_000, 20_000
@@ -61,16 +60,10 @@ def _time_steps(rounds: int, seconds: float, directory: Path) -> None:
 
 def _rows(transport: str, settings: Settings) -> list[list[str]]:
     with tempfile.TemporaryDirectory() as directory:
-        command = [str(Path(sys.executable).with_name("mpirun")), "-n", "2", "--oversubscribe"]
-        command += ["--allow-run-as-root"] * (os.geteuid() == 0)
-        command += ["--mca", "pml", "ob1", "--mca", "btl", _TRANSPORTS[transport]]
-        command += ["--mca", "btl_tcp_if_include", "lo", sys.executable, "-m", __name__]
-        command += [str(settings.rounds), str(settings.seconds), directory]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise RuntimeError(f"The ranks failed:\n{result.stderr}")
+        arguments = settings.loads * settings.rounds, settings.seconds, directory
+        printed = mpirun(2, _TRANSPORTS[transport], __name__, *arguments)
     rows = []
-    for keys, off, on, written in map(json.loads, result.stdout.splitlines()):
+    for keys, off, on, written in map(json.loads, printed.splitlines()):
         added = [after - before for before, after in zip(off, on, strict=True)]
         figures = [*map(statistics.median, (off, on, added)), written]
         rows.append([transport, f"{keys:,}", *map(report.figure, figures)])

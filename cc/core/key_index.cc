@@ -30,17 +30,29 @@ int64_t KeyIndex::bytes() const {
          directory_.size() * (sizeof(Bucket*) + sizeof(uint32_t));
 }
 
+// Each loop is short, so that many of its cache misses are in flight at once.
 void KeyIndex::FindMany(const int64_t* keys, int64_t count, Row* rows) const {
-  constexpr int64_t kAhead = 32;
-  const Bucket* homes[kAhead];
-  const auto start = [&](int64_t i) {
-    __builtin_prefetch(homes[i % kAhead] = Home(Hash(keys[i])));
-  };
-  for (int64_t i = 0; i < std::min(kAhead, count); ++i) start(i);
-  for (int64_t i = 0; i < count; ++i) {
-    const Bucket* const home = homes[i % kAhead];
-    if (i + kAhead < count) start(i + kAhead);
-    rows[i] = Probe(home, keys[i]);
+  constexpr int kBlock = 2048, kAhead = 32;
+  const Bucket* homes[kBlock + kAhead];
+  uint16_t unsettled[kBlock];
+  for (; count > 0; count -= kBlock, keys += kBlock, rows += kBlock) {
+    const int size = std::min<int64_t>(kBlock, count);
+    for (int i = 0; i < std::min(size, kAhead); ++i)
+      __builtin_prefetch(homes[i] = Home(Hash(keys[i])));
+    for (int i = kAhead; i < size; ++i) homes[i] = Home(Hash(keys[i]));
+    std::fill_n(homes + size, kAhead, homes[0]);
+    int left = 0;
+    for (int i = 0; i < size; ++i) {
+      __builtin_prefetch(homes[i + kAhead]);
+      const uint32_t found = Match(homes[i], keys[i]);
+      rows[i] = found - 1;
+      unsettled[left] = i;
+      left += (found == 0) & (homes[i]->passed != 0);
+    }
+    for (int u = -kAhead / 2; u < left; ++u) {
+      if (u + kAhead / 2 < left) __builtin_prefetch(Next(homes[unsettled[u + kAhead / 2]]));
+      if (u >= 0) rows[unsettled[u]] = Probe(Next(homes[unsettled[u]]), keys[unsettled[u]]);
+    }
   }
 }
 

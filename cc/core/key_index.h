@@ -65,12 +65,21 @@ class KeyIndex {
     return reinterpret_cast<Bucket*>((address & ~kMask) | ((address + sizeof(Bucket)) & kMask));
   }
 
+  // The key's row plus one, or 0. A free slot may hold any key, but Put fills the first free slot,
+  // so no stale copy of a key ever comes before the live one.
+  static uint32_t Match(const Bucket* bucket, int64_t key) {
+    uint32_t found = 0;
+    for (int i = kSlots - 1; i >= 0; --i) {
+      uint32_t row = bucket->rows_plus_one[i];
+      asm("" : "+r"(row));  // loaded in any case, so that the choice is no branch
+      found = __builtin_expect_with_probability(bucket->keys[i] == key, true, 0.5) ? row : found;
+    }
+    return found;
+  }
+
   static Row Probe(const Bucket* bucket, int64_t key) {
     for (uint32_t visited = 1;; ++visited, bucket = Next(bucket)) {
-      uint32_t found = 0;
-      for (int i = 0; i < kSlots; ++i) {
-        found |= bucket->rows_plus_one[i] & -static_cast<uint32_t>(bucket->keys[i] == key);
-      }
+      const uint32_t found = Match(bucket, key);
       if (found != 0 || bucket->passed == 0 || visited == kBuckets) return found - 1;
     }
   }

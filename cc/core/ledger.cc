@@ -92,14 +92,31 @@ void Ledger::FailUnknownTicket() const {
 
 Ledger::Outcome Ledger::Redeem(const float* tickets, const StepContext& context,
                                const Workers& workers) {
-  const std::lock_guard lock(mutex_);
-  const Redeemed redeemed = Match(tickets, context);
-  if (redeemed.outcome == Outcome::kApplied) {
-    table_.Apply(redeemed.gradients, context.learning_rate, workers);
+  return RedeemAll({{this, tickets, context.learning_rate}}, context, workers)[0];
+}
+
+std::vector<Ledger::Outcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
+                                               const StepContext& context, const Workers& workers) {
+  // Locks are taken in the order of their addresses.
+  std::map<Ledger*, std::unique_lock<std::mutex>> locks;
+  for (const Claim& claim : claims) locks[claim.ledger];
+  if (locks.size() < claims.size()) FailInvalid("A step names one table twice.");
+  for (auto& [ledger, lock] : locks) lock = std::unique_lock(ledger->mutex_);
+
+  std::vector<Redeemed> matches;
+  for (const Claim& claim : claims) matches.push_back(claim.ledger->Match(claim.tickets, context));
+  std::vector<Table::Update> updates;
+  std::vector<Outcome> outcomes;
+  for (size_t i = 0; i < claims.size(); ++i) {
+    if (outcomes.emplace_back(matches[i].outcome) != Outcome::kApplied) continue;
+    updates.push_back({&claims[i].ledger->table_, &matches[i].gradients, claims[i].learning_rate});
   }
-  skipped_ += redeemed.outcome == Outcome::kNotFinite;
-  Settle(redeemed);
-  return redeemed.outcome;
+  Table::ApplyAll(std::move(updates), workers);
+  for (size_t i = 0; i < claims.size(); ++i) {
+    claims[i].ledger->skipped_ += outcomes[i] == Outcome::kNotFinite;
+    claims[i].ledger->Settle(matches[i]);
+  }
+  return outcomes;
 }
 
 Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) {
@@ -174,13 +191,6 @@ void Ledger::Settle(const Redeemed& redeemed) {
     const auto& [slot, entry] = *next++;
     if (applied_ - entry.parked_at >= kMaxAge) Drop(slot);
   }
-}
-
-int64_t Ledger::ids() const {
-  const std::lock_guard lock(mutex_);
-  int64_t ids = 0;
-  for (const auto& [slot, entry] : entries_) ids += entry.gradient.ids();
-  return ids;
 }
 
 int64_t Ledger::bytes() const {

@@ -61,6 +61,14 @@ class Ledger {
   enum class Outcome { kApplied, kNothingToApply, kNotFinite };
   // Applies the gradients that a sum of tickets names, as one step, and forgets them.
   Outcome Redeem(const float* tickets, const StepContext& context, const Workers& workers);
+  // The same for distinct ledgers, whose tables all step or none does. Each has its own rate.
+  struct Claim {
+    Ledger* ledger;
+    const float* tickets;
+    float learning_rate;
+  };
+  static std::vector<Outcome> RedeemAll(const std::vector<Claim>& claims,
+                                        const StepContext& context, const Workers& workers);
 
   struct Redeemed {
     Outcome outcome;
@@ -73,8 +81,6 @@ class Ledger {
   void CountSkippedStep();
 
   Table& table() const { return table_; }
-  // Of all the gradients that it holds.
-  int64_t ids() const;
   int64_t bytes() const;
   int64_t skipped_steps() const;
 

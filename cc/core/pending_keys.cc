@@ -1,14 +1,23 @@
 #include "cc/core/pending_keys.h"
 
+#include <cmath>
 #include <new>
 
 namespace mxrec {
 namespace {
 
-constexpr double kLoadAfterResize = 0.73;
 constexpr double kMaxLoad = 0.87;
-// Well below both, so that a shard does not shrink only to grow again.
+constexpr double kGrowth = 1.2;
+// Well below that, so that a shard does not shrink only to grow again.
 constexpr double kMinLoad = 0.25;
+
+// Each shard climbs a ladder of sizes of its own, so they do not all grow in the same few steps.
+size_t SlotsFor(int64_t entries, int shard) {
+  if (entries == 0) return 0;
+  const double offset = 1.0 * shard / PendingKeys::kShards;
+  const double rung = std::ceil(std::log(entries / kMaxLoad) / std::log(kGrowth) - offset);
+  return std::pow(kGrowth, rung + offset) + 1;
+}
 
 }  // namespace
 
@@ -40,7 +49,7 @@ void PendingKeys::Prefetch(int64_t key) const {
 }
 
 void PendingKeys::Resize(Shard& shard, int64_t entries) const {
-  Shard resized{std::vector<Entry>(entries == 0 ? 0 : entries / kLoadAfterResize + 1), shard.size};
+  Shard resized{std::vector<Entry>(SlotsFor(entries, &shard - shards_.data())), shard.size};
   for (const Entry& entry : shard.slots) {
     if (entry.count != 0) resized.slots[Probe(resized, entry.key)] = entry;
   }
@@ -90,7 +99,8 @@ bool PendingKeys::Erase(int64_t key) {
 
 void PendingKeys::EraseIf(const std::function<bool(const Entry&)>& condition) {
   for (Shard& shard : shards_) {
-    for (size_t slot = shard.slots.size(); slot-- > 0;) {
+    // Upwards, as an erasure moves entries down: none that is still unseen can slip behind.
+    for (size_t slot = 0; slot < shard.slots.size(); ++slot) {
       while (shard.slots[slot].count != 0 && condition(shard.slots[slot])) EraseAt(shard, slot);
     }
     try {

@@ -76,6 +76,54 @@ void PoolBags(const PoolJob<T>& job) {
   }
 }
 
+// The common case, in half the instructions: floats, no weights, and rows of whole passes. Fewer
+// instructions a row keep more rows' cache misses in flight. Returns false if it met a NaN in a
+// maximum, whose rule it leaves to PoolBags.
+template <Reduce kReduce, int kLanes, int kCount>
+bool PoolPlainBags(const PoolJob<float>& job) {
+  using V = Vector<float, kLanes>;
+  constexpr int kPass = kLanes * kCount, kPerLine = kCacheLine / sizeof(float);
+  const float* const* const rows = job.rows;
+  V probe{};  // a sum of everything, which any NaN spoils
+  for (int32_t bag = 0; bag < job.bags; ++bag) {
+    const int64_t begin = job.splits[bag], end = job.splits[bag + 1];
+    const float divisor = job.divisors != nullptr ? job.divisors[bag] : 1;
+    for (int64_t column = 0; column < job.dim; column += kPass) {
+      V result[kCount];
+      const float start = kReduce == Reduce::kSum ? -0.0f : -std::numeric_limits<float>::infinity();
+      for (int j = 0; j < kCount; ++j) result[j] = begin == end ? V{} : start - V{};
+      for (int64_t i = begin; i < end; ++i) {
+        for (int j = 0; j < kPass; j += kPerLine) Prefetch(rows[i + kPoolAhead] + column + j);
+        V total = -V{};
+        for (int j = 0; j < kCount; ++j) {
+          const V x = Load<kLanes>(rows[i] + column + j * kLanes);
+          result[j] = kReduce == Reduce::kSum ? result[j] + x : x > result[j] ? x : result[j];
+          if (kReduce == Reduce::kMax) total += x;
+        }
+        if (kReduce == Reduce::kMax) probe += total;
+      }
+      float* const out = job.out + bag * job.stride + column;
+      if (divisor != 1 && begin < end) {
+        for (int j = 0; j < kCount; ++j) result[j] /= divisor;
+      }
+      for (int j = 0; j < kCount; ++j) Store(out + j * kLanes, result[j]);
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (probe[lane] != probe[lane]) return false;
+  }
+  return true;
+}
+
+template <Reduce kReduce, int kLanes, int kCount = 8>
+bool PoolIfPlain(const PoolJob<float>& job) {
+  if (job.dim == kLanes * kCount || (kCount >= 4 && job.dim % (kLanes * kCount) == 0)) {
+    return PoolPlainBags<kReduce, kLanes, kCount>(job);
+  }
+  if constexpr (kCount > 1) return PoolIfPlain<kReduce, kLanes, kCount / 2>(job);
+  return false;
+}
+
 // Rows narrower than the widest vector.
 template <class T, Reduce kReduce, int kLanes>
 void PoolNarrow(const PoolJob<T>& job) {
@@ -101,6 +149,13 @@ void PoolAnyWidth(const PoolJob<T>& job) {
 template <class T, int kVectorBytes>
 void Pool(const PoolJob<T>& job) {
   constexpr int kLanes = kVectorBytes / sizeof(Accumulator<T>);
+  if constexpr (std::is_same_v<T, float>) {
+    if (job.weights == nullptr && job.winners == nullptr &&
+        (job.max ? PoolIfPlain<Reduce::kMax, kLanes>(job)
+                 : PoolIfPlain<Reduce::kSum, kLanes>(job))) {
+      return;
+    }
+  }
   if (!job.max) return PoolAnyWidth<T, Reduce::kSum, kLanes>(job);
   if (job.winners == nullptr) return PoolAnyWidth<T, Reduce::kMax, kLanes>(job);
   PoolAnyWidth<T, Reduce::kMaxWithWinners, kLanes>(job);

@@ -17,6 +17,18 @@ constexpr int64_t kChunkIds = 16384;
 
 int BitWidth(uint64_t x) { return x == 0 ? 0 : 64 - __builtin_clzll(x); }
 
+// Calls use(load(i)) for each i in [begin, end), with the loads of several ahead of their uses. A
+// processor that never runs a load past an unresolved store, as under many hypervisors, would else
+// take these loops one item at a time.
+template <class Load, class Use>
+[[gnu::always_inline]] inline void InBatches(int64_t begin, int64_t end, Load load, Use use) {
+  for (; begin + 4 <= end; begin += 4) {
+    const auto a = load(begin), b = load(begin + 1), c = load(begin + 2), d = load(begin + 3);
+    use(a), use(b), use(c), use(d);
+  }
+  for (; begin < end; ++begin) use(load(begin));
+}
+
 // Ids of one bag share a source, unless a weight or a maximum tells them apart.
 template <class A>
 bool HasSourcePerId(const BagGradient<A>& gradient) {
@@ -79,10 +91,11 @@ void RowGroups<A>::Deal(int64_t index) {
 
   uint32_t next[(1 << kMaxPartBits) + 1] = {};
   bool stray = false;
-  for (int64_t i = begin; i < end; ++i) {
-    ++next[pile(rows[i])];
-    stray |= (rows[i] >= row_count_) & (rows[i] < kLeftOut);
-  }
+  const auto row_at = [rows](int64_t i) { return rows[i]; };
+  InBatches(begin, end, row_at, [&, limit = row_count_](Row row) {
+    ++next[pile(row)];
+    stray |= (row >= limit) & (row < kLeftOut);
+  });
   if (stray) FailStrayRow(row_count_);
   uint32_t start = chunk.first_item + begin;
   for (uint32_t p = 0; p <= padding; ++p) start += std::exchange(next[p], start);
@@ -105,7 +118,8 @@ void RowGroups<A>::Deal(int64_t index) {
     } else {
       const uint32_t source = chunk.first_source + bag;
       sources_[source] = {upstream, nullptr, gradient.scale * gradient.Share(i, divisor), 0};
-      for (; i < bag_end; ++i) dealt[next[pile(rows[i])]++] = {rows[i], source};
+      InBatches(i, bag_end, row_at, [&](Row row) { dealt[next[pile(row)]++] = {row, source}; });
+      i = bag_end;
     }
   }
 }
@@ -136,21 +150,23 @@ Runs<A> RowGroups<A>::Sort(int64_t part) {
     };
     uint32_t next[1 << kMaxDigitBits];
     std::fill_n(next, digits, 0);
-    for (uint32_t i = 0; i < size; ++i) ++next[digit(items[i])];
+    InBatches(0, size, [&](int64_t i) { return digit(items[i]); }, [&](uint32_t d) { ++next[d]; });
     for (uint32_t d = 0, start = 0; d < digits; ++d) start += std::exchange(next[d], start);
-    for (uint32_t i = 0; i < size; ++i) spare[next[digit(items[i])]++] = items[i];
+    InBatches(
+        0, size, [&](int64_t i) { return std::pair(items[i], digit(items[i])); },
+        [&](auto item) { spare[next[item.second]++] = item.first; });
     std::swap(items, spare);
   }
 
   // Every item is written as a run's start, and stays only if its row is new.
   int64_t count = 0;
   Row previous = kNoRow;
-  for (uint32_t i = 0; i < size; ++i) {
-    const Row row = items[i].row;
-    spare[count] = {row, i};
-    count += row != previous;
-    previous = row;
-  }
+  InBatches(
+      0, size, [&](uint32_t i) { return Item{items[i].row, i}; },
+      [&](Item start) {
+        spare[count] = start;
+        count += start.row != std::exchange(previous, start.row);
+      });
   spare[count] = {kNoRow, size};
   return {spare, count, items, sources_.get(), dim_};
 }

@@ -71,7 +71,7 @@ class PinnedRows {
  private:
   RowCache* const cache_;
   const std::vector<RowList> lists_;
-  const Workers& workers_;
+  const Workers workers_;
   RowCache::Fetched fetched_;
 };
 

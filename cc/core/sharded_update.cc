@@ -191,14 +191,15 @@ std::vector<Ledger::Outcome> ApplyGradients(const std::vector<SharedStep>& steps
       ids[t] += header.count;
     }
   }
-  const auto apply = [&](int64_t t, const Workers& own) {
+  const std::vector<Row> unknown(*std::max_element(ids.begin(), ids.end()), kNoRow);
+  std::vector<Table::Update> updates;
+  for (size_t t = 0; t < steps.size(); ++t) {
     if (outcomes[t] == Outcome::kNotFinite) steps[t].ledger->CountSkippedStep();
-    if (outcomes[t] != Outcome::kApplied) return;
-    const std::vector<Row> unknown(ids[t], kNoRow);
+    if (outcomes[t] != Outcome::kApplied) continue;
     for (KeyGradient& lookup : gradients[t]) lookup.gradient.rows = unknown.data();
-    steps[t].ledger->table().Apply(gradients[t], steps[t].learning_rate, own);
-  };
-  workers.Share(steps.size(), [&](int64_t t) { return ids[t]; }, apply);
+    updates.push_back({&steps[t].ledger->table(), &gradients[t], steps[t].learning_rate});
+  }
+  Table::ApplyAll(std::move(updates), workers);
   return outcomes;
 }
 

@@ -10,11 +10,8 @@
 
 namespace mxrec {
 
-struct SharedStep {
-  Ledger* ledger;
-  bool replicated;       // every rank holds every key, so every rank gets every gradient
-  const float* tickets;  // for SendGradients
-  float learning_rate;   // for ApplyGradients
+struct SharedStep : Ledger::Claim {
+  bool replicated = false;  // every rank holds every key, so every rank gets every gradient
 };
 
 // Redeems the tickets. A message is, for each table, a header and then that many keys, times,

@@ -44,18 +44,25 @@ class Table {
   // Throws unless the most distinct keys that a lookup sends to one rank are within `send_count`.
   void CheckSendCount(int64_t needed, int64_t send_count) const;
 
-  // In table_update.cc.
+  // In table_step.cc.
 
   // One optimizer step: creates the rows of the keys that it admits, sums each row's gradients,
   // and updates it once.
   void Apply(const std::vector<KeyGradient>& gradients, float learning_rate,
              const Workers& workers);
+  // The same for distinct tables, of which all step or none does.
+  struct Update {
+    Table* table;
+    const std::vector<KeyGradient>* gradients;
+    float learning_rate;
+  };
+  static void ApplyAll(std::vector<Update> updates, const Workers& workers);
+
+  // In table_edits.cc.
+
   // Sets values, and keeps the optimizer state of keys that have a row. A repeated key takes its
   // last values; padding_idx is passed over.
   void Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers);
-
-  // In table_removal.cc.
-
   // Forgets rows and pending counts.
   void Remove(const int64_t* keys, int64_t count);
   // Removes what has not been trained for eviction_threshold. Returns the number of rows.
@@ -84,14 +91,13 @@ class Table {
   };
   class NewRows;
   class Resolution;
+  class Step;
 
   std::shared_lock<std::shared_mutex> ReadLock() const;
   std::unique_lock<std::shared_mutex> WriteLock() const;
 
   [[noreturn]] void FailFull(int64_t needed) const;
   void WriteState(Row frame, const float* state) const;
-  void AdvanceClock(const TableClock& clock);
-  void NoteTrained(const KeyGradient& lookup, const Row* rows);
   void NoteKey(int64_t key) { changes_.NoteKey(key, store_->size() + pending_.size()); }
   // Returns whether the key had a row.
   bool Forget(int64_t key);

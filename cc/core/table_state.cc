@@ -155,7 +155,7 @@ void Table::Adopt(Table& staged, int64_t checkpoint) {
   if (&staged == this || shape(staged) != shape(*this)) {
     FailInvalid("Table '", name(), "' cannot take the contents of table '", staged.name(), "'.");
   }
-  const std::scoped_lock locks(mutex_, staged.mutex_);
+  const auto own_lock = WriteLock(), staged_lock = staged.WriteLock();
   if (auto ours = Policy(options_), theirs = Policy(staged.options_); ours != theirs) {
     ours.swap(theirs);
   }

@@ -7,43 +7,46 @@
 namespace mxrec {
 namespace {
 
-// How many rows ahead an update prefetches, and how much of each: the processor's own prefetcher
-// follows a longer row. Measured on a Skylake Xeon with Adagrad at dim 64.
-inline constexpr int kUpdateAhead = 8;
+// How far ahead an update prefetches, and how much of a row: the processor's own prefetcher follows
+// a longer one. Flat from half to twice these on an AMD EPYC (Zen 3), with Adagrad at dim 64.
+inline constexpr int kRowsAhead = 8;
+inline constexpr int kTermsAhead = 8;
+inline constexpr int kPagesAhead = 16;
 inline constexpr int kMostPrefetchedBytes = 1024;
+
+template <bool kFirst, class A>
+[[gnu::always_inline]] inline void AddTerm(const Source<A> source, int dim, A* __restrict sum) {
+  if (source.winners == nullptr) {
+#pragma omp simd
+    for (int d = 0; d < dim; ++d)
+      sum[d] = (kFirst ? 0 : sum[d]) + source.coefficient * source.upstream[d];
+  } else {
+#pragma omp simd
+    for (int d = 0; d < dim; ++d) {
+      const A term = source.coefficient * source.upstream[d];
+      sum[d] = (kFirst ? 0 : sum[d]) + (source.winners[d] == source.position ? term : 0);
+    }
+  }
+}
 
 // Terms are added in the order of their ids, whatever the threads do.
 template <class A>
 [[gnu::always_inline]] inline void SumRun(const Runs<A>& runs, int64_t r, int dim,
                                           A* __restrict sum) {
-#pragma omp simd
-  for (int d = 0; d < dim; ++d) sum[d] = 0;
-  const uint32_t end = runs.runs[r + 1].index;
-  for (uint32_t i = runs.runs[r].index; i < end; ++i) {
-    const Source<A> source = runs.sources[runs.items[i].index];
-    if (source.winners == nullptr) {
-#pragma omp simd
-      for (int d = 0; d < dim; ++d) sum[d] += source.coefficient * source.upstream[d];
-    } else {
-#pragma omp simd
-      for (int d = 0; d < dim; ++d) {
-        const A term = source.coefficient * source.upstream[d];
-        sum[d] += source.winners[d] == source.position ? term : 0;
-      }
-    }
-  }
-}
-
-template <class A>
-[[gnu::always_inline]] inline void PrefetchFirstTerm(const Runs<A>& runs, int64_t r, int dim) {
-  PrefetchBytes(runs.sources[runs.items[runs.runs[r].index].index].upstream,
-                std::min<int64_t>(dim * sizeof(A), kMostPrefetchedBytes));
+  const uint32_t end = runs.runs[r + 1].index, last = runs.runs[runs.count].index - 1;
+  const int bytes = std::min<int64_t>(dim * sizeof(A), kMostPrefetchedBytes);
+  const auto source = [&](uint32_t i) __attribute__((always_inline)) {
+    PrefetchBytes(runs.sources[runs.items[std::min(i + kTermsAhead, last)].index].upstream, bytes);
+    return runs.sources[runs.items[i].index];
+  };
+  uint32_t i = runs.runs[r].index;
+  AddTerm<true>(source(i), dim, sum);
+  while (++i < end) AddTerm<false>(source(i), dim, sum);
 }
 
 template <class A>
 void Merge(const Runs<A>& runs, A* out) {
   for (int64_t r = 0; r < runs.count; ++r) {
-    if (r + kUpdateAhead < runs.count) PrefetchFirstTerm(runs, r + kUpdateAhead, runs.dim);
     SumRun(runs, r, runs.dim, out + r * runs.dim);
   }
 }
@@ -56,12 +59,18 @@ void UpdateRows(const UpdateJob job, const Rule rule) {
   const int bytes = std::min<int>(dim * (1 + Rule::kVectors) * sizeof(float), kMostPrefetchedBytes);
   alignas(kCacheLine) float gradient[kDim > 0 ? kDim : kMaxTableDim];
 
-  for (int64_t r = -kUpdateAhead; r < runs.count; ++r) {
-    if (r + kUpdateAhead < runs.count) {
-      const Row ahead = runs.runs[r + kUpdateAhead].row;
+  for (int64_t r = -kPagesAhead; r < runs.count; ++r) {
+    // A prefetch that misses the TLB holds up all that follows it, so many rows take theirs at
+    // once.
+    if (r % kPagesAhead == 0) {
+      const int64_t end = std::min(r + 2 * kPagesAhead, runs.count);
+      for (int64_t far = r + kPagesAhead; far < end; ++far)
+        Prefetch(job.rows.At<float>(runs.runs[far].row));
+    }
+    if (r + kRowsAhead >= 0 && r + kRowsAhead < runs.count) {
+      const Row ahead = runs.runs[r + kRowsAhead].row;
       PrefetchBytes(job.rows.At<float>(ahead), bytes);
       if constexpr (Rule::kScalars > 0) Prefetch(job.scalars.At<float>(ahead));
-      PrefetchFirstTerm(runs, r + kUpdateAhead, dim);
     }
     if (r < 0) continue;
 

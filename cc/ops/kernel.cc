@@ -37,7 +37,7 @@ void Kernel::Compute(tf::OpKernelContext* ctx) {
     ctx->SetStatus(absl::Status(CodeOf(error), error.what()));
   } catch (const std::bad_alloc&) {
     ctx->SetStatus(absl::ResourceExhaustedError(
-        "mxrec ran out of memory, and changed no table. Use a smaller batch, or remove keys."));
+        "mxrec ran out of memory. No row was lost. Use a smaller batch, or remove keys."));
   } catch (const std::exception& error) {
     ctx->SetStatus(absl::InternalError(error.what()));
   }

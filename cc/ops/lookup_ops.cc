@@ -189,6 +189,8 @@ class TableParkOp : public Kernel {
     int64_t bytes = 0;
     for (int i = count; i < ctx->num_inputs(); ++i)
       bytes += held->emplace_back(ctx->input(i)).TotalBytes();
+    int parked = 0;
+    for (int i = 0; i < count; ++i) parked += features[i].anchor >= 0 && Data<float>(used)[i] != 0;
     std::vector<bool> finite;
     for (int i = upstream_; i < rows_; ++i)
       finite.push_back(AllFinite(ctx->input(i), WorkersOf(ctx)));
@@ -203,7 +205,7 @@ class TableParkOp : public Kernel {
       }
       const KeyGradient gradient{Gradient(ctx, f, i), Data<int64_t>(*f.keys),
                                  Data<uint64_t>(epochs)[i], f.times, f.latest};
-      f.resource->ledger.Park(gradient, held, bytes / count, ticket, finite[f.output]);
+      f.resource->ledger.Park(gradient, held, bytes / parked, ticket, finite[f.output]);
     }
   }
 

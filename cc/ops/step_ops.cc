@@ -33,7 +33,7 @@ class TicketKernel : public Kernel {
     for (int i = 0; i < count_; ++i) {
       const tf::Tensor& tickets = ctx->input(count_ + i);
       RequireShape(tickets, {Ledger::kTicketSize}, "The gradient of a table's anchor");
-      steps.push_back({&TableAt(ctx, i).ledger, false, Data<float>(tickets), 0});
+      steps.push_back({{&TableAt(ctx, i).ledger, Data<float>(tickets), 0}});
     }
     return steps;
   }
@@ -78,15 +78,9 @@ class TableStepOp : public TicketKernel {
   void Run(tf::OpKernelContext* ctx) override {
     std::vector<SharedStep> steps = Steps(ctx);
     ReadRates(ctx, steps);
-    const StepContext shared = Context(ctx);
-    std::vector<int64_t> ids;
-    for (const SharedStep& step : steps) ids.push_back(step.ledger->ids());
-    const auto redeem = [&](int64_t i, const Workers& workers) {
-      StepContext context = shared;
-      context.learning_rate = steps[i].learning_rate;
-      Report(*steps[i].ledger, steps[i].ledger->Redeem(steps[i].tickets, context, workers));
-    };
-    WorkersOf(ctx).Share(count_, [&](int64_t i) { return ids[i]; }, redeem);
+    const auto outcomes =
+        Ledger::RedeemAll({steps.begin(), steps.end()}, Context(ctx), WorkersOf(ctx));
+    for (int i = 0; i < count_; ++i) Report(*steps[i].ledger, outcomes[i]);
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableStep").Device(tf::DEVICE_CPU), TableStepOp);

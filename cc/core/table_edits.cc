@@ -1,7 +1,29 @@
-// Table: removal and eviction.
+// Table: assignment, removal and eviction.
+#include <algorithm>
+
+#include "cc/core/new_rows.h"
 #include "cc/core/table.h"
 
 namespace mxrec {
+
+void Table::Assign(const int64_t* keys, int64_t count, const float* values,
+                   const Workers& workers) {
+  std::vector<Row> rows(count);
+  for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsNothing(keys[i]) ? kLeftOut : kNoRow;
+  const auto lock = WriteLock();
+  NewRows new_rows(*this);
+  new_rows.Want(keys, count, rows.data());
+  new_rows.Create();
+  const PinnedRows pinned(*store_, {{rows.data(), count}, new_rows.created()}, false, workers);
+  new_rows.Initialize(pinned.frames(1), /*with_values=*/false, workers);
+  const Row* const frames = pinned.frames(0);
+  for (int64_t i = 0; i < count; ++i) {
+    if (frames[i] == kLeftOut) continue;
+    std::copy_n(values + i * dim(), dim(), store_->memory().Floats(frames[i]));
+  }
+  new_rows.Commit(counters_.clock.now);
+  changes_.NoteRows(rows.data(), count, store_->end());
+}
 
 bool Table::Forget(int64_t key) {
   const bool had_row = store_->Erase(key);

@@ -1,0 +1,47 @@
+"""Bare C++ loops over the same rows, on huge pages and with no hashing, sorting or arithmetic."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.contenders import Case
+from benchmarks.workloads import Workload
+
+
+def use_threads(count: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(count)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        source, output = Path(__file__).with_suffix(".cc"), f"{folder}/floors.so"
+        flags = ["-O3", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", output], check=True)
+        return ctypes.CDLL(output)
+
+
+def _case(function: str, rows: int, floats: int, distinct: bool) -> Case:
+    # NumPy asks for huge pages for an array this large.
+    room = np.ones(rows * floats + 16, np.float32)
+    start = room[-room.ctypes.data % 64 // 4 :]
+    loop, integer = getattr(_library(), function), ctypes.c_int64
+
+    def call(ids: np.ndarray) -> None:
+        loop(start.ctypes, integer(floats), ids.ctypes, integer(len(ids)))
+
+    return Case(lambda batch: np.unique(batch) if distinct else batch.ravel(), call)
+
+
+def read(workload: Workload) -> Case:
+    return _case("Read", workload.rows, workload.dim, distinct=False)
+
+
+def modify(workload: Workload) -> Case:
+    """Each distinct row once, with Adagrad's state beside it."""
+    return _case("Modify", workload.rows, 2 * workload.dim, distinct=True)

@@ -1,0 +1,125 @@
+"""SSD mode, endless streams, checkpoints, and an export past 2 GB."""
+
+import statistics
+import tempfile
+from typing import Any
+
+from benchmarks import report
+from benchmarks.peers import ROOT, Worker
+from benchmarks.race import Settings
+
+_ROW_BYTES = 2 * 64 * 4
+
+
+def _measure(settings: Settings, function: str, **options: Any) -> Any:
+    """An option `folder` that is True becomes an empty folder on the checkout's disk."""
+    (ROOT / ".cache").mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=ROOT / ".cache") as folder,
+        Worker("storage", settings.threads) as worker,
+    ):
+        if options.get("folder"):
+            options["folder"] = folder
+        return worker.ask("measure", function, options)
+
+
+def _megabytes(size: float) -> str:
+    return f"{report.figure(size / 1e6)} MB"
+
+
+def _ssd(settings: Settings) -> None:
+    rows = 8_000_000 // settings.shrink
+    ram, disk = (_measure(settings, "tiered", rows=rows, folder=folder) for folder in (None, True))
+    steps = {"page cache warm": disk["warm"], "page cache dropped before each step": disk["cold"]}
+    overhead = (disk["peak"] - rows // 10 * _ROW_BYTES) / rows
+    report.table(
+        f"SSD mode: {_megabytes(rows * _ROW_BYTES)} of rows, a tenth in RAM",
+        ("Figure", "Value"),
+        [
+            ("Step, all in RAM", f"{report.figure(ram['warm'])} ms"),
+            *(
+                (
+                    f"Step, {name}",
+                    f"{report.figure(ms)} ms, {report.figure(ms / ram['warm'])} times that",
+                )
+                for name, ms in steps.items()
+            ),
+            ("Hit rate", f"{disk['hit rate']:.1%}"),
+            (
+                "Peak memory beyond TensorFlow's own",
+                f"{_megabytes(disk['peak'])}: the RAM tier and {overhead:.1f} bytes a key",
+            ),
+            ("Files", _megabytes(disk["files"])),
+        ],
+    )
+
+
+def _streams(settings: Settings) -> None:
+    keys = 50_000_000 // settings.shrink
+    cases = {
+        "Rows, evicted after 20 steps": {},
+        "Counts, evicted after 20 steps": {"access_threshold": 2},
+    }
+    rows = []
+    for name, more in cases.items():
+        tenths = _measure(
+            settings, "stream", keys=keys, evicts=True, eviction_threshold=20, **more
+        )["tenths"]
+        rows.append([name, *(_megabytes(tenths[i]) for i in (1, 4, 9))])
+    report.table(
+        f"A stream of {keys:,} distinct keys at dim 16",
+        ("Most memory gained", "2nd tenth", "5th", "10th"),
+        rows,
+    )
+    kept = _measure(
+        settings, "stream", keys=keys, evicts=False, access_threshold=2, eviction_threshold=20
+    )
+    print(
+        f"\nWithout eviction, each of its waiting keys takes {kept['last'] / kept['pending_keys']:.1f} bytes."
+    )
+
+
+def _checkpoints(settings: Settings) -> None:
+    result = _measure(settings, "checkpoints", rows=4_000_000 // settings.shrink, folder=True)
+    full = _megabytes(result["bytes"])
+
+    def spread(times: list[float]) -> str:
+        return "{} ({}-{})".format(
+            *map(report.figure, (statistics.median(times), min(times), max(times)))
+        )
+
+    report.table(
+        "Checkpoints",
+        ("Job", "Size", "Seconds"),
+        [
+            ("Plain write and fsync", full, spread(result["writes"])),
+            (
+                f"Full save, which adds {result['memory']:.1%} to peak memory",
+                full,
+                spread(result["saves"]),
+            ),
+            *(
+                (f"Delta of {rows:,} rows", _megabytes(size), report.figure(seconds))
+                for rows, size, seconds in result["deltas"]
+            ),
+            ("Restore of the full save and those deltas", "", report.figure(result["restore"])),
+        ],
+    )
+
+
+def _export(settings: Settings) -> None:
+    result = _measure(settings, "large_export", rows=9_000_000 // settings.shrink, folder=True)
+    print(
+        f"\nAn export of {_megabytes(result['bytes'])} takes {result['seconds']:.1f} s, and serves the same rows."
+    )
+
+
+def run(settings: Settings) -> None:
+    for name, job in {
+        "ssd": _ssd,
+        "streams": _streams,
+        "checkpoints": _checkpoints,
+        "export": _export,
+    }.items():
+        if settings.only.lower() in name:
+            job(settings)
