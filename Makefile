@@ -7,7 +7,7 @@ LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
 PIP_BUILD = MXREC_OPS_LIBRARY="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
 CPP = $(shell find cc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo build test sanitize lint format wheel check-install bench clean
+.PHONY: demo build test test-oldest sanitize lint format wheel check-install bench clean
 
 demo: build
 	$(BIN)/mxrec demo $(ARGS)
@@ -20,6 +20,9 @@ build: $(BAZEL) $(CONFIG)
 
 test: build
 	$(BAZEL) test //... $(ARGS)
+
+test-oldest: $(BAZEL)
+	PYTHON=$(PYTHON) tools/test_oldest.sh
 
 sanitize: $(BAZEL) $(CONFIG)
 	$(BAZEL) test --config=asan //cc/core/...

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,7 +13,7 @@ from mxrec import _files, _stock_ops
 from mxrec._anchor import tables_of
 from mxrec._frozen_table import QUANTIZATIONS, FrozenTable
 from mxrec._table import Table
-from mxrec.distributed import _exchanges, _together
+from mxrec.distributed import _averaging, _exchanges, _together
 
 
 def export_model(
@@ -43,6 +43,7 @@ def export_model(
             f"`quantize` must be one of {QUANTIZATIONS}. Received: quantize={quantize!r}"
         )
     folder, specs = _files.path_of(path), _input_specs(model, input_signature)
+    _averaging.check_model(model)
     frozen = {table: _freeze(table, quantize) for table in tables_of(model)}
     _together.on_first_rank("export_model", lambda: _write(model, folder, specs, frozen))
 
@@ -92,12 +93,19 @@ def _spec(given: Any) -> tf.TypeSpec:
     return tf.TensorSpec(given.shape, given.dtype, given.name)
 
 
+def _leaves(structure: Any, keys: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Any]]:
+    """Each leaf with the dict keys above it. Like `tf.nest`, it sorts even an OrderedDict."""
+    if isinstance(structure, Mapping):
+        return [x for key in sorted(structure) for x in _leaves(structure[key], (*keys, str(key)))]
+    if isinstance(structure, list | tuple):
+        return [leaf for part in structure for leaf in _leaves(part, keys)]
+    return [(keys, structure)]
+
+
 def _names(structure: Any, stem: str) -> list[str]:
     """A name for each dense tensor of a structure, in the order of `tf.nest.flatten`."""
     names = []
-    leaves = keras.tree.flatten_with_path(structure)
-    for place, (path, leaf) in enumerate(leaves):
-        keys = [part for part in path if isinstance(part, str)]
+    for place, (keys, leaf) in enumerate(_leaves(structure)):
         given = getattr(leaf, "name", None) if isinstance(leaf, tf.TensorSpec) else None
         name = re.sub(r"\W", "_", "_".join(keys) or given or f"{stem}_{place}", flags=re.ASCII)
         parts = [""]

@@ -86,6 +86,26 @@ def is_accumulating(optimizer: Any) -> bool:
     return bool(steps and int(inner._iterations.numpy()) % steps)
 
 
+def drop_accumulation(optimizer: Any) -> None:
+    """Takes the optimizer back to the start of its unfinished accumulation."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    for total in inner._accumulated_gradients:
+        total.assign(tf.zeros_like(total.value))
+    inner._iterations.assign_sub(inner._iterations.value % inner.gradient_accumulation_steps)
+
+
+def layers_of(model: keras.Layer, kind: type) -> list[Any]:
+    return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
+
+
+def refresh_constants(model: keras.Layer) -> bool:
+    """After variables are assigned: a Normalization layer reads copies of its own. True if any."""
+    layers = [layer for layer in layers_of(model, keras.layers.Normalization) if layer.built]
+    for layer in layers:
+        layer.finalize_state()
+    return bool(layers)
+
+
 def serialize_as_shared(part: Any) -> dict[str, Any]:
     """A config that loads as one object, however many parts of a saved model hold it."""
     # Keras marks an object as shared from its second serialisation on.

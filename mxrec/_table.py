@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _ids, _lookup, _recsdk_files, _table_state
+from mxrec import _ids, _internals, _lookup, _recsdk_files, _table_state
 from mxrec._library import ops
 from mxrec._table_config import TableConfig
 from mxrec._thresholds import Thresholds
@@ -151,6 +151,9 @@ class Table(tf.saved_model.experimental.TrackableResource):
 
     def _as_ids(self, ids: Any) -> Any:
         ids = _ids.as_tensor(ids, tf.int64)
+        # To build a subclassed model that it loads, Keras calls it on float placeholders.
+        if isinstance(ids, tf.Tensor) and ids.dtype.is_floating and _internals.is_wiring():
+            ids = tf.cast(ids, tf.int64)
         _ids.check_key_dtype(ids.dtype, self._config.name)
         return ids
 

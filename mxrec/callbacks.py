@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import warnings
 from typing import Any
 
 import keras
@@ -82,7 +83,8 @@ class Checkpoint(_Periodic):
     """Calls `mxrec.save_checkpoint`: at either interval, or else after each epoch.
 
     With an interval it also saves when training ends. `directory`, `delta` and `max_to_keep` are
-    those of `save_checkpoint`. Under mpirun, a save waits for the end of a gradient accumulation.
+    those of `save_checkpoint`. Under mpirun, a save waits for the end of a gradient accumulation,
+    and the last one drops any that is unfinished.
     """
 
     def __init__(
@@ -108,8 +110,11 @@ class Checkpoint(_Periodic):
         return True
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._due |= self._steps > 0
-        self._act_if_due()
+        if (self._due or self._steps > 0) and not self._act():
+            warnings.warn("The last checkpoint drops an unfinished accumulation.", stacklevel=2)
+            _internals.drop_accumulation(self.model.optimizer)
+            self._act()
+        self._restart()
 
 
 class TableStats(keras.callbacks.Callback):

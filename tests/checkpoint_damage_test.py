@@ -13,8 +13,7 @@ import tensorflow as tf
 
 import mxrec
 
-import kill_saves
-from helpers import file_size_limit, rows, sgd_layer, step
+from helpers import file_size_limit, rows, run_python, sgd_layer, step
 from models import THRESHOLDS, click_model, model_state, train
 
 
@@ -160,4 +159,5 @@ def test_a_save_beside_a_training_thread_is_consistent_or_refused(tmp_path):
 
 
 def test_the_newest_complete_checkpoint_survives_kill_9(tmp_path):
-    assert kill_saves.run(tmp_path, kills=3)["restored"] == 3
+    code = "import sys, kill_saves; print(kill_saves.run(sys.argv[1], kills=6)['restored'])"
+    assert run_python(code, tmp_path).stdout == "6\n"

@@ -264,3 +264,15 @@ def test_inspect_lists_and_verifies(tmp_path):
     assert result.stderr == f"mxrec inspect: {base} is damaged: its checksum is wrong.\n"
     result = command("inspect", tmp_path / "absent")
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+
+
+def test_a_normalization_layer_uses_its_restored_statistics(tmp_path):
+    saved, other = (
+        keras.Sequential([keras.Input((1,)), keras.layers.Normalization()]) for _ in range(2)
+    )
+    data = np.array([[10.0], [14.0]])
+    saved.layers[0].adapt(data)
+    mxrec.save_checkpoint(saved, tmp_path)
+    assert_close(other.predict(data, verbose=0), data)
+    mxrec.restore_checkpoint(other, tmp_path)
+    assert_close(other.predict(data, verbose=0), [[-1], [1]])

@@ -202,3 +202,18 @@ def test_mistakes_are_named():
         tf.errors.InvalidArgumentError, match=r"'first' gives \[1\].*'second' \[2\]"
     ):
         collection({"a": [1], "b": [1, 2]})
+
+
+def test_when_one_table_cannot_step_none_does_and_the_step_can_be_retried():
+    layers = {"roomy": sgd_layer(), "full": sgd_layer(device_vocabulary_size=1)}
+    layers["full"].table.assign([9], [[0]])
+    collection, optimizer = mxrec.SparseEmbeddingCollection(layers, True), keras.optimizers.SGD()
+    with tf.GradientTape() as tape:
+        output = collection(dict.fromkeys(layers, (1,)))
+    tickets = tape.gradient(output, collection.weights)
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        optimizer.apply(tickets, collection.weights)
+    assert [rows(layer) for layer in layers.values()] == [{}, {9: [0]}]
+    layers["full"].table.remove([9])
+    optimizer.apply(tickets, collection.weights)
+    assert [rows(layer) for layer in layers.values()] == [{1: [-1]}] * 2

@@ -224,3 +224,21 @@ def test_bad_timestamps_are_named():
         layer([1], timestamps=[1.5])
     with pytest.raises(tf.errors.InvalidArgumentError, match="one value for each sample"):
         layer([[1, 2], [3, 4]], timestamps=[1])
+
+
+def test_counts_and_times_restored_before_a_spec_sets_its_thresholds_are_kept(tmp_path):
+    saved, layer = sgd_layer(access_threshold=2, eviction_threshold=9), sgd_layer()
+    for ids in ([1, 1, 2], [3, 3]):
+        train(saved, ids)
+    mxrec.save_checkpoint(saved, tmp_path)
+    mxrec.restore_checkpoint(layer, tmp_path)
+    spec = mxrec.FeatureSpec("a", access_threshold=2, eviction_threshold=9)
+    mxrec.sparse_lookup(layer, spec, batch={"a": [1]})
+    np.testing.assert_equal(whole_state(layer), whole_state(saved))
+
+
+def test_assigned_keys_in_the_first_timed_step_take_their_own_times():
+    layer = sgd_layer(eviction_threshold=50)
+    layer.table.assign([1, 2], [[1], [2]])
+    train(layer, [1, 2], [0, 100])
+    assert (layer.table.evict(), set(rows(layer))) == (1, {2})

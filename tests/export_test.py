@@ -1,5 +1,6 @@
 """export_model."""
 
+import collections
 import pickle
 
 import keras
@@ -176,3 +177,17 @@ def test_what_cannot_be_exported_is_named(tmp_path):
     with pytest.raises(ValueError, match="1000000"):
         mxrec.export_model(model, tmp_path, quantize="float16")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_ordered_dict_keeps_each_name_with_its_tensor(tmp_path):
+    class Echo(keras.Model):
+        def call(self, inputs):
+            return collections.OrderedDict(z=inputs["user"], a=inputs["item"])
+
+    spec = tf.TensorSpec([None], tf.int64)
+    mxrec.export_model(
+        Echo(), tmp_path, input_signature=[collections.OrderedDict(user=spec, item=spec)]
+    )
+    served = tf.saved_model.load(str(tmp_path))
+    output = served.signatures["serve"](user=np.array([1]), item=np.array([2]))
+    assert (output["z"], output["a"]) == (1, 2)

@@ -4,8 +4,8 @@ python tests/kill_saves.py 100
 """
 
 import collections
+import multiprocessing
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +15,7 @@ import numpy as np
 
 import mxrec
 
-from helpers import process_environment, sgd_layer, step
+from helpers import sgd_layer, step
 
 KEYS, DIM = 40_000, 64
 
@@ -25,27 +25,32 @@ def changed_by(number):
     return np.arange(KEYS)[slice(None) if number == 1 else slice(number % 10, None, 10)]
 
 
-def keep_saving(directory):
+def keep_saving(directory, saved):
     layer = sgd_layer(DIM)
     number = mxrec.restore_checkpoint(layer, directory) if any(Path(directory).iterdir()) else 0
     while True:
         number += 1
         step(layer, lambda number=number: layer(changed_by(number)))
         mxrec.save_checkpoint(layer, directory, delta=number % 3 > 0, max_to_keep=2)
-        print(number, flush=True)
+        saved.value = number
 
 
 def run(directory, kills):
     outcomes = collections.Counter()
-    code = "import sys, kill_saves; kill_saves.keep_saving(sys.argv[1])"
-    command = [sys.executable, "-c", code, str(directory)]
+    # Each saver is forked from a process that has imported TensorFlow and never run it.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["mxrec"])
     for seed in range(kills):
-        environment = process_environment(TF_CPP_MIN_LOG_LEVEL="3")
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
-            first = process.stdout.readline()
-            time.sleep(random.Random(seed).uniform(0, 0.3))
-            process.kill()
-            reported = int((first + process.stdout.read()).split()[-1])
+        saved = processes.RawValue("q", 0)
+        process = processes.Process(target=keep_saving, args=(directory, saved))
+        process.start()
+        while not saved.value:
+            assert process.is_alive()
+            time.sleep(0.01)
+        time.sleep(random.Random(seed).uniform(0, 0.3))
+        process.kill()
+        process.join()
+        reported = saved.value
         outcomes["cut short"] += any(Path(directory).glob("*/unfinished"))
         layer, expected = sgd_layer(DIM), np.zeros((KEYS, DIM))
         restored = mxrec.restore_checkpoint(layer, directory)

@@ -205,3 +205,21 @@ def test_damaged_weights_leave_the_table_as_it_was(tmp_path, change, message):
     with pytest.raises(ValueError, match=message):
         load("weights", model, tmp_path)
     np.testing.assert_equal(whole_state(layer), before)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Subclassed(keras.Model):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.embedding, self.dense = mxrec.SparseEmbedding(2), keras.layers.Dense(1)
+
+    def call(self, ids):
+        return self.dense(self.embedding(ids))
+
+
+def test_a_subclassed_model_survives_a_keras_file(tmp_path):
+    model, ids = Subclassed(), np.array([2**60, 2**60 + 1])
+    model.compile("sgd", "mse")
+    model.fit(ids, np.arange(2.0), verbose=0)
+    save("keras", model, tmp_path)
+    assert_close(load("keras", None, tmp_path)(ids), model(ids), 0)

@@ -192,12 +192,25 @@ def refusals(folder):
     model.compile(distributed.DistributedOptimizer("sgd"), "mse")
     with pytest.raises(RuntimeError, match=r"bias.*differ between ranks"):
         model.fit(*data, verbose=0)
+    for write in (mxrec.save_checkpoint, mxrec.export_model):
+        with pytest.raises(RuntimeError, match="differ between ranks"):
+            write(model, folder / "drifted")
     with pytest.raises(ValueError, match="dim is 1 on rank 0, but 2 on rank 1"):
         sgd_layer(1 + RANK)
     full = sgd_layer(device_vocabulary_size=RANKS)
     with pytest.raises(tf.errors.ResourceExhaustedError, match="slice of device_vocabulary_size=1"):
         step(full, lambda: full(range(99)))
     return True
+
+
+def callbacks_amid_an_accumulation(folder):
+    model = keras.Sequential([keras.Input((), dtype="int64"), sgd_layer()])
+    model.compile(keras.optimizers.SGD(gradient_accumulation_steps=2), "mse")
+    saving = mxrec.callbacks.Checkpoint(folder / "amid", every_steps=1)
+    both = [saving, mxrec.callbacks.Profile(folder / "profile")]
+    with pytest.warns(UserWarning, match="unfinished accumulation"):
+        model.fit(np.arange(3), np.ones(3), 1, verbose=0, shuffle=False, callbacks=both)
+    return mxrec.restore_checkpoint(model, folder / "amid"), model(np.arange(3)).numpy().tolist()
 
 
 def saved_model():
@@ -252,6 +265,10 @@ def main():
     mxrec.init(timeout=120)
     jobs = [uneven_batches, overflow_on_one_rank, nested_lookups, direct_access]
     results |= {job.__name__: job() for job in jobs + [same_key_on_two_ranks] * (RANKS == 2)}
-    jobs = [refusals, save, resume] if RANKS == 2 else [resume, load_one_ranks_file]
+    jobs = (
+        [refusals, callbacks_amid_an_accumulation, save, resume]
+        if RANKS == 2
+        else [resume, load_one_ranks_file]
+    )
     results |= {job.__name__: job(folder) for job in jobs}
     (folder / f"{RANKS}-{RANK}").write_bytes(pickle.dumps(results))

@@ -1,4 +1,4 @@
-"""Real ranks under mpirun, against one rank on the joined batches. The jobs are in sharded_jobs.py."""
+"""Real ranks under mpirun, against one rank on the joined batches. See sharded_jobs.py."""
 
 import json
 import pickle
@@ -118,6 +118,10 @@ def test_what_would_lose_a_shard_or_let_ranks_drift_is_refused(results):
     assert results(2, "refusals") == [True, True]
 
 
+def test_the_checkpoint_callback_saves_whole_accumulations(results):
+    assert results(2, "callbacks_amid_an_accumulation") == [(1, [[1], [1], [0]])] * 2
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_a_checkpoint_of_two_ranks_restores_on_any_number(results, folder, ranks):
     saved, later = zip(*results(2, "save"), strict=True)
@@ -144,6 +148,7 @@ def test_the_profiler_sees_every_exchange_of_a_step(results, folder):
     report = json.loads(command("profile", folder / "trace", "--json").stdout)
     names = {op["name"].partition(":")[0] for op in report["ops"]}
     assert names >= {"keys", "rows", "gradients", "dense all-reduce"}
+    assert len(list((folder / "profile").iterdir())) == 2
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ double NormalQuantile(double p) {
 }
 
 // The quantile function of a standard normal cut off at +-limit, interpolated from a table, which
-// is several times faster than a logarithm and a sine for each value.
+// spares a logarithm and a sine for each value.
 class Quantiles {
  public:
   explicit Quantiles(double limit) : tail_(NormalCdf(-limit)) {

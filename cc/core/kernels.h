@@ -15,7 +15,7 @@
 
 namespace mxrec {
 
-// How many rows ahead a pooling loop prefetches. Flat from 12 to 32 on a Skylake Xeon at dim 64.
+// How many rows ahead a pooling loop prefetches. Flat from 16 to 32 on a Zen 3 EPYC at dim 64.
 inline constexpr int kPoolAhead = 16;
 
 // Reduces rows[splits[b]] to rows[splits[b + 1] - 1] into row b of `out`.

@@ -7,7 +7,7 @@
 namespace mxrec {
 namespace {
 
-// A segment splits at 70% full, so the index averages about half full: 26 bytes a key.
+// A segment splits at 70% full, so the index averages about half full.
 constexpr double kMaxLoad = 0.7;
 
 template <class T>

@@ -103,6 +103,9 @@ bool PoolPlainBags(const PoolJob<float>& job) {
         if (kReduce == Reduce::kMax) probe += total;
       }
       float* const out = job.out + bag * job.stride + column;
+      // The processor's prefetcher loses track of rows that lie far apart, as in a joined output.
+      if (job.stride != job.dim && bag + kPoolAhead < job.bags)
+        Prefetch(out + kPoolAhead * job.stride);
       if (divisor != 1 && begin < end) {
         for (int j = 0; j < kCount; ++j) result[j] /= divisor;
       }

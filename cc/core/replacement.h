@@ -11,8 +11,8 @@ namespace mxrec {
 // Chooses which frames of a RAM tier give up their rows, in the manner of S3-FIFO.
 //
 // A row arrives on probation, in a queue that is held to a tenth of the frames. It joins the main
-// queue if a second step uses it there, or if it returns soon after leaving. Victims come from the
-// main queue only while probation is within its share, so a scan of cold keys cannot flush it.
+// queue if a second lookup uses it there, or if it returns soon after leaving. Victims come from
+// the main queue only while probation is within its share, so a scan of cold keys cannot flush it.
 class Replacement {
  public:
   explicit Replacement(int64_t capacity) : capacity_(capacity) {}
@@ -31,7 +31,7 @@ class Replacement {
   }
   void Prefetch(Row frame) const { __builtin_prefetch(&At(frame)); }
 
-  // Whether a step used the frame's row, which was then given up on probation.
+  // Whether a lookup used the frame's row, which was then given up on probation.
   bool WasUsed(Row frame) const { return At(frame).uses > 0; }
 
   // The frame has been given a new row.
@@ -43,7 +43,7 @@ class Replacement {
   void TakeVictims(size_t count, int64_t arriving, std::vector<Row>& victims);
 
  private:
-  static constexpr uint8_t kMostUses = 3;
+  static constexpr uint8_t kMostUses = 7;
   struct Frame {
     Row next;
     uint32_t call;

@@ -86,40 +86,48 @@ RowCache::Fetched RowCache::Fetch(const std::vector<RowList>& lists, bool use,
       absent += Locate({list.rows + begin, end - begin}, frames + begin);
     });
     fetched.misses += absent;
-    for (int64_t i = 0; i < list.count; ++i) {
-      if (i + kAhead < list.count && frames[i + kAhead] < kLeftOut) {
-        replacement_.Prefetch(frames[i + kAhead]);
-      }
-      if (frames[i] < kLeftOut) replacement_.Pin(frames[i], use);
+  }
+  if (fetched.misses == 0 && !use) return fetched;
+
+  // One spare entry, as each is written before it is known to be a miss.
+  std::vector<Miss> misses(fetched.misses + 1);
+  int64_t found = 0;
+  for (size_t l = 0; l < lists.size(); ++l) {
+    Row* const frames = fetched.frames[l].data();
+    const auto [rows, count] = lists[l];
+    std::vector<Row> present(count + 1 + kAhead);
+    int64_t kept = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const Row row = rows[i], frame = frames[i];
+      misses[found] = {row, frames + i};
+      present[kept] = frame;
+      found += (frame == kNoRow) & (row != kNoRow);
+      kept += frame < kLeftOut;
+    }
+    present[kept] = 0;
+    for (int64_t i = 0; i < kept; ++i) {
+      replacement_.Prefetch(present[i + kAhead]);
+      replacement_.Pin(present[i], use);
     }
   }
-  if (fetched.misses == 0) return fetched;
+  misses.pop_back();
 
-  const std::vector<Row> absent = DistinctAbsent(lists, fetched);
+  const std::vector<Row> absent = DistinctRows(misses);
   MakeRoom(absent.size(), workers);
   Load(absent, workers);
-  for (size_t list = 0; list < lists.size(); ++list) {
-    for (int64_t i = 0; i < lists[list].count; ++i) {
-      Row& frame = fetched.frames[list][i];
-      if (frame != kNoRow || lists[list].rows[i] == kNoRow) continue;
-      replacement_.Pin(frame = PlaceOf(lists[list].rows[i]).at, use);
-    }
-  }
+  for (const Miss& miss : misses) *miss.frame = PlaceOf(miss.row).at;
+  for (const Miss& miss : misses) replacement_.Pin(*miss.frame, use);
   return fetched;
 }
 
-std::vector<Row> RowCache::DistinctAbsent(const std::vector<RowList>& lists,
-                                          const Fetched& fetched) {
+std::vector<Row> RowCache::DistinctRows(const std::vector<Miss>& misses) {
   std::vector<Row> rows;
-  rows.reserve(fetched.misses);
-  for (size_t list = 0; list < lists.size(); ++list) {
-    for (int64_t i = 0; i < lists[list].count; ++i) {
-      const Row row = lists[list].rows[i];
-      if (fetched.frames[list][i] != kNoRow || row == kNoRow || PlaceOf(row).tag & kWanted)
-        continue;
-      PlaceOf(row).tag |= kWanted;
-      rows.push_back(row);
-    }
+  rows.reserve(misses.size());
+  for (size_t i = 0; i < misses.size(); ++i) {
+    if (i + kAhead < misses.size()) __builtin_prefetch(&PlaceOf(misses[i + kAhead].row));
+    Place& place = PlaceOf(misses[i].row);
+    if (!(place.tag & kWanted)) rows.push_back(misses[i].row);
+    place.tag |= kWanted;
   }
   for (const Row row : rows) PlaceOf(row).tag &= ~kWanted;
   return rows;
@@ -147,7 +155,11 @@ void RowCache::WriteOut(const std::vector<Row>& frames, const Workers& workers) 
   const std::vector<SlotFiles::Slot> slots = files_.Write(frames.size(), pack, workers);
   const uint16_t ghost = kGhost + Era();
   for (size_t i = 0; i < frames.size(); ++i) {
-    if (i + kAhead < frames.size()) __builtin_prefetch(&PlaceOf(RowIn(frames[i + kAhead])));
+    if (i + 2 * kAhead < frames.size()) __builtin_prefetch(&RowIn(frames[i + 2 * kAhead]));
+    if (i + kAhead < frames.size()) {
+      __builtin_prefetch(&PlaceOf(RowIn(frames[i + kAhead])));
+      replacement_.Prefetch(frames[i + kAhead]);
+    }
     PlaceOf(RowIn(frames[i])) = {slots[i],
                                  replacement_.WasUsed(frames[i]) ? ghost : uint16_t{kOnDisk}};
     Free(frames[i]);
@@ -169,22 +181,29 @@ void RowCache::Load(const std::vector<Row>& rows, const Workers& workers) {
     free_frames_.reserve(std::min(capacity_, 2 * frames_after));
   }
 
-  std::vector<Row> stored, targets;
+  std::vector<SlotFiles::Slot> slots;
+  std::vector<Row> targets;
   for (size_t i = 0; i < rows.size(); ++i) {
+    if (i + kAhead < rows.size()) __builtin_prefetch(&PlaceOf(rows[i + kAhead]));
     if (PlaceOf(rows[i]).tag == kNowhere) continue;
-    stored.push_back(rows[i]);
+    slots.push_back(PlaceOf(rows[i]).at);
     targets.push_back(frame_for(i));
   }
   const auto unpack = [&](int64_t i, const float* record) {
     if (i + 1 < static_cast<int64_t>(targets.size())) memory_.Prefetch(targets[i + 1]);
     memory_.Unpack(record, targets[i]);
   };
-  Read(stored, unpack, workers);
+  files_.Read(slots, unpack, workers);
 
+  for (const SlotFiles::Slot slot : slots) files_.Free(slot);
   for (size_t i = 0; i < rows.size(); ++i) {
+    if (i + kAhead < rows.size()) {
+      __builtin_prefetch(&PlaceOf(rows[i + kAhead]));
+      __builtin_prefetch(&RowIn(frame_for(i + kAhead)));
+      replacement_.Prefetch(frame_for(i + kAhead));
+    }
     const Row frame = frame_for(i);
     const Place old = std::exchange(PlaceOf(rows[i]), Place{frame, kInRam});
-    if (old.tag >= kOnDisk) files_.Free(old.at);
     RowIn(frame) = rows[i];
     if (frame < capacity_) replacement_.Enter(frame, LeftRecently(old));
   }

@@ -68,7 +68,13 @@ class RowCache {
   uint16_t Era() const;
   bool LeftRecently(Place place) const;
 
-  std::vector<Row> DistinctAbsent(const std::vector<RowList>& lists, const Fetched& fetched);
+  // An entry of a list whose row is not in RAM.
+  struct Miss {
+    Row row;
+    Row* frame;
+  };
+
+  std::vector<Row> DistinctRows(const std::vector<Miss>& misses);
   void MakeRoom(int64_t rows, const Workers& workers);
   void WriteOut(const std::vector<Row>& frames, const Workers& workers);
   void Load(const std::vector<Row>& rows, const Workers& workers);

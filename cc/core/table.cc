@@ -39,11 +39,14 @@ Table::Table(TableOptions options)
           },
           options_.optimizer)),
       padding_(options_.padding_idx, options_.padding_keys),
-      store_(std::make_unique<RowStore>(
-          dim() * (1 + layout_.vectors), layout_.scalars, options_.eviction_threshold.has_value(),
-          DiskOptions{options_.ssd_folders, options_.ram_rows, name()})) {
+      store_(NewStore(options_.eviction_threshold.has_value())) {
   counters_.seed = options_.seed;
   ActiveKernels();  // A bad MXREC_ISA fails here, not in the middle of an update.
+}
+
+std::unique_ptr<RowStore> Table::NewStore(bool timed) const {
+  return std::make_unique<RowStore>(dim() * (1 + layout_.vectors), layout_.scalars, timed,
+                                    DiskOptions{options_.ssd_folders, options_.ram_rows, name()});
 }
 
 std::shared_lock<std::shared_mutex> Table::ReadLock() const {

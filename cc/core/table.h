@@ -70,8 +70,8 @@ class Table {
 
   // In table_state.cc.
 
-  // Writes the range's rows, in row order, to arrays from allocate(count), and returns the rest.
-  Exported Export(const ExportRange& range, const std::function<ExportArrays(int64_t)>& allocate,
+  // Writes the range's rows, in row order, to arrays from `allocate`, and returns the rest.
+  Exported Export(const ExportRange& range, const AllocateExport& allocate,
                   const Workers& workers) const;
   // Makes this checkpoint the base of the next delta, if the table is still at `version`.
   void MarkSaved(int64_t checkpoint, uint64_t version);
@@ -96,6 +96,7 @@ class Table {
   std::shared_lock<std::shared_mutex> ReadLock() const;
   std::unique_lock<std::shared_mutex> WriteLock() const;
 
+  std::unique_ptr<RowStore> NewStore(bool timed) const;
   [[noreturn]] void FailFull(int64_t needed) const;
   void WriteState(Row frame, const float* state) const;
   void NoteKey(int64_t key) { changes_.NoteKey(key, store_->size() + pending_.size()); }

@@ -20,7 +20,7 @@ class Table::Resolution {
     workers.ForRanges(ids, RowsPerTask(0), [&](int64_t begin, int64_t end) {
       store_.index().FindMany(request_.keys + begin, end - begin, &rows_[begin]);
     });
-    pinned_.emplace(store_, std::vector<RowList>{{rows_.get(), ids}}, /*use=*/false, workers);
+    pinned_.emplace(store_, std::vector<RowList>{{rows_.get(), ids}}, /*use=*/true, workers);
     table_.misses_ += pinned_->misses();
   }
 

@@ -35,8 +35,7 @@ void CheckCounters(const Table& table, const TableCounters& counters) {
 
 // A position counts through the pending keys' shards or, in a delta, the keys in the change log,
 // and then on through the row numbers. So a restore makes room before it adds rows.
-Exported Table::Export(const ExportRange& range,
-                       const std::function<ExportArrays(int64_t)>& allocate,
+Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
                        const Workers& workers) const {
   if (range.delta && range.start == 0) {
     const auto lock = WriteLock();
@@ -72,7 +71,7 @@ Exported Table::Export(const ExportRange& range,
   }
   exported.next = at < end ? at : 0;
 
-  const ExportArrays out = allocate(rows.size());
+  const ExportArrays out = allocate(rows.size(), store_->timed());
   const auto write = [&](int64_t i, const float* floats, const float* scalars) {
     out.keys[i] = store_->Key(rows[i]);
     std::copy_n(floats, dim(), out.values + i * dim());
@@ -102,11 +101,11 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
       FailDamaged(*this, "the count of key ", int64_t{entry.key}, " cannot be right.");
     }
   }
-  // Counts mean nothing to a table that admits every key.
-  if (options_.access_threshold > 0) {
-    pending_.Reserve(piece.pending);
-    for (const PendingKeys::Entry& entry : piece.pending) pending_.Put(entry);
-  }
+  // Counts and times are kept even without a threshold, which a FeatureSpec may bring later.
+  pending_.Reserve(piece.pending);
+  for (const PendingKeys::Entry& entry : piece.pending) pending_.Put(entry);
+  if (piece.rows.times != nullptr && !store_->timed() && store_->end() == 0)
+    store_ = NewStore(true);
   const int64_t step = 1 + kMergedBytes / (64 + store_->memory().record_bytes());
   for (int64_t begin = 0; begin < piece.count; begin += step) {
     MergeRows(piece, begin, std::min(piece.count, begin + step), workers);

@@ -42,7 +42,8 @@ class Table::Step {
     new_rows_.Create();
     lists_.push_back(new_rows_.created());
 
-    pinned_.emplace(store_, lists_, /*use=*/true, workers);
+    // The lookup has counted the use.
+    pinned_.emplace(store_, lists_, /*use=*/false, workers);
     new_rows_.Initialize(pinned_->frames(lookups_.size()), /*with_values=*/true, workers);
     for (size_t i = 0; i < lookups_.size(); ++i) {
       gradients_.emplace_back(lookups_[i].gradient).rows = pinned_->frames(i);

@@ -97,7 +97,7 @@ struct TableStats {
 
 // `count` keys, each with dim values, state_width() floats of optimizer state, and the time when
 // it was last trained. `state` and `times` may be null: they are then left out of an export, and
-// start afresh in an import. Only a table with an eviction threshold can export times.
+// start afresh in an import.
 template <class Integer, class Float>
 struct TableArrays {
   Integer* keys = nullptr;
@@ -107,6 +107,8 @@ struct TableArrays {
 };
 using ExportArrays = TableArrays<int64_t, float>;
 using ImportArrays = TableArrays<const int64_t, const float>;
+// `times` must be null unless the table is `timed`.
+using AllocateExport = std::function<ExportArrays(int64_t count, bool timed)>;
 
 // A table is exported in one piece, or in many by passing each piece's `next` as the next `start`.
 struct ExportRange {

@@ -147,7 +147,7 @@ REGISTER_OP("MxrecTableExport")
 class TableExportOp : public TableKernel {
   using TableKernel::TableKernel;
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    const auto allocate = [&](int64_t count) {
+    const auto allocate = [&](int64_t count, bool) {
       return ExportArrays{Output<int64_t>(ctx, 0, {count}),
                           Output<float>(ctx, 1, {count, resource.table.dim()}), nullptr};
     };

@@ -66,8 +66,7 @@ class TableSaveOp : public TableKernel {
     const ExportRange range{delta_, Scalar<int64_t>(ctx, 1, "start"),
                             Scalar<int64_t>(ctx, 2, "max_bytes"),
                             Scalar<uint64_t>(ctx, 3, "version")};
-    const auto allocate = [&](int64_t count) {
-      const bool timed = table.options().eviction_threshold.has_value();
+    const auto allocate = [&](int64_t count, bool timed) {
       int64_t* const times = Output<int64_t>(ctx, kLastSeen, {timed ? count : 0});
       return ExportArrays{
           Output<int64_t>(ctx, kKeys, {count}), Output<float>(ctx, kValues, {count, table.dim()}),

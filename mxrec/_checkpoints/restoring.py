@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _arguments, _files, _table_state
+from mxrec import _arguments, _files, _internals, _table_state
 from mxrec._anchor import dense_variables
 from mxrec._checkpoints import blocks, manifest
 from mxrec._checkpoints.directory import Checkpoint, Directory
@@ -70,6 +70,10 @@ def restore_checkpoint(
             _table_state.set_learning_rate(table._config, saved.learning_rate)
     for variable, value in dense:
         variable.assign(value)
+    if dense and _internals.refresh_constants(model):
+        for kind in ("train", "test", "predict"):
+            if getattr(model, f"{kind}_function", None) is not None:
+                getattr(model, f"make_{kind}_function")(force=True)
     return newest.step
 
 

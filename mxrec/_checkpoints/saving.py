@@ -17,7 +17,7 @@ from mxrec._checkpoints.directory import Directory
 from mxrec._checkpoints.manifest import Manifest, SavedTable, Shard
 from mxrec._library import ops
 from mxrec._table import Table
-from mxrec.distributed import _together
+from mxrec.distributed import _averaging, _together
 
 # A restore reads every delta since the last full checkpoint, and none of them can be deleted.
 MOST_DELTAS = 64
@@ -56,6 +56,7 @@ def save_checkpoint(
             "Save after a multiple of gradient_accumulation_steps, as the Checkpoint callback does."
         )
     tables = saved_tables(model)
+    _averaging.check_model(model)
     stats = [table._stats() for table in tables]
     bases = _together.gather(_OP, [int(each.delta_base) for each in stats])
     base = {each for rank in bases for each in rank} if delta else set()

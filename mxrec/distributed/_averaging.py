@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mxrec import _internals
 from mxrec.distributed import _exchanges, _world
 
 
@@ -118,7 +119,14 @@ def check_alike(variables: Sequence[Any]) -> None:
             )
 
 
+def check_model(model: keras.Layer) -> None:
+    """Raises if ranks hold different values of a weight that is trained."""
+    if _world.current() is not None:
+        check_alike([weight for weight in model.trainable_weights if _is_dense(weight)])
+
+
 def broadcast_weights(model: keras.Layer) -> None:
     """Gives every rank rank 0's dense weights. `mxrec.callbacks.Distributed` does so for `fit`."""
     if _world.current() is not None:
         broadcast([weight for weight in model.weights if _is_dense(weight)])
+        _internals.refresh_constants(model)

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from mxrec import _internals
 from mxrec._anchor import dense_variables
 from mxrec.distributed import _averaging, _exchanges, _world
 
@@ -54,7 +55,7 @@ class Distributed(keras.callbacks.Callback):
         if not self._in_epoch:
             return
         self._in_epoch = False
-        _averaging.check_alike(dense_variables(self.model.trainable_weights))
+        _averaging.check_model(self.model)
         world = _exchanges.world()
         for weight in dense_variables(self.model.non_trainable_weights):
             own = weight.numpy()
@@ -63,6 +64,12 @@ class Distributed(keras.callbacks.Callback):
                 first = world.broadcast("dense weights", np.asarray(own))
                 difference = np.where(own == first, 0, own - first).astype(first.dtype)
                 weight.assign(first + world.sum("dense weights", difference) / world.size)
+        for layer in _internals.layers_of(self.model, keras.layers.BatchNormalization):
+            if np.isnan(layer.moving_mean.numpy()).any():
+                raise RuntimeError(
+                    f"Layer '{layer.name}' holds NaN, as it will after the empty batches of join. "
+                    "Give every rank the same number of batches, or use LayerNormalization."
+                )
         self._combined = []
         self._combine_metrics()
         results = self.model.get_metrics_result()

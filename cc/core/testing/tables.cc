@@ -69,7 +69,7 @@ bool Saved::operator==(const Saved& other) const {
 
 Saved Save(const Table& table, const Workers& workers) {
   Saved saved;
-  const auto allocate = [&](int64_t count) {
+  const auto allocate = [&](int64_t count, bool) {
     saved.keys.resize(count);
     saved.values.resize(count * table.dim());
     saved.state.resize(count * table.state_width());

@@ -1,0 +1,31 @@
+"""Installs a program from conda-forge, with no conda on the machine, and prints its prefix."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+
+async def _install(spec: str, prefix: Path) -> None:
+    import rattler
+
+    packages = await rattler.solve(
+        ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(packages, target_prefix=prefix, show_progress=False)
+
+
+def prefix_of(name: str, version: str) -> Path:
+    """A program is installed once, into the user's cache folder."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    prefix = cache / "mxrec" / f"{name}-{version}"
+    complete = prefix / ".complete"
+    if not complete.exists():
+        print(f"Installing {name} {version} into {prefix}", file=sys.stderr)
+        asyncio.run(_install(f"{name}=={version}", prefix))
+        complete.touch()
+    return prefix
+
+
+if __name__ == "__main__":
+    print(prefix_of(*sys.argv[1:]))
