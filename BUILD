@@ -19,5 +19,5 @@ py_library(
 
 filegroup(
     name = "docs",
-    srcs = glob(["docs/*.md"]) + ["README.md"],
+    srcs = glob(["docs/*"]) + ["README.md"],
 )

@@ -16,6 +16,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 import configure
 
 BUILD = configure.detect()
+# Keras 3.16.0 cannot save a model under NumPy 1, which these two versions of TensorFlow need.
+KERAS = "keras>=3.15,<4" + (",!=3.16.0" if BUILD.version in ("2.16", "2.17") else "")
 
 
 class BuildOps(build_ext):
@@ -54,5 +56,5 @@ class AnyPythonWheel(bdist_wheel):
 setup(
     ext_modules=[Extension("mxrec._ops", sources=[])],
     cmdclass={"build_ext": BuildOps, "bdist_wheel": AnyPythonWheel},
-    install_requires=[f"tensorflow=={BUILD.version}.*", "keras>=3.16,<4", "absl-py"],
+    install_requires=[f"tensorflow=={BUILD.version}.*", KERAS, "absl-py"],
 )

@@ -20,7 +20,7 @@ _SAMPLED_ROWS = 256
 @dataclasses.dataclass(frozen=True)
 class Settings:
     threads: int = 2
-    loads: int = 3  # how often each contender starts anew
+    loads: int = 2  # how often each contender starts anew
     rounds: int = 3  # for each load
     seconds: float = 0.25  # a contender a round
     shrink: int = 1  # divides the number of rows, to try the benchmark out

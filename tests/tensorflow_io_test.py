@@ -4,6 +4,8 @@ The S3 server is SeaweedFS's `weed`, which must be on PATH.
 """
 
 import contextlib
+import itertools
+import os
 import shutil
 import socket
 import subprocess
@@ -55,23 +57,24 @@ def s3(tmp_path):
     command += ["-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-master.telemetry=false"]
     command += ["-master.volumeSizeLimitMB=64", "-volume.max=30", "-volume.minFreeSpace=0"]
     command += [f"-{name}={port}" for name, port in ports.items()]
-    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+    bucket = f"http://127.0.0.1:{ports['filer.port']}/buckets/bucket/"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     log = tmp_path / "log"
-    with log.open("w") as output, subprocess.Popen(command, cwd=tmp_path, stderr=output) as server:
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, cwd=tmp_path, env=os.environ | keys, stderr=output) as server,
+    ):
         try:
-            for _ in range(600):
-                assert server.poll() is None, log.read_text()[-3000:]
+            for attempt in itertools.count():
+                assert server.poll() is None and attempt < 450, log.read_text()[-3000:]
                 with contextlib.suppress(OSError):
-                    direct.open(
-                        urllib.request.Request(f"{endpoint}/bucket", method="PUT"), timeout=9
-                    )
+                    socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
+                    direct.open(urllib.request.Request(bucket, method="POST"), timeout=9)
                     break
                 time.sleep(0.2)
-            yield {
-                "S3_ENDPOINT": endpoint,
-                "AWS_ACCESS_KEY_ID": "dummy",
-                "AWS_SECRET_ACCESS_KEY": "dummy",
+            yield keys | {
+                "S3_ENDPOINT": f"http://127.0.0.1:{ports['s3.port']}",
                 "AWS_REGION": "us-east-1",
                 "AWS_EC2_METADATA_DISABLED": "true",
             }
@@ -87,8 +90,9 @@ def test_checkpoints_and_exports_on_s3(s3):
         for number, delta in enumerate([False, True, False, True]):
             train(model, [number])
             folder = mxrec.save_checkpoint(model, place, delta=delta, max_to_keep=1)
-        names = sorted(name.strip("/") for name in tf.io.gfile.listdir(place))
-        assert names == ["checkpoint-000003", "checkpoint-000004"], names
+        for name in ("manifest.json", "dense.bin"):
+            kept = [tf.io.gfile.exists(f"{place}/checkpoint-00000{n}/{name}") for n in range(1, 5)]
+            assert kept == [False, False, True, True], kept
         assert mxrec.restore_checkpoint(other, place) == 4
         np.testing.assert_equal(model_state(other), model_state(model))
 

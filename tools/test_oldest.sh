@@ -6,16 +6,17 @@ old=.cache/tensorflow-2.16
 if [ ! -e $old/.installed ]; then
   "${PYTHON:-python3}" -m venv $old
   $old/bin/pip install --quiet --no-compile \
-    'tensorflow==2.16.*' 'keras>=3.16,<4' tensorflow-io==0.37.1 'pyarrow<21' pytest
+    'tensorflow==2.16.*' 'keras==3.15.*' tensorflow-io==0.37.1 'pyarrow<21' pytest
   touch $old/.installed
 fi
-PATH="$(.venv/bin/python tools/conda_forge.py seaweedfs 4.18)/bin:$PATH"
 
 trap '.venv/bin/python configure.py' EXIT
 $old/bin/python configure.py
 .venv/bin/bazel build //:ops
 install -m 755 bazel-bin/mxrec/_ops_tf2.16.so mxrec/
 
-$old/bin/pytest -q -p no:cacheprovider tests/{tensorflow_io,bag,layer}_test.py &
-$old/bin/pytest -q -p no:cacheprovider tests/{tape,optimizer,eviction,saving}_test.py
+seaweed=$(.venv/bin/python tools/conda_forge.py seaweedfs 4.18)
+pytest=("$old/bin/pytest" -q --tb=short -p no:cacheprovider)
+PATH="$seaweed/bin:$PATH" "${pytest[@]}" tests/{tensorflow_io,bag,layer,formats}_test.py &
+"${pytest[@]}" tests/{tape,optimizer,eviction,saving}_test.py
 wait $!

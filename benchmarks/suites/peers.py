@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from benchmarks import chart, report
 from benchmarks.race import Entry, Settings, Timing, race, race_once
@@ -23,7 +24,7 @@ def _whole(ids: str, *entries: Entry) -> Callable[[Settings], list[list[Timing]]
     return functools.partial(race_once, entries, ids)
 
 
-def _ours(case: str, options: dict[str, object] | None = None) -> Entry:
+def _ours(case: str, options: dict[str, Any] | None = None) -> Entry:
     return Entry("mxrec", "ours", case, options or {})
 
 

@@ -54,5 +54,5 @@ def run(settings: Settings) -> None:
     report.table(
         "While the index grows",
         ("Median step, ms", "Slowest step, ms"),
-        [map(report.figure, figures)],
+        [list(map(report.figure, figures))],
     )

@@ -74,9 +74,8 @@ def _streams(settings: Settings) -> None:
     kept = _measure(
         settings, "stream", keys=keys, evicts=False, access_threshold=2, eviction_threshold=20
     )
-    print(
-        f"\nWithout eviction, each of its waiting keys takes {kept['last'] / kept['pending_keys']:.1f} bytes."
-    )
+    each = kept["last"] / kept["pending_keys"]
+    print(f"\nWithout eviction, each of its waiting keys takes {each:.1f} bytes.")
 
 
 def _checkpoints(settings: Settings) -> None:
@@ -109,9 +108,8 @@ def _checkpoints(settings: Settings) -> None:
 
 def _export(settings: Settings) -> None:
     result = _measure(settings, "large_export", rows=9_000_000 // settings.shrink, folder=True)
-    print(
-        f"\nAn export of {_megabytes(result['bytes'])} takes {result['seconds']:.1f} s, and serves the same rows."
-    )
+    size, seconds = _megabytes(result["bytes"]), result["seconds"]
+    print(f"\nAn export of {size} takes {seconds:.1f} s, and serves the same rows.")
 
 
 def run(settings: Settings) -> None:
