@@ -110,14 +110,12 @@ def _check_agreement(
         batch = workload.batches(distribution)[0, 0].ravel()
         np.add.at(named, batch, 1)
         rows = batch[: min(_SAMPLED_ROWS, workload.bags)]
-        samples = [
-            np.reshape(worker.ask("sample", distribution, rows.tolist()), (len(rows), -1))
-            for worker in workers
-        ]
-        for entry, sample in zip(entries, samples, strict=True):
-            if entry.agrees != "none":
-                kept = named[rows] == 1 if entry.agrees == "single" else slice(None)
-                message = f"{entry.label} disagrees on {distribution} ids"
-                np.testing.assert_allclose(
-                    sample[kept], samples[0][kept], 1e-3, 1e-3, True, message
-                )
+        ours = None
+        for entry, worker in zip(entries, workers, strict=True):
+            if entry.agrees == "none":
+                continue
+            sample = np.reshape(worker.ask("sample", distribution, rows.tolist()), (len(rows), -1))
+            ours = sample if ours is None else ours
+            kept = named[rows] == 1 if entry.agrees == "single" else slice(None)
+            message = f"{entry.label} disagrees on {distribution} ids"
+            np.testing.assert_allclose(sample[kept], ours[kept], 1e-3, 1e-3, err_msg=message)

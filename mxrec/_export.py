@@ -149,7 +149,8 @@ def _write(
         if isinstance(part, tf.saved_model.experimental.TrackableResource)
         and not isinstance(part, Table)
     ]
-    tf.saved_model.save(module, folder, dict.fromkeys(("serve", "serving_default"), signature))
+    with _files.written_locally(folder) as local:
+        tf.saved_model.save(module, local, dict.fromkeys(("serve", "serving_default"), signature))
 
 
 def _check_stock(graph: Any) -> None:

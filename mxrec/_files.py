@@ -1,8 +1,11 @@
 """Paths on any of TensorFlow's file systems."""
 
+import contextlib
 import importlib
 import os
 import re
+import tempfile
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -32,6 +35,24 @@ def path_of(path: str | os.PathLike[str]) -> str:
     except ImportError as error:
         raise ValueError(f"{problem} {way_out}") from error
     return text
+
+
+@contextlib.contextmanager
+def written_locally(folder: str) -> Iterator[str]:
+    """A local folder whose files end up in `folder`, those at its top last.
+
+    TensorFlow renames and rereads a SavedModel's files as it writes, which object stores do badly.
+    """
+    if "://" not in folder:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as local:
+        yield local
+        for parent, _, names in os.walk(local, topdown=False):
+            target = folder.rstrip("/") + parent.removeprefix(local)
+            tf.io.gfile.makedirs(target)
+            for name in names:
+                tf.io.gfile.copy(f"{parent}/{name}", f"{target}/{name}", overwrite=True)
 
 
 def make_durable(path: str) -> None:

@@ -82,10 +82,11 @@ def s3(tmp_path):
             server.kill()
 
 
-def test_checkpoints_and_exports_on_s3(s3):
+def test_checkpoints_and_exports_on_s3(s3, tmp_path):
     code = """
-        import os, keras, numpy as np, pytest, tensorflow as tf, mxrec
+        import os, sys, numpy as np, pytest, tensorflow as tf, mxrec
         from models import batch, click_model, model_state, train
+        DATA = "variables.data-00000-of-00001"
         model, other, place = click_model(1), click_model(2), "s3://bucket/checkpoints"
         for number, delta in enumerate([False, True, False, True]):
             train(model, [number])
@@ -97,7 +98,10 @@ def test_checkpoints_and_exports_on_s3(s3):
         np.testing.assert_equal(model_state(other), model_state(model))
 
         mxrec.export_model(model, "s3://bucket/served")
-        served = tf.saved_model.load("s3://bucket/served")
+        os.makedirs(f"{sys.argv[1]}/variables")
+        for name in "saved_model.pb", "variables/variables.index", f"variables/{DATA}":
+            tf.io.gfile.copy(f"s3://bucket/served/{name}", f"{sys.argv[1]}/{name}")
+        served = tf.saved_model.load(sys.argv[1])
         np.testing.assert_allclose(served.serve(batch(0)[0]), model(batch(0)[0]), atol=1e-6)
 
         tf.io.gfile.rename(f"{folder}/manifest.json", f"{folder}/unfinished")
@@ -108,4 +112,4 @@ def test_checkpoints_and_exports_on_s3(s3):
         print("done", flush=True)
         os._exit(0)  # tensorflow-io's S3 client can crash while the process winds down.
     """
-    assert run_python(code, **s3).stdout == "done\n"
+    assert run_python(code, tmp_path / "downloaded", **s3).stdout == "done\n"

@@ -6,7 +6,6 @@
 #include "cc/core/bag_gradient.h"
 #include "cc/core/bag_rules.h"
 #include "cc/core/error.h"
-#include "cc/core/huge_pages.h"
 #include "cc/core/pool.h"
 
 namespace mxrec {
@@ -59,9 +58,6 @@ void PoolMatrix(const Matrix<T>& matrix, const Index* indices, int64_t padding,
     }
     return gaps;
   };
-  if (reduction.bags.ids() >= RowsPerTask(0)) {
-    EaseOntoHugePages(matrix.values, matrix.rows * matrix.dim * sizeof(T));
-  }
   Pool(reduction, matrix.dim, resolve, outputs, workers);
 }
 
