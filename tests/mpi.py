@@ -58,7 +58,8 @@ def mpirun(ranks, code, *arguments, check=True, transport="shm", **environment):
     command += [sys.executable, "-c", textwrap.dedent(code), *arguments]
     with subprocess.Popen(
         list(map(str, command)),
-        env=process_environment(**environment),
+        # Open MPI needs a home, which Bazel's sandbox lacks.
+        env={"HOME": str(Path.home())} | process_environment(**environment),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
