@@ -107,8 +107,9 @@ def file_size_limit(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def command(*arguments, **environment):
-    return run_python(COMMAND, *arguments, check=False, **environment)
+def command(*arguments):
+    """At the command's own log level, not the suite's."""
+    return run_python(COMMAND, *arguments, check=False, TF_CPP_MIN_LOG_LEVEL="3")
 
 
 def as_kind(kind, bags, dtype):
