@@ -18,6 +18,11 @@ def use_threads(count: int) -> None:
     tf.config.threading.set_inter_op_parallelism_threads(count)
 
 
+def inference(layer: Any) -> Callable[[Any], tf.Tensor]:
+    # Given the layer itself, tf.function would fill in its optional arguments on every call.
+    return tf.function(lambda ids: layer(ids))
+
+
 def training_step(
     workload: Workload, forward: Callable[[Any], tf.Tensor], layer: Any, optimizer: Any
 ) -> Callable[[Any], tf.Tensor]:

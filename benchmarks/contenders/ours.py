@@ -12,7 +12,7 @@ import tensorflow as tf
 import mxrec
 from benchmarks import memory, workloads
 from benchmarks.contenders import LEARNING_RATE, Case, _tensorflow
-from benchmarks.contenders._tensorflow import training_step, use_threads
+from benchmarks.contenders._tensorflow import inference, training_step, use_threads
 from benchmarks.workloads import A, Workload
 
 __all__ = ["use_threads"]
@@ -54,7 +54,7 @@ def bag(workload: Workload, mode: str = "sum", padding: bool = False) -> Case:
 
 def lookup(workload: Workload) -> Case:
     layer = filled_layer(workload)
-    return Case(lambda batch: tf.constant(workload.keys[batch[0]]), tf.function(layer))
+    return Case(lambda batch: tf.constant(workload.keys[batch[0]]), inference(layer))
 
 
 def step(workload: Workload, **arguments: Any) -> Case:
@@ -76,14 +76,15 @@ def collection_step(workload: Workload, **arguments: Any) -> Case:
     names = [f"f{i:02}" for i in range(workload.tables)]
     collection = _collection(workload, names, **arguments)
 
-    def prepare(batch: np.ndarray) -> dict[str, tf.Tensor]:
-        return dict(zip(names, map(tf.constant, workload.keys[batch]), strict=True))
+    # All the tables' ids arrive in one tensor, as they do for FBGEMM. Splitting it is timed.
+    def forward(ids: tf.Tensor) -> tf.Tensor:
+        return collection(dict(zip(names, tf.unstack(ids), strict=True)))
 
     def read(rows: np.ndarray) -> tf.Tensor:
         return collection.features[names[0]].table.lookup(workload.keys[rows])
 
-    call = training_step(workload, collection, collection, keras.optimizers.SGD())
-    return Case(prepare, call, read)
+    call = training_step(workload, forward, collection, keras.optimizers.SGD())
+    return Case(lambda batch: tf.constant(workload.keys[batch]), call, read)
 
 
 def fill_times(shrink: int) -> list[float]:
@@ -122,7 +123,7 @@ def lookup_and_step(workload: dict[str, int], ids: str, uneven: bool) -> list[fl
         splits = np.rint(np.append(0, ends) / ends[-1] * batches[0].size).astype(np.int64)
         inputs = [tf.RaggedTensor.from_row_splits(batch.ravel(), splits) for batch in batches]
     medians = []
-    for call in tf.function(layer), training_step(shape, layer, layer, keras.optimizers.SGD()):
+    for call in inference(layer), training_step(shape, layer, layer, keras.optimizers.SGD()):
         times = []
         for batch in inputs * 5:
             start = time.perf_counter()

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tensorflow_recommenders_addons as addons
 
 from benchmarks.contenders import LEARNING_RATE, Case, _tensorflow
-from benchmarks.contenders._tensorflow import training_step, use_threads
+from benchmarks.contenders._tensorflow import inference, training_step, use_threads
 from benchmarks.workloads import A, Workload
 
 __all__ = ["use_threads"]
@@ -41,7 +41,7 @@ def _adagrad() -> Any:
 
 def lookup(workload: Workload) -> Case:
     layer = _filled_layer(workload)
-    return Case(lambda batch: tf.constant(workload.keys[batch[0]]), tf.function(layer))
+    return Case(lambda batch: tf.constant(workload.keys[batch[0]]), inference(layer))
 
 
 def step(workload: Workload) -> Case:

@@ -36,6 +36,7 @@ class Bags {
 
   MXREC_HOST_DEVICE int64_t count() const { return count_; }
   MXREC_HOST_DEVICE int64_t ids() const { return ids_; }
+  bool one_id_each() const { return offsets_ == nullptr && width_ == 1; }
   // The position of the bag's first id; Start(count()) is ids().
   MXREC_HOST_DEVICE int64_t Start(int64_t bag) const {
     return offsets_ == nullptr ? bag * width_ : bag < count_ ? offsets_[bag] : ids_;

@@ -66,14 +66,13 @@ void Initializer::Fill(uint64_t seed, int64_t key, int dim, float* values) const
     return;
   }
   const uint64_t table_stream = Mix64(seed + 0x9e3779b97f4a7c15);
-  ActiveKernels().uniform(Mix64(Mix64(key) + table_stream), dim, values);
-  if (kind != Kind::kUniform) {
-    static const Quantiles normal(INFINITY), truncated(2);
-    const Quantiles& quantile = kind == Kind::kNormal ? normal : truncated;
-    for (int d = 0; d < dim; ++d) values[d] = quantile(values[d]);
-  }
+  const uint64_t stream = Mix64(Mix64(key) + table_stream);
+  if (kind == Kind::kUniform) return ActiveKernels().uniform(stream, dim, offset, scale, values);
+  ActiveKernels().uniform(stream, dim, 0, 1, values);
+  static const Quantiles normal(INFINITY), truncated(2);
+  const Quantiles& quantile = kind == Kind::kNormal ? normal : truncated;
   const float from = offset, width = scale;
-  for (int d = 0; d < dim; ++d) values[d] = from + width * values[d];
+  for (int d = 0; d < dim; ++d) values[d] = from + width * quantile(values[d]);
 }
 
 }  // namespace mxrec

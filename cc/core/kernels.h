@@ -8,21 +8,31 @@
 #include <tuple>
 #include <vector>
 
+#include "cc/core/bag_gradient.h"
 #include "cc/core/bags.h"
 #include "cc/core/element_types.h"
 #include "cc/core/optimizers.h"
+#include "cc/core/prefetch.h"
 #include "cc/core/slab_array.h"
 
 namespace mxrec {
 
 // How many rows ahead a pooling loop prefetches. Flat from 16 to 32 on a Zen 3 EPYC at dim 64.
 inline constexpr int kPoolAhead = 16;
+// The same for rows of a cache line or less, of which more can be on their way at once.
+inline constexpr int kNarrowPoolAhead = 64;
+constexpr int PoolAhead(int64_t row_bytes) {
+  return row_bytes <= kCacheLine ? kNarrowPoolAhead : kPoolAhead;
+}
+// And along the rows of a joined output or its gradient, which lie too far apart for the
+// processor's own prefetcher.
+inline constexpr int kStridedAhead = 16;
 
 // Reduces rows[splits[b]] to rows[splits[b + 1] - 1] into row b of `out`.
 template <class T>
 struct PoolJob {
   using A = Accumulator<T>;
-  const T* const* rows;  // kPoolAhead more addresses follow the last, to be prefetched only
+  const T* const* rows;  // kNarrowPoolAhead more addresses follow the last, to be prefetched only
   const int32_t* splits;
   int32_t bags;
   int32_t dim;
@@ -63,6 +73,8 @@ struct Runs {
 
 struct UpdateJob {
   Runs<float> runs;
+  // Unless null, the terms are summed already: run r's gradient is row runs[r].index of these.
+  const float* sums;
   const Optimizer* optimizer;
   float weight_decay;
   float learning_rate;
@@ -82,9 +94,14 @@ struct Kernels {
   const char* name;
   std::tuple<PoolKernel<float>, PoolKernel<double>, PoolKernel<Half>, PoolKernel<BFloat16>> pool;
   std::tuple<MergeKernel<float>, MergeKernel<double>> merge;
+  // Copies rows[i] to row i of `out`, which is all that bags of one id need. `rows` is as above.
+  void (*gather)(const float* const* rows, int32_t count, int32_t dim, float* out, int64_t stride);
+  // Adds the term of the id at position i to row numbers[i] of `sums`, in the order of the ids.
+  void (*scatter)(const BagGradient<float>&, const uint32_t* numbers, int dim, float* sums);
   void (*update)(const UpdateJob&);
-  // Writes 24 random bits, as a float in (0, 1), for each of `count` columns of a stream.
-  void (*uniform)(uint64_t stream, int count, float* out);
+  // Writes offset + scale * x for each of `count` columns of a stream. x is 24 random bits, as a
+  // float in (0, 1).
+  void (*uniform)(uint64_t stream, int count, float offset, float scale, float* out);
   bool (*all_finite)(const float* values, int64_t count);
 };
 

@@ -10,7 +10,7 @@ namespace mxrec {
 namespace {
 
 // Initial values are defined by this function, so its results must never change.
-void Uniform(uint64_t stream, int count, float* out) {
+void Uniform(uint64_t stream, int count, float offset, float scale, float* out) {
   const uint32_t low = stream, high = stream >> 32;
 #pragma omp simd
   for (int i = 0; i < count; ++i) {
@@ -18,7 +18,7 @@ void Uniform(uint64_t stream, int count, float* out) {
     x = (x ^ (x >> 16)) * 0x85ebca6bu;
     x = ((x ^ (x >> 13)) + high) * 0xc2b2ae35u;
     x = (x ^ (x >> 16)) * 0x85ebca6bu;
-    out[i] = static_cast<int32_t>((x >> 8) | 1) * 0x1p-24f;
+    out[i] = offset + scale * (static_cast<int32_t>((x >> 8) | 1) * 0x1p-24f);
   }
 }
 
@@ -37,6 +37,8 @@ constexpr Kernels MakeKernels(const char* name) {
           {Pool<float, kVectorBytes>, Pool<double, kVectorBytes>, Pool<Half, kVectorBytes>,
            Pool<BFloat16, kVectorBytes>},
           {Merge<float>, Merge<double>},
+          Gather,
+          Scatter,
           Update,
           Uniform,
           AllFinite};

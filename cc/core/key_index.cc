@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/core/buffer.h"
+#include "cc/core/prefetch.h"
 
 namespace mxrec {
 namespace {
@@ -37,20 +38,19 @@ void KeyIndex::FindMany(const int64_t* keys, int64_t count, Row* rows) const {
   uint16_t unsettled[kBlock];
   for (; count > 0; count -= kBlock, keys += kBlock, rows += kBlock) {
     const int size = std::min<int64_t>(kBlock, count);
-    for (int i = 0; i < std::min(size, kAhead); ++i)
-      __builtin_prefetch(homes[i] = Home(Hash(keys[i])));
+    for (int i = 0; i < std::min(size, kAhead); ++i) PrefetchLine(homes[i] = Home(Hash(keys[i])));
     for (int i = kAhead; i < size; ++i) homes[i] = Home(Hash(keys[i]));
     std::fill_n(homes + size, kAhead, homes[0]);
     int left = 0;
     for (int i = 0; i < size; ++i) {
-      __builtin_prefetch(homes[i + kAhead]);
+      PrefetchLine(homes[i + kAhead]);
       const uint32_t found = Match(homes[i], keys[i]);
       rows[i] = found - 1;
       unsettled[left] = i;
       left += (found == 0) & (homes[i]->passed != 0);
     }
     for (int u = -kAhead / 2; u < left; ++u) {
-      if (u + kAhead / 2 < left) __builtin_prefetch(Next(homes[unsettled[u + kAhead / 2]]));
+      if (u + kAhead / 2 < left) PrefetchLine(Next(homes[unsettled[u + kAhead / 2]]));
       if (u >= 0) rows[unsettled[u]] = Probe(Next(homes[unsettled[u]]), keys[unsettled[u]]);
     }
   }

@@ -5,6 +5,7 @@
 
 #include "cc/core/bags.h"
 #include "cc/core/hash.h"
+#include "cc/core/prefetch.h"
 #include "cc/core/slab_array.h"
 
 namespace mxrec {
@@ -25,7 +26,7 @@ class KeyIndex {
   Row Find(int64_t key) const { return Probe(Home(Hash(key)), key); }
   // The same for many keys, with their cache misses overlapped.
   void FindMany(const int64_t* keys, int64_t count, Row* rows) const;
-  void Prefetch(int64_t key) const { __builtin_prefetch(Home(Hash(key))); }
+  void Prefetch(int64_t key) const { PrefetchLine(Home(Hash(key))); }
 
   // The key must be absent. Throws std::bad_alloc, and then maps the same keys as before.
   void Insert(int64_t key, Row row);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <cstring>
 
 #include "cc/core/error.h"
 #include "cc/core/kernels.h"
@@ -142,7 +143,9 @@ Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context)
   std::vector<Named> named;
   for (int slot = 0; slot < kSlots; ++slot) {
     const float* const f = tickets + 4 * slot;
-    if (f[0] == 0 && f[1] == 0 && f[2] == 0 && f[3] == 0) continue;
+    uint64_t bits[2];
+    std::memcpy(bits, f, sizeof bits);
+    if ((bits[0] | bits[1]) == 0 || (f[0] == 0 && f[1] == 0 && f[2] == 0 && f[3] == 0)) continue;
     const double weight = f[0] != 0 ? f[0] : -f[2], coded = f[0] != 0 ? f[1] : -f[3];
     const auto found = entries_.find(slot);
     if (found == entries_.end() || !(std::abs(coded / weight - Code(slot)) < kCodeTolerance)) {

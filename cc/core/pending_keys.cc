@@ -3,6 +3,8 @@
 #include <cmath>
 #include <new>
 
+#include "cc/core/prefetch.h"
+
 namespace mxrec {
 namespace {
 
@@ -45,7 +47,7 @@ const PendingKeys::Entry* PendingKeys::Find(int64_t key) const {
 void PendingKeys::Prefetch(int64_t key) const {
   const Shard& shard = shards_[ShardOf(key)];
   const auto home = reinterpret_cast<uintptr_t>(shard.slots.data() + Home(shard, key));
-  for (const int line : {0, 64, 128}) __builtin_prefetch(reinterpret_cast<void*>(home + line));
+  for (const int line : {0, 64, 128}) PrefetchLine(reinterpret_cast<void*>(home + line));
 }
 
 void PendingKeys::Resize(Shard& shard, int64_t entries) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/core/kernels.h"
+#include "cc/core/prefetch.h"
 
 namespace mxrec {
 namespace {
@@ -20,7 +21,7 @@ class PoolTask {
         bags_(end_bag - first_bag),
         begin_(reduction.bags.Start(first_bag)),
         size_(reduction.bags.Start(end_bag) - begin_),
-        addresses_(Uninitialized<const T*>(size_ + kPoolAhead)),
+        addresses_(Uninitialized<const T*>(size_ + kNarrowPoolAhead)),
         splits_(Uninitialized<int32_t>(bags_ + 1)) {}
 
   void Run(const Resolver<T>& resolve, const PoolOutputs<A>& outputs) {
@@ -29,6 +30,15 @@ class PoolTask {
     Resolving<T> range{begin_, size_, addresses_.get(), rows};
     const bool gaps = resolve(range);
     if (dim_ == 0) return;
+    const int64_t stride = outputs.stride != 0 ? outputs.stride : dim_;
+    A* const out = outputs.out + first_bag_ * stride;
+    if constexpr (std::is_same_v<T, float>) {
+      if (reduction_.bags.one_id_each() && !gaps && reduction_.weights == nullptr &&
+          outputs.winners == nullptr && outputs.gathered == nullptr) {
+        StartPrefetching(size_);
+        return ActiveKernels().gather(addresses_.get(), size_, dim_, out, stride);
+      }
+    }
 
     for (int64_t b = 0; b <= bags_; ++b) {
       splits_[b] = reduction_.bags.Start(first_bag_ + b) - begin_;
@@ -37,15 +47,11 @@ class PoolTask {
     weights_ = reduction_.weights != nullptr ? reduction_.weights + begin_ : nullptr;
     if (gaps) CloseGaps();
 
-    const int32_t kept = splits_[bags_];
-    std::fill_n(&addresses_[kept], kPoolAhead, kept > 0 ? addresses_[kept - 1] : nullptr);
-    for (int i = 0; i < kPoolAhead; ++i) __builtin_prefetch(addresses_[i]);
+    StartPrefetching(splits_[bags_]);
 
     int32_t* const winners = outputs.winners ? outputs.winners + first_bag_ * dim_ : nullptr;
-    const int64_t stride = outputs.stride != 0 ? outputs.stride : dim_;
     kernel_({addresses_.get(), splits_.get(), static_cast<int32_t>(bags_), dim_,
-             reduction_.mode == Mode::kMax, weights_, divisors.get(),
-             outputs.out + first_bag_ * stride, stride, winners});
+             reduction_.mode == Mode::kMax, weights_, divisors.get(), out, stride, winners});
     for (int64_t i = 0; winners != nullptr && i < bags_ * dim_; ++i) {
       if (winners[i] >= 0) winners[i] = begin_ + (gaps ? positions_[winners[i]] : winners[i]);
     }
@@ -53,6 +59,11 @@ class PoolTask {
   }
 
  private:
+  void StartPrefetching(int64_t kept) {
+    std::fill_n(&addresses_[kept], kNarrowPoolAhead, kept > 0 ? addresses_[kept - 1] : nullptr);
+    for (int i = 0; i < PoolAhead(dim_ * sizeof(T)); ++i) PrefetchLine(addresses_[i]);
+  }
+
   Buffer<A> Divisors(const Row* rows) const {
     if (reduction_.mode != Mode::kMean && reduction_.mode != Mode::kSqrtn) return nullptr;
     Buffer<A> divisors = Uninitialized<A>(bags_);

@@ -21,7 +21,7 @@ void PoolBags(const PoolJob<T>& job) {
   constexpr int kPerLine = std::max<int>(1, kCacheLine / (kLanes * sizeof(T)));
   const T* const* const rows = job.rows;
   const A* const weights = job.weights;
-  const int64_t dim = job.dim;
+  const int64_t dim = job.dim, distance = PoolAhead(dim * sizeof(T));
 
   for (int32_t bag = 0; bag < job.bags; ++bag) {
     const int32_t begin = job.splits[bag], end = job.splits[bag + 1];
@@ -43,9 +43,9 @@ void PoolBags(const PoolJob<T>& job) {
         winner[j] = Positions{} + begin;
       }
       for (int64_t i = begin; i < end; ++i) {
-        const T* const ahead = rows[i + kPoolAhead];
-        for (int j = 0; j < kCount; j += kPerLine) Prefetch(ahead + at[j]);
-        Prefetch(ahead + at[kCount - 1] + kLanes - 1);
+        const T* const ahead = rows[i + distance];
+        for (int j = 0; j < kCount; j += kPerLine) PrefetchLine(ahead + at[j]);
+        PrefetchLine(ahead + at[kCount - 1] + kLanes - 1);
 
         const T* const row = rows[i];
         const A weight = kReduce == Reduce::kSum && weights != nullptr ? weights[i] : 1;
@@ -84,6 +84,7 @@ bool PoolPlainBags(const PoolJob<float>& job) {
   using V = Vector<float, kLanes>;
   constexpr int kPass = kLanes * kCount, kPerLine = kCacheLine / sizeof(float);
   const float* const* const rows = job.rows;
+  const float* const* const ahead = rows + PoolAhead(job.dim * sizeof(float));
   V probe{};  // a sum of everything, which any NaN spoils
   for (int32_t bag = 0; bag < job.bags; ++bag) {
     const int64_t begin = job.splits[bag], end = job.splits[bag + 1];
@@ -93,7 +94,7 @@ bool PoolPlainBags(const PoolJob<float>& job) {
       const float start = kReduce == Reduce::kSum ? -0.0f : -std::numeric_limits<float>::infinity();
       for (int j = 0; j < kCount; ++j) result[j] = begin == end ? V{} : start - V{};
       for (int64_t i = begin; i < end; ++i) {
-        for (int j = 0; j < kPass; j += kPerLine) Prefetch(rows[i + kPoolAhead] + column + j);
+        for (int j = 0; j < kPass; j += kPerLine) PrefetchLine(ahead[i] + column + j);
         V total = -V{};
         for (int j = 0; j < kCount; ++j) {
           const V x = Load<kLanes>(rows[i] + column + j * kLanes);
@@ -103,9 +104,8 @@ bool PoolPlainBags(const PoolJob<float>& job) {
         if (kReduce == Reduce::kMax) probe += total;
       }
       float* const out = job.out + bag * job.stride + column;
-      // The processor's prefetcher loses track of rows that lie far apart, as in a joined output.
-      if (job.stride != job.dim && bag + kPoolAhead < job.bags)
-        Prefetch(out + kPoolAhead * job.stride);
+      if (job.stride != job.dim && bag + kStridedAhead < job.bags)
+        PrefetchLine(out + kStridedAhead * job.stride);
       if (divisor != 1 && begin < end) {
         for (int j = 0; j < kCount; ++j) result[j] /= divisor;
       }
@@ -147,6 +147,35 @@ void PoolAnyWidth(const PoolJob<T>& job) {
   if (job.dim <= 4 * kLanes) return PoolBags<T, kReduce, kLanes, 4>(job);
   // The winners double the registers needed.
   PoolBags<T, kReduce, kLanes, kReduce == Reduce::kMaxWithWinners ? 4 : 8>(job);
+}
+
+// kDim is the row width where it is fixed at compile time, else 0.
+template <int kDim>
+void GatherRows(const float* const* rows, int32_t count, int32_t any_dim, float* out,
+                int64_t stride) {
+  const int64_t dim = kDim > 0 ? kDim : any_dim;
+  const int bytes = std::min<int64_t>(dim * sizeof(float), kMostPrefetchedBytes);
+  const float* const* const ahead = rows + PoolAhead(bytes);
+  for (int64_t i = 0; i < count; ++i) {
+    PrefetchBytes(ahead[i], bytes);
+    PrefetchBytes(out + std::min<int64_t>(i + kStridedAhead, count - 1) * stride, bytes);
+    std::memcpy(out + i * stride, rows[i], dim * sizeof(float));
+  }
+}
+
+void Gather(const float* const* rows, int32_t count, int32_t dim, float* out, int64_t stride) {
+  switch (dim) {
+    case 1:
+      return GatherRows<1>(rows, count, dim, out, stride);
+    case 8:
+      return GatherRows<8>(rows, count, dim, out, stride);
+    case 16:
+      return GatherRows<16>(rows, count, dim, out, stride);
+    case 32:
+      return GatherRows<32>(rows, count, dim, out, stride);
+    default:
+      return GatherRows<0>(rows, count, dim, out, stride);
+  }
 }
 
 template <class T, int kVectorBytes>

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cc/core/bags.h"
+#include "cc/core/prefetch.h"
 #include "cc/core/slab_array.h"
 
 namespace mxrec {
@@ -29,7 +30,7 @@ class Replacement {
     f.uses += (f.call != call_) & use & (f.uses < kMostUses);
     f.call = call_;
   }
-  void Prefetch(Row frame) const { __builtin_prefetch(&At(frame)); }
+  void Prefetch(Row frame) const { PrefetchLine(&At(frame)); }
 
   // Whether a lookup used the frame's row, which was then given up on probation.
   bool WasUsed(Row frame) const { return At(frame).uses > 0; }

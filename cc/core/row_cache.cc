@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/core/bag_gradient.h"
+#include "cc/core/prefetch.h"
 
 namespace mxrec {
 namespace {
@@ -55,7 +56,7 @@ int64_t RowCache::Locate(RowList list, Row* frames) const {
   int64_t absent = 0;
   for (int64_t i = 0; i < list.count; ++i) {
     if (i + kAhead < list.count && list.rows[i + kAhead] < rows_) {
-      __builtin_prefetch(places.At<Place>(list.rows[i + kAhead]));
+      PrefetchLine(places.At<Place>(list.rows[i + kAhead]));
     }
     const Row row = frames[i] = list.rows[i];
     if (row >= kLeftOut) continue;
@@ -124,7 +125,7 @@ std::vector<Row> RowCache::DistinctRows(const std::vector<Miss>& misses) {
   std::vector<Row> rows;
   rows.reserve(misses.size());
   for (size_t i = 0; i < misses.size(); ++i) {
-    if (i + kAhead < misses.size()) __builtin_prefetch(&PlaceOf(misses[i + kAhead].row));
+    if (i + kAhead < misses.size()) PrefetchLine(&PlaceOf(misses[i + kAhead].row));
     Place& place = PlaceOf(misses[i].row);
     if (!(place.tag & kWanted)) rows.push_back(misses[i].row);
     place.tag |= kWanted;
@@ -155,9 +156,9 @@ void RowCache::WriteOut(const std::vector<Row>& frames, const Workers& workers) 
   const std::vector<SlotFiles::Slot> slots = files_.Write(frames.size(), pack, workers);
   const uint16_t ghost = kGhost + Era();
   for (size_t i = 0; i < frames.size(); ++i) {
-    if (i + 2 * kAhead < frames.size()) __builtin_prefetch(&RowIn(frames[i + 2 * kAhead]));
+    if (i + 2 * kAhead < frames.size()) PrefetchLine(&RowIn(frames[i + 2 * kAhead]));
     if (i + kAhead < frames.size()) {
-      __builtin_prefetch(&PlaceOf(RowIn(frames[i + kAhead])));
+      PrefetchLine(&PlaceOf(RowIn(frames[i + kAhead])));
       replacement_.Prefetch(frames[i + kAhead]);
     }
     PlaceOf(RowIn(frames[i])) = {slots[i],
@@ -184,7 +185,7 @@ void RowCache::Load(const std::vector<Row>& rows, const Workers& workers) {
   std::vector<SlotFiles::Slot> slots;
   std::vector<Row> targets;
   for (size_t i = 0; i < rows.size(); ++i) {
-    if (i + kAhead < rows.size()) __builtin_prefetch(&PlaceOf(rows[i + kAhead]));
+    if (i + kAhead < rows.size()) PrefetchLine(&PlaceOf(rows[i + kAhead]));
     if (PlaceOf(rows[i]).tag == kNowhere) continue;
     slots.push_back(PlaceOf(rows[i]).at);
     targets.push_back(frame_for(i));
@@ -198,8 +199,8 @@ void RowCache::Load(const std::vector<Row>& rows, const Workers& workers) {
   for (const SlotFiles::Slot slot : slots) files_.Free(slot);
   for (size_t i = 0; i < rows.size(); ++i) {
     if (i + kAhead < rows.size()) {
-      __builtin_prefetch(&PlaceOf(rows[i + kAhead]));
-      __builtin_prefetch(&RowIn(frame_for(i + kAhead)));
+      PrefetchLine(&PlaceOf(rows[i + kAhead]));
+      PrefetchLine(&RowIn(frame_for(i + kAhead)));
       replacement_.Prefetch(frame_for(i + kAhead));
     }
     const Row frame = frame_for(i);

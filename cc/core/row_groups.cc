@@ -29,6 +29,11 @@ template <class Load, class Use>
   for (; begin < end; ++begin) use(load(begin));
 }
 
+struct Seat {
+  Item item;
+  uint32_t place;
+};
+
 // Ids of one bag share a source, unless a weight or a maximum tells them apart.
 template <class A>
 bool HasSourcePerId(const BagGradient<A>& gradient) {
@@ -55,7 +60,7 @@ RowGroups<A>::RowGroups(const std::vector<BagGradient<A>>& gradients, int dim, i
     FailInvalid("One step takes at most ", kMaxIds, " ids and as many bags, but got ",
                 std::max(items, sources), ". Use a smaller batch.");
   }
-  part_bits_ = std::min(kMaxPartBits, BitWidth(items / RowsPerTask(dim) / 2));
+  part_bits_ = std::min(kMaxPartBits, BitWidth(items / RowsPerTask(dim) / 4));
 
   sources_ = Uninitialized<Source<A>>(sources);
   dealt_ = Uninitialized<Item>(items);
@@ -118,7 +123,10 @@ void RowGroups<A>::Deal(int64_t index) {
     } else {
       const uint32_t source = chunk.first_source + bag;
       sources_[source] = {upstream, nullptr, gradient.scale * gradient.Share(i, divisor), 0};
-      InBatches(i, bag_end, row_at, [&](Row row) { dealt[next[pile(row)]++] = {row, source}; });
+      const auto seat = [&](int64_t id) {
+        return Seat{{rows[id], source}, next[pile(rows[id])]++};
+      };
+      InBatches(i, bag_end, seat, [&](Seat s) { dealt[s.place] = s.item; });
       i = bag_end;
     }
   }
@@ -152,9 +160,8 @@ Runs<A> RowGroups<A>::Sort(int64_t part) {
     std::fill_n(next, digits, 0);
     InBatches(0, size, [&](int64_t i) { return digit(items[i]); }, [&](uint32_t d) { ++next[d]; });
     for (uint32_t d = 0, start = 0; d < digits; ++d) start += std::exchange(next[d], start);
-    InBatches(
-        0, size, [&](int64_t i) { return std::pair(items[i], digit(items[i])); },
-        [&](auto item) { spare[next[item.second]++] = item.first; });
+    const auto seat = [&](int64_t i) { return Seat{items[i], next[digit(items[i])]++}; };
+    InBatches(0, size, seat, [&](Seat s) { spare[s.place] = s.item; });
     std::swap(items, spare);
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/core/bags.h"
+#include "cc/core/prefetch.h"
 #include "cc/core/slab_array.h"
 
 namespace mxrec {
@@ -47,7 +48,7 @@ class RowMemory {
     std::copy_n(record + float_count_, scalar_count_, Scalars(frame));
   }
   void Prefetch(Row frame) const {
-    for (int i = 0; i < std::min(float_count_, 256); i += 16) __builtin_prefetch(Floats(frame) + i);
+    PrefetchBytes(Floats(frame), std::min<int64_t>(floats_.item_bytes(), kMostPrefetchedBytes));
   }
 
  private:

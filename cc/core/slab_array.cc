@@ -15,6 +15,11 @@ constexpr size_t kLeastSlabBytes = 16 * kHugePage;
 
 }  // namespace
 
+void AdviseHugePages(void* start, size_t bytes) {
+  const size_t skip = std::min(bytes, -reinterpret_cast<uintptr_t>(start) & (kHugePage - 1));
+  madvise(static_cast<char*>(start) + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 SlabArray::SlabArray(size_t item_bytes) : item_bytes_(item_bytes) {
   while (item_bytes > 0 && item_bytes << shift_ < kLeastSlabBytes) ++shift_;
 }
@@ -37,9 +42,9 @@ void SlabArray::AddSlab() {
   char* const slab =
       static_cast<char*>(mapping) + (-reinterpret_cast<uintptr_t>(mapping) & (kHugePage - 1));
   // Random reads of a large table miss the TLB without huge pages. The array's start keeps small
-  // pages, so that a small table stays small. A kernel that refuses the advice is only slower.
+  // pages, so that a small table stays small.
   const size_t skip = slabs_.empty() ? kHugePage : 0;
-  madvise(slab + skip, (item_bytes_ << shift_) - skip, MADV_HUGEPAGE);
+  AdviseHugePages(slab + skip, (item_bytes_ << shift_) - skip);
   mappings_.push_back(mapping);
   slabs_.push_back(slab);
 }

@@ -6,6 +6,9 @@
 
 namespace mxrec {
 
+// Asks for huge pages wherever a whole one fits in a range. A kernel that refuses is only slower.
+void AdviseHugePages(void* start, size_t bytes);
+
 // A growing array of fixed-size items that never move. New items are zero bytes.
 //
 // Address space is mapped a slab at a time, and memory is taken only as items are written.

@@ -5,7 +5,9 @@
 
 #include "cc/core/error.h"
 #include "cc/core/new_rows.h"
+#include "cc/core/prefetch.h"
 #include "cc/core/row_groups.h"
+#include "cc/core/row_sums.h"
 #include "cc/core/table.h"
 
 namespace mxrec {
@@ -49,18 +51,15 @@ class Table::Step {
       gradients_.emplace_back(lookups_[i].gradient).rows = pinned_->frames(i);
     }
     // There are never more frames than rows.
-    groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
+    if (RowSums::Suits(ids(), table_.dim())) {
+      sums_.emplace(gradients_, table_.dim(), store_.end());
+    } else {
+      groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
+    }
   }
 
   void Commit(const Workers& workers) {
-    Optimizer optimizer = table_.options_.optimizer;
-    std::visit([&](auto& rule) { rule.Prepare(learning_rate_, table_.counters_.step + 1); },
-               optimizer);
-    const auto update = ActiveKernels().update;
-    workers.For(groups_->parts(), [&](int64_t part) {
-      update({groups_->Sort(part), &optimizer, table_.options_.weight_decay, learning_rate_,
-              store_.memory().floats(), store_.memory().scalars()});
-    });
+    UpdateRows(workers);
     ++table_.counters_.step;
     AdvanceClock();
     new_rows_.Commit(kNoTimestamp);
@@ -94,6 +93,24 @@ class Table::Step {
     return rows;
   }
 
+  void UpdateRows(const Workers& workers) {
+    Optimizer optimizer = table_.options_.optimizer;
+    std::visit([&](auto& rule) { rule.Prepare(learning_rate_, table_.counters_.step + 1); },
+               optimizer);
+    const auto update = [&](const Runs<float>& runs, const float* sums) {
+      ActiveKernels().update({runs, sums, &optimizer, table_.options_.weight_decay, learning_rate_,
+                              store_.memory().floats(), store_.memory().scalars()});
+    };
+    if (groups_) {
+      workers.For(groups_->parts(), [&](int64_t part) { update(groups_->Sort(part), nullptr); });
+      return;
+    }
+    const int dim = table_.dim();
+    workers.ForRanges(sums_->rows().size(), RowsPerTask(dim), [&](int64_t begin, int64_t end) {
+      update({&sums_->rows()[begin], end - begin, nullptr, nullptr, dim}, sums_->sums());
+    });
+  }
+
   void AdvanceClock() {
     const TableClock before = std::exchange(table_.counters_.clock, clock_);
     if (before.follows_timestamps == clock_.follows_timestamps || !store_.timed()) return;
@@ -114,7 +131,7 @@ class Table::Step {
     const auto [rows, ids] = lists_[lookup];
     for (int64_t i = 0; store_.timed() && i < ids; ++i) {
       if (i + kAhead < ids && rows[i + kAhead] < kLeftOut) {
-        __builtin_prefetch(&store_.Time(rows[i + kAhead]));
+        PrefetchLine(&store_.Time(rows[i + kAhead]));
       }
       if (rows[i] < kLeftOut) change(i, store_.Time(rows[i]));
     }
@@ -131,7 +148,8 @@ class Table::Step {
   std::vector<RowList> lists_;  // each lookup's rows, and then the new ones
   std::optional<PinnedRows> pinned_;
   std::vector<BagGradient<float>> gradients_;
-  std::optional<RowGroups<float>> groups_;
+  std::optional<RowGroups<float>> groups_;  // one of these two is set
+  std::optional<RowSums> sums_;
 };
 
 void Table::Apply(const std::vector<KeyGradient>& gradients, float learning_rate,

@@ -7,12 +7,12 @@
 namespace mxrec {
 namespace {
 
-// How far ahead an update prefetches, and how much of a row: the processor's own prefetcher follows
-// a longer one. Flat from half to twice these on an AMD EPYC (Zen 3), with Adagrad at dim 64.
-inline constexpr int kRowsAhead = 8;
+// How far ahead an update prefetches. Flat from half to twice these on an AMD EPYC (Zen 3), with
+// Adagrad at dim 64.
+inline constexpr int kRowsAhead = 12;
+inline constexpr int kRowsAheadAgain = 3;
 inline constexpr int kTermsAhead = 8;
-inline constexpr int kPagesAhead = 16;
-inline constexpr int kMostPrefetchedBytes = 1024;
+inline constexpr int kPagesAhead = 32;
 
 template <bool kFirst, class A>
 [[gnu::always_inline]] inline void AddTerm(const Source<A> source, int dim, A* __restrict sum) {
@@ -51,13 +51,56 @@ void Merge(const Runs<A>& runs, A* out) {
   }
 }
 
+template <int kDim>
+void ScatterTerms(const BagGradient<float> gradient, const uint32_t* numbers, int any_dim,
+                  float* sums) {
+  const int64_t dim = kDim > 0 ? kDim : any_dim;
+  const Bags& bags = gradient.reduction.bags;
+  const int bytes = std::min<int>(dim * sizeof(float), kMostPrefetchedBytes);
+  const int64_t stride = gradient.stride != 0 ? gradient.stride : dim;
+  if (bags.one_id_each() && gradient.reduction.weights == nullptr && gradient.winners == nullptr) {
+    // Every divisor is 1. A loop this short keeps many of the strided reads in flight.
+    for (int64_t i = 0, ids = bags.ids(); i < ids; ++i) {
+      PrefetchBytes(gradient.upstream + std::min(i + kStridedAhead, ids - 1) * stride, bytes);
+      const Source<float> term{gradient.upstream + i * stride, nullptr, gradient.scale, 0};
+      AddTerm<false>(term, dim, sums + numbers[i] * dim);
+    }
+    return;
+  }
+  for (int64_t bag = 0, i = 0; bag < bags.count(); ++bag) {
+    PrefetchBytes(gradient.upstream + std::min(bag + kTermsAhead, bags.count() - 1) * stride,
+                  bytes);
+    const float divisor = gradient.Divisor(bag);
+    const int32_t* const winners = gradient.winners ? gradient.winners + bag * dim : nullptr;
+    for (const int64_t end = bags.Start(bag + 1); i < end; ++i) {
+      const Source<float> term{gradient.upstream + bag * stride, winners,
+                               gradient.scale * gradient.Share(i, divisor),
+                               static_cast<int32_t>(i)};
+      AddTerm<false>(term, dim, sums + numbers[i] * dim);
+    }
+  }
+}
+
+void Scatter(const BagGradient<float>& gradient, const uint32_t* numbers, int dim, float* sums) {
+  switch (dim) {
+    case 8:
+      return ScatterTerms<8>(gradient, numbers, dim, sums);
+    case 16:
+      return ScatterTerms<16>(gradient, numbers, dim, sums);
+    case 32:
+      return ScatterTerms<32>(gradient, numbers, dim, sums);
+    default:
+      return ScatterTerms<0>(gradient, numbers, dim, sums);
+  }
+}
+
 // kDim is the row width where it is fixed at compile time, else 0.
 template <class Rule, int kDim>
 void UpdateRows(const UpdateJob job, const Rule rule) {
   const Runs<float>& runs = job.runs;
   const int dim = kDim > 0 ? kDim : runs.dim;
   const int bytes = std::min<int>(dim * (1 + Rule::kVectors) * sizeof(float), kMostPrefetchedBytes);
-  alignas(kCacheLine) float gradient[kDim > 0 ? kDim : kMaxTableDim];
+  alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
 
   for (int64_t r = -kPagesAhead; r < runs.count; ++r) {
     // A prefetch that misses the TLB holds up all that follows it, so many rows take theirs at
@@ -65,16 +108,23 @@ void UpdateRows(const UpdateJob job, const Rule rule) {
     if (r % kPagesAhead == 0) {
       const int64_t end = std::min(r + 2 * kPagesAhead, runs.count);
       for (int64_t far = r + kPagesAhead; far < end; ++far)
-        Prefetch(job.rows.At<float>(runs.runs[far].row));
+        PrefetchLine(job.rows.At<float>(runs.runs[far].row));
     }
     if (r + kRowsAhead >= 0 && r + kRowsAhead < runs.count) {
       const Row ahead = runs.runs[r + kRowsAhead].row;
       PrefetchBytes(job.rows.At<float>(ahead), bytes);
-      if constexpr (Rule::kScalars > 0) Prefetch(job.scalars.At<float>(ahead));
+      if constexpr (Rule::kScalars > 0) PrefetchLine(job.scalars.At<float>(ahead));
     }
     if (r < 0) continue;
 
-    SumRun(runs, r, dim, gradient);
+    // A processor with no room for another miss drops a prefetch, so a wide row is asked for again.
+    if (bytes > 2 * kCacheLine && r + kRowsAheadAgain < runs.count) {
+      PrefetchBytes(job.rows.At<float>(runs.runs[r + kRowsAheadAgain].row), bytes);
+    }
+
+    if (job.sums == nullptr) SumRun(runs, r, dim, sum);
+    const float* const gradient =
+        job.sums == nullptr ? sum : job.sums + int64_t{runs.runs[r].index} * dim;
     const Row row = runs.runs[r].row;
     float* const values = job.rows.At<float>(row);
     if (job.weight_decay != 0) {

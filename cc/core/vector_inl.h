@@ -51,18 +51,5 @@ template <int kLanes, class T>
   }
 }
 
-inline constexpr int kCacheLine = 64;
-
-[[gnu::always_inline]] inline void Prefetch(const void* address) {
-  __builtin_prefetch(address, 0, 3);
-}
-
-// Prefetches every line of a range. One of whole lines is taken to start at a line.
-[[gnu::always_inline]] inline void PrefetchBytes(const void* address, int bytes) {
-  const char* const start = static_cast<const char*>(address);
-  for (int i = 0; i < bytes; i += kCacheLine) Prefetch(start + i);
-  if (bytes % kCacheLine != 0) Prefetch(start + bytes - 1);
-}
-
 }  // namespace
 }  // namespace mxrec

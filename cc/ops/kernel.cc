@@ -3,6 +3,7 @@
 #include <new>
 #include <stdexcept>
 
+#include "cc/core/slab_array.h"
 #include "tensorflow/core/platform/denormal.h"
 #include "tensorflow/core/platform/threadpool.h"
 
@@ -52,6 +53,18 @@ Workers WorkersOf(tf::OpKernelContext* ctx) {
   return Workers(threads->num_threads, [pool = threads->workers](std::function<void()> task) {
     pool->Schedule(std::move(task));
   });
+}
+
+void* AllocateOutput(tf::OpKernelContext* ctx, int output, const tf::TensorShape& shape) {
+  tf::Tensor* tensor = nullptr;
+  Check(ctx->allocate_output(output, shape, &tensor));
+  // From this size on, malloc maps fresh memory for each tensor, and faulting it in 4 KB at a time
+  // takes longer than the lookup that fills it.
+  constexpr size_t kAlwaysFreshBytes = 32 << 20;
+  if (tensor->TotalBytes() >= kAlwaysFreshBytes && ctx->device()->device_type() == tf::DEVICE_CPU) {
+    AdviseHugePages(tensor->data(), tensor->TotalBytes());
+  }
+  return tensor->data();
 }
 
 tf::TensorShape Shape(tf::TensorShape leading, std::initializer_list<int64_t> more) {

@@ -55,11 +55,11 @@ T Scalar(tf::OpKernelContext* ctx, int input, const std::string& name) {
   return *Data<T>(ctx->input(input));
 }
 
+void* AllocateOutput(tf::OpKernelContext* ctx, int output, const tf::TensorShape& shape);
+
 template <class T>
 T* Output(tf::OpKernelContext* ctx, int output, const tf::TensorShape& shape) {
-  tf::Tensor* tensor = nullptr;
-  Check(ctx->allocate_output(output, shape, &tensor));
-  return static_cast<T*>(tensor->data());
+  return static_cast<T*>(AllocateOutput(ctx, output, shape));
 }
 
 }  // namespace mxrec

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "cc/core/bag_gradient.h"
+#include "cc/core/buffer.h"
+#include "cc/core/kernels.h"
+
+namespace mxrec {
+
+// The summed gradient of each distinct row, for a step whose sums fit in a core's cache.
+//
+// It gives the same bits as RowGroups, without a sort. It also reads the upstream gradient in
+// order, which matters most when that is a few columns of a wide, joined one.
+class RowSums {
+ public:
+  static bool Suits(int64_t ids, int dim) { return ids * (dim + 8) <= 1 << 19; }
+
+  // Throws as RowGroups does.
+  RowSums(const std::vector<BagGradient<float>>& gradients, int dim, int64_t row_count);
+
+  // Each row, with the number of its sum.
+  const std::vector<Item>& rows() const { return rows_; }
+  const float* sums() const { return sums_.get(); }
+
+ private:
+  std::vector<Item> rows_;
+  AlignedFloats sums_;
+};
+
+}  // namespace mxrec
