@@ -49,6 +49,11 @@ void PoolMatrix(const Matrix<T>& matrix, const Index* indices, int64_t padding,
     for (int64_t i = 0; i < size; ++i) {
       const int64_t id = ids[i];
       if (IsOutside(id, row_count)) FailOutside(indices, range.begin + size, row_count);
+      if (left_out < 0) {
+        addresses[i] = values + id * dim;
+        rows[i] = id;
+        continue;
+      }
       // Arithmetic, not a branch: padding falls where no predictor can guess it.
       const uint64_t keep = -static_cast<uint64_t>(id != left_out);
       addresses[i] =

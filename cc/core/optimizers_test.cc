@@ -3,6 +3,7 @@
 #include <set>
 
 #include "cc/core/kernels.h"
+#include "cc/core/row_sums.h"
 #include "cc/core/testing/bag_twins.h"
 #include "cc/core/testing/every_way.h"
 #include "cc/core/testing/tables.h"
@@ -112,9 +113,34 @@ TEST(EveryOptimizerFollowsKerasFormulas) {
 }
 
 TEST(AStepOfManyTasksFollowsTheSameFormulas) {
-  const std::vector<Step> steps = RandomSteps(2, 5 * RowsPerTask(3), 3);
-  for (const OptimizerTwin& twin : kOptimizers) {
-    if (twin.name == "rowwise_adagrad" || twin.name == "amsgrad") CheckAgainstTwin(twin, 3, steps);
+  for (const int tasks : {5, 14}) {
+    CHECK_EQ(RowSums::Suits(tasks * RowsPerTask(3), 3), tasks == 5);
+    const std::vector<Step> steps = RandomSteps(2, tasks * RowsPerTask(3), 3);
+    for (const OptimizerTwin& twin : kOptimizers) {
+      if (twin.name == "rowwise_adagrad" || twin.name == "amsgrad")
+        CheckAgainstTwin(twin, 3, steps);
+    }
+  }
+}
+
+TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
+  for (const int dim : {3, 8, 16, 32, 64, 133}) {
+    const Step small = RandomSteps(1, 200, dim)[0];
+    Step padded = small;
+    while (RowSums::Suits(padded.keys.size(), dim)) padded.keys.push_back(-1);
+    padded.upstream.resize(padded.keys.size() * dim, 1);
+    for (const OptimizerTwin& twin : kOptimizers) {
+      const Case name(twin.name, ", dim ", dim);
+      TableOptions options = Options(dim, twin);
+      options.padding_idx = -1;
+      Table summed(options), sorted(options);
+      for (const Kernels* const kernels : SupportedKernels()) {
+        ForceKernels(*kernels);
+        Train(summed, small.keys, small.upstream, small.rate);
+        Train(sorted, padded.keys, padded.upstream, padded.rate);
+      }
+      CHECK(Save(summed) == Save(sorted));
+    }
   }
 }
 

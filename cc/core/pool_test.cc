@@ -107,6 +107,33 @@ TEST(ABatchOfManyTasksPoolsLikeTheTwin) {
   }
 }
 
+TEST(BagsOfOneIdFillTheirColumnsOfAJoinedOutputAndNoOthers) {
+  Random random(3);
+  for (const int dim : kDims) {
+    const std::vector<float> matrix = random.Values(20 * dim);
+    for (Batch batch : EveryKindOfBatch(random, dim == 16 ? 1000 : 20, 20)) {
+      batch.offsets = Batch::Unpooled(batch.ids).offsets;
+      const Case name(batch.Describe(), ", dim ", dim);
+      const int64_t stride = dim + 3;
+      const Numbers pooled = PoolTwin(batch, GatherTwin(batch, matrix, dim), dim).out;
+      Numbers expected(batch.size() * stride, 7);
+      for (int64_t i = 0; i < batch.size(); ++i) {
+        std::copy_n(&pooled[i * dim], dim, &expected[i * stride + 1]);
+      }
+      const Numbers joined = EveryWay([&](const Workers& workers) {
+        std::vector<float> out(expected.size(), 7);
+        PoolOutputs<float> outputs{&out[1]};
+        outputs.stride = stride;
+        PoolMatrix<float>({matrix.data(), 20, dim}, batch.ids.data(), batch.padding.value_or(-1),
+                          {Bags::OfWidth(batch.size(), 1), batch.mode, DataOrNull(batch.weights)},
+                          outputs, workers);
+        return out;
+      });
+      CHECK_NEAR(1e-6, joined, expected);
+    }
+  }
+}
+
 TEST(ABagMayBeLongerThanATask) {
   Random random(3);
   const int dim = 5;

@@ -2,33 +2,25 @@
 
 #include <algorithm>
 
-#include "cc/core/distinct_keys.h"
+#include "cc/core/seats.h"
 
 namespace mxrec {
 namespace {
 
-// One feature's distinct keys, each with its owner and its place among that owner's.
+// One feature's distinct keys, each with its seat.
 struct Buckets {
   Buckets(const RoutedFeature& feature, int ranks)
-      : distinct(feature.ids), numbers(Uninitialized<uint32_t>(feature.ids)), sizes(ranks + 1) {
+      : distinct(feature.ids), numbers(Uninitialized<uint32_t>(feature.ids)) {
     distinct.Add(feature.keys, feature.ids, numbers.get());
-    seats.resize(distinct.size());
-    for (int64_t n = 0; n < distinct.size(); ++n) {
-      const bool unread = feature.table->padding().IsUnread(distinct[n], feature.pooled);
-      const int owner = unread ? ranks : OwnerOf(distinct[n], ranks);
-      seats[n] = {owner, sizes[owner]++};
-    }
-    feature.table->CheckSendCount(*std::max_element(sizes.begin(), sizes.end() - 1),
+    const Padding& padding = feature.table->padding();
+    seats = {distinct, ranks, [&](int64_t key) { return padding.IsUnread(key, feature.pooled); }};
+    feature.table->CheckSendCount(*std::max_element(seats.counts().begin(), seats.counts().end()),
                                   feature.send_count);
   }
 
-  struct Seat {
-    int32_t owner, index;
-  };
   DistinctKeys distinct;
   Buffer<uint32_t> numbers;
-  std::vector<int32_t> sizes;  // the last is of the keys that go nowhere
-  std::vector<Seat> seats;
+  Seats seats;
 };
 
 }  // namespace
@@ -41,7 +33,8 @@ Outbox Route(const std::vector<RoutedFeature>& features, int ranks, const Alloca
 
   std::vector<int64_t> sizes(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    for (const auto& bucket : buckets) sizes[rank] += MailBytes<int64_t>(1 + bucket->sizes[rank]);
+    for (const auto& bucket : buckets)
+      sizes[rank] += MailBytes<int64_t>(1 + bucket->seats.counts()[rank]);
   }
   const Outbox outbox = NewOutbox(sizes, allocate);
   // For each feature and rank: where the keys go, and where their rows will come back.
@@ -50,7 +43,7 @@ Outbox Route(const std::vector<RoutedFeature>& features, int ranks, const Alloca
   for (int64_t rank = 0, reply_floats = 0; rank < ranks; ++rank) {
     Letter letter(outbox, rank);
     for (int64_t f = 0; f < count; ++f) {
-      const int64_t size = *letter.Take<int64_t>(1) = buckets[f]->sizes[rank];
+      const int64_t size = *letter.Take<int64_t>(1) = buckets[f]->seats.counts()[rank];
       keys[f * ranks + rank] = letter.Take<int64_t>(size);
       rows[f * ranks + rank] = reply_floats;
       reply_floats += MailBytes<float>(size * features[f].table->dim()) / sizeof(float);
@@ -62,7 +55,7 @@ Outbox Route(const std::vector<RoutedFeature>& features, int ranks, const Alloca
     std::vector<int64_t> places(bucket.distinct.size(), -1);
     for (int64_t n = 0; n < bucket.distinct.size(); ++n) {
       const auto [owner, index] = bucket.seats[n];
-      if (owner == ranks) continue;
+      if (owner == Seats::kNowhere) continue;
       keys[f * ranks + owner][index] = bucket.distinct[n];
       places[n] = rows[f * ranks + owner] + index * dim;
     }

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cc/core/distinct_keys.h"
 #include "cc/core/row_groups.h"
+#include "cc/core/row_sums.h"
+#include "cc/core/seats.h"
 
 namespace mxrec {
 namespace {
@@ -51,25 +52,22 @@ class KeySums {
       : table_(step.ledger->table()),
         redeemed_(step.ledger->Take(step.tickets, context)),
         buckets_(step.replicated ? 1 : ranks),
-        distinct_(Ids(redeemed_.gradients)),
-        sizes_(buckets_ + 1) {
+        distinct_(Ids(redeemed_.gradients)) {
     for (const KeyGradient& lookup : redeemed_.gradients) {
       distinct_.Add(lookup.keys, lookup.ids(), numbers_.emplace_back(lookup.ids()).data());
       latest_ = std::max(latest_, lookup.latest);
     }
-    seats_.resize(distinct_.size());
-    for (int64_t n = 0; n < distinct_.size(); ++n) {
-      const bool padding = table_.padding().TakesNoGradient(distinct_[n]);
-      const int bucket = padding ? buckets_ : OwnerOf(distinct_[n], buckets_);
-      seats_[n] = {bucket, sizes_[bucket]++};
-    }
+    seats_ = {distinct_, buckets_,
+              [&](int64_t key) { return table_.padding().TakesNoGradient(key); }};
   }
 
   int64_t ids() const { return Ids(redeemed_.gradients); }
-  int64_t Bytes(int rank) const { return Parcel<uint8_t>::Bytes(table_, sizes_[rank % buckets_]); }
+  int64_t Bytes(int rank) const {
+    return Parcel<uint8_t>::Bytes(table_, seats_.counts()[rank % buckets_]);
+  }
 
   void TakeRoom(Letter<uint8_t>& letter, int rank) {
-    const int64_t count = sizes_[rank % buckets_];
+    const int64_t count = seats_.counts()[rank % buckets_];
     *letter.Take<Header>(1) = {static_cast<int64_t>(redeemed_.outcome), count, latest_};
     parcels_.emplace_back(letter, table_, count);
   }
@@ -83,10 +81,6 @@ class KeySums {
   }
 
  private:
-  struct Seat {
-    int32_t bucket, index;
-  };
-
   static int64_t Ids(const std::vector<KeyGradient>& lookups) {
     int64_t ids = 0;
     for (const KeyGradient& lookup : lookups) ids += lookup.ids();
@@ -96,7 +90,7 @@ class KeySums {
   void WriteKeys() {
     for (int64_t n = 0; n < distinct_.size(); ++n) {
       const auto [bucket, index] = seats_[n];
-      if (bucket == buckets_) continue;
+      if (bucket == Seats::kNowhere) continue;
       const Parcel<uint8_t>& parcel = parcels_[bucket];
       parcel.keys[index] = distinct_[n];
       if (parcel.times != nullptr) parcel.times[index] = kNoTimestamp;
@@ -107,7 +101,7 @@ class KeySums {
       const KeyGradient& lookup = redeemed_.gradients[l];
       for (int64_t i = 0; i < lookup.ids(); ++i) {
         const auto [bucket, index] = seats_[numbers_[l][i]];
-        if (bucket == buckets_) continue;
+        if (bucket == Seats::kNowhere) continue;
         const Parcel<uint8_t>& parcel = parcels_[bucket];
         if (parcel.times) parcel.times[index] = std::max(parcel.times[index], lookup.Time(i));
         if (parcel.occurrences) parcel.occurrences[index] += lookup.Occurrences(i);
@@ -118,11 +112,20 @@ class KeySums {
   // A key's number serves as its row.
   void WriteSums(const Workers& workers) {
     const int64_t dim = table_.dim();
+    const auto post = [&](Row number, const float* sum) {
+      const auto [bucket, index] = seats_[number];
+      std::copy_n(sum, dim, parcels_[bucket].sums + index * dim);
+    };
     std::vector<BagGradient<float>> gradients;
     for (size_t l = 0; l < numbers_.size(); ++l) {
       for (Row& number : numbers_[l])
-        number = seats_[number].bucket == buckets_ ? kLeftOut : number;
+        number = seats_[number].owner == Seats::kNowhere ? kLeftOut : number;
       gradients.emplace_back(redeemed_.gradients[l].gradient).rows = numbers_[l].data();
+    }
+    if (RowSums::Suits(ids(), dim)) {
+      const RowSums summed(gradients, dim, distinct_.size());
+      for (const Item row : summed.rows()) post(row.row, summed.sums() + row.index * dim);
+      return;
     }
     RowGroups<float> groups(gradients, dim, distinct_.size(), workers);
     const auto merge = std::get<MergeKernel<float>>(ActiveKernels().merge);
@@ -130,10 +133,7 @@ class KeySums {
       const Runs<float> runs = groups.Sort(part);
       const Buffer<float> sums = Uninitialized<float>(runs.count * dim);
       merge(runs, sums.get());
-      for (int64_t r = 0; r < runs.count; ++r) {
-        const auto [bucket, index] = seats_[runs.runs[r].row];
-        std::copy_n(&sums[r * dim], dim, parcels_[bucket].sums + index * dim);
-      }
+      for (int64_t r = 0; r < runs.count; ++r) post(runs.runs[r].row, &sums[r * dim]);
     });
   }
 
@@ -142,8 +142,7 @@ class KeySums {
   const int buckets_;
   DistinctKeys distinct_;
   std::vector<std::vector<Row>> numbers_;  // for each lookup
-  std::vector<int32_t> sizes_;             // the last is of padding
-  std::vector<Seat> seats_;
+  Seats seats_;
   int64_t latest_ = kNoTimestamp;
   std::vector<Parcel<uint8_t>> parcels_;  // for each rank
 };
