@@ -11,6 +11,11 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
 
 
+def spread(values: Sequence[float]) -> str:
+    """The median and the range."""
+    return f"{figure(statistics.median(values))} ({figure(min(values))}-{figure(max(values))})"
+
+
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n### {title}\n")
     for cells in (header, ["---"] * len(header)):
@@ -34,6 +39,6 @@ def race_rows(job: str, results: list[list[Timing]]) -> Iterable[Sequence[str]]:
                 figure(ours.median),
                 peer.entry.label,
                 figure(peer.median),
-                f"{figure(ratio)} ({figure(min(ratios))}-{figure(max(ratios))})",
+                spread(ratios),
                 "" if target is None else f"{target:g}{'' if ratio >= target else ', **missed**'}",
             )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -40,17 +40,25 @@ def training_step(
     return call
 
 
+def call_times(
+    call: Callable[[Any], Any], inputs: Iterable[Any], before: Callable[[], None] = lambda: None
+) -> list[float]:
+    """The milliseconds of the call on each input. `before` is not timed."""
+    times = []
+    for each in inputs:
+        before()
+        start = time.perf_counter()
+        call(each)
+        times.append(1e3 * (time.perf_counter() - start))
+    return times
+
+
 def filling_times(call: Callable[[Any], Any], shrink: int) -> list[float]:
     """The milliseconds of each step that trains A's keys into an empty table."""
     keys = A.keys[: A.rows // shrink]
     # The first batch, of one key, traces the step.
     batches = np.resize(keys, (-(-len(keys) // (A.bags * A.width)), A.bags, A.width))
-    times = []
-    for batch in map(tf.constant, [np.zeros_like(batches[0]), *batches]):
-        start = time.perf_counter()
-        call(batch)
-        times.append(1e3 * (time.perf_counter() - start))
-    return times[1:]
+    return call_times(call, map(tf.constant, [np.zeros_like(batches[0]), *batches]))[1:]
 
 
 def click_model_fit(

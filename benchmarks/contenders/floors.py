@@ -26,22 +26,26 @@ def _library() -> ctypes.CDLL:
         return ctypes.CDLL(output)
 
 
-def _case(function: str, rows: int, floats: int, distinct: bool) -> Case:
+def _case(function: str, workload: Workload, floats: int, distinct: bool) -> Case:
     # NumPy asks for huge pages for an array this large.
-    room = np.ones(rows * floats + 16, np.float32)
+    room = np.ones(workload.tables * workload.rows * floats + 16, np.float32)
     start = room[-room.ctypes.data % 64 // 4 :]
     loop, integer = getattr(_library(), function), ctypes.c_int64
 
     def call(ids: np.ndarray) -> None:
         loop(start.ctypes, integer(floats), ids.ctypes, integer(len(ids)))
 
-    return Case(lambda batch: np.unique(batch) if distinct else batch.ravel(), call)
+    def prepare(batch: np.ndarray) -> np.ndarray:
+        rows = batch + workload.rows * np.arange(workload.tables)[:, None, None]
+        return np.unique(rows) if distinct else rows.ravel()
+
+    return Case(prepare, call)
 
 
 def read(workload: Workload) -> Case:
-    return _case("Read", workload.rows, workload.dim, distinct=False)
+    return _case("Read", workload, workload.dim, distinct=False)
 
 
 def modify(workload: Workload) -> Case:
     """Each distinct row once, with Adagrad's state beside it."""
-    return _case("Modify", workload.rows, 2 * workload.dim, distinct=True)
+    return _case("Modify", workload, 2 * workload.dim, distinct=True)

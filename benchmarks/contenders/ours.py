@@ -1,7 +1,6 @@
 """mxrec, through its public interface inside tf.function."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import tensorflow as tf
 import mxrec
 from benchmarks import memory, workloads
 from benchmarks.contenders import LEARNING_RATE, Case, _tensorflow
-from benchmarks.contenders._tensorflow import inference, training_step, use_threads
+from benchmarks.contenders._tensorflow import call_times, inference, training_step, use_threads
 from benchmarks.workloads import A, Workload
 
 __all__ = ["use_threads"]
@@ -122,15 +121,8 @@ def lookup_and_step(workload: dict[str, int], ids: str, uneven: bool) -> list[fl
         ends = np.cumsum(np.random.default_rng(0).permutation(1 / np.arange(1, shape.bags + 1)))
         splits = np.rint(np.append(0, ends) / ends[-1] * batches[0].size).astype(np.int64)
         inputs = [tf.RaggedTensor.from_row_splits(batch.ravel(), splits) for batch in batches]
-    medians = []
-    for call in inference(layer), training_step(shape, layer, layer, keras.optimizers.SGD()):
-        times = []
-        for batch in inputs * 5:
-            start = time.perf_counter()
-            call(batch)
-            times.append(1e3 * (time.perf_counter() - start))
-        medians.append(statistics.median(times))
-    return medians
+    calls = inference(layer), training_step(shape, layer, layer, keras.optimizers.SGD())
+    return [statistics.median(call_times(call, inputs * 5)) for call in calls]
 
 
 def footprint(rows: int) -> dict[str, float]:

@@ -4,7 +4,7 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import mxrec
 from benchmarks import memory
-from benchmarks.contenders._tensorflow import training_step, use_threads
+from benchmarks.contenders._tensorflow import call_times, training_step, use_threads
 from benchmarks.contenders.ours import filled_layer, new_layer
 from benchmarks.workloads import A, Workload
 
@@ -27,16 +27,6 @@ def _seconds(work: Callable[[], Any]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
-
-
-def _median_ms(
-    call: Callable[[Any], Any], batches: Iterable[Any], before: Callable[[], None] = lambda: None
-) -> float:
-    times = []
-    for batch in batches:
-        before()
-        times.append(1e3 * _seconds(lambda batch=batch: call(batch)))  # type: ignore[misc]
-    return statistics.median(times)
 
 
 def _drop_page_cache(folder: str) -> None:
@@ -63,10 +53,11 @@ def tiered(rows: int, folder: str | None) -> dict[str, float]:
             call(batch)
         ids = A.bags * A.width
         early_hits = layer.table.stats()["cache_hit_rate"] * _WARM_UP_STEPS * ids
-        figures = {"warm": _median_ms(call, batches[_WARM_UP_STEPS:-10])}
+        figures = {"warm": statistics.median(call_times(call, batches[_WARM_UP_STEPS:-10]))}
     hits = layer.table.stats()["cache_hit_rate"] * (_WARM_UP_STEPS + 100) * ids - early_hits
     if folder:
-        figures["cold"] = _median_ms(call, batches[-10:], lambda: _drop_page_cache(folder))
+        cold = call_times(call, batches[-10:], lambda: _drop_page_cache(folder))
+        figures["cold"] = statistics.median(cold)
     return figures | {
         "hit rate": hits / (100 * ids),
         "peak": used.peak_growth,

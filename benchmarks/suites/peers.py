@@ -54,7 +54,9 @@ _JOBS = {
         _ours("step", _ROWWISE), Entry("FBGEMM", "pytorch", "step", _ROWWISE, target=1.5)
     ),
     "B, Adagrad step": _on_b(
-        _ours("collection_step"), Entry("FBGEMM", "pytorch", "step", target=5)
+        _ours("collection_step"),
+        Entry("FBGEMM", "pytorch", "step", target=5),
+        Entry("floor: bare read-modify-write", "floors", "modify", agrees="none"),
     ),
     "B, row-wise Adagrad step": _on_b(
         _ours("collection_step", _ROWWISE), Entry("FBGEMM", "pytorch", "step", _ROWWISE, target=2)

@@ -1,7 +1,9 @@
 """One change at a time from workload A, to show up any cliff."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+import statistics
+from collections.abc import Callable
 
 from benchmarks import report
 from benchmarks.peers import Worker
@@ -29,30 +31,32 @@ _CASES: dict[str, tuple[Workload, str, dict[str, str]]] = {
 }
 
 
-def _rows(settings: Settings) -> Iterator[list[str]]:
-    for name, (workload, ids, changes) in _CASES.items():
-        if settings.only.lower() not in name.lower():
-            continue
-        workload = dataclasses.replace(workload, rows=workload.rows // settings.shrink)
-        environment = {name: value for name, value in changes.items() if name.startswith("MXREC")}
-        with Worker("ours", int(changes.get("threads", settings.threads)), **environment) as worker:
-            options = {
-                "workload": dataclasses.asdict(workload),
-                "ids": ids,
-                "uneven": "bags" in changes,
-            }
-            yield [name, *map(report.figure, worker.ask("measure", "lookup_and_step", options))]
+def _measure(name: str, settings: Settings) -> list[float]:
+    workload, ids, changes = _CASES[name]
+    workload = dataclasses.replace(workload, rows=workload.rows // settings.shrink)
+    environment = {name: value for name, value in changes.items() if name.startswith("MXREC")}
+    options = {"workload": dataclasses.asdict(workload), "ids": ids, "uneven": "bags" in changes}
+    with Worker("ours", int(changes.get("threads", settings.threads)), **environment) as worker:
+        return worker.ask("measure", "lookup_and_step", options)
+
+
+def _growth(settings: Settings) -> list[float]:
+    with Worker("ours", settings.threads) as worker:
+        times = worker.ask("measure", "fill_times", {"shrink": settings.shrink})
+    return [statistics.median(times), max(times)]
+
+
+def _spreads(measure: Callable[[], list[float]], settings: Settings) -> list[str]:
+    loads = [measure() for _ in range(settings.loads)]
+    return [report.spread(column) for column in zip(*loads, strict=True)]
 
 
 def run(settings: Settings) -> None:
-    report.table(
-        "Other shapes", ("Case", "Lookup and sum, ms", "Adagrad step, ms"), _rows(settings)
+    rows = (
+        [name, *_spreads(functools.partial(_measure, name, settings), settings)]
+        for name in _CASES
+        if settings.only.lower() in name.lower()
     )
-    with Worker("ours", settings.threads) as worker:
-        times = worker.ask("measure", "fill_times", {"shrink": settings.shrink})
-    figures = [sorted(times)[len(times) // 2], max(times)]
-    report.table(
-        "While the index grows",
-        ("Median step, ms", "Slowest step, ms"),
-        [list(map(report.figure, figures))],
-    )
+    report.table("Other shapes", ("Case", "Lookup and sum, ms", "Adagrad step, ms"), rows)
+    growth = _spreads(functools.partial(_growth, settings), settings)
+    report.table("While the index grows", ("Median step, ms", "Slowest step, ms"), [growth])

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import statistics
 import sys
-import time
 from typing import Any
 
 from benchmarks import report
@@ -13,7 +12,7 @@ from benchmarks.peers import mpirun
 from benchmarks.race import Settings
 from benchmarks.workloads import A
 
-_STEPS = 60
+_ROTATIONS, _EPOCHS = 4, 5
 
 
 def _on_each_rank(shrink: int) -> None:
@@ -24,7 +23,7 @@ def _on_each_rank(shrink: int) -> None:
     import keras
     import tensorflow as tf
 
-    from benchmarks.contenders._tensorflow import CLICK_STEPS, training_step
+    from benchmarks.contenders._tensorflow import CLICK_STEPS, call_times, training_step
     from mxrec.distributed import _together, _world
 
     (rank, ranks), world = _together.rank_and_size(), _world.current()
@@ -38,22 +37,20 @@ def _on_each_rank(shrink: int) -> None:
     batches = [
         tf.constant(workload.keys[b[0]]) for b in workload.batches("zipf", 16 * ranks)[rank::ranks]
     ]
-    call(batches[0])
-    times, before = [], sent()
-    for step in range(_STEPS):
-        start = time.perf_counter()
-        call(batches[step % 16])
-        times.append(1e3 * (time.perf_counter() - start))
+    call_times(call, batches)  # to warm up
+    before = sent()
+    times = call_times(call, batches * _ROTATIONS)
     figures: dict[str, Any] = {
-        "a": [statistics.median(times), (sent() - before) / _STEPS],
+        "a": [statistics.median(times), (sent() - before) / len(times)],
         "distinct": statistics.mean(len(tf.unique(tf.reshape(b, [-1])).y) for b in batches),
         "bytes": _together.gather("bytes", layer.table.stats()["bytes"]),
     }
     del layer, call
     fit = ours.click_model_fit(shrink, rank, ranks)
+    fit()  # to warm up
     before = sent()
-    epochs = [fit() for _ in range(3)]
-    figures["model"] = [statistics.median(epochs), (sent() - before) / (3 * CLICK_STEPS)]
+    epochs = [fit() for _ in range(_EPOCHS)]
+    figures["model"] = [statistics.median(epochs), (sent() - before) / (_EPOCHS * CLICK_STEPS)]
     if rank == 0:
         print(json.dumps(figures))
 
@@ -62,21 +59,25 @@ def run(settings: Settings) -> None:
     if importlib.util.find_spec("mpi4py") is None:
         print("\nSharding is not measured: it needs the extra `mpi`.")
         return
-    runs = {
-        ranks: json.loads(mpirun(ranks, "self,sm", __name__, settings.shrink)) for ranks in (1, 2)
-    }
-    rows = []
+    # One rank and two take turns, so that a slow spell of the machine falls on both.
+    pairs = [
+        {ranks: json.loads(mpirun(ranks, "self,sm", __name__, settings.shrink)) for ranks in (1, 2)}
+        for _ in range(settings.loads)
+    ]
+    runs, rows = pairs[0], []
     for job, name in {"a": "A, Zipf, Adagrad step", "model": "B, click model under `fit`"}.items():
-        for ranks, figures in runs.items():
-            (ms, sent), alone = figures[job], runs[1][job][0]
-            cells = ms, 1e3 * ranks * A.bags / ms, ranks * alone / ms, sent / 1e6
-            rows.append([name, ranks, *map(report.figure, cells)])
+        for ranks in runs:
+            ms = statistics.median(pair[ranks][job][0] for pair in pairs)
+            gains = [ranks * pair[1][job][0] / pair[ranks][job][0] for pair in pairs]
+            speed = map(report.figure, (ms, 1e3 * ranks * A.bags / ms))
+            sent = report.figure(runs[ranks][job][1] / 1e6)
+            rows.append([name, ranks, *speed, report.spread(gains) if ranks > 1 else "", sent])
     header = (
         "Job",
         "Ranks",
         "Step, ms",
         "Samples a second",
-        "Against 1 rank",
+        "Against 1 rank (range)",
         "MB sent, a rank a step",
     )
     report.table("One thread a rank", header, rows)
