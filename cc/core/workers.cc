@@ -6,7 +6,6 @@
 #include <memory>
 #include <new>
 #include <thread>
-#include <vector>
 
 namespace mxrec {
 namespace {
@@ -37,17 +36,18 @@ struct Job {
 
 }  // namespace
 
-void Workers::For(int64_t count, const std::function<void(int64_t)>& task) const {
+void Workers::For(int64_t count, const Borrowed<void(int64_t)>& task) const {
   const int64_t helpers = std::min<int64_t>(threads_, count) - 1;
-  if (helpers <= 0) {
-    for (int64_t i = 0; i < count; ++i) task(i);
-    return;
-  }
-  const auto job = std::make_shared<Job>(count, &task);
+  std::shared_ptr<Job> job;
   try {
+    if (helpers > 0) job = std::make_shared<Job>(count, &task);
     for (int64_t i = 0; i < helpers; ++i) schedule_([job] { job->Work(); });
   } catch (const std::bad_alloc&) {
     // Helpers may already be running, so the job has to finish, with fewer of them.
+  }
+  if (!job) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
   }
   job->Work();
   // What is left is at most one short task a helper: less than sleeping and waking would cost.
@@ -56,21 +56,28 @@ void Workers::For(int64_t count, const std::function<void(int64_t)>& task) const
 }
 
 void Workers::ForRanges(int64_t count, int64_t grain,
-                        const std::function<void(int64_t, int64_t)>& task) const {
+                        const Borrowed<void(int64_t, int64_t)>& task) const {
   For((count + grain - 1) / grain,
       [&](int64_t i) { task(i * grain, std::min(count, (i + 1) * grain)); });
 }
 
-void Workers::Share(int64_t count, const std::function<int64_t(int64_t)>& size,
-                    const std::function<void(int64_t, const Workers&)>& job) const {
+void Workers::Share(int64_t count, const Borrowed<int64_t(int64_t)>& size,
+                    const Borrowed<void(int64_t, const Workers&)>& job) const {
   constexpr int64_t kWorthAThread = 2048;
   int64_t total = 0;
   for (int64_t i = 0; i < count; ++i) total += size(i);
-  std::vector<int64_t> small;
+  const int64_t largest_small = total >= kWorthAThread ? total / (4 * threads_) : -1;
+  bool any_small = false;
   for (int64_t i = 0; i < count; ++i) {
-    total >= kWorthAThread && 4 * threads_* size(i) <= total ? small.push_back(i) : job(i, *this);
+    if (size(i) > largest_small) {
+      job(i, *this);
+    } else {
+      any_small = true;
+    }
   }
-  For(small.size(), [&](int64_t i) { job(small[i], {}); });
+  For(any_small ? count : 0, [&](int64_t i) {
+    if (size(i) <= largest_small) job(i, {});
+  });
 }
 
 }  // namespace mxrec
