@@ -6,6 +6,7 @@ It lies outside the package because it must run before TensorFlow is imported.
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Iterator
 
 
@@ -18,8 +19,12 @@ def main() -> int:
     # TensorFlow's libraries log as they load, before they read the level. Whoever chooses a level
     # sees those lines too.
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
-    with _stderr_discarded() if quiet else contextlib.nullcontext():
-        from mxrec import _cli
+    try:
+        with _stderr_discarded() if quiet else contextlib.nullcontext():
+            from mxrec import _cli
+    except ImportError as error:
+        print(f"mxrec: {error}", file=sys.stderr)
+        return 1
 
     return _cli.main()
 

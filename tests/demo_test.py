@@ -90,7 +90,7 @@ def test_bad_input_ends_the_process_with_one_line(tmp_path):
     process = start("demo", "--movielens", tmp_path)
     output, errors = process.communicate(timeout=300)
     assert (process.returncode, output) == (1, "")
-    assert errors == f"mxrec demo: {tmp_path / 'movies.csv'}: No such file or directory\n"
+    assert errors == f"mxrec demo: {tmp_path}: no movies.csv here\n"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import mxrec
 
-from helpers import run_python
+from helpers import COMMAND, run_python
 
 
 def copy_without_ops(folder):
@@ -26,6 +26,15 @@ def test_ops_built_for_another_tensorflow_are_named_and_never_loaded(tmp_path):
     assert import_error(tmp_path).startswith(
         f"ImportError: mxrec was built for TensorFlow 2.9, but TensorFlow {tf.__version__} is"
     )
+
+
+def test_the_command_gives_that_message_with_no_traceback(tmp_path):
+    (copy_without_ops(tmp_path) / "_ops_tf2.9.so").write_text("not a library")
+    code = f"import sys; sys.path.insert(0, sys.argv.pop(1))\n{COMMAND}"
+    result = run_python(code, tmp_path, "demo", check=False)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("mxrec: mxrec was built for TensorFlow 2.9")
+    assert "Traceback" not in result.stderr
 
 
 def test_missing_ops_name_the_build_command(tmp_path):

@@ -151,6 +151,29 @@ def test_the_folder_must_be_one(tmp_path):
         movielens.load(tmp_path / "ratings.csv")
 
 
+def test_file_names_may_have_any_letter_case(tmp_path):
+    load(tmp_path)
+    (tmp_path / "ratings.csv").rename(tmp_path / "Ratings.CSV")
+    assert movielens.load(tmp_path).labels.tolist() == EXPECTED["labels"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["Movies.csv", "MOVIES.csv"], "both MOVIES.csv and Movies.csv could be movies.csv"),
+        (["u.data", "u.item"], "u.data is from a MovieLens older than 20M"),
+        (["movies.dat", "ratings.dat"], "ratings.dat is from a MovieLens older than 20M"),
+        (["notes.txt", "ml-25m/movies.csv"], "no movies.csv here; did you mean .*/ml-25m"),
+    ],
+)
+def test_a_folder_without_the_files_is_explained(files, message, tmp_path):
+    for name in files:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=message):
+        movielens.load(tmp_path)
+
+
 def test_a_file_over_the_size_limit_is_refused(tmp_path):
     load(tmp_path)
     os.truncate(tmp_path / "ratings.csv", csv_columns.MAX_BYTES + 1)

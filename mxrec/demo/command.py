@@ -9,6 +9,7 @@ import numpy as np
 from mxrec._cli import InputError
 from mxrec.demo import model, synthetic
 from mxrec.demo.clicks import Clicks
+from mxrec.demo.movielens import find
 from mxrec.demo.movielens import load as load_movielens
 from mxrec.distributed import _together
 
@@ -53,7 +54,7 @@ def _split_movielens(folder: Path, seed: int) -> tuple[Clicks, Clicks]:
     parts = clicks.split(seed)
     if any(np.unique(part.labels).size < 2 for part in parts):
         raise InputError(
-            f"{folder / 'ratings.csv'}: too few ratings ({len(clicks):,}) to put both classes in "
-            "the training part and in the held-out fifth"
+            f"{find(folder, 'ratings.csv')}: too few ratings ({len(clicks):,}) to put both classes "
+            "in the training part and in the held-out fifth"
         )
     return parts

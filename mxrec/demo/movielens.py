@@ -3,6 +3,7 @@
 import array
 import itertools
 import math
+import os
 import re
 import reprlib
 from pathlib import Path
@@ -14,6 +15,7 @@ from mxrec.demo import csv_columns
 from mxrec.demo.clicks import Clicks
 
 _LOWEST_CLICK = 4
+_OLDER_RATINGS = ("u.data", "ratings.dat")
 # MovieLens has 19. Each rating holds its movie's genres, so this keeps memory linear in the files.
 _MAX_GENRES = 32
 # A spreadsheet may save 7 as 7.0 or 7,00. Three zeros could be a thousands group instead.
@@ -32,8 +34,8 @@ def load(folder: Path) -> Clicks:
     if not folder.is_dir():
         cause = "not a folder" if folder.exists() else "no such folder"
         raise ValueError(f"{folder}: {cause}; give the one that holds ratings.csv and movies.csv")
-    genres = _read_genres(folder / "movies.csv")
-    users, movies, labels = _read_ratings(folder / "ratings.csv")
+    genres = _read_genres(find(folder, "movies.csv"))
+    users, movies, labels = _read_ratings(find(folder, "ratings.csv"))
 
     names = sorted(set().union(*genres.values()))
     genre_ids = {name: number for number, name in enumerate(names)}
@@ -44,6 +46,26 @@ def load(folder: Path) -> Clicks:
         np.fromiter(map(len, bags), np.int64),
     )
     return Clicks(users, movies, tf.gather(tags, places), labels)
+
+
+def find(folder: Path, name: str) -> Path:
+    """The folder's file of that name, in any letter case."""
+    if (folder / name).exists():
+        return folder / name
+    entries = sorted(folder.iterdir())
+    matches = [entry for entry in entries if entry.name.casefold() == name]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ValueError(f"{folder}: both {matches[0].name} and {matches[1].name} could be {name}")
+    if older := [entry.name for entry in entries if entry.name.casefold() in _OLDER_RATINGS]:
+        raise ValueError(
+            f"{folder}: {older[0]} is from a MovieLens older than 20M, which has no CSV files; "
+            "use ml-latest-small, ml-20m or a later one"
+        )
+    if inner := next((entry for entry in entries if os.path.isfile(entry / name)), None):
+        raise ValueError(f"{folder}: no {name} here; did you mean {inner}?")
+    raise ValueError(f"{folder}: no {name} here")
 
 
 def _read_genres(path: Path) -> dict[int, set[str]]:
