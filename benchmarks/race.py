@@ -73,7 +73,7 @@ def race(
                 _check_agreement(entries, workers, workload, distributions)
             for ids, timings in zip(distributions, results, strict=True):
                 for worker in workers:
-                    worker.ask("time", ids, settings.seconds)  # to warm up
+                    worker.ask("warm_up", ids)
                 for _ in range(settings.rounds):
                     for timing, worker in zip(timings, workers, strict=True):
                         time.sleep(0.05)  # lets the last contender's threads stop spinning
@@ -107,15 +107,18 @@ def _check_agreement(
 ) -> None:
     named = np.zeros(workload.rows, int)
     for distribution in distributions:
-        batch = workload.batches(distribution)[0, 0].ravel()
+        batch = workload.batches(distribution)[0, -1]
+        plain_bags = ~(named[batch[:_SAMPLED_ROWS]] > 1).any(axis=1)
         np.add.at(named, batch, 1)
-        rows = batch[: min(_SAMPLED_ROWS, workload.bags)]
+        rows = batch.ravel()[: min(_SAMPLED_ROWS, workload.bags)]
         ours = None
         for entry, worker in zip(entries, workers, strict=True):
             if entry.agrees == "none":
                 continue
-            sample = np.reshape(worker.ask("sample", distribution, rows.tolist()), (len(rows), -1))
-            ours = sample if ours is None else ours
-            kept = named[rows] == 1 if entry.agrees == "single" else slice(None)
-            message = f"{entry.label} disagrees on {distribution} ids"
-            np.testing.assert_allclose(sample[kept], ours[kept], 1e-3, 1e-3, err_msg=message)
+            sample = list(map(np.array, worker.ask("sample", distribution, rows.tolist())))
+            ours = ours or sample
+            comparable = plain_bags, named[rows] == 1
+            for mine, theirs, single in zip(ours, sample, comparable, strict=False):
+                kept = single if entry.agrees == "single" else slice(None)
+                message = f"{entry.label} disagrees on {distribution} ids"
+                np.testing.assert_allclose(theirs[kept], mine[kept], 1e-3, 1e-3, err_msg=message)

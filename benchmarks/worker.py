@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders import Case
-from benchmarks.workloads import Workload
+from benchmarks.workloads import BATCHES, Workload
 
 
 class Server:
@@ -28,12 +28,17 @@ class Server:
         self._workload = Workload(**workload)
         self._case = getattr(self._module, case)(self._workload, **options)
 
-    def sample(self, distribution: str, rows: list[int]) -> list[float]:
-        """Makes one call. Returns part of its output or, after a training step, these rows."""
-        output = self._case.call(self._next(distribution))
+    def sample(self, distribution: str, rows: list[int]) -> list[list[list[float]]]:
+        """Makes one call. Returns the start of its output and, after a step, these rows."""
+        parts = [self._case.call(self._next(distribution))[: len(rows)]]
         if self._case.read is not None:
-            output = self._case.read(np.array(rows))
-        return np.asarray(output)[: len(rows)].ravel().tolist()
+            parts.append(self._case.read(np.array(rows)))
+        return [np.asarray(part).tolist() for part in parts]
+
+    def warm_up(self, distribution: str) -> None:
+        """Every batch once: TFRA makes a key's optimizer state on its first step."""
+        for _ in range(BATCHES):
+            self._case.call(self._next(distribution))
 
     def time(self, distribution: str, seconds: float) -> list[float]:
         """The milliseconds of each call, for that long and at least two calls."""

@@ -17,5 +17,5 @@ class Case:
     # Turns a batch of row numbers, [tables, bags, width], into what `call` takes. Not timed.
     prepare: Callable[[np.ndarray], Any]
     call: Callable[[Any], Any]
-    # For a training step: the first table's present values for these row numbers.
+    # For a training step: the last table's present values for these row numbers.
     read: Callable[[np.ndarray], Any] | None = None

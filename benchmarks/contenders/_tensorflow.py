@@ -53,12 +53,14 @@ def call_times(
     return times
 
 
-def filling_times(call: Callable[[Any], Any], shrink: int) -> list[float]:
+def filling_times(call: Callable[[Any], Any], size: Callable[[], Any], shrink: int) -> list[float]:
     """The milliseconds of each step that trains A's keys into an empty table."""
     keys = A.keys[: A.rows // shrink]
     # The first batch, of one key, traces the step.
     batches = np.resize(keys, (-(-len(keys) // (A.bags * A.width)), A.bags, A.width))
-    return call_times(call, map(tf.constant, [np.zeros_like(batches[0]), *batches]))[1:]
+    times = call_times(call, map(tf.constant, [np.zeros_like(batches[0]), *batches]))
+    np.testing.assert_equal(int(size()), len(keys) + 1, "the table lacks keys")
+    return times[1:]
 
 
 def click_model_fit(
@@ -73,8 +75,8 @@ def click_model_fit(
 ) -> Callable[[], float]:
     """Returns a function that fits one epoch on workload B, and gives the milliseconds a step.
 
-    `embed` joins the features' rows, from tables that hold every key. `share` picks this rank's
-    batches.
+    The clock starts after the epoch's first step, which leaves out fit's own start. `embed` joins
+    the features' rows, from tables that hold every key. `share` picks this rank's batches.
     """
     workload = dataclasses.replace(B, rows=B.rows // shrink)
     names = [f"f{i:02}" for i in range(B.tables)]
@@ -89,10 +91,13 @@ def click_model_fit(
     features = {name: ids[:, i] for i, name in enumerate(names)}
     data = tf.data.Dataset.from_tensor_slices((features, (rows[:, 0] % 2).astype(np.float32)))
 
-    def fit(steps: int = CLICK_STEPS) -> float:
-        start = time.perf_counter()
-        model.fit(data.take(steps), verbose=0, shuffle=False, callbacks=callbacks)
-        return 1e3 * (time.perf_counter() - start) / steps
+    def fit() -> float:
+        ends: list[float] = []
+        clock = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        )
+        model.fit(data, verbose=0, shuffle=False, callbacks=[*(callbacks or []), clock])
+        return 1e3 * (ends[-1] - ends[0]) / (len(ends) - 1)
 
-    fit(3)
+    fit()  # to warm up
     return fit

@@ -5,7 +5,8 @@ namespace {
 
 constexpr int kAhead = 16;
 
-void Prefetch(const float* row, int64_t floats) {
+// Left as a call, it would be dropped: a compiler sees no effect in a prefetch.
+[[gnu::always_inline]] inline void Prefetch(const float* row, int64_t floats) {
   for (int64_t i = 0; i < floats; i += 16) __builtin_prefetch(row + i);
 }
 

@@ -80,7 +80,7 @@ def collection_step(workload: Workload, **arguments: Any) -> Case:
         return collection(dict(zip(names, tf.unstack(ids), strict=True)))
 
     def read(rows: np.ndarray) -> tf.Tensor:
-        return collection.features[names[0]].table.lookup(workload.keys[rows])
+        return collection.features[names[-1]].table.lookup(workload.keys[rows])
 
     call = training_step(workload, forward, collection, keras.optimizers.SGD())
     return Case(lambda batch: tf.constant(workload.keys[batch]), call, read)
@@ -89,7 +89,7 @@ def collection_step(workload: Workload, **arguments: Any) -> Case:
 def fill_times(shrink: int) -> list[float]:
     layer = new_layer(A.dim)
     call = training_step(A, lambda ids: layer(ids, training=True), layer, keras.optimizers.SGD())
-    return _tensorflow.filling_times(call, shrink)
+    return _tensorflow.filling_times(call, layer.table.size, shrink)
 
 
 def fill(shrink: int) -> float:

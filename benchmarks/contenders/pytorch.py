@@ -47,10 +47,12 @@ def step(workload: Workload, optimizer: str = "adagrad") -> Case:
     offsets = torch.arange(workload.tables * workload.bags + 1) * workload.width
     upstream = torch.tensor(workload.upstream())
 
-    def call(ids: torch.Tensor) -> None:
-        tables(ids, offsets).backward(upstream)
+    def call(ids: torch.Tensor) -> torch.Tensor:
+        output = tables(ids, offsets)
+        output.backward(upstream)
+        return output.detach()
 
     def read(rows: np.ndarray) -> torch.Tensor:
-        return tables.split_embedding_weights()[0][rows].detach()
+        return tables.split_embedding_weights()[-1][rows].detach()
 
     return Case(lambda batch: torch.tensor(batch.ravel()), call, read)

@@ -29,7 +29,9 @@ _names = (f"table_{number}" for number in itertools.count())
 
 
 def _filled_layer(workload: Workload, kind: Any = de.keras.layers.SquashedEmbedding) -> Any:
-    layer = kind(workload.dim, init_capacity=workload.rows, name=next(_names))
+    # TFRA runs its initializer for every id of every lookup, so it gets the cheapest.
+    zeros = tf.keras.initializers.Zeros()
+    layer = kind(workload.dim, initializer=zeros, init_capacity=workload.rows, name=next(_names))
     for rows, values in workload.value_chunks():
         layer.params.upsert(workload.keys[rows], values)
     return layer
@@ -55,9 +57,10 @@ def step(workload: Workload) -> Case:
 
 
 def fill(shrink: int) -> float:
-    layer = de.keras.layers.SquashedEmbedding(A.dim, name=next(_names))
+    uniform = tf.keras.initializers.RandomUniform(-0.05, 0.05)  # as mxrec's default is
+    layer = de.keras.layers.SquashedEmbedding(A.dim, initializer=uniform, name=next(_names))
     call = training_step(A, layer, layer, _adagrad())
-    return statistics.mean(_tensorflow.filling_times(call, shrink))
+    return statistics.mean(_tensorflow.filling_times(call, layer.params.size, shrink))
 
 
 def click_model(shrink: int) -> float:

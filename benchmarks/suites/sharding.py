@@ -47,7 +47,6 @@ def _on_each_rank(shrink: int) -> None:
     }
     del layer, call
     fit = ours.click_model_fit(shrink, rank, ranks)
-    fit()  # to warm up
     before = sent()
     epochs = [fit() for _ in range(_EPOCHS)]
     figures["model"] = [statistics.median(epochs), (sent() - before) / (_EPOCHS * CLICK_STEPS)]
