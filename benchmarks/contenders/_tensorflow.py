@@ -94,7 +94,7 @@ def click_model_fit(
     def fit() -> float:
         ends: list[float] = []
         clock = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+            on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
         )
         model.fit(data, verbose=0, shuffle=False, callbacks=[*(callbacks or []), clock])
         return 1e3 * (ends[-1] - ends[0]) / (len(ends) - 1)
