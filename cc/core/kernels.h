@@ -3,6 +3,7 @@
 // They check nothing: callers hand them valid rows. Every set gives the same bits.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <tuple>
@@ -11,18 +12,18 @@
 #include "cc/core/bag_gradient.h"
 #include "cc/core/bags.h"
 #include "cc/core/element_types.h"
+#include "cc/core/key_spot.h"
 #include "cc/core/optimizers.h"
 #include "cc/core/prefetch.h"
 #include "cc/core/slab_array.h"
 
 namespace mxrec {
 
-// How many rows ahead a pooling loop prefetches. Flat from 16 to 32 on a Zen 3 EPYC at dim 64.
-inline constexpr int kPoolAhead = 16;
-// The same for rows of a cache line or less, of which more can be on their way at once.
-inline constexpr int kNarrowPoolAhead = 64;
+// How many rows ahead a pooling loop prefetches. What is on its way has to fit in the first-level
+// cache. At dim 64 on a Zen 5 EPYC, Zipf ids gain up to 48 rows and uniform ones lose past 64.
+inline constexpr int kMostPoolAhead = 64;
 constexpr int PoolAhead(int64_t row_bytes) {
-  return row_bytes <= kCacheLine ? kNarrowPoolAhead : kPoolAhead;
+  return std::clamp<int64_t>(48 * 256 / std::max<int64_t>(row_bytes, 1), 16, kMostPoolAhead);
 }
 // And along the rows of a joined output or its gradient, which lie too far apart for the
 // processor's own prefetcher.
@@ -32,7 +33,7 @@ inline constexpr int kStridedAhead = 16;
 template <class T>
 struct PoolJob {
   using A = Accumulator<T>;
-  const T* const* rows;  // kNarrowPoolAhead more addresses follow the last, to be prefetched only
+  const T* const* rows;  // kMostPoolAhead more addresses follow the last, to be prefetched only
   const int32_t* splits;
   int32_t bags;
   int32_t dim;
@@ -103,6 +104,8 @@ struct Kernels {
   // float in (0, 1).
   void (*uniform)(uint64_t stream, int count, float offset, float scale, float* out);
   bool (*all_finite)(const float* values, int64_t count);
+  // SpotOf, for each key.
+  void (*spots)(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* out);
 };
 
 // The sets that this processor can run, fastest first.

@@ -31,6 +31,13 @@ bool AllFinite(const float* values, int64_t count) {
   return largest != 0x7f800000;
 }
 
+void Spots(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* __restrict out) {
+  for (int i = 0; i < count; ++i) {
+    const auto [entry, bucket] = SpotOf(keys[i], salt, depth);
+    out[i].entry = entry, out[i].bucket = bucket;
+  }
+}
+
 template <int kVectorBytes>
 constexpr Kernels MakeKernels(const char* name) {
   return {name,
@@ -41,7 +48,8 @@ constexpr Kernels MakeKernels(const char* name) {
           Scatter,
           Update,
           Uniform,
-          AllFinite};
+          AllFinite,
+          Spots};
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/core/buffer.h"
+#include "cc/core/kernels.h"
 #include "cc/core/prefetch.h"
 
 namespace mxrec {
@@ -31,43 +32,50 @@ int64_t KeyIndex::bytes() const {
          directory_.size() * (sizeof(Bucket*) + sizeof(uint32_t));
 }
 
-// Each loop is short, so that many of its cache misses are in flight at once.
+// Each loop is short, so that many of its cache misses are in flight at once. A burst's buckets are
+// fetched while those of the one before are matched.
 void KeyIndex::FindMany(const int64_t* keys, int64_t count, Row* rows) const {
-  constexpr int kBlock = 2048, kAhead = 32;
-  const Bucket* homes[kBlock + kAhead];
+  constexpr int kBlock = 2048, kBurst = 128, kAhead = 32;
+  KeySpot spots[kBlock];
+  const Bucket* homes[kBlock];
   uint16_t unsettled[kBlock];
+  Bucket* const* const directory = directory_.data();
   for (; count > 0; count -= kBlock, keys += kBlock, rows += kBlock) {
     const int size = std::min<int64_t>(kBlock, count);
-    for (int i = 0; i < std::min(size, kAhead); ++i) PrefetchLine(homes[i] = Home(Hash(keys[i])));
-    for (int i = kAhead; i < size; ++i) homes[i] = Home(Hash(keys[i]));
-    std::fill_n(homes + size, kAhead, homes[0]);
+    PrefetchBytes(keys, size * sizeof(int64_t));
+    ActiveKernels().spots(keys, size, salt_, depth_, spots);
     int left = 0;
-    for (int i = 0; i < size; ++i) {
-      PrefetchLine(homes[i + kAhead]);
-      const uint32_t found = Match(homes[i], keys[i]);
-      rows[i] = found - 1;
-      unsettled[left] = i;
-      left += (found == 0) & (homes[i]->passed != 0);
+    for (int start = -kBurst; start < size; start += kBurst) {
+      for (int i = start + kBurst; i < std::min(size, start + 2 * kBurst); ++i) {
+        PrefetchLine(homes[i] = directory[spots[i].entry] + spots[i].bucket);
+      }
+      for (int i = std::max(start, 0); i < std::min(size, start + kBurst); ++i) {
+        const uint32_t found = Match(homes[i], keys[i]), passed = homes[i]->passed;
+        rows[i] = found - 1;
+        unsettled[left] = i;
+        left += (found == 0) & (passed != 0);
+      }
     }
-    for (int u = -kAhead / 2; u < left; ++u) {
-      if (u + kAhead / 2 < left) PrefetchLine(Next(homes[unsettled[u + kAhead / 2]]));
+    for (int u = -kAhead; u < left; ++u) {
+      if (u + kAhead < left) PrefetchLine(Next(homes[unsettled[u + kAhead]]));
       if (u >= 0) rows[unsettled[u]] = Probe(Next(homes[unsettled[u]]), keys[unsettled[u]]);
     }
   }
 }
 
 void KeyIndex::Insert(int64_t key, Row row) {
-  const uint64_t hash = Hash(key);
-  while (segments_[segment_of_[Entry(hash)]].size >= kMaxLoad * kBuckets * kSlots) {
-    Split(Entry(hash));
+  KeySpot spot = Spot(key);
+  while (segments_[segment_of_[spot.entry]].size >= kMaxLoad * kBuckets * kSlots) {
+    Split(spot.entry);
+    spot = Spot(key);
   }
-  Put(hash, key, row + 1);
+  Put(spot, key, row + 1);
   ++size_;
 }
 
-void KeyIndex::Put(uint64_t hash, int64_t key, uint32_t row_plus_one) {
-  ++segments_[segment_of_[Entry(hash)]].size;
-  for (Bucket* bucket = Home(hash);; ++bucket->passed, bucket = Next(bucket)) {
+void KeyIndex::Put(KeySpot spot, int64_t key, uint32_t row_plus_one) {
+  ++segments_[segment_of_[spot.entry]].size;
+  for (Bucket* bucket = Home(spot);; ++bucket->passed, bucket = Next(bucket)) {
     uint32_t free = 0;
     for (int i = 0; i < kSlots; ++i) free |= uint32_t{bucket->rows_plus_one[i] == 0} << i;
     if (free == 0) continue;
@@ -79,12 +87,12 @@ void KeyIndex::Put(uint64_t hash, int64_t key, uint32_t row_plus_one) {
 }
 
 Row KeyIndex::Erase(int64_t key) {
-  const uint64_t hash = Hash(key);
-  const Row row = Probe(Home(hash), key);
+  const KeySpot spot = Spot(key);
+  const Row row = Probe(Home(spot), key);
   if (row == kNoRow) return row;
   --size_;
-  --segments_[segment_of_[Entry(hash)]].size;
-  for (Bucket* bucket = Home(hash);; --bucket->passed, bucket = Next(bucket)) {
+  --segments_[segment_of_[spot.entry]].size;
+  for (Bucket* bucket = Home(spot);; --bucket->passed, bucket = Next(bucket)) {
     for (int i = 0; i < kSlots; ++i) {
       if (bucket->keys[i] != key || bucket->rows_plus_one[i] == 0) continue;
       bucket->rows_plus_one[i] = 0;
@@ -120,7 +128,7 @@ void KeyIndex::Split(size_t entry) {
   for (uint32_t b = 0; b < kBuckets; ++b) {
     for (int i = 0; i < kSlots; ++i) {
       const int64_t key = old[b].keys[i];
-      if (old[b].rows_plus_one[i] != 0) Put(Hash(key), key, old[b].rows_plus_one[i]);
+      if (old[b].rows_plus_one[i] != 0) Put(Spot(key), key, old[b].rows_plus_one[i]);
     }
   }
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cc/core/bags.h"
-#include "cc/core/hash.h"
+#include "cc/core/key_spot.h"
 #include "cc/core/prefetch.h"
 #include "cc/core/slab_array.h"
 
@@ -23,10 +23,10 @@ class KeyIndex {
   int64_t bytes() const;
 
   // kNoRow if the key is absent.
-  Row Find(int64_t key) const { return Probe(Home(Hash(key)), key); }
+  Row Find(int64_t key) const { return Probe(Home(Spot(key)), key); }
   // The same for many keys, with their cache misses overlapped.
   void FindMany(const int64_t* keys, int64_t count, Row* rows) const;
-  void Prefetch(int64_t key) const { PrefetchLine(Home(Hash(key))); }
+  void Prefetch(int64_t key) const { PrefetchLine(Home(Spot(key))); }
 
   // The key must be absent. Throws std::bad_alloc, and then maps the same keys as before.
   void Insert(int64_t key, Row row);
@@ -35,7 +35,7 @@ class KeyIndex {
 
  private:
   static constexpr int kSlots = 5;
-  static constexpr uint32_t kBuckets = 2048;  // in a segment
+  static constexpr uint32_t kBuckets = kSegmentBuckets;
 
   // All zero bytes is an empty bucket.
   struct alignas(64) Bucket {
@@ -45,19 +45,11 @@ class KeyIndex {
   };
   struct Segment {
     int32_t size;
-    int32_t depth;  // how many leading bits of Place its keys share
+    int32_t depth;  // how many leading bits of their entries its keys share
   };
 
-  uint64_t Hash(int64_t key) const { return Mix64(key ^ salt_); }
-
-  // The hash's high half, bent so that keys lie twice as densely at one end as at the other.
-  // Segments then fill and split one after another, not all in the same few steps.
-  static uint64_t Place(uint64_t hash) {
-    const uint64_t u = hash >> 32;
-    return (2 * u + (u * u >> 32)) * 0x55555555 >> 32;
-  }
-  size_t Entry(uint64_t hash) const { return Place(hash) >> (32 - depth_); }
-  Bucket* Home(uint64_t hash) const { return directory_[Entry(hash)] + hash % kBuckets; }
+  KeySpot Spot(int64_t key) const { return SpotOf(key, salt_, depth_); }
+  Bucket* Home(KeySpot spot) const { return directory_[spot.entry] + spot.bucket; }
 
   // Segments are aligned to their size, so the next bucket follows from the address.
   static Bucket* Next(const Bucket* bucket) {
@@ -75,6 +67,7 @@ class KeyIndex {
       asm("" : "+r"(row));  // loaded in any case, so that the choice is no branch
       found = __builtin_expect_with_probability(bucket->keys[i] == key, true, 0.5) ? row : found;
     }
+    asm("" : "+r"(found));  // or the caller's test of it would bring a branch back
     return found;
   }
 
@@ -85,7 +78,7 @@ class KeyIndex {
     }
   }
 
-  void Put(uint64_t hash, int64_t key, uint32_t row_plus_one);
+  void Put(KeySpot spot, int64_t key, uint32_t row_plus_one);
   void Split(size_t entry);
 
   const uint64_t salt_;

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "cc/core/distinct_keys.h"
+#include "cc/core/kernels.h"
 #include "cc/core/testing/random.h"
 #include "cc/core/testing/test.h"
 
@@ -23,10 +24,14 @@ void CheckSame(const KeyIndex& index, const Model& model, const std::vector<int6
     expected.push_back(Find(model, key));
     singly.push_back(index.Find(key));
   }
-  index.FindMany(keys.data(), keys.size(), together.data());
   CHECK_EQ(index.size(), model.size());
   CHECK_EQ(singly, expected);
-  CHECK_EQ(together, expected);
+  for (const Kernels* kernels : SupportedKernels()) {
+    ForceKernels(*kernels);
+    index.FindMany(keys.data(), keys.size(), together.data());
+    CHECK_EQ(together, expected);
+    std::fill(together.begin(), together.end(), kLeftOut);
+  }
 }
 
 // Grows through many splits with erasures between them, shrinks, and grows again.
@@ -86,7 +91,7 @@ TEST(FindManyTakesAnyNumberOfKeys) {
   KeyIndex index;
   Model model;
   std::vector<int64_t> keys;
-  for (int64_t key = 0; key < 100; ++key) {
+  for (int64_t key = 0; key < 300; ++key) {
     CheckSame(index, model, keys);
     keys.push_back(key);
     if (key % 3 != 0) index.Insert(key, model[key] = 2 * key);

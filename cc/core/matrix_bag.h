@@ -1,12 +1,14 @@
 // Bag reduction over an ordinary row-major matrix, and its gradient.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "cc/core/bag_gradient.h"
 #include "cc/core/bag_rules.h"
 #include "cc/core/error.h"
 #include "cc/core/pool.h"
+#include "cc/core/prefetch.h"
 
 namespace mxrec {
 
@@ -45,6 +47,7 @@ void PoolMatrix(const Matrix<T>& matrix, const Index* indices, int64_t padding,
     const int64_t dim = matrix.dim, row_count = matrix.rows, size = range.size, left_out = padding;
     const T** const addresses = range.addresses;
     Row* const rows = range.rows;
+    PrefetchBytes(ids, std::min<int64_t>(size, RowsPerTask(0)) * sizeof(Index));
     bool gaps = false;
     for (int64_t i = 0; i < size; ++i) {
       const int64_t id = ids[i];

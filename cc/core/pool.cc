@@ -21,7 +21,7 @@ class PoolTask {
         bags_(end_bag - first_bag),
         begin_(reduction.bags.Start(first_bag)),
         size_(reduction.bags.Start(end_bag) - begin_),
-        addresses_(Uninitialized<const T*>(size_ + kNarrowPoolAhead)),
+        addresses_(Uninitialized<const T*>(size_ + kMostPoolAhead)),
         splits_(Uninitialized<int32_t>(bags_ + 1)) {}
 
   void Run(const Resolver<T>& resolve, const PoolOutputs<A>& outputs) {
@@ -60,7 +60,7 @@ class PoolTask {
 
  private:
   void StartPrefetching(int64_t kept) {
-    std::fill_n(&addresses_[kept], kNarrowPoolAhead, kept > 0 ? addresses_[kept - 1] : nullptr);
+    std::fill_n(&addresses_[kept], kMostPoolAhead, kept > 0 ? addresses_[kept - 1] : nullptr);
     for (int i = 0; i < PoolAhead(dim_ * sizeof(T)); ++i) PrefetchLine(addresses_[i]);
   }
 

@@ -7,7 +7,7 @@
 namespace mxrec {
 namespace {
 
-// How far ahead an update prefetches. Flat from half to twice these on an AMD EPYC (Zen 3), with
+// How far ahead an update prefetches. Flat from half to twice these on Zen 3 and Zen 5 EPYCs, with
 // Adagrad at dim 64.
 inline constexpr int kRowsAhead = 12;
 inline constexpr int kRowsAheadAgain = 3;
