@@ -1,6 +1,7 @@
 """This process's resident memory, as Linux counts it."""
 
 import contextlib
+import ctypes
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -16,6 +17,12 @@ def resident() -> int:
     return _status("VmRSS")
 
 
+def _in_use() -> int:
+    """Leaves out freed input batches, of which malloc keeps tens of megabytes in some runs."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return resident()
+
+
 @dataclasses.dataclass
 class Usage:
     start: int
@@ -25,7 +32,7 @@ class Usage:
 
 @contextlib.contextmanager
 def watch() -> Iterator[Usage]:
+    usage = Usage(_in_use())
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    usage = Usage(resident())
     yield usage
-    usage.growth, usage.peak_growth = resident() - usage.start, _status("VmHWM") - usage.start
+    usage.growth, usage.peak_growth = _in_use() - usage.start, _status("VmHWM") - usage.start
