@@ -1,33 +1,37 @@
 // The least that a lookup and a step could cost: touching their rows, with nothing else done.
+//
+// FLOATS, the width of a row, is fixed at compile time: every instruction spent on a row keeps
+// fewer cache misses in flight. `ids` has kAhead more entries than `count`, to be prefetched only.
 #include <cstdint>
 
 namespace {
 
-constexpr int kAhead = 16;
+constexpr int kLine = 16;
+constexpr int kAhead = 48 * 64 / (FLOATS < 64 ? 64 : FLOATS);
 
 // Left as a call, it would be dropped: a compiler sees no effect in a prefetch.
-[[gnu::always_inline]] inline void Prefetch(const float* row, int64_t floats) {
-  for (int64_t i = 0; i < floats; i += 16) __builtin_prefetch(row + i);
+[[gnu::always_inline]] inline void Prefetch(const uint32_t* row) {
+  for (int d = 0; d < FLOATS; d += kLine) __builtin_prefetch(row + d);
 }
 
 }  // namespace
 
 // Reads one value from each cache line of each row.
-extern "C" float Read(const float* rows, int64_t floats, const int64_t* ids, int64_t count) {
-  float sum = 0;
-#pragma omp parallel for reduction(+ : sum) schedule(dynamic, 2048)
+extern "C" uint32_t Read(const uint32_t* rows, const int64_t* ids, int64_t count) {
+  uint32_t sum = 0;
+#pragma omp parallel for reduction(+ : sum) schedule(static)
   for (int64_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) Prefetch(rows + ids[i + kAhead] * floats, floats);
-    for (int64_t d = 0; d < floats; d += 16) sum += rows[ids[i] * floats + d];
+    Prefetch(rows + ids[i + kAhead] * FLOATS);
+    for (int d = 0; d < FLOATS; d += kLine) sum += rows[ids[i] * FLOATS + d];
   }
   return sum;
 }
 
 // Changes one value in each cache line of each row. The ids must be distinct.
-extern "C" void Modify(float* rows, int64_t floats, const int64_t* ids, int64_t count) {
-#pragma omp parallel for schedule(dynamic, 2048)
+extern "C" void Modify(uint32_t* rows, const int64_t* ids, int64_t count) {
+#pragma omp parallel for schedule(static)
   for (int64_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) Prefetch(rows + ids[i + kAhead] * floats, floats);
-    for (int64_t d = 0; d < floats; d += 16) rows[ids[i] * floats + d] += 1;
+    Prefetch(rows + ids[i + kAhead] * FLOATS);
+    for (int d = 0; d < FLOATS; d += kLine) rows[ids[i] * FLOATS + d] += 1;
   }
 }
