@@ -4,7 +4,8 @@ import contextlib
 import os
 import time
 import warnings
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -151,13 +152,18 @@ class TableStats(keras.callbacks.Callback):
 class Profile(keras.callbacks.Callback):
     """Records the exchanges of a `fit` into `directory`, for `mxrec profile`."""
 
+    # A fit that raises never ends its callbacks, and an interactive session keeps them alive.
+    _started: ClassVar["weakref.WeakSet[Profile]"] = weakref.WeakSet()
+
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__()
         self._directory = directory
         self._open = contextlib.ExitStack()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._open.close()  # of a fit that ended in an exception
+        for earlier in self._started:
+            earlier.on_train_end()
+        self._started.add(self)
         self._recording = self._open.enter_context(profiler.record(self._directory))
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:

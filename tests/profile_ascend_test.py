@@ -82,7 +82,7 @@ def test_the_all_gather_with_a_slow_link():
     ],
 )
 def test_sums_and_samples_are_not_counted_again(nest, file):
-    repeats = "Total Op Info", "Total HCCL Operators@1", "a-top1@1", "a-middle@1", "a-bottom12@1"
+    repeats = "Total Op Info", "total hccl operators@1", "a-top1@1", "a-middle@1", "a-bottom12@1"
     ops = {key: {"0-1": link("HCCS", 3, 1)} for key in repeats}
     found = analysis(file(nest(ops | {"a-total@1": {"0-1": link("HCCS", 9, 3)}})))["ops"]
     assert list(found) == ["a-total", "Total"] and found["Total"]["HCCS"]["size_mb"] == 9
@@ -96,7 +96,7 @@ def test_samples_without_a_total_count_once_each(file):
 
 def test_steps_and_files_merge_but_groups_and_copies_do_not(file):
     steps = {
-        step: {"collective": {"a@1": {"0-1": link("HCCS", 2, 1)}}} for step in ("step1", "step2")
+        step: {"collective": {"a@1": {"0-1": link("HCCS", 2, 1)}}} for step in ("Step1", "Step2")
     }
     other = {"a@1": {"1-0": link("HCCS", 5, 1)}, "a@2": {"1-2": link("HCCS", 7, 1)}}
     result = analysis(file(steps, "0.json"), file(other, "1.json"), file(other, "copy.json"))
@@ -204,6 +204,7 @@ def test_other_spellings_give_the_same_result(change, file, tmp_path):
         ({"op\n": {"0-1": {"Transport Type": "HCCS"}}}, "'0-1' of 'op\\n' has no 'Transit Size"),
         ({"op": {"0-1": 3}}, "has no 'Transport Type'"),
         ({"op": {"0-1": link("HCCS", 1, 1), "a-b": {}}}, "not named src-dst"),
+        (SAMPLE | {"op": {"0->1": link("HCCS", 1, 1)}}, "not named src-dst"),
         *[
             ({"op": {"0-1": link("HCCS", 1, bad)}}, "not a number")
             for bad in (-1, "1,5", None, True, math.nan, math.inf, 10**400)
@@ -231,6 +232,13 @@ def test_the_page_never_replaces_an_input_and_names_a_bad_place(file, tmp_path):
     path = file(SAMPLE)
     assert "overwrite" in refusal(path, "--html", path)
     assert "absent" in refusal(path, "--html", tmp_path / "absent" / "page.html")
+
+
+@pytest.mark.parametrize(("size", "time", "named"), [(1, 2, True), (1, 1.9, False), (20, 2, False)])
+def test_the_verdict_names_a_second_transport_that_wastes_much_time(size, time, named, file):
+    links = {"0-1": link("HCCS", 144, 8), "0-8": link("RDMA", size, time)}
+    output = command(file({"op": links}))[1]
+    assert output.startswith("HCCS is well used.") and ("RDMA is underused." in output) == named
 
 
 def test_the_summary_leads_with_the_verdict_and_fits_a_screen(file):

@@ -49,14 +49,35 @@ def test_a_recording_may_come_in_parts_and_in_other_spellings(recording, tmp_pat
     (tmp_path / "host").mkdir()
     moved = (recording / "rank-1.jsonl").rename(tmp_path / "host" / "rank-1.jsonl")
     moved.write_bytes(b"\xef\xbb\xbf" + moved.read_bytes().replace(b"\n", b"\r\n"))
+    first = recording / "rank-0.jsonl"
+    first.write_text("\n" + first.read_text().replace("\n", "\n\n"))
     assert analysis(recording, tmp_path / "host", moved) == expected
 
 
-def test_a_trace_cut_anywhere_is_read_up_to_the_cut(recording):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ranks_need_not_number_their_iterations_alike(rank, recording):
+    expected, path = analysis(recording), recording / f"rank-{rank}.jsonl"
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    for line in lines[1:-1]:
+        line[1] = 0
+    path.write_text("\n".join(map(json.dumps, lines)))
+    assert analysis(recording) == expected
+
+
+def test_the_page_never_replaces_a_trace(recording):
+    first, second = sorted(recording.iterdir())
+    before = first.read_bytes()
+    assert "overwrite" in refusal(recording, "--html", first)
+    assert "overwrite" in refusal("--html", first, second)
+    assert first.read_bytes() == before
+
+
+@pytest.mark.parametrize("ending", [b"", b"\n"])
+def test_a_trace_cut_anywhere_is_read_up_to_the_cut(ending, recording):
     path = recording / "rank-1.jsonl"
     whole = path.read_bytes()
     for length in range(whole.index(b"\n") + 1, len(whole) - 1, 23):
-        path.write_bytes(whole[:length])
+        path.write_bytes(whole[:length] + ending)
         result = analysis(recording)
         read = whole[: length + 1].count(b"\n") - 1
         assert result["warnings"] == [f"{path} is cut short; its first {read} exchanges were read."]

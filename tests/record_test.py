@@ -3,10 +3,12 @@
 import json
 import textwrap
 
+import keras
+import numpy as np
 import pytest
 from pytest import approx
 
-from mxrec import profiler
+from mxrec import callbacks, profiler
 
 from mpi import mpirun, without_tensorflow
 from profiles import analysis, command, refusal
@@ -165,3 +167,16 @@ def test_one_rank_records_nothing_and_the_report_says_why(tmp_path):
     assert "the job had one rank" in refusal(tmp_path / "new" / "trace")
     with pytest.raises(OSError), profiler.record(tmp_path / "new" / "trace" / "rank-0.jsonl"):
         pass
+
+
+def test_a_fit_that_raised_does_not_block_the_next_recording(tmp_path):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    data = np.ones((2, 1)), np.ones(2)
+    kept = callbacks.Profile(tmp_path / "first")
+    failing = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(*data, verbose=0, callbacks=[kept, failing])
+    model.fit(*data, verbose=0, callbacks=[callbacks.Profile(tmp_path / "second")])
+    for name in ("first", "second"):
+        assert (tmp_path / name / "rank-0.jsonl").read_text().endswith('{"end":"done"}\n')

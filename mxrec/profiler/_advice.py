@@ -17,6 +17,8 @@ _OTHER_CAUSE = "check its settings, and what else uses it"
 _NAME_WIDTH = 40
 # A slow link that costs less than this share of the time does not lead the verdict.
 _MINOR_COST = 0.05
+# From this share of the transit time on, an underused transport is named beside the main one.
+_MAJOR_SHARE = 0.2
 # Packets of at least this share of the usual size do not explain why a link is slower than others.
 _SIMILAR_SIZE = 0.8
 
@@ -46,9 +48,9 @@ def for_slowest_link(op: Op, transport: Transport) -> str | None:
 
 
 def verdict(analysis: Analysis) -> list[Statement]:
-    """At most three points: on a slow rank, on a slow link, and on the main transport."""
-    link = _on_slow_link(analysis)
-    points = [_on_slow_rank(analysis), link or _on_uneven_links(analysis), _on_transport(analysis)]
+    """At most four points: on a slow rank, on a slow link, and on two transports."""
+    link = _on_slow_link(analysis) or _on_uneven_links(analysis)
+    points = [_on_slow_rank(analysis), link, *_on_transports(analysis.total)]
     return sorted(filter(None, points), key=lambda point: point.is_minor)
 
 
@@ -101,6 +103,7 @@ def _on_slow_link(analysis: Analysis) -> Statement | None:
         for op in reversed(analysis.ops)
         for transport in op.transports
         if (link := transport.slowest_link)
+        and link.src != link.dst
         and (mean := transport.mean.bandwidth_gb_s)
         and transport.standard
     ]
@@ -132,22 +135,29 @@ def _busiest_rank_ms(op: Op) -> float:
     return max(times.values())
 
 
-def _on_transport(analysis: Analysis) -> Statement:
-    total = analysis.total
+def _on_transports(total: Op) -> list[Statement]:
     if not total.time_ms:
-        return Statement("No verdict.", "No transfer took any time.")
-    for transport in total.transports:
-        if transport.standard and transport.mean.finding:
-            name = printable(transport.name, _NAME_WIDTH)
-            figures = (
-                f"It takes {percent(transport.time_ratio)} of the transit time, at "
-                f"{percent(transport.mean.utilization)} of its standard "
-                f"{figure(transport.standard.bandwidth_gb_s)} GB/s."
-            )
-            if transport.mean.finding is Finding.WELL_USED:
-                return Statement(f"{name} is well used.", figures)
-            return Statement(f"{name} is underused.", f"{figures} {for_mean(total, transport)}")
-    return Statement(
-        "No verdict.",
-        "No data moved on a transport whose standard is known. --bandwidth NAME=GB/s gives one.",
+        return [Statement("No verdict.", "No transfer took any time.")]
+    rated = [transport for transport in total.transports if transport.mean.finding]
+    if not rated:
+        cause = "No data moved on a transport whose standard is known."
+        return [Statement("No verdict.", f"{cause} --bandwidth NAME=GB/s gives one.")]
+    wasteful = [
+        transport
+        for transport in rated[1:]
+        if transport.mean.finding is not Finding.WELL_USED and transport.time_ratio >= _MAJOR_SHARE
+    ]
+    return [_on_transport(total, transport) for transport in (rated[0], *wasteful[:1])]
+
+
+def _on_transport(total: Op, transport: Transport) -> Statement:
+    assert transport.standard is not None
+    name = printable(transport.name, _NAME_WIDTH)
+    figures = (
+        f"It takes {percent(transport.time_ratio)} of the transit time, at "
+        f"{percent(transport.mean.utilization)} of its standard "
+        f"{figure(transport.standard.bandwidth_gb_s)} GB/s."
     )
+    if transport.mean.finding is Finding.WELL_USED:
+        return Statement(f"{name} is well used.", figures)
+    return Statement(f"{name} is underused.", f"{figures} {for_mean(total, transport)}")

@@ -14,9 +14,9 @@ MAX_BYTES = 512 * 2**20
 STANDARDS = {"HCCS": Standard(18, 32), "PCIE": Standard(20, 32), "RDMA": Standard(12.5, 0.5)}
 
 _LINK = re.compile(r"\s*([0-9]{1,9})\s*-\s*([0-9]{1,9})\s*")
-_STEP = re.compile(r"step[0-9]*")
+_STEP = re.compile(r"step[0-9]*", re.IGNORECASE)
 _SAMPLE = re.compile(r"(.*)-(?:top[0-9]+|middle|bottom[0-9]+)")
-_SUMS = "Total Op Info", "Total HCCL Operators"
+_SUMS = "total op info", "total hccl operators"
 _MAX_DEPTH = 4
 
 
@@ -40,7 +40,7 @@ class _Reader:
         has_links = False
         for step, key, siblings in _find_ops(_load(path)):
             name, at, group = key.partition("@")
-            if name in _SUMS:
+            if name.lower() in _SUMS:
                 continue
             if sample := _SAMPLE.fullmatch(name):
                 name = sample[1]
@@ -98,10 +98,15 @@ def _find_ops(node: Any, step: str = "", depth: int = 1) -> Iterator[tuple[str, 
     if not isinstance(node, dict) or depth > _MAX_DEPTH:
         return
     for key, child in node.items():
-        if isinstance(child, dict) and any(map(_LINK.fullmatch, child)):
+        if isinstance(child, dict) and any(map(_is_link, child, child.values())):
             yield step, key, node
         else:
-            yield from _find_ops(child, key if _STEP.fullmatch(key) else step, depth + 1)
+            yield from _find_ops(child, key.lower() if _STEP.fullmatch(key) else step, depth + 1)
+
+
+def _is_link(name: str, fields: Any) -> bool:
+    """By its name or by its fields, so that a fault in either is reported."""
+    return bool(_LINK.fullmatch(name)) or (isinstance(fields, dict) and "Transport Type" in fields)
 
 
 def _parse_link(name: str, fields: Any) -> tuple[tuple[int, int, str], float, float]:

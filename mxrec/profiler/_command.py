@@ -71,8 +71,10 @@ def run(paths: list[Path], json: bool, html: Path | None, bandwidths: dict[str, 
 
     if html is not None:
         try:
-            if html.exists() and any(map(html.samefile, paths)):
-                raise InputError(printable(f"{html}: the page would overwrite an input"))
+            # Also one that is not among the paths, as in `--html trace/*.jsonl`.
+            is_data = html.suffix.lower() in (".json", ".jsonl")
+            if html.exists() and (is_data or any(map(html.samefile, paths))):
+                raise InputError(printable(f"{html}: the page would overwrite a profile"))
             html.write_text(_page.render(analysis), encoding="utf-8")
         except OSError as error:
             raise InputError(printable(f"{html}: {error.strerror}")) from error

@@ -87,14 +87,16 @@ class _Merger:
         # Ranks' waits can be compared only over the exchanges that all of them recorded.
         is_whole = len(entries) == self._size
         self._has_times |= is_whole
+        # Ranks need not number their iterations alike: often only one calls next_step.
+        iteration = max(entry.iteration for entry in entries.values())
         for rank, entry in entries.items():
             transports = self._readers[rank].header.transports
-            counter = self._counter(rank, entry.iteration)
+            counter = self._counter(rank, iteration)
             for peer, sent, stream, task, size, _, transit in entry.transfers:
                 source, target = (rank, peer) if sent else (peer, rank)
                 end = _End(rank, entry.op, (source, target, transports[peer]), size, transit)
-                batch = counter.calculate_batch(stream, task, entry.iteration)
-                name = entry.iteration, stream, task, batch
+                batch = counter.calculate_batch(stream, task, iteration)
+                name = iteration, stream, task, batch
                 if other := self._unmatched.pop(name, None):
                     self._match(end, other, is_whole)
                 elif peer != rank and peer in entries:

@@ -100,13 +100,11 @@ class Reader:
         self.path = path
         self.exchanges = 0  # read so far
         self.end: str | None = None  # stays None in a trace that was cut short
-        self._lines = self._read_lines()
+        self._lines = filter(bytes.strip, self._read_lines())
         self.header = self._parse_header(next(self._lines, b""))
 
     def __iter__(self) -> Iterator[Entry]:
         for line in self._lines:
-            if not line.strip():
-                continue
             try:
                 value = json.loads(line)
                 if isinstance(value, dict) and self.end is None:
@@ -115,9 +113,11 @@ class Reader:
                 entry = Entry(*value)
                 self._check(entry)
             except (ValueError, TypeError, KeyError, RecursionError):
-                if not line.endswith(b"\n"):
+                number = self._line
+                # A cut leaves part of a line at the end, to which an editor may add a newline.
+                if next(self._lines, None) is None:
                     return
-                raise ValueError(f"{self.path}: line {self._line} is malformed") from None
+                raise ValueError(f"{self.path}: line {number} is malformed") from None
             self.exchanges += 1
             yield entry
 
@@ -146,7 +146,7 @@ class Reader:
                 _check_header(header)
                 return header
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            raise ValueError(f"{self.path}: line 1 is not the header of an mxrec trace") from None
+            raise ValueError(f"{self.path}: its first line is not the header of a trace") from None
         raise ValueError(
             f"{self.path}: the trace has version {version!r}, and this mxrec reads {VERSION}"
         )
