@@ -107,6 +107,8 @@ def test_no_rank_is_blamed_while_a_trace_is_missing(recording):
         (lambda text: text.replace(",8000,", ",-8000,"), "line 2 is malformed"),
         (lambda text: text.replace(",8000,", ",8001,"), "does not match"),
         (lambda text: text + text, "malformed"),
+        (lambda text: text + "[1\n", "malformed"),
+        (lambda text: text.replace('{"end":"done"}', "[1]"), "malformed"),
     ],
 )
 def test_a_bad_trace_is_named_in_one_line(change, cause, recording):

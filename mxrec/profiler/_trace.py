@@ -112,10 +112,11 @@ class Reader:
                     continue
                 entry = Entry(*value)
                 self._check(entry)
-            except (ValueError, TypeError, KeyError, RecursionError):
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
                 number = self._line
                 # A cut leaves part of a line at the end, to which an editor may add a newline.
-                if next(self._lines, None) is None:
+                is_part = self.end is None and isinstance(error, json.JSONDecodeError)
+                if not line.endswith(b"\n") or (is_part and next(self._lines, None) is None):
                     return
                 raise ValueError(f"{self.path}: line {number} is malformed") from None
             self.exchanges += 1
