@@ -82,8 +82,8 @@ def test_the_all_gather_with_a_slow_link():
     ],
 )
 def test_sums_and_samples_are_not_counted_again(nest, file):
-    repeats = "Total Op Info", "total hccl operators@1", "a-top1@1", "a-middle@1", "a-bottom12@1"
-    ops = {key: {"0-1": link("HCCS", 3, 1)} for key in repeats}
+    repeats = "Total Op Info", "Total HCCL Operators@1", "a-top1@1", "a-middle@1", "a-bottom12@1"
+    ops = {key: {"0-1": link("HCCS", 3, 1)} for key in (*repeats, "total op info")}
     found = analysis(file(nest(ops | {"a-total@1": {"0-1": link("HCCS", 9, 3)}})))["ops"]
     assert list(found) == ["a-total", "Total"] and found["Total"]["HCCS"]["size_mb"] == 9
 
@@ -94,10 +94,9 @@ def test_samples_without_a_total_count_once_each(file):
     assert result["ops"]["a"]["HCCS"]["size_mb"] == 8 and "samples" in result["warnings"][0]
 
 
-def test_steps_and_files_merge_but_groups_and_copies_do_not(file):
-    steps = {
-        step: {"collective": {"a@1": {"0-1": link("HCCS", 2, 1)}}} for step in ("Step1", "Step2")
-    }
+@pytest.mark.parametrize("names", [("step1", "step2"), ("Step1", "Step2")])
+def test_steps_and_files_merge_but_groups_and_copies_do_not(names, file):
+    steps = {step: {"collective": {"a@1": {"0-1": link("HCCS", 2, 1)}}} for step in names}
     other = {"a@1": {"1-0": link("HCCS", 5, 1)}, "a@2": {"1-2": link("HCCS", 7, 1)}}
     result = analysis(file(steps, "0.json"), file(other, "1.json"), file(other, "copy.json"))
     sizes = {
@@ -239,6 +238,12 @@ def test_the_verdict_names_a_second_transport_that_wastes_much_time(size, time, 
     links = {"0-1": link("HCCS", 144, 8), "0-8": link("RDMA", size, time)}
     output = command(file({"op": links}))[1]
     assert output.startswith("HCCS is well used.") and ("RDMA is underused." in output) == named
+
+
+def test_a_copy_within_a_rank_is_never_called_a_slow_link(file):
+    links = {"0-0": link("LOCAL", 20, 1), "1-1": link("LOCAL", 2, 1)}
+    status, output, _ = command(file({"op": links}), "--bandwidth", "LOCAL=20")
+    assert status == 0 and "1-1" not in output
 
 
 def test_the_summary_leads_with_the_verdict_and_fits_a_screen(file):

@@ -102,8 +102,7 @@ def _on_slow_link(analysis: Analysis) -> Statement | None:
         (link.time_ms - link.size_mb / mean, op, transport, link)
         for op in reversed(analysis.ops)
         for transport in op.transports
-        if (link := transport.slowest_link)
-        and link.src != link.dst
+        if (link := transport.slow_link)
         and (mean := transport.mean.bandwidth_gb_s)
         and transport.standard
     ]

@@ -61,6 +61,12 @@ class Transport:
     mean: Rating
     slowest_link: Link | None  # only if it is well below the mean
 
+    @property
+    def slow_link(self) -> Link | None:
+        """The slowest link, unless that is a rank's copy to itself."""
+        link = self.slowest_link
+        return link if link and link.src != link.dst else None
+
 
 @dataclasses.dataclass(frozen=True)
 class Op:

@@ -56,7 +56,7 @@ def render(op: Op) -> str:
     for (row, column), link in slowest.items():
         parts.append(_cell(link, _MARGIN + column * cell, _MARGIN + row * cell, cell, peak))
     for transport in op.transports:
-        if (slow := transport.slowest_link) and slow.src != slow.dst:
+        if slow := transport.slow_link:
             x, y = (
                 _MARGIN + cell * at for at in (columns.cell_of[slow.dst], rows.cell_of[slow.src])
             )

@@ -78,7 +78,8 @@ class _Merger:
         self._standards = {name: _standard(curve) for name, curve in probe.items()}
         self._ops: dict[str, Links] = collections.defaultdict(Links)
         self._times = {rank: RankTimes(rank) for rank in sorted(readers)}
-        self._counters: dict[int, tuple[int, BatchCounter]] = {}
+        self._iteration = 0
+        self._counters: dict[int, BatchCounter] = collections.defaultdict(BatchCounter)
         self._unmatched: dict[tuple[int, int, int, int], _End] = {}
         self._has_times = False
 
@@ -89,9 +90,12 @@ class _Merger:
         self._has_times |= is_whole
         # Ranks need not number their iterations alike: often only one calls next_step.
         iteration = max(entry.iteration for entry in entries.values())
+        if iteration != self._iteration:
+            self._iteration = iteration
+            self._counters.clear()  # Iterations never return, so a past one's state can go.
         for rank, entry in entries.items():
             transports = self._readers[rank].header.transports
-            counter = self._counter(rank, iteration)
+            counter = self._counters[rank]
             for peer, sent, stream, task, size, _, transit in entry.transfers:
                 source, target = (rank, peer) if sent else (peer, rank)
                 end = _End(rank, entry.op, (source, target, transports[peer]), size, transit)
@@ -118,12 +122,6 @@ class _Merger:
         if self._unmatched:
             matrix.warnings.append(f"{len(self._unmatched):,} transfers were seen at one end only.")
         return matrix
-
-    def _counter(self, rank: int, iteration: int) -> BatchCounter:
-        """Iterations never return, so a past one's state can go."""
-        if rank not in self._counters or self._counters[rank][0] != iteration:
-            self._counters[rank] = iteration, BatchCounter()
-        return self._counters[rank][1]
 
     def _match(self, end: _End, other: _End, is_whole: bool) -> None:
         """Both ends' spans hold the whole movement, so what the longer has over is waiting."""

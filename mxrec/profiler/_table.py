@@ -9,9 +9,7 @@ TEXT_COLUMNS = 0, 1, 8
 
 
 def row(op: Op, transport: Transport) -> list[str]:
-    link, mean = transport.slowest_link, transport.mean
-    if link and link.src == link.dst:
-        link = None
+    link, mean = transport.slow_link, transport.mean
     return [
         op.name,
         transport.name,
