@@ -1,6 +1,7 @@
 """`layer.table`, fixed capacity, and threads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -123,3 +124,12 @@ def test_results_do_not_depend_on_threads_or_the_instruction_set():
         print(hashlib.sha256(layer.table.export()[1].numpy()).hexdigest())
     """
     assert run_python(code, 1, MXREC_ISA="baseline").stdout == run_python(code, 5).stdout
+
+
+def test_an_unknown_instruction_set_gets_the_processors_own_with_the_default_first():
+    cpu = set(Path("/proc/cpuinfo").read_text().split())
+    expected = ["avx2", "baseline"] if "avx2" in cpu else ["baseline"]
+    if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= cpu:
+        expected[:0] = ["avx512-l2", "avx512"] if "GenuineIntel" in cpu else ["avx512", "avx512-l2"]
+    result = run_python("import mxrec; mxrec.SparseEmbedding(4)([1])", check=False, MXREC_ISA="mmx")
+    assert f"this processor runs: {' '.join(expected)}" in result.stderr

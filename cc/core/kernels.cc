@@ -4,12 +4,13 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <utility>
 
 #include "cc/core/error.h"
 
 namespace mxrec {
 
-extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels;
+extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels, kAvx512L2Kernels;
 
 namespace {
 
@@ -34,7 +35,8 @@ std::vector<const Kernels*> SupportedKernels() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    supported.push_back(&kAvx512Kernels);
+    supported = {&kAvx512Kernels, &kAvx512L2Kernels};
+    if (__builtin_cpu_is("intel")) std::swap(supported[0], supported[1]);
   }
   if (__builtin_cpu_supports("avx2")) supported.push_back(&kAvx2Kernels);
 #endif

@@ -1,23 +1,6 @@
 #ifdef __x86_64__
 
-#include <cstring>
-
-#include "cc/core/kernels.h"
-
-// Everything shared with other files is included above, so none of it is compiled for this target.
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))), \
-                             apply_to = function)
-#else
-#pragma GCC push_options
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl")
-#endif
-#include "cc/core/kernels_inl.h"
-#ifdef __clang__
-#pragma clang attribute pop
-#else
-#pragma GCC pop_options
-#endif
+#include "cc/core/avx512_inl.h"
 
 namespace mxrec {
 extern constexpr Kernels kAvx512Kernels = MakeKernels<64>("avx512");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cc/core/kernels.h"
+#include "cc/core/row_prefetch_inl.h"
 #include "cc/core/vector_inl.h"
 
 namespace mxrec {
@@ -44,8 +45,8 @@ void PoolBags(const PoolJob<T>& job) {
       }
       for (int64_t i = begin; i < end; ++i) {
         const T* const ahead = rows[i + distance];
-        for (int j = 0; j < kCount; j += kPerLine) PrefetchLine(ahead + at[j]);
-        PrefetchLine(ahead + at[kCount - 1] + kLanes - 1);
+        for (int j = 0; j < kCount; j += kPerLine) PrefetchLine<kRowCache>(ahead + at[j]);
+        PrefetchLine<kRowCache>(ahead + at[kCount - 1] + kLanes - 1);
 
         const T* const row = rows[i];
         const A weight = kReduce == Reduce::kSum && weights != nullptr ? weights[i] : 1;
@@ -94,7 +95,7 @@ bool PoolPlainBags(const PoolJob<float>& job) {
       const float start = kReduce == Reduce::kSum ? -0.0f : -std::numeric_limits<float>::infinity();
       for (int j = 0; j < kCount; ++j) result[j] = begin == end ? V{} : start - V{};
       for (int64_t i = begin; i < end; ++i) {
-        for (int j = 0; j < kPass; j += kPerLine) PrefetchLine(ahead[i] + column + j);
+        for (int j = 0; j < kPass; j += kPerLine) PrefetchLine<kRowCache>(ahead[i] + column + j);
         V total = -V{};
         for (int j = 0; j < kCount; ++j) {
           const V x = Load<kLanes>(rows[i] + column + j * kLanes);
@@ -157,7 +158,7 @@ void GatherRows(const float* const* rows, int32_t count, int32_t any_dim, float*
   const int bytes = std::min<int64_t>(dim * sizeof(float), kMostPrefetchedBytes);
   const float* const* const ahead = rows + PoolAhead(bytes);
   for (int64_t i = 0; i < count; ++i) {
-    PrefetchBytes(ahead[i], bytes);
+    PrefetchBytes<kRowCache>(ahead[i], bytes);
     PrefetchBytes(out + std::min<int64_t>(i + kStridedAhead, count - 1) * stride, bytes);
     std::memcpy(out + i * stride, rows[i], dim * sizeof(float));
   }

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "cc/core/kernels.h"
+#include "cc/core/row_prefetch_inl.h"
 #include "cc/core/vector_inl.h"
 
 namespace mxrec {
 namespace {
 
 // How far ahead an update prefetches. Flat from half to twice these on Zen 3 and Zen 5 EPYCs, with
-// Adagrad at dim 64.
-inline constexpr int kRowsAhead = 12;
+// Adagrad at dim 64. The second level has room for more rows.
+inline constexpr int kRowsAhead = kRowCache == Cache::kFirstLevel ? 12 : 24;
 inline constexpr int kRowsAheadAgain = 3;
 inline constexpr int kTermsAhead = 8;
 inline constexpr int kPagesAhead = 32;
@@ -108,17 +109,19 @@ void UpdateRows(const UpdateJob job, const Rule rule) {
     if (r % kPagesAhead == 0) {
       const int64_t end = std::min(r + 2 * kPagesAhead, runs.count);
       for (int64_t far = r + kPagesAhead; far < end; ++far)
-        PrefetchLine(job.rows.At<float>(runs.runs[far].row));
+        PrefetchLine<kRowCache>(job.rows.At<float>(runs.runs[far].row));
     }
     if (r + kRowsAhead >= 0 && r + kRowsAhead < runs.count) {
       const Row ahead = runs.runs[r + kRowsAhead].row;
-      PrefetchBytes(job.rows.At<float>(ahead), bytes);
+      PrefetchBytes<kRowCache>(job.rows.At<float>(ahead), bytes);
       if constexpr (Rule::kScalars > 0) PrefetchLine(job.scalars.At<float>(ahead));
     }
     if (r < 0) continue;
 
-    // A processor with no room for another miss drops a prefetch, so a wide row is asked for again.
-    if (bytes > 2 * kCacheLine && r + kRowsAheadAgain < runs.count) {
+    // A first level with no room for another miss drops a prefetch, so a wide row is asked for
+    // again.
+    if (kRowCache == Cache::kFirstLevel && bytes > 2 * kCacheLine &&
+        r + kRowsAheadAgain < runs.count) {
       PrefetchBytes(job.rows.At<float>(runs.runs[r + kRowsAheadAgain].row), bytes);
     }
 
