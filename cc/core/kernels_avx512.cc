@@ -1,6 +1,7 @@
 #ifdef __x86_64__
 
-#include "cc/core/avx512_inl.h"
+#define MXREC_TARGET "avx512f,avx512bw,avx512dq,avx512vl"
+#include "cc/core/target_inl.h"
 
 namespace mxrec {
 extern constexpr Kernels kAvx512Kernels = MakeKernels<64>("avx512");
