@@ -15,7 +15,7 @@ from mxrec._lifecycle import freeze, init, terminate
 from mxrec._recsdk import create_table, sparse_lookup
 from mxrec._summary import summary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FeatureSpec",

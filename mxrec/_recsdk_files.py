@@ -2,16 +2,30 @@
 
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
 from mxrec import _files
+from mxrec._library import ops
+
+if TYPE_CHECKING:
+    from mxrec._table import Table
 
 _CHUNK_BYTES = 8 << 20
 
 
-def read(
+def import_into(table: "Table", directory: str | os.PathLike[str]) -> None:
+    chunks = _read(directory, table._config.name, table._config.dim)
+    staged = table._copy(table._config)
+    for keys, values in chunks:
+        own = table._owns(keys)
+        ops.mxrec_table_assign(staged.resource_handle, keys[own], values[own])
+    table._adopt(staged)
+
+
+def _read(
     directory: str | os.PathLike[str], table_name: str, dim: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Checks the files' sizes at once, and then gives keys and rows a chunk at a time."""

@@ -81,6 +81,14 @@ class Table(tf.saved_model.experimental.TrackableResource):
         return ops.mxrec_table_evict(self.resource_handle)
 
     @tf.autograph.experimental.do_not_convert
+    def set_clock(self, now: Any) -> None:
+        """Sets the clock that eviction reads, to repair it or to let it take a long jump.
+
+        Keys last trained after `now` then count from `now`.
+        """
+        ops.mxrec_table_set_clock(self.resource_handle, now)
+
+    @tf.autograph.experimental.do_not_convert
     def stats(self) -> dict[str, Any]:
         """Counts that describe the table: Python numbers eagerly, tensors in a graph."""
         counts = self._stats()
@@ -96,12 +104,7 @@ class Table(tf.saved_model.experimental.TrackableResource):
         `directory` holds the folders `key` and `embedding`.
         """
         with tf.init_scope():
-            chunks = _recsdk_files.read(directory, self._config.name, self._config.dim)
-            staged = self._copy(self._config)
-            for keys, values in chunks:
-                own = self._owns(keys)
-                ops.mxrec_table_assign(staged.resource_handle, keys[own], values[own])
-            self._adopt(staged)
+            _recsdk_files.import_into(self, directory)
 
     def _assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
         ops.mxrec_table_assign(self.resource_handle, keys, values)
