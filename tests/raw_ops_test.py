@@ -7,7 +7,7 @@ import tensorflow as tf
 import mxrec
 from mxrec._library import ops
 
-from helpers import numbered_layer, on_disk, step, whole_state
+from helpers import assert_close, numbered_layer, on_disk, rows, sgd_layer, step, whole_state
 
 BAGS = tf.ragged.constant([[1, 2], [], [3]], tf.int64)
 
@@ -26,6 +26,7 @@ def traced_ops(layer):
         step(layer, lambda: layer(BAGS.to_sparse(), weights.to_sparse(), [1, 2, 3]), optimizer)
         layer.table.assign([1], [[1.0, 1.0]])
         layer.table.remove([2])
+        layer.table.set_clock(3)
         layer.table._restore_from_tensors(layer.table._serialize_to_tensors())
         tables, one = [layer.table.resource_handle], tf.constant(1.0)
         *mail, _ = ops.mxrec_table_route(tables, [BAGS.values], [True], [0], ranks=2)
@@ -85,3 +86,20 @@ def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed, tmp_path)
 def test_a_variable_is_not_a_table():
     with pytest.raises(tf.errors.InvalidArgumentError):
         ops.mxrec_table_stats(tf.Variable(1.0).handle)
+
+
+@pytest.mark.parametrize("through_mail", [False, True])
+@pytest.mark.parametrize(("decays", "expected"), [([], [0.85, 0.85]), ([False, True], [0.9, 0.85])])
+def test_a_step_can_leave_out_one_tables_weight_decay(through_mail, decays, expected):
+    optimizer = tf.keras.optimizers.AdamW(0.1, weight_decay=0.5)
+    layers = [sgd_layer(optimizer=optimizer, embeddings_initializer="ones") for _ in range(2)]
+    with tf.GradientTape() as tape:
+        loss = sum(layer([7], training=True) for layer in layers)
+    tickets = tape.gradient(loss, [layer.trainable_variables[0] for layer in layers])
+    tables, rates = [layer.table.resource_handle for layer in layers], [0.1, 0.1]
+    if through_mail:
+        mail = ops.mxrec_table_send_gradients(tables, tickets, 1.0, 1, 0, [False] * 2, ranks=1)
+        ops.mxrec_table_apply_gradients(*mail, tables, rates, decays=decays)
+    else:
+        ops.mxrec_table_step(tables, tickets, 1.0, rates, 1, 0, decays=decays)
+    assert_close([rows(layer)[7][0] for layer in layers], expected)

@@ -110,7 +110,8 @@ std::vector<Ledger::Outcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
   std::vector<Outcome> outcomes;
   for (size_t i = 0; i < claims.size(); ++i) {
     if (outcomes.emplace_back(matches[i].outcome) != Outcome::kApplied) continue;
-    updates.push_back({&claims[i].ledger->table_, &matches[i].gradients, claims[i].learning_rate});
+    updates.push_back({&claims[i].ledger->table_, &matches[i].gradients, claims[i].learning_rate,
+                       claims[i].decays});
   }
   Table::ApplyAll(std::move(updates), workers);
   for (size_t i = 0; i < claims.size(); ++i) {

@@ -66,6 +66,7 @@ class Ledger {
     Ledger* ledger;
     const float* tickets;
     float learning_rate;
+    bool decays = true;  // see Table::Update
   };
   static std::vector<Outcome> RedeemAll(const std::vector<Claim>& claims,
                                         const StepContext& context, const Workers& workers);

@@ -113,9 +113,11 @@ void PendingKeys::EraseIf(const std::function<bool(const Entry&)>& condition) {
   }
 }
 
-void PendingKeys::SetEveryTime(int64_t time) {
+void PendingKeys::SetTimes(const Borrowed<int64_t(const Entry&)>& time_of) {
   for (Shard& shard : shards_) {
-    for (Entry& entry : shard.slots) entry.time = time;
+    for (Entry& entry : shard.slots) {
+      if (entry.count != 0) entry.time = time_of(entry);
+    }
   }
 }
 

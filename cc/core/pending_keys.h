@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cc/core/hash.h"
+#include "cc/core/workers.h"
 
 namespace mxrec {
 
@@ -39,7 +40,7 @@ class PendingKeys {
   // Gives memory back too. Never throws.
   void EraseIf(const std::function<bool(const Entry&)>& condition);
 
-  void SetEveryTime(int64_t time);
+  void SetTimes(const Borrowed<int64_t(const Entry&)>& time_of);
   void AppendShard(int shard, std::vector<Entry>& entries) const;
 
  private:

@@ -196,7 +196,8 @@ std::vector<Ledger::Outcome> ApplyGradients(const std::vector<SharedStep>& steps
     if (outcomes[t] == Outcome::kNotFinite) steps[t].ledger->CountSkippedStep();
     if (outcomes[t] != Outcome::kApplied) continue;
     for (KeyGradient& lookup : gradients[t]) lookup.gradient.rows = unknown.data();
-    updates.push_back({&steps[t].ledger->table(), &gradients[t], steps[t].learning_rate});
+    updates.push_back(
+        {&steps[t].ledger->table(), &gradients[t], steps[t].learning_rate, steps[t].decays});
   }
   Table::ApplyAll(std::move(updates), workers);
   return outcomes;

@@ -55,6 +55,7 @@ class Table {
     Table* table;
     const std::vector<KeyGradient>* gradients;
     float learning_rate;
+    bool decays = true;  // whether the table's weight decay applies
   };
   static void ApplyAll(std::vector<Update> updates, const Workers& workers);
 
@@ -67,6 +68,8 @@ class Table {
   void Remove(const int64_t* keys, int64_t count);
   // Removes what has not been trained for eviction_threshold. Returns the number of rows.
   int64_t Evict();
+  // Keys last trained after `now` then count from it. A clock that counts steps goes on doing so.
+  void SetClock(int64_t now);
 
   // In table_state.cc.
 

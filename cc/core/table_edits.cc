@@ -1,6 +1,7 @@
-// Table: assignment, removal and eviction.
+// Table: assignment, removal, eviction and its clock.
 #include <algorithm>
 
+#include "cc/core/error.h"
 #include "cc/core/new_rows.h"
 #include "cc/core/table.h"
 
@@ -64,6 +65,25 @@ int64_t Table::Evict() {
   });
   counters_.evicted += evicted;
   return evicted;
+}
+
+void Table::SetClock(int64_t now) {
+  const auto lock = WriteLock();
+  if (!counters_.clock.follows_timestamps && (now < 0 || now > kMostSteps)) {
+    FailInvalid("Table '", name(), "' has had no timestamps, so its clock counts steps and cannot ",
+                "read ", now, ". Give set_clock a number from 0 to ", kMostSteps, ".");
+  }
+  counters_.clock.now = now;
+  ++version_;
+  for (Row row = 0; store_->timed() && row < store_->end(); ++row) {
+    if (!store_->IsLive(row) || store_->Time(row) <= now) continue;
+    store_->Time(row) = now;
+    changes_.NoteRows(&row, 1, store_->end());
+  }
+  pending_.SetTimes([&](const PendingKeys::Entry& entry) {
+    if (entry.time > now) NoteKey(entry.key);
+    return std::min(int64_t{entry.time}, now);
+  });
 }
 
 }  // namespace mxrec

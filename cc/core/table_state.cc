@@ -10,7 +10,6 @@ namespace {
 
 // Bounds the scratch space of a merge, and the frames that it borrows.
 constexpr int64_t kMergedBytes = 16 << 20;
-constexpr int64_t kMostSteps = int64_t{1} << 62;
 
 template <class... Parts>
 [[noreturn]] void FailDamaged(const Table& table, const Parts&... parts) {

@@ -21,7 +21,8 @@ class Table::Step {
         lock_(table_.WriteLock()),
         store_(*table_.store_),
         lookups_(*update.gradients),
-        learning_rate_(update.learning_rate) {}
+        learning_rate_(update.learning_rate),
+        weight_decay_(update.decays ? table_.options_.weight_decay : 0) {}
 
   int64_t ids() const {
     int64_t ids = 0;
@@ -98,7 +99,7 @@ class Table::Step {
     std::visit([&](auto& rule) { rule.Prepare(learning_rate_, table_.counters_.step + 1); },
                optimizer);
     const auto update = [&](const Runs<float>& runs, const float* sums) {
-      ActiveKernels().update({runs, sums, &optimizer, table_.options_.weight_decay, learning_rate_,
+      ActiveKernels().update({runs, sums, &optimizer, weight_decay_, learning_rate_,
                               store_.memory().floats(), store_.memory().scalars()});
     };
     if (groups_) {
@@ -120,7 +121,7 @@ class Table::Step {
     for (size_t i = 0; i < lookups_.size(); ++i) {
       ForEachTime(i, [](int64_t, int64_t& time) { time = kNoTimestamp; });
     }
-    table_.pending_.SetEveryTime(clock_.now);
+    table_.pending_.SetTimes([&](const PendingKeys::Entry&) { return clock_.now; });
     table_.changes_.Restart(0);
   }
 
@@ -141,7 +142,7 @@ class Table::Step {
   const std::unique_lock<std::shared_mutex> lock_;
   RowStore& store_;
   const std::vector<KeyGradient>& lookups_;
-  const float learning_rate_;
+  const float learning_rate_, weight_decay_;
   NewRows new_rows_{table_};
   TableClock clock_;
   std::vector<std::vector<Row>> resolved_;

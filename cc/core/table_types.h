@@ -77,6 +77,9 @@ struct TableClock {
   }
 };
 
+// No count of steps or keys is beyond this, which leaves each of them room to grow.
+inline constexpr int64_t kMostSteps = int64_t{1} << 62;
+
 // What a table counts, and saves beside its rows.
 struct TableCounters {
   int64_t step = 0;

@@ -52,13 +52,27 @@ class TicketKernel : public Kernel {
   const int64_t dynamic_scaler_;
 };
 
-// The last inputs of a kernel are its tables' learning rates.
-void ReadRates(tf::OpKernelContext* ctx, std::vector<SharedStep>& steps) {
-  for (size_t i = 0; i < steps.size(); ++i) {
-    steps[i].learning_rate =
-        Scalar<float>(ctx, ctx->num_inputs() - steps.size() + i, "The learning rate");
+// The last inputs of an op that updates rows. `decays` says for each table whether this step
+// applies its weight decay. If it is empty, all do.
+#define MXREC_RATES Input("learning_rates: N * float").Attr("decays: list(bool) = []")
+
+class Rates {
+ public:
+  explicit Rates(tf::OpKernelConstruction* ctx) : decays_(Attr<std::vector<bool>>(ctx, "decays")) {
+    if (!decays_.empty()) decays_ = ListAttr<bool>(ctx, "decays", Attr<int>(ctx, "N"));
   }
-}
+
+  void Read(tf::OpKernelContext* ctx, std::vector<SharedStep>& steps) const {
+    for (size_t i = 0; i < steps.size(); ++i) {
+      steps[i].learning_rate =
+          Scalar<float>(ctx, ctx->num_inputs() - steps.size() + i, "The learning rate");
+      steps[i].decays = decays_.empty() || decays_[i];
+    }
+  }
+
+ private:
+  std::vector<bool> decays_;
+};
 
 void Report(const Ledger& ledger, Ledger::Outcome outcome) {
   if (outcome != Ledger::Outcome::kNotFinite) return;
@@ -69,19 +83,22 @@ void Report(const Ledger& ledger, Ledger::Outcome outcome) {
   }
 }
 
-REGISTER_OP("MxrecTableStep")
-    .MXREC_TICKETS.Input("learning_rates: N * float")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
+REGISTER_OP("MxrecTableStep").MXREC_TICKETS.MXREC_RATES.SetShapeFn(tf::shape_inference::NoOutputs);
 
 class TableStepOp : public TicketKernel {
-  using TicketKernel::TicketKernel;
+ public:
+  explicit TableStepOp(tf::OpKernelConstruction* ctx) : TicketKernel(ctx), rates_(ctx) {}
+
+ private:
   void Run(tf::OpKernelContext* ctx) override {
     std::vector<SharedStep> steps = Steps(ctx);
-    ReadRates(ctx, steps);
+    rates_.Read(ctx, steps);
     const auto outcomes =
         Ledger::RedeemAll({steps.begin(), steps.end()}, Context(ctx), WorkersOf(ctx));
     for (int i = 0; i < count_; ++i) Report(*steps[i].ledger, outcomes[i]);
   }
+
+  const Rates rates_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableStep").Device(tf::DEVICE_CPU), TableStepOp);
 
@@ -117,19 +134,23 @@ REGISTER_OP("MxrecTableApplyGradients")
     .Input("bytes: uint8")
     .Input("splits: int64")
     .Input("tables: N * resource")
-    .Input("learning_rates: N * float")
     .Attr("N: int >= 1")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
+    .MXREC_RATES.SetShapeFn(tf::shape_inference::NoOutputs);
 
 class ApplyGradientsOp : public Kernel {
-  using Kernel::Kernel;
+ public:
+  explicit ApplyGradientsOp(tf::OpKernelConstruction* ctx) : Kernel(ctx), rates_(ctx) {}
+
+ private:
   void Run(tf::OpKernelContext* ctx) override {
     std::vector<SharedStep> steps((ctx->num_inputs() - 2) / 2);
     for (size_t i = 0; i < steps.size(); ++i) steps[i].ledger = &TableAt(ctx, 2 + i).ledger;
-    ReadRates(ctx, steps);
+    rates_.Read(ctx, steps);
     const auto outcomes = ApplyGradients(steps, ReadMail(ctx, 0), WorkersOf(ctx));
     for (size_t i = 0; i < steps.size(); ++i) Report(*steps[i].ledger, outcomes[i]);
   }
+
+  const Rates rates_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableApplyGradients").Device(tf::DEVICE_CPU), ApplyGradientsOp);
 

@@ -1,4 +1,7 @@
 // Creating a table, and reading and writing it directly.
+#include <mutex>
+#include <optional>
+
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -7,6 +10,9 @@ namespace mxrec {
 namespace {
 
 // `padding_idx` and `eviction_threshold` hold one number or none. `capacity` 0 is a growing table.
+//
+// Eager code runs the op once and keeps the handle, so each run makes a table. A Session runs the
+// node again for every call that needs the handle, so there a node stands for one table.
 REGISTER_OP("MxrecTableCreate")
     .Input("padding_keys: int64")
     .Input("hyperparameters: double")
@@ -60,6 +66,17 @@ class TableCreateOp : public Kernel {
 
  private:
   void Run(tf::OpKernelContext* ctx) override {
+    tf::ResourceHandle* const handle = Output<tf::ResourceHandle>(ctx, 0, {});
+    if (ctx->session_state() == nullptr) {
+      *handle = NewTable(ctx);
+      return;
+    }
+    const std::lock_guard lock(mutex_);
+    if (!of_session_) of_session_ = NewTable(ctx);
+    *handle = *of_session_;
+  }
+
+  tf::ResourceHandle NewTable(tf::OpKernelContext* ctx) const {
     const tf::Tensor &padding_keys = ctx->input(0), &values = ctx->input(1);
     RequireShape(values, {static_cast<int64_t>(names_.size())}, "hyperparameters");
     std::map<std::string, double> named;
@@ -72,8 +89,7 @@ class TableCreateOp : public Kernel {
     options.initializer.kind = Initializer::ParseKind(initializer_);
     options.optimizer = MakeOptimizer(optimizer_, hyperparameters);
     options.weight_decay = hyperparameters["weight_decay"];
-    tf::ResourceHandle* const handle = Output<tf::ResourceHandle>(ctx, 0, {});
-    *handle = tf::ResourceHandle::MakeRefCountingHandle(
+    return tf::ResourceHandle::MakeRefCountingHandle(
         new TableResource(std::move(options), max_pending_bytes_), ctx->device()->name());
   }
 
@@ -81,6 +97,9 @@ class TableCreateOp : public Kernel {
   const std::string initializer_, optimizer_;
   const std::vector<std::string> names_;
   const int64_t max_pending_bytes_;
+  // A Session has one kernel for each stateful node, whatever is fetched, until it closes.
+  std::mutex mutex_;
+  std::optional<tf::ResourceHandle> of_session_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableCreate").Device(tf::DEVICE_CPU), TableCreateOp);
 
@@ -129,6 +148,20 @@ class TableEvictOp : public TableKernel {
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableEvict").Device(tf::DEVICE_CPU), TableEvictOp);
+
+REGISTER_OP("MxrecTableSetClock")
+    .Input("table: resource")
+    .Input("now: int64")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class TableSetClockOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    resource.table.SetClock(
+        Scalar<int64_t>(ctx, 1, "The time for table '" + resource.table.name() + "'"));
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableSetClock").Device(tf::DEVICE_CPU), TableSetClockOp);
 
 REGISTER_OP("MxrecTableExport")
     .Input("table: resource")
