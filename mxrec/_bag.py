@@ -175,6 +175,16 @@ def _is_read_in_place(weight: Any) -> bool:
     return weight.dtype != tf.float64 and _internals.has_gpu_kernel("MxrecBag")
 
 
+def _keep_before_writes(read: tf.Tensor, handle: tf.Tensor) -> None:
+    """Makes later writes to a variable wait for a read of it, from any depth of nesting.
+
+    What follows a function, branch or loop waits only for the stateful ops in it. MxrecBag is not
+    one, as it takes plain matrices too, so the cheapest such op is made to wait for it.
+    """
+    with tf.control_dependencies([read]):
+        tf.raw_ops.VarIsInitializedOp(resource=handle)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Reduction:
     weight: Any
@@ -204,8 +214,9 @@ class _Reduction:
         _internals.refuse_xla()
         weighted = self.bags.weights is not None
         weights = tf.cast(self.bags.weights, sum_dtype) if weighted else tf.constant([], sum_dtype)
+        source = _internals.watched_handle(weight) if _is_read_in_place(weight) else weight
         outputs = ops.mxrec_bag(
-            _internals.watched_handle(weight) if _is_read_in_place(weight) else weight,
+            source,
             self.bags.ids,
             _offsets(self.bags),
             weights,
@@ -219,4 +230,6 @@ class _Reduction:
             keep_rows=keep_rows or _internals.may_take_gradient(),
             keep_values=weighted and _internals.may_take_gradient(weights),
         )
+        if source.dtype == tf.resource and not tf.executing_eagerly():
+            _keep_before_writes(outputs.out, source)
         return tf.cast(outputs.out, weight.dtype), outputs

@@ -239,7 +239,8 @@ def test_a_variable_is_never_copied():
             return tape.gradient(output, variable)
         def faults():
             return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        for function in pooled, tf.function(pooled):
+        nested = tf.function(lambda: tf.function(pooled)())
+        for function in pooled, tf.function(pooled), nested:
             function()
             before = faults()
             function()
@@ -323,3 +324,74 @@ def test_ragged_weights_must_divide_like_the_indices():
     ids, weights = tf.ragged.constant([[1], [2, 3]]), tf.ragged.constant([[1.0, 1.0], [1.0]])
     with pytest.raises(tf.errors.InvalidArgumentError, match="same row lengths"):
         mxrec.embedding_bag(MATRIX, ids, per_sample_weights=weights)
+
+
+NESTINGS = {
+    "none": lambda read: read(),
+    "function": lambda read: tf.function(read)(),
+    "two_functions": lambda read: tf.function(lambda: tf.function(read)())(),
+    "cond": lambda read: tf.cond(tf.random.uniform([]) < 2, read, lambda: -tf.ones([1, 1])),
+    "loop": lambda read: tf.while_loop(
+        lambda i, _: i < 2, lambda i, _: (i + 1, read()), (0, -tf.ones([1, 1]))
+    )[1],
+}
+READS = {
+    "gather": lambda variable, ids: tf.gather(variable, ids),
+    "bag": lambda variable, ids: mxrec.embedding_bag(variable, ids[None]),
+    "described": lambda variable, ids: mxrec.embedding_bag_with_indices(variable, ids[None])[0],
+    "lookup": mxrec.embedding_lookup,
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("kind", [tf.Variable, keras.Variable], ids=["tf", "keras"])
+def test_a_nested_read_of_a_variable_keeps_its_place_among_the_writes(nesting, read, kind):
+    variable = kind(np.zeros((2, 1), np.float32))
+
+    def slow_zero(size):
+        """A write or a read that is not made to wait gets ahead of what needs this."""
+        return tf.minimum(tf.sort(tf.random.uniform([size]))[0], 0)
+
+    def late_read():
+        return READS[read](variable, tf.cast(slow_zero(20_000), tf.int32)[None])
+
+    @tf.function
+    def program():
+        variable.assign(tf.ones([2, 1]) + slow_zero(60_000))
+        first = NESTINGS[nesting](late_read)
+        variable.assign(tf.fill([2, 1], 2.0))
+        second = NESTINGS[nesting](late_read)
+        variable.assign(tf.fill([2, 1], 3.0))
+        return first, second
+
+    for _ in range(3):
+        assert [value.numpy().item() for value in program()] == [1, 2]
+
+
+@pytest.mark.parametrize("read", READS)
+def test_each_turn_of_a_loop_reads_what_the_last_wrote(read):
+    variable = tf.Variable([[1.0]])
+
+    @tf.function
+    def program():
+        total = tf.zeros([1, 1])
+        for turn in tf.range(5):
+            total += tf.function(READS[read])(variable, tf.constant([0]))
+            variable.assign(tf.fill([1, 1], tf.cast(turn + 2, tf.float32)))
+        return total
+
+    assert program().numpy().item() == 1 + 2 + 3 + 4 + 5
+
+
+@pytest.mark.parametrize("nesting", ["function", "loop"])
+def test_a_nested_read_of_a_variable_has_its_gradient(nesting):
+    variable = tf.Variable([[1.0], [2.0]])
+
+    @tf.function
+    def gradient():
+        with tf.GradientTape() as tape:
+            loss = NESTINGS[nesting](lambda: mxrec.embedding_bag(variable, [[1, 1]], mode="sum"))
+        return tf.convert_to_tensor(tape.gradient(loss, variable))
+
+    assert gradient().numpy().tolist() == [[0], [2]]
