@@ -8,6 +8,7 @@ from mxrec._bag import embedding_bag, embedding_bag_with_indices, embedding_look
 from mxrec._checkpoints.restoring import restore_checkpoint
 from mxrec._checkpoints.saving import save_checkpoint
 from mxrec._collection import SparseEmbeddingCollection
+from mxrec._explicit_step import apply_table_gradients
 from mxrec._export import export_model
 from mxrec._feature_spec import FeatureSpec
 from mxrec._layer import SparseEmbedding
@@ -21,6 +22,7 @@ __all__ = [
     "FeatureSpec",
     "SparseEmbedding",
     "SparseEmbeddingCollection",
+    "apply_table_gradients",
     "callbacks",
     "create_table",
     "distributed",

@@ -57,6 +57,8 @@ class SparseEmbeddingCollection(keras.layers.Layer):
         self._members = list(dict.fromkeys(layers.values()))
         self._names = list(layers)
         self._places = [self._members.index(layer) for layer in layers.values()]
+        for feature, layer in layers.items():
+            layer.table._features = sorted({*layer.table._features, feature})
         if not layer_kwargs.get("trainable", True):
             self.trainable = False  # reaches the members
         self.supports_jit = False
@@ -96,7 +98,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
             kwargs["timestamps"] = _ids.as_tensor(timestamps, tf.int64)
         if training is not None:
             kwargs["training"] = training
-        tensors = {name: layer.table._as_ids(ids[name]) for name, layer in features.items()}
+        tensors = {name: layer._as_ids(ids[name]) for name, layer in features.items()}
         return super().__call__(tensors, **kwargs)
 
     def call(
@@ -110,7 +112,8 @@ class SparseEmbeddingCollection(keras.layers.Layer):
             layer._feature(ids[name], (weights or {}).get(name), timestamps, bool(training))
             for name, layer in self.features.items()
         ]
-        outputs = _lookup.look_up(features, bool(training), self._concatenate)
+        training = training if training is None else bool(training)
+        outputs = _lookup.look_up(features, training, self._concatenate)
         return outputs[0] if self._concatenate else dict(zip(self._names, outputs, strict=True))
 
     def compute_output_spec(self, ids: dict[str, Any], *_: Any, **__: Any) -> Any:
@@ -135,6 +138,14 @@ class SparseEmbeddingCollection(keras.layers.Layer):
         if any(mask is None for mask in masks.values()):
             return None
         return functools.reduce(keras.ops.logical_or, masks.values())
+
+    def _trackable_children(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        """tf.train.Checkpoint passes over Keras's lists, and finds members here by feature."""
+        members = {f"feature {name}": layer for name, layer in self.features.items()}
+        return {**super()._trackable_children(*arguments, **keywords), **members}
+
+    def _lookup_dependency(self, name: str, *_: Any, **__: Any) -> Any:
+        return self._trackable_children().get(name)
 
     def get_config(self) -> dict[str, Any]:
         return {

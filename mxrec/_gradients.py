@@ -1,12 +1,14 @@
 """Tells TensorFlow which C++ ops give the gradients of the two lookup ops."""
 
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from mxrec import _tapes
 from mxrec._library import ops
 
 # The attributes that a table lookup shares with its gradient. See cc/ops/features.h.
@@ -59,7 +61,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
     count, outputs = op.get_attr("N"), op.get_attr("outputs_count")
     lists = (op.get_attr(f"{name}_count") for name in ("offsets", "weights", "times", "anchors"))
     sizes = [count, count, *lists]
-    tables, keys, offsets, weights, times, _ = _split(op.inputs, *sizes)
+    tables, keys, offsets, weights, times, anchors = _split(op.inputs, *sizes)
     *_, weights_at, _, anchors_at = _split(range(len(op.inputs)), *sizes)
     _, rows, winners, gathered, (epochs,) = _split(
         op.outputs, outputs, count, count, len(weights), 1
@@ -68,14 +70,22 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
     features = {name: op.get_attr(name) for name in _FEATURE_ATTRIBUTES}
 
     result: list[Any] = [None] * len(op.inputs)
-    if any(_is_wanted(op, index) for index in anchors_at):
+    unwanted = _tapes.unwanted(anchors)
+    wanted = [_is_wanted(op, i) and not no for i, no in zip(anchors_at, unwanted, strict=True)]
+    if any(wanted):
+        _warn_of_unseen_tape(op)
         used = gradients[-1] if outputs > 1 else np.ones(count, np.float32)
+        if not all(wanted):
+            kept = np.zeros(count, np.float32)
+            kept[np.flatnonzero(features["anchored"])] = wanted
+            used = used * kept
         tickets = ops.mxrec_table_park(
             *(tables, keys, offsets, weights, times, upstream, rows, winners, epochs, used),
             anchors_count=len(anchors_at),
             **features,
         )
-        result[anchors_at[0] : anchors_at[-1] + 1] = tickets
+        for index, ticket in itertools.compress(zip(anchors_at, tickets, strict=True), wanted):
+            result[index] = ticket
 
     ends = np.cumsum([0, *op.get_attr("dims")])
     for i, layout in enumerate(features["layouts"]):
@@ -95,6 +105,24 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
                     weighted=True,
                 )
     return result
+
+
+def _warn_of_unseen_tape(op: tf.Operation) -> None:
+    """A row's owner is asked for it before the lookup's kernel can tell that a tape records."""
+    if any(op.get_attr("remote")) and op.get_attr("training_if_recorded"):
+        warnings.warn(
+            "A gradient is taken of a sharded lookup that was traced apart from its tape, so keys "
+            "without a row read default_value there, not their initial values. Call the layer "
+            "with training=True.",
+            stacklevel=2,
+        )
+
+
+@tf.RegisterGradient("MxrecNoteUse")
+def _note_use_gradient(op: tf.Operation, upstream: Any) -> list[Any]:
+    mark = np.zeros(op.get_attr("features"), np.float32)
+    mark[op.get_attr("feature")] = 1
+    return [upstream, tf.constant(mark)]
 
 
 tf.no_gradient("MxrecTableExport")

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import keras
@@ -14,10 +15,39 @@ from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
+from mxrec import _stack
+
 
 def is_wiring() -> bool:
     """Whether Keras is tracing a layer only to learn its output shapes."""
     return in_symbolic_scope()
+
+
+def stateless_scope() -> keras.StatelessScope | None:
+    return global_state.get_global_attribute("stateless_scope")
+
+
+def is_model_input(tensor: keras.KerasTensor) -> bool:
+    history = getattr(tensor, "_keras_history", None)
+    return history is None or isinstance(history.operation, keras.layers.InputLayer)
+
+
+def made_up_input(frame: FrameType) -> keras.layers.InputLayer | None:
+    """If this is the `build` of a Sequential that had no Input: the one that it has made."""
+    if frame.f_code is keras.Sequential.build.__code__ and "dtype" in frame.f_locals:
+        return frame.f_locals["self"]._layers[0]
+    return None
+
+
+def sequential_argument(frame: FrameType) -> Any:
+    """If a Sequential is being built here for its first call: what it was called on."""
+    if frame.f_code.co_name == "__call__" and isinstance(_stack.owner_of(frame), keras.Sequential):
+        return getattr(frame.f_locals.get("call_spec"), "first_arg", None)
+    return None
+
+
+def set_input_dtype(layer: keras.layers.InputLayer, dtype: str) -> None:
+    layer._dtype = layer.output._dtype = dtype
 
 
 @contextlib.contextmanager
@@ -66,6 +96,20 @@ def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:
     return record.should_record_backprop([tensor])
 
 
+def is_recorded(tensors: list[tf.Tensor]) -> bool:
+    """Whether a tape is recording what is computed from any of these."""
+    return record.should_record_backprop(tensors)
+
+
+def excludes_from_weight_decay(
+    optimizer: keras.optimizers.Optimizer, variable: Any, names: Sequence[str]
+) -> bool:
+    """Whether `exclude_from_weight_decay` was given the variable, or a part of one of its names."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    listed = optimizer._var_key(variable) in getattr(optimizer, "_exclude_from_weight_decay", ())
+    return listed or (pattern is not None and any(map(pattern.search, names)))
+
+
 def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
     """The variable, schedule or callable behind an optimizer's `learning_rate`."""
     return optimizer._learning_rate
@@ -111,6 +155,22 @@ def serialize_as_shared(part: Any) -> dict[str, Any]:
     # Keras marks an object as shared from its second serialisation on.
     keras.saving.serialize_keras_object(part)
     return keras.saving.serialize_keras_object(part)
+
+
+def h5_group(store: Any) -> Any:
+    """The HDF5 group behind what Keras gives `save_own_variables` or its twin, if there is one."""
+    group = getattr(store, "_h5_entry_group", None)
+    return group if hasattr(group, "attrs") else None
+
+
+def is_sharded(store: Any) -> bool:
+    """Whether Keras spreads this store over several files, and so must see every write."""
+    return hasattr(store, "max_shard_size")
+
+
+def restored_together(first: Any, second: Any) -> bool:
+    """Whether one tf.train.Checkpoint was the last to find both of these in its file."""
+    return getattr(first, "_update_uid", -1) == getattr(second, "_update_uid", -1)
 
 
 def is_exporting() -> bool:

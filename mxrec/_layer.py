@@ -7,12 +7,27 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec import _arguments, _ids, _internals, _lookup, _runtime, _stepping, _stock_ops, validation
+from mxrec import (
+    _arguments,
+    _ids,
+    _internals,
+    _lookup,
+    _runtime,
+    _stepping,
+    _stock_ops,
+    _tapes,
+    _weight_files,
+    validation,
+)
 from mxrec._anchor import Anchor
+from mxrec._library import ops
 from mxrec._mask import PaddingMask
 from mxrec._table_config import TableConfig
 from mxrec._thresholds import Thresholds
 from mxrec.distributed._shared_table import new_table
+
+# No string's key is likely to be smaller.
+_LEAST_HASH = 2**32
 
 
 class _GrowingCount(int):
@@ -67,7 +82,8 @@ class SparseEmbedding(keras.layers.Layer):
         ids: Integers or strings: a dense tensor, `tf.RaggedTensor` or `tf.SparseTensor`.
         weights: With a combiner other than `"max"`, a weight for each id, in the same structure.
         timestamps: An integer for each sample: when it happened.
-        training: If True, a key without a row reads its initial value, not `default_value`.
+        training: If True, a key without a row reads its initial value, not `default_value`,
+            unless the table is frozen. None stands for whether a tape takes the lookup's gradient.
 
     Attributes:
         table: Direct access to the rows.
@@ -108,6 +124,11 @@ class SparseEmbedding(keras.layers.Layer):
         # Weights stay float32 under mixed precision; only the output is cast.
         super().__init__(name=name, **{"autocast": False, **layer_kwargs})
         _stepping.check_strategy(self.name)
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            raise RuntimeError(
+                f"Table '{self.name}' cannot be created in a tf.Graph. Create it eagerly, and use "
+                "tf.function. To run a model in a Session, load the result of model.export there."
+            )
         self._combiner = None if combiner is None else _arguments.mode("combiner", combiner)
         with _internals.creating_state():
             config = TableConfig.parse(
@@ -138,6 +159,7 @@ class SparseEmbedding(keras.layers.Layer):
         self._lookups_by_graph: weakref.WeakKeyDictionary[tf.Graph, int] = (
             weakref.WeakKeyDictionary()
         )
+        self._integer_padding = next((key for key in config.padding if key < _LEAST_HASH), None)
         self.supports_jit = False
         self.supports_masking = self._combiner is None
         self.built = True
@@ -167,7 +189,7 @@ class SparseEmbedding(keras.layers.Layer):
             kwargs["timestamps"] = _ids.as_tensor(timestamps, tf.int64)
         if training is not None:
             kwargs["training"] = training
-        return super().__call__(self.table._as_ids(ids), **kwargs)
+        return super().__call__(self._as_ids(ids), **kwargs)
 
     def call(
         self,
@@ -183,7 +205,16 @@ class SparseEmbedding(keras.layers.Layer):
     ) -> Any:
         feature = self._feature(ids, weights, timestamps, bool(training), _send_count, _is_grad)
         feature = dataclasses.replace(feature, default_value=_default_value)
-        return _lookup.look_up([feature], bool(training))[0]
+        return _lookup.look_up([feature], training if training is None else bool(training))[0]
+
+    def _as_ids(self, ids: Any) -> Any:
+        ids = self.table._as_ids(ids)
+        if ids.dtype == "string" and self._integer_padding is not None:
+            raise ValueError(
+                f"Table '{self.name}' pads with the integer {self._integer_padding}, which no "
+                'string id equals. Give the string that means "nothing", such as padding_idx="".'
+            )
+        return ids
 
     def _as_weights(self, weights: Any) -> Any:
         if self._combiner in (None, "max"):
@@ -204,16 +235,26 @@ class SparseEmbedding(keras.layers.Layer):
     ) -> _lookup.Feature:
         bags = _ids.divide(ids, weights, pooled=self._combiner is not None)
         trains = is_grad and self._anchor.trainable and not _stock_ops.are_required()
+        anchor = self._anchor_value() if trains or _internals.stateless_scope() else None
         timed = trains and timestamps is not None
         return _lookup.Feature(
             self.table,
             bags,
             self._combiner,
-            anchor=self._anchor.value if trains else None,
+            anchor=anchor if trains else None,
             times=_ids.times_of(timestamps, ids, bags) if timed else None,
             send_count=self._check_lookup(ids, send_count, training),
             dtype=self.compute_dtype,
         )
+
+    def _anchor_value(self) -> tf.Tensor:
+        value = self._anchor.value
+        if value is self._anchor._value:
+            return _tapes.read(value)
+        value = tf.convert_to_tensor(value)
+        if not _internals.is_wiring():
+            ops.mxrec_table_check_anchor(self.table.resource_handle, value)
+        return value
 
     def _check_lookup(self, ids: Any, send_count: Any, training: bool) -> int:
         if _internals.is_wiring() or _stock_ops.are_required():
@@ -239,8 +280,7 @@ class SparseEmbedding(keras.layers.Layer):
     def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
         if self._combiner is not None:
             return None
-        ids, config = self.table._as_ids(ids), self.table._config
-        padding = config.padding_keys + ([] if config.padding_idx is None else [config.padding_idx])
+        ids, padding = self.table._as_ids(ids), self.table._config.padding
         if not (padding or isinstance(ids, tf.SparseTensor) or getattr(ids, "sparse", False)):
             return previous_mask
         mask = PaddingMask(padding)(ids)
@@ -252,11 +292,17 @@ class SparseEmbedding(keras.layers.Layer):
             return _GrowingCount(int(self.table.size()) * self.dim)
 
     def save_own_variables(self, store: Any) -> None:
-        for name, tensor in self.table._serialize_to_tensors().items():
-            store[name] = tensor.numpy()
+        _weight_files.save(self.table, store)
 
     def load_own_variables(self, store: Any) -> None:
-        self.table._restore_from_tensors(store)
+        _weight_files.load(self.table, store)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
+        layer = super().from_config(config)
+        # Version 0.1 saved models that pad string ids with an integer, and those must still run.
+        layer._integer_padding = None
+        return layer
 
     def get_config(self) -> dict[str, Any]:
         return {

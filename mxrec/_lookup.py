@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _ids, _internals, _stock_ops
+from mxrec import _ids, _internals, _stock_ops, _tapes
 from mxrec._library import ops
 from mxrec.distributed import _exchanges
 
@@ -20,7 +20,7 @@ class Feature:
     table: "Table"
     bags: _ids.Bags
     combiner: str | None = None
-    anchor: Any = None  # the variable that takes the table's gradient, if it has one
+    anchor: Any = None  # the value that takes the table's gradient, if it has one
     times: tuple[tf.Tensor, tf.Tensor] | None = None
     send_count: int = 0
     dtype: Any = tf.float32
@@ -38,8 +38,13 @@ def default_rows(features: Sequence[Feature]) -> Any:
     return tf.concat(rows, 0) if any(map(tf.is_tensor, rows)) else np.concatenate(rows)
 
 
-def look_up(features: Sequence[Feature], training: bool = False, join: bool = False) -> list[Any]:
-    """Each feature's output or, with `join`, one that holds them all side by side."""
+def look_up(
+    features: Sequence[Feature], training: bool | None = False, join: bool = False
+) -> list[Any]:
+    """Each feature's output or, with `join`, one that holds them all side by side.
+
+    `training=None` stands for whether the lookup's gradient is taken.
+    """
     keys = [_ids.as_keys(feature.bags.ids) for feature in features]
     if _stock_ops.are_required():
         outputs = [_stock_ops.look_up(*pair) for pair in zip(features, keys, strict=True)]
@@ -54,19 +59,21 @@ def look_up(features: Sequence[Feature], training: bool = False, join: bool = Fa
 
 
 def _run(
-    features: Sequence[Feature], keys: list[tf.Tensor], training: bool, joined: bool
+    features: Sequence[Feature], keys: list[tf.Tensor], training: bool | None, joined: bool
 ) -> list[tf.Tensor]:
     _internals.refuse_xla()
     bags = [feature.bags for feature in features]
     weights = [None if b.weights is None else tf.cast(b.weights, tf.float32) for b in bags]
+    anchors = [feature.anchor for feature in features if feature.anchor is not None]
+    if training is None and (_tapes.always_record(anchors) or tf.executing_eagerly()):
+        training = _internals.is_recorded(anchors)
     remote = [i for i, feature in enumerate(features) if feature.table._shards > 1]
     places: list[tf.Tensor] = []
     replies = np.zeros(0, np.uint8)
     if remote:
         sharded = [features[i] for i in remote]
         own_keys = [keys[i] for i in remote]
-        places, replies = _exchanges.fetch(sharded, own_keys, default_rows(sharded), training)
-    anchors = [feature.anchor for feature in features if feature.anchor is not None]
+        places, replies = _exchanges.fetch(sharded, own_keys, default_rows(sharded), bool(training))
     keep_rows = _internals.may_take_gradient()
     result = ops.mxrec_table_lookup(
         tables=[feature.table.resource_handle for feature in features],
@@ -89,27 +96,17 @@ def _run(
         pooled=[feature.combiner is not None for feature in features],
         remote=[feature.table._shards > 1 for feature in features],
         send_counts=[feature.send_count for feature in features],
-        training=training,
+        training=bool(training),
+        training_if_recorded=training is None,
         keep_rows=keep_rows,
         keep_values=[w is not None and _internals.may_take_gradient(w) for w in weights],
     )
     if len(result.out) == 1 or not (anchors and keep_rows):
         return result.out
-    marks = np.eye(len(features), dtype=np.float32)
-    return [
-        _noting_use(out, result.uses, mark) for out, mark in zip(result.out, marks, strict=True)
-    ]
-
-
-def _noting_use(output: tf.Tensor, uses: tf.Tensor, mark: np.ndarray) -> tf.Tensor:
-    """Adds `mark` to the gradient of `uses` if the output has a gradient.
-
-    TensorFlow gives an op zeros for an output that the loss ignores, and a table would take those
-    for a step.
-    """
-
-    @tf.custom_gradient
-    def identity(output: tf.Tensor, _uses: tf.Tensor) -> Any:
-        return tf.identity(output), lambda upstream: (upstream, tf.constant(mark))
-
-    return identity(output, uses)
+    # TensorFlow gives an op zeros for an output that the loss ignores, and a table would take those
+    # for a step.
+    with tf.device("CPU"):
+        return [
+            ops.mxrec_note_use(out, result.uses, feature=i, features=len(features))
+            for i, out in enumerate(result.out)
+        ]

@@ -43,11 +43,9 @@ _KINDS = {
 
 # Options of every Keras optimizer that a table cannot honour, each with the way out.
 _FOR_THE_MODEL = "Set it on the model's optimizer, which the table then follows."
-_FOR_DENSE_WEIGHTS = "Give the table an optimizer of its own without it."
+_CLIPPING = "clipnorm", "clipvalue", "global_clipnorm"
 _REFUSED = {
-    "clipnorm": _FOR_DENSE_WEIGHTS,
-    "clipvalue": _FOR_DENSE_WEIGHTS,
-    "global_clipnorm": _FOR_DENSE_WEIGHTS,
+    **dict.fromkeys(_CLIPPING, "Give the table an optimizer of its own without it."),
     "use_ema": "A table keeps no moving average; leave it out.",
     "loss_scale_factor": _FOR_THE_MODEL,
     "gradient_accumulation_steps": _FOR_THE_MODEL,
@@ -61,6 +59,17 @@ class OptimizerSpec:
     source: keras.optimizers.Optimizer
     rule: str
     hyperparameters: dict[str, float]
+
+    def check_unchanged(self, table_name: str) -> None:
+        now = {name: getattr(self.source, name) or 0 for name in self.hyperparameters}
+        now |= {name: getattr(self.source, name) or 0 for name in _CLIPPING}
+        for name, value in now.items():
+            if float(value) != self.hyperparameters.get(name, 0):
+                raise ValueError(
+                    f"The optimizer of table '{table_name}' has had its `{name}` changed to "
+                    f"{value}, but a table follows only the learning rate. Create a layer with "
+                    "the new setting, and copy the rows with set_weights()."
+                )
 
 
 def parse(optimizer: Any) -> OptimizerSpec:

@@ -28,7 +28,7 @@ def create_table(
     `key_dtype` must be an integer type or string; keys are stored as int64 in every case.
     """
     _ids.check_key_dtype(key_dtype, name)
-    return SparseEmbedding(
+    layer = SparseEmbedding(
         dim,
         name=name,
         embeddings_initializer=emb_initializer,
@@ -40,6 +40,9 @@ def create_table(
         is_dp=is_dp,
         **{"padding_idx": -1, **layer_arguments},
     )
+    if layer._integer_padding == -1 and "padding_idx" not in layer_arguments:
+        layer._integer_padding = None  # Nobody asked to pad strings with it.
+    return layer
 
 
 @tf.autograph.experimental.do_not_convert

@@ -1,113 +1,126 @@
-"""Finds out what the model's optimizer does to gradients before it uses them.
-
-Keras divides ordinary gradients by the loss scale and the number of accumulated steps, but hands
-an anchor's gradient over as it is, with no word of who is calling. The optimizers are on the call
-stack, though, in their `apply` methods. Reading the divisors from them gives a table exactly what
-dense weights get, however the loss was put together.
-"""
+"""Steps tables by their anchors' gradients."""
 
 import dataclasses
-import inspect
 import threading
+import warnings
+import weakref
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from mxrec import _internals
+from mxrec import _internals, _keras_check, _keras_step
+from mxrec._keras_step import KerasStep, Scaling
 from mxrec._library import ops
 from mxrec._table import Table
 from mxrec.distributed import _averaging, _exchanges, _world
 
 
-@dataclasses.dataclass
-class Step:
-    """One call of an optimizer's `apply`. See StepContext in cc/core/ledger.h."""
-
-    frame: FrameType
-    optimizers: list[keras.optimizers.Optimizer]  # innermost first
-    variables: list[Any]  # those that have a gradient
-    loss_scale: Any
-    accumulation_steps: int
-    dynamic_scaler: int
-    tickets: list[tuple[Table, tf.Tensor]] = dataclasses.field(default_factory=list)
-
-    def add(self, anchor: Any, table: Table, ticket: tf.Tensor) -> None:
-        """Keras hands over the anchors' tickets in turn. With the last, one op steps all tables."""
-        anchors = [variable for variable in self.variables if type(variable) is type(anchor)]
-        self.tickets.append((table, ticket))
-        if len(self.tickets) < len(anchors) and any(anchor is other for other in anchors):
-            _unfinished.step = self
-            return
-        _unfinished.step = None
-        tables = [table for table, _ in self.tickets]
-        rates = [tf.cast(self._learning_rate(table), tf.float32) for table in tables]
-        arguments = {
-            "tables": [table.resource_handle for table in tables],
-            "tickets": [ticket for _, ticket in self.tickets],
-            "loss_scale": self.loss_scale,
-            "accumulation_steps": self.accumulation_steps,
-            "dynamic_scaler": self.dynamic_scaler,
-        }
-        if _world.current() is None:
-            ops.mxrec_table_step(learning_rates=rates, **arguments)
-            return
-        # A loss scale decides whether to step at all, which the ranks must agree on too.
-        if len(anchors) < len(self.variables) or len(self.optimizers) > 1:
-            _averaging.require_averaging(self.optimizers[-1])
-        _exchanges.step(tables, rates, arguments)
-
-    def _learning_rate(self, table: Table) -> Any:
-        rate = _internals.learning_rate_source(table.optimizer)
-        is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
-        if is_schedule and self.optimizers[0] is not table.optimizer:
-            # Nothing advances that optimizer's own count, and other tables may share it.
-            return rate(table._stats().steps)
-        return table.optimizer.learning_rate
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    table: Table
+    anchor: Any
+    ticket: tf.Tensor
 
 
-_unfinished = threading.local()
+def step(
+    claims: Sequence[Claim], scaling: Scaling, optimizers: Sequence[keras.optimizers.Optimizer] = ()
+) -> None:
+    """Steps all the tables with one op. `optimizers` are the model's, innermost first."""
+    tables = [claim.table for claim in claims]
+    for table in tables:
+        table._config.optimizer.check_unchanged(table._config.name)
+    check_strategy(tables[0]._config.name)
+    rates = [tf.cast(_learning_rate(table, scaling, optimizers), tf.float32) for table in tables]
+    decays = [_decays(claim, optimizers) for claim in claims]
+    arguments = {
+        "tables": [table.resource_handle for table in tables],
+        "tickets": [claim.ticket for claim in claims],
+        **vars(scaling),
+    }
+    if _world.current() is None:
+        ops.mxrec_table_step(learning_rates=rates, decays=decays, **arguments)
+    else:
+        _exchanges.step(tables, rates, decays, arguments)
 
 
-def _applying_frames() -> dict[keras.optimizers.Optimizer, FrameType]:
-    """Innermost first."""
-    found: dict[keras.optimizers.Optimizer, FrameType] = {}
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "apply":
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, keras.optimizers.Optimizer):
-                found.setdefault(owner, frame)
-    return found
+def _learning_rate(table: Table, scaling: Scaling, optimizers: Sequence[Any]) -> Any:
+    rate = _internals.learning_rate_source(table.optimizer)
+    is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    if is_schedule and table.optimizer not in optimizers[:1]:
+        # Nothing advances that optimizer's own count, and other tables may share it.
+        return rate(scaling.iteration(table._stats().steps))
+    return table.optimizer.learning_rate
 
 
-def current_step(table_name: str) -> Step | None:
-    """The optimizer step that the caller is part of, if any."""
-    frames = _applying_frames()
-    if not frames:
-        return None
-    inner, *outers = frames
-    step = getattr(_unfinished, "step", None)
-    if step is not None and step.frame is frames[inner]:
-        return step
-    check_strategy(table_name)
-    if inner.use_ema:
-        raise ValueError(
-            f"Table '{table_name}' keeps no moving average, so the model's optimizer cannot have "
-            "use_ema=True. Leave it out."
-        )
-    accumulation_steps = inner.gradient_accumulation_steps or 1
-    loss_scale = tf.cast(inner.loss_scale_factor or 1.0, tf.float32)
-    dynamic_scaler = 0
-    for outer in outers:
-        if isinstance(outer, keras.optimizers.LossScaleOptimizer):
-            loss_scale = tf.cast(outer.scale_loss(loss_scale), tf.float32)
-            dynamic_scaler = id(outer) if accumulation_steps > 1 else 0
-    variables = list(frames[inner].f_locals.get("trainable_variables") or ())
-    return Step(
-        frames[inner], list(frames), variables, loss_scale, accumulation_steps, dynamic_scaler
+def _decays(claim: Claim, optimizers: Sequence[Any]) -> bool:
+    # The second is what keras.layers.Embedding calls its weight.
+    names = "anchor", "embeddings"
+    return not claim.table._config.optimizer.hyperparameters["weight_decay"] or not any(
+        _internals.excludes_from_weight_decay(optimizer, claim.anchor, names)
+        for optimizer in (claim.table.optimizer, *optimizers)
     )
+
+
+@dataclasses.dataclass
+class _Unfinished:
+    step: KerasStep
+    anchors: int
+    claims: list[Claim] = dataclasses.field(default_factory=list)
+
+
+_thread = threading.local()
+_clipping: "weakref.WeakSet[keras.optimizers.Optimizer]" = weakref.WeakSet()
+
+
+def hand_over(frame: FrameType, claim: Claim) -> None:
+    """Keras hands over the anchors' tickets in turn. With the last, all the tables step."""
+    unfinished, _thread.unfinished = getattr(_thread, "unfinished", None), None
+    if unfinished is None or unfinished.step.frame is not frame:
+        unfinished = _begin(frame, claim)
+    unfinished.claims.append(_counted_once(claim, unfinished.step))
+    if len(unfinished.claims) < unfinished.anchors:
+        _thread.unfinished = unfinished
+    else:
+        step(unfinished.claims, unfinished.step.scaling, unfinished.step.optimizers)
+
+
+def _begin(frame: FrameType, first: Claim) -> _Unfinished:
+    _keras_check.require_known_habits(first.table._config.name)
+    found = _keras_step.recognise(frame, first.table._config.name)
+    anchors = [variable for _, variable in found.pairs if type(variable) is type(first.anchor)]
+    # A loss scale decides whether to step at all, which the ranks must agree on too.
+    if _world.current() and (len(anchors) < len(found.pairs) or len(found.optimizers) > 1):
+        _averaging.require_averaging(found.optimizers[-1])
+    inner = found.optimizers[0]
+    for option in ("clipnorm", "global_clipnorm", "clipvalue"):
+        if getattr(inner, option) and inner not in _clipping:
+            _clipping.add(inner)
+            names = ", ".join(f"'{anchor._table._config.name}'" for anchor in anchors)
+            warnings.warn(
+                f"{option}={getattr(inner, option)} on the model's optimizer clips dense weights "
+                f"only, and not the rows of {names}. To clip those, pass the lookup's output "
+                "through a tf.custom_gradient that clips its gradient, as mxrec's training guide "
+                "shows.",
+                stacklevel=2,
+            )
+    return _Unfinished(found, len(anchors))
+
+
+def _counted_once(claim: Claim, found: KerasStep) -> Claim:
+    """Keras accumulates tickets by their maximum, in which one that comes twice counts once."""
+    if found.scaling.accumulation_steps == 1:
+        return claim
+    given = next(gradient for gradient, variable in found.pairs if variable is claim.anchor)
+    repeats = tf.reduce_any(tf.abs(given * found.accumulated(claim.anchor)) > 0)
+    message = (
+        f"Table '{claim.table._config.name}' was given the same gradient twice in one "
+        "accumulation. Compute it anew, or scale it and apply it once."
+    )
+    with tf.control_dependencies([tf.debugging.Assert(~repeats, [message])]):
+        return dataclasses.replace(claim, ticket=tf.identity(claim.ticket))
 
 
 def check_strategy(table_name: str) -> None:

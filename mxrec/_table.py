@@ -2,19 +2,25 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _ids, _internals, _lookup, _recsdk_files, _table_state
+from mxrec import _ids, _lookup, _recsdk_files, _table_state, _wiring
 from mxrec._library import ops
 from mxrec._table_config import TableConfig
 from mxrec._thresholds import Thresholds
 
 _PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base"
+
+
+def is_automatic(table_name: str) -> bool:
+    """Whether Keras made this name up. It numbers such layers through the whole process."""
+    return re.fullmatch(r"sparse_embedding(_\d+)?", table_name) is not None
 
 
 class Table(tf.saved_model.experimental.TrackableResource):
@@ -35,8 +41,13 @@ class Table(tf.saved_model.experimental.TrackableResource):
     def __init__(self, config: TableConfig) -> None:
         super().__init__(device="CPU")
         self._config = config
-        # Made now, as the first use may be inside a graph.
-        self.resource_handle  # noqa: B018
+        # Under which collections hold it.
+        self._features: list[str] = []
+        # TensorFlow keeps an eager op's kernel for ever, one for each set of attributes, and no two
+        # tables have the same. A function's goes with the function.
+        with tf.device("CPU"):
+            create = tf.function(self._create_resource, autograph=False).get_concrete_function()
+            self._resource_handle = create()
 
     @property
     def optimizer(self) -> keras.optimizers.Optimizer:
@@ -152,13 +163,32 @@ class Table(tf.saved_model.experimental.TrackableResource):
         with tf.init_scope():
             return int(self._stats().table_seed)
 
+    def _labels(self) -> list[str]:
+        """What the user calls this table."""
+        return [*([] if is_automatic(self._config.name) else [self._config.name]), *self._features]
+
+    def _check_whole(self) -> None:
+        """Raises unless one process's file can hold the table."""
+
     def _as_ids(self, ids: Any) -> Any:
-        ids = _ids.as_tensor(ids, tf.int64)
-        # To build a subclassed model that it loads, Keras calls it on float placeholders.
-        if isinstance(ids, tf.Tensor) and ids.dtype.is_floating and _internals.is_wiring():
-            ids = tf.cast(ids, tf.int64)
-        _ids.check_key_dtype(ids.dtype, self._config.name)
-        return ids
+        return _wiring.checked_ids(_ids.as_tensor(ids, tf.int64), self._config.name)
+
+    # A copy of the attributes would share the C++ table. That is only what TensorFlow wants of a
+    # shallow one.
+
+    def __copy__(self) -> "Table":
+        copied = object.__new__(type(self))
+        copied.__dict__.update(vars(self))
+        return copied
+
+    def __deepcopy__(self, _memo: Any) -> "Table":
+        return self._copy(self._config)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"Table '{self._config.name}' cannot be pickled apart from its layer. Pickle the "
+            "layer, or the result of its get_weights()."
+        )
 
     # The rest is what TensorFlow asks of a resource that it can checkpoint and export.
 
@@ -191,8 +221,21 @@ class Table(tf.saved_model.experimental.TrackableResource):
             eviction_threshold=[] if eviction is None else [eviction],
         )
 
+    @tf.autograph.experimental.do_not_convert
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        """An asynchronous checkpoint writes this copy, while training goes on."""
+        self._check_whole()
+        if self not in object_map:
+            with tf.init_scope():
+                object_map[self] = type(self)(self._config)
+        if self._config.is_save:
+            _table_state.merge(object_map[self].resource_handle, self._snapshot(), "whole")
+
+    @tf.autograph.experimental.do_not_convert
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        self._check_whole()
         return self._snapshot()
 
+    @tf.autograph.experimental.do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
         _table_state.restore(self.resource_handle, self._config, restored_tensors, self._own_part)

@@ -120,6 +120,11 @@ class TableConfig:
         }
 
     @property
+    def padding(self) -> list[int]:
+        """Every key that is masked."""
+        return self.padding_keys + ([] if self.padding_idx is None else [self.padding_idx])
+
+    @property
     def traits(self) -> _runtime.TableTraits:
         return _runtime.TableTraits(self.name, bool(self.padding_keys), self.is_dp, self.is_grad)
 

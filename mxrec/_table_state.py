@@ -34,6 +34,8 @@ FIELDS = (
     "held_times",
     "held_latest",
 )
+# Those with an entry for each row.
+ROW_FIELDS = FIELDS[:4]
 # Where "counters" holds the two that differ between the shards of a table.
 SHARD_COUNTERS = slice(2, 4)
 
@@ -48,13 +50,23 @@ def _rate_variable(config: TableConfig) -> keras.Variable | None:
 
 def learning_rate(config: TableConfig) -> tf.Tensor:
     rate = _rate_variable(config)
-    return tf.cast(NO_RATE if rate is None else rate.value, tf.float32)
+    return tf.cast(NO_RATE if rate is None else tf.convert_to_tensor(rate), tf.float32)
 
 
 def set_learning_rate(config: TableConfig, saved: Any) -> None:
-    if (rate := _rate_variable(config)) is not None:
-        saved = tf.cast(saved, rate.dtype)
-        rate.assign(tf.where(tf.math.is_nan(saved), rate.value, saved))
+    rate = _rate_variable(config)
+    if rate is None:
+        return
+    saved = tf.cast(saved, rate.dtype)
+    saved = tf.where(tf.math.is_nan(saved), rate.value, saved)
+    if tf.executing_eagerly() and np.float32(saved) != np.float32(rate.numpy()):
+        warnings.warn(
+            f"Table '{config.name}' had the learning rate {float(rate):.7g}, and now has the saved "
+            f"one, {float(saved):.7g}. To keep the new rate, set "
+            f"layer.table.optimizer.learning_rate = {float(rate):.7g} after loading.",
+            stacklevel=2,
+        )
+    rate.assign(saved)
 
 
 def pieces(
@@ -87,14 +99,17 @@ def set_shard_counters(handle: tf.Tensor, last: Mapping[str, Any], counted: np.n
     merge(handle, {**last, **nothing, "counters": counters}, "delta")
 
 
+def header(config: TableConfig) -> dict[str, tf.Tensor]:
+    """What is stored beside FIELDS."""
+    version = tf.constant(FORMAT_VERSION, tf.int64)
+    return {"format_version": version, "learning_rate": learning_rate(config)}
+
+
 def save(handle: tf.Tensor, config: TableConfig) -> dict[str, tf.Tensor]:
     if not config.is_save:
         return {}
-    return {
-        "format_version": tf.constant(FORMAT_VERSION, tf.int64),
-        "learning_rate": learning_rate(config),
-        **next(pieces(handle, max_bytes=INT64_MAX)),
-    }
+    whole = ops.mxrec_table_save(handle, 0, INT64_MAX, 0, delta=False)._asdict()
+    return header(config) | {name: whole[name] for name in FIELDS}
 
 
 def restore(

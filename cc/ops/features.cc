@@ -9,14 +9,16 @@ int InputStart(const tf::OpKernel& kernel, const char* name) {
 }
 
 std::vector<const float*> DefaultRows(const tf::Tensor& defaults,
-                                      const std::vector<const Table*>& tables, bool training) {
+                                      const std::vector<const Table*>& tables,
+                                      const std::vector<bool>& trained) {
   int64_t floats = 0;
   for (const Table* const table : tables) floats += table->dim();
   RequireShape(defaults, {floats}, "The default values");
   std::vector<const float*> rows;
   const float* row = Data<float>(defaults);
   for (const Table* const table : tables) {
-    rows.push_back(training && table->options().access_threshold == 0 ? nullptr : row);
+    const bool initial = trained[rows.size()] && table->options().access_threshold == 0;
+    rows.push_back(initial ? nullptr : row);
     row += table->dim();
   }
   return rows;

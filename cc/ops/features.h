@@ -45,10 +45,11 @@ std::vector<T> ListAttr(tf::OpKernelConstruction* ctx, const char* name, int siz
 // Where an input that is a list starts among the kernel's inputs.
 int InputStart(const tf::OpKernel& kernel, const char* name);
 
-// For each table, what LookupRequest::default_row should be. `defaults` holds a
-// row for each table.
+// For each table, what LookupRequest::default_row should be. `defaults` holds a row for each table.
+// A key without a row reads its initial values only where a step is about to give it those.
 std::vector<const float*> DefaultRows(const tf::Tensor& defaults,
-                                      const std::vector<const Table*>& tables, bool training);
+                                      const std::vector<const Table*>& tables,
+                                      const std::vector<bool>& trained);
 
 // One feature in one call. It borrows the input tensors.
 struct Feature {

@@ -2,6 +2,7 @@
 #include "cc/core/kernels.h"
 #include "cc/core/sharded_lookup.h"
 #include "cc/ops/features.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 
 namespace mxrec {
@@ -39,6 +40,8 @@ absl::Status LookupShapes(InferenceContext* c) {
 // `anchors` are there to take the tickets as their gradients. A `remote` feature's rows are in
 // `replies`, at its `places` (see cc/core/sharded_lookup.h). `rows`, `winners` and `gathered` are
 // as in cc/ops/bag_call.h. `uses` is zeros; its gradient says which outputs had one.
+// `training_if_recorded` is for a graph, which does not know when it is traced whether a gradient
+// will be taken: it is, if anything reads `rows`.
 REGISTER_OP("MxrecTableLookup")
     .MXREC_FEATURES.Input("anchors: anchors_count * float")
     .Input("defaults: float")
@@ -58,6 +61,7 @@ REGISTER_OP("MxrecTableLookup")
     .Attr("training: bool")
     .Attr("keep_rows: bool")
     .Attr("keep_values: list(bool)")
+    .Attr("training_if_recorded: bool = false")
     .SetShapeFn(LookupShapes);
 
 class TableLookupOp : public Kernel {
@@ -70,6 +74,7 @@ class TableLookupOp : public Kernel {
         keep_values_(ListAttr<bool>(ctx, "keep_values", features_.size())),
         send_counts_(ListAttr<int64_t>(ctx, "send_counts", features_.size())),
         training_(Attr<bool>(ctx, "training")),
+        training_if_recorded_(Attr<bool>(ctx, "training_if_recorded")),
         keep_rows_(Attr<bool>(ctx, "keep_rows")) {
     OP_REQUIRES(ctx,
                 std::count(remote_.begin(), remote_.end(), true) == Attr<int>(ctx, "places_count"),
@@ -94,7 +99,9 @@ class TableLookupOp : public Kernel {
 
     const auto look_up = [&](int64_t i, const Workers& workers) {
       const Table& table = features[i].table();
-      if (features[i].anchor >= 0) CheckAnchor(ctx->input(anchors_ + features[i].anchor), table);
+      if (features[i].anchor >= 0 && !features[i].resource->anchor.started()) {
+        CheckUnwatched(ctx->input(anchors_ + features[i].anchor), table);
+      }
       epochs[i] = remote_[i] ? 0 : table.Lookup(jobs[i].request, jobs[i].outputs, workers);
       if (remote_[i])
         Stitch(table, jobs[i].request, jobs[i].places, replies, jobs[i].outputs, workers);
@@ -105,10 +112,14 @@ class TableLookupOp : public Kernel {
 
   std::vector<Job> Plan(tf::OpKernelContext* ctx, const std::vector<Feature>& features) const {
     std::vector<const Table*> tables;
-    for (const Feature& feature : features) tables.push_back(&feature.table());
-    const std::vector<const float*> defaults =
-        DefaultRows(ctx->input(defaults_), tables, training_);
     const int count = features.size(), first_rows = features_.outputs();
+    std::vector<bool> trained;
+    for (int i = 0; i < count; ++i) {
+      tables.push_back(&features[i].table());
+      trained.push_back(features[i].anchor >= 0 &&
+                        (training_ || (training_if_recorded_ && IsRead(ctx, first_rows + i))));
+    }
+    const std::vector<const float*> defaults = DefaultRows(ctx->input(defaults_), tables, trained);
     int next_gathered = first_rows + 2 * count, next_places = defaults_ + 1;
     std::vector<Job> jobs;
     float* out = nullptr;
@@ -138,24 +149,46 @@ class TableLookupOp : public Kernel {
     return jobs;
   }
 
-  // An anchor stays zero unless something has taken tickets for its true gradient.
-  static void CheckAnchor(const tf::Tensor& anchor, const Table& table) {
+  // The executor of small tf.data functions calls every output required.
+  static bool IsRead(tf::OpKernelContext* ctx, int output) {
+    return ctx->output_required(output) && ctx->executor_type() != "SINGLE_THREADED_EXECUTOR";
+  }
+
+  // The anchor of a loaded SavedModel has no watch. It stays zero unless something has taken
+  // tickets for its true gradient.
+  static void CheckUnwatched(const tf::Tensor& anchor, const Table& table) {
     const uint32_t* const bits = Data<uint32_t>(anchor);
     uint32_t any = 0;
     for (int64_t i = 0, size = anchor.NumElements(); i < size; ++i) any |= bits[i];
     if (any << 1 == 0) return;
-    Fail(Error::Code::kFailedPrecondition, "The anchor of table '", table.name(),
-         "' was updated like an ordinary variable, which trains no row. Pass "
-         "model.trainable_variables, not tf.Variable objects, to a Keras 3 optimizer.");
+    Fail(Error::Code::kFailedPrecondition, "Table '", table.name(),
+         "' was loaded from a SavedModel, and no optimizer can train its rows there. Leave its "
+         "anchor out of the variables that you train, or train a model saved as .keras.");
   }
 
   const Features features_;
   const std::vector<bool> pooled_, remote_, keep_values_;
   const std::vector<int64_t> send_counts_;
-  const bool training_, keep_rows_;
+  const bool training_, training_if_recorded_, keep_rows_;
   const int anchors_ = InputStart(*this, "anchors"), defaults_ = InputStart(*this, "defaults");
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableLookup").Device(tf::DEVICE_CPU), TableLookupOp);
+
+// Passes on one of a lookup's `features` outputs. Its gradient marks that feature in `uses`.
+REGISTER_OP("MxrecNoteUse")
+    .Input("value: float")
+    .Input("uses: float")
+    .Output("out: float")
+    .Attr("feature: int >= 0")
+    .Attr("features: int >= 1")
+    .SetShapeFn(tf::shape_inference::UnchangedShape);
+
+class NoteUseOp : public Kernel {
+  using Kernel::Kernel;
+  bool IsExpensive() override { return false; }
+  void Run(tf::OpKernelContext* ctx) override { ctx->set_output(0, ctx->input(0)); }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecNoteUse").Device(tf::DEVICE_CPU), NoteUseOp);
 
 // The gradient of MxrecTableLookup with respect to its anchors. It changes no row. A feature whose
 // entry in `used` is 0 has no gradient, and a ticket of zeros.

@@ -95,10 +95,11 @@ class ServeOp : public Kernel {
   void Run(tf::OpKernelContext* ctx) override {
     std::vector<const Table*> tables;
     for (int i = 3; i < ctx->num_inputs(); ++i) tables.push_back(&TableAt(ctx, i).table);
-    const std::vector<const float*> defaults = DefaultRows(ctx->input(2), tables, training_);
+    const std::vector<bool> trained = training_ ? anchored_ : std::vector<bool>(tables.size());
+    const std::vector<const float*> defaults = DefaultRows(ctx->input(2), tables, trained);
     std::vector<ServedFeature> features;
     for (size_t i = 0; i < tables.size(); ++i) {
-      features.push_back({tables[i], defaults[i], training_ && anchored_[i]});
+      features.push_back({tables[i], defaults[i], trained[i]});
     }
     WriteMail(ctx, [&](const AllocateBytes& allocate) {
       return Serve(features, ReadMail(ctx, 0), allocate, WorkersOf(ctx));

@@ -2,6 +2,7 @@
 
 #include "cc/core/ledger.h"
 #include "cc/core/table.h"
+#include "cc/ops/anchor_watch.h"
 #include "cc/ops/kernel.h"
 #include "tensorflow/core/framework/resource_base.h"
 #include "tensorflow/core/framework/resource_handle.h"
@@ -16,16 +17,31 @@ struct TableResource : tf::ResourceBase {
 
   Table table;
   Ledger ledger;
+  AnchorWatch anchor;
 };
 
+[[noreturn]] inline void FailAnchorWritten(const Table& table) {
+  Fail(Error::Code::kFailedPrecondition, "The anchor of table '", table.name(),
+       "' was set or updated like an ordinary variable, which changed no row. To train the table, "
+       "pass model.trainable_variables to a Keras 3 optimizer, or to "
+       "mxrec.apply_table_gradients. To copy it, use get_weights() and set_weights(). If a "
+       "checkpoint was restored, it holds no rows for this table.");
+}
+
+// What an op does to a table's rows. All but kReplace first report a write to its anchor.
+enum class Access { kRead, kChange, kReplace };
+
 // The table whose handle is this input.
-inline TableResource& TableAt(tf::OpKernelContext* ctx, int input) {
+inline TableResource& TableAt(tf::OpKernelContext* ctx, int input, Access access = Access::kRead) {
   RequireShape(ctx->input(input), {}, "The table's handle");
   const tf::ResourceHandle& handle = *Data<tf::ResourceHandle>(ctx->input(input));
   if (!handle.IsRefCounting()) FailInvalid("'", handle.name(), "' is not an mxrec table.");
-  const auto resource = handle.GetResource<TableResource>();
-  Check(resource.status());
-  return **resource;
+  const auto found = handle.GetResource<TableResource>();
+  Check(found.status());
+  TableResource& resource = **found;
+  if (access != Access::kReplace && resource.anchor.WasWritten()) FailAnchorWritten(resource.table);
+  if (access != Access::kRead) resource.anchor.Renew();
+  return resource;
 }
 
 // A kernel whose first input is a table's handle.
@@ -34,10 +50,11 @@ class TableKernel : public Kernel {
   using Kernel::Kernel;
 
  protected:
+  virtual Access access() const { return Access::kRead; }
   virtual void RunOn(tf::OpKernelContext* ctx, TableResource& resource) = 0;
 
  private:
-  void Run(tf::OpKernelContext* ctx) final { RunOn(ctx, TableAt(ctx, 0)); }
+  void Run(tf::OpKernelContext* ctx) final { RunOn(ctx, TableAt(ctx, 0, access())); }
 };
 
 }  // namespace mxrec

@@ -105,12 +105,14 @@ def fetch(
     return places, _post(_name("rows", tables), replies, capacity)[0]
 
 
-def step(tables: Sequence["Table"], rates: list[tf.Tensor], arguments: dict[str, Any]) -> None:
+def step(
+    tables: Sequence["Table"], rates: list[tf.Tensor], decays: list[bool], arguments: dict[str, Any]
+) -> None:
     """`arguments` are those that MxrecTableSendGradients shares with MxrecTableStep."""
     replicated = [table._shards == 1 for table in tables]
     mail = ops.mxrec_table_send_gradients(replicated=replicated, ranks=world().size, **arguments)
     mail = _post(_name("gradients", tables), mail)
-    ops.mxrec_table_apply_gradients(*mail, arguments["tables"], rates)
+    ops.mxrec_table_apply_gradients(*mail, arguments["tables"], rates, decays=decays)
 
 
 def send_rows(op: str, array: np.ndarray, chosen: Sequence[Any]) -> np.ndarray:

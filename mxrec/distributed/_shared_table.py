@@ -104,10 +104,9 @@ class SharedTable(Table):
     def _remove(self, keys: tf.Tensor) -> None:
         super()._remove(*self._to_owners("remove", keys))
 
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+    def _check_whole(self) -> None:
         if self._shards > 1 and self._config.is_save:
             raise RuntimeError(
                 f"Table '{self._config.name}' is divided among {self._shards} ranks, so no file "
                 "of one rank can hold it. Use mxrec.save_checkpoint or mxrec.export_model."
             )
-        return super()._serialize_to_tensors()
