@@ -255,3 +255,91 @@ def test_the_size_rules_apply_to_ssd_mode(tmp_path):
     assert sgd_layer(send_count=4, **on_disk(tmp_path, 4))([1]).shape == (1, 1)
     with pytest.raises(ValueError, match="`host_vocabulary_size` to 4"):
         sgd_layer(send_count=4, **on_disk(tmp_path, 3))([1])
+
+
+def test_a_forked_child_leaves_its_parent_untouched_and_reads_nothing_stale(tmp_path):
+    code = """
+        import os, sys, traceback, numpy as np, pytest, tensorflow as tf
+        from helpers import on_disk, sgd_layer, step
+
+        # A fork has none of TensorFlow's threads.
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+        layer, keys = sgd_layer(name="items", **on_disk(sys.argv[1], 64)), np.arange(512)
+        values = keys[:, None].astype(np.float32)
+        layer.table.assign(keys, values)
+
+        def in_a_fork(checks, first=lambda: None):
+            wait, go = os.pipe()
+            if (child := os.fork()) == 0:
+                try:
+                    os.read(wait, 1)
+                    checks()
+                except BaseException:
+                    traceback.print_exc()
+                    os._exit(1)
+                os._exit(0)
+            first()
+            os.write(go, b"!")
+            assert os.waitpid(child, 0)[1] == 0
+
+        def refuses(*calls):
+            for call in calls:
+                with pytest.raises(tf.errors.FailedPreconditionError, match="'items'.*spawn"):
+                    call()
+
+        def writes():
+            refuses(
+                lambda: layer.table.assign(keys, -values),
+                lambda: layer.table.assign([999], [[1.0]]),
+                lambda: step(layer, lambda: layer(keys, training=True)),
+            )
+            np.testing.assert_equal(layer(keys).numpy(), values)
+            layer.table.remove(keys)
+
+        def restores():
+            layer.table._restore_from_tensors(layer.table._serialize_to_tensors())
+            step(layer, lambda: layer(keys, training=True))
+            np.testing.assert_equal(layer(keys).numpy(), values - 1)
+
+        for checks in writes, restores:
+            in_a_fork(checks)
+            np.testing.assert_equal(layer(keys).numpy(), values)
+        in_a_fork(
+            lambda: refuses(lambda: layer(keys), layer.table.export),
+            first=lambda: layer.table.assign(keys, -values),
+        )
+        np.testing.assert_equal(layer(keys).numpy(), -values)
+    """
+    run_python(code, tmp_path)
+
+
+def test_130_tables_are_saved_and_restored_with_1024_descriptors(tmp_path):
+    code = """
+        import os, resource, sys, keras, numpy as np, pytest, tensorflow as tf, mxrec
+        from helpers import on_disk, sgd_layer
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        os.chdir(sys.argv[1])
+        layers = [sgd_layer(64, **on_disk("scratch", 10)) for _ in range(130)]
+        ids = keras.Input((), dtype="int64")
+        model = keras.Model(ids, [layer(ids) for layer in layers])
+        # Enough rows to reach every file of a table.
+        keys = np.arange(1100)
+        values = np.repeat(keys[:, None], 64, 1).astype(np.float32)
+        for number, layer in enumerate(layers):
+            layer.table.assign(keys, values + number)
+        mxrec.save_checkpoint(model, "checkpoints")
+        for _ in range(2):
+            for layer in layers:
+                layer.table.remove(keys)
+            mxrec.restore_checkpoint(model, "checkpoints")
+            for number, layer in enumerate(layers):
+                assert layer.table.stats()["disk_keys"] == 1090
+                assert np.array_equal(layer(keys), values + number)
+
+        with pytest.raises(tf.errors.ResourceExhaustedError, match="descriptor.*ulimit -n"):
+            for _ in range(1024):
+                layers.append(layers[0].table._create_resource())
+        layers.clear()
+    """
+    run_python(code, tmp_path)

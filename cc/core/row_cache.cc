@@ -77,6 +77,8 @@ void RowCache::Read(const std::vector<Row>& rows, const SlotFiles::Consume& cons
 
 RowCache::Fetched RowCache::Fetch(const std::vector<RowList>& lists, bool use,
                                   const Workers& workers) {
+  // Up front, or a forked process would be refused only once its RAM tier is full.
+  files_.RequireOwner();
   Trim(workers);
   replacement_.StartCall();
   Fetched fetched;

@@ -1,10 +1,12 @@
 #include "cc/core/slot_files.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
 #include <limits>
 #include <system_error>
@@ -23,13 +25,28 @@ constexpr int64_t kReadsPerTask = 256;
 
 std::string Reason(int error) { return std::generic_category().message(error); }
 
+std::atomic<uint64_t> open_files{0};  // of all tables
+
+uint64_t DescriptorLimit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
+}
+
 }  // namespace
+
+SlotFiles::File::File(int descriptor, std::string folder)
+    : descriptor_(descriptor), folder_(std::move(folder)) {
+  ++open_files;
+}
 
 SlotFiles::File::File(File&& other) noexcept
     : descriptor_(std::exchange(other.descriptor_, -1)), folder_(std::move(other.folder_)) {}
 
 SlotFiles::File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (descriptor_ < 0) return;
+  close(descriptor_);
+  --open_files;
 }
 
 SlotFiles::SlotFiles(const std::vector<std::string>& folders, int64_t record_bytes,
@@ -37,12 +54,18 @@ SlotFiles::SlotFiles(const std::vector<std::string>& folders, int64_t record_byt
     : table_(std::move(table)),
       record_bytes_(record_bytes),
       extent_slots_(std::max<int64_t>(1, kExtentBytes / record_bytes)) {
-  for (int i = 0; i < kFilesPerFolder; ++i) {
-    for (const std::string& folder : folders) files_.push_back(Open(folder));
+  for (const std::string& folder : folders) Open(folder, /*needed=*/true);
+  // More files only add speed, and less so the more tables there are to keep the threads busy. They
+  // stop at a quarter of the descriptors, which leaves room for a restore's copy of every table.
+  for (int i = 1; i < kFilesPerFolder && open_files + folders.size() <= DescriptorLimit() / 4;
+       ++i) {
+    for (const std::string& folder : folders) {
+      if (!Open(folder, /*needed=*/false)) return;
+    }
   }
 }
 
-SlotFiles::File SlotFiles::Open(const std::string& folder) const {
+bool SlotFiles::Open(const std::string& folder, bool needed) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   int descriptor = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
@@ -52,13 +75,33 @@ SlotFiles::File SlotFiles::Open(const std::string& folder) const {
     descriptor = mkostemp(path.data(), O_CLOEXEC);
     if (descriptor >= 0) unlink(path.c_str());
   }
+  if (const int reason = errno; descriptor < 0 && (reason == EMFILE || reason == ENFILE)) {
+    if (!needed) return false;
+    Fail(
+        Error::Code::kResourceExhausted, "Table '", table_, "' cannot create a file in '", folder,
+        "', as there is no file descriptor left: ", Reason(reason), ". A table needs one for each ",
+        "folder of its ssd_data_path, and twice that while it is restored. Raise `ulimit -n` from ",
+        DescriptorLimit(), ", or use fewer SSD tables.");
+  }
   if (descriptor < 0) {
     Fail(errno == ENOSPC ? Error::Code::kResourceExhausted : Error::Code::kInvalidArgument,
          "Table '", table_, "' cannot create a file in '", folder,
          "': ", Reason(error ? error.value() : errno), ". Set ssd_data_path to a writable folder.");
   }
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
-  return {descriptor, folder};
+  files_.push_back(File(descriptor, folder));
+  return true;
+}
+
+void SlotFiles::FailForked(const char* what) const {
+  Fail(Error::Code::kFailedPrecondition, "Table '", table_,
+       "' is in SSD mode, and its files belong ", "to the process that this one was forked from",
+       what, ". Create the table after the fork, or ",
+       "start processes with 'spawn', and restore a checkpoint into it.");
+}
+
+void SlotFiles::RequireOwner() const {
+  if (!fork_guard_.IsOwner()) FailForked(", so it cannot be trained or assigned to here");
 }
 
 int64_t SlotFiles::OffsetOf(Slot slot) const {
@@ -117,6 +160,7 @@ void SlotFiles::Read(const std::vector<Slot>& slots, const Consume& consume,
       consume(i, record.get());
     }
   });
+  if (!slots.empty() && !fork_guard_.IsCurrent()) FailForked(", which has changed them since");
 }
 
 size_t SlotFiles::NextExtent() {
@@ -139,6 +183,8 @@ size_t SlotFiles::NextExtent() {
 
 std::vector<SlotFiles::Slot> SlotFiles::Write(int64_t count, const Produce& produce,
                                               const Workers& workers) {
+  RequireOwner();
+  fork_guard_.NoteWrite();
   std::vector<Slot> slots;
   slots.reserve(count);
   try {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cc/core/fork_guard.h"
 #include "cc/core/workers.h"
 
 namespace mxrec {
@@ -29,6 +30,10 @@ class SlotFiles {
   int64_t file_bytes() const { return slots() * record_bytes_; }
   int64_t memory_bytes() const { return slots() / 8 + free_in_.size() * sizeof(int32_t); }
 
+  // Throws in a process that was forked from the one that made the files.
+  void RequireOwner() const;
+
+  // In such a process, throws once the owner has written.
   void Read(const std::vector<Slot>& slots, const Consume& consume, const Workers& workers) const;
   // Returns the slots taken. If it throws, it takes none, and no other record has changed.
   std::vector<Slot> Write(int64_t count, const Produce& produce, const Workers& workers);
@@ -37,8 +42,7 @@ class SlotFiles {
  private:
   class File {
    public:
-    File(int descriptor, std::string folder)
-        : descriptor_(descriptor), folder_(std::move(folder)) {}
+    File(int descriptor, std::string folder);
     File(File&& other) noexcept;
     ~File();
     int descriptor() const { return descriptor_; }
@@ -50,7 +54,9 @@ class SlotFiles {
   };
 
   int64_t slots() const { return free_in_.size() * extent_slots_; }
-  File Open(const std::string& folder) const;
+  // Returns false if a file that is not `needed` finds no descriptor.
+  bool Open(const std::string& folder, bool needed);
+  [[noreturn]] void FailForked(const char* what) const;
   const File& FileOf(Slot slot) const { return files_[slot / extent_slots_ % files_.size()]; }
   int64_t OffsetOf(Slot slot) const;
   // Both take neighbouring slots of one extent.
@@ -66,6 +72,7 @@ class SlotFiles {
   const int64_t record_bytes_;
   const uint32_t extent_slots_;
   std::vector<File> files_;
+  ForkGuard fork_guard_;
   std::vector<bool> taken_;
   std::vector<int32_t> free_in_;  // for each extent
   int64_t free_ = 0;
