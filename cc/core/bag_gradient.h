@@ -34,6 +34,11 @@ struct BagGradient {
 // `finite_upstream` says that all of `upstream` is known to be.
 bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream = false);
 
+// Whether every term, and the factor that it is made with, is at most `limit` in magnitude. It may
+// say no where they are.
+bool TermsAreWithin(const BagGradient<float>& gradient, int dim, float limit,
+                    const Workers& workers);
+
 // Writes the gradient of each id's weight. `gathered` is what Pool read, so the result holds even
 // if the rows have been updated since.
 template <class A>

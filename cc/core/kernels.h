@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "cc/core/bags.h"
 #include "cc/core/element_types.h"
 #include "cc/core/key_spot.h"
+#include "cc/core/long_sums.h"
 #include "cc/core/optimizers.h"
 #include "cc/core/prefetch.h"
 #include "cc/core/slab_array.h"
@@ -81,6 +83,8 @@ struct UpdateJob {
   float learning_rate;
   SlabArray::View rows;
   SlabArray::View scalars;
+  // Whether to leave a row as it was if the update would make any of it non-finite.
+  bool guarded;
 };
 
 inline constexpr int kMaxTableDim = 8192;
@@ -99,13 +103,19 @@ struct Kernels {
   void (*gather)(const float* const* rows, int32_t count, int32_t dim, float* out, int64_t stride);
   // Adds the term of the id at position i to row numbers[i] of `sums`, in the order of the ids.
   void (*scatter)(const BagGradient<float>&, const uint32_t* numbers, int dim, float* sums);
-  void (*update)(const UpdateJob&);
+  // Returns whether every row was updated.
+  bool (*update)(const UpdateJob&);
   // Writes offset + scale * x for each of `count` columns of a stream. x is 24 random bits, as a
   // float in (0, 1).
   void (*uniform)(uint64_t stream, int count, float offset, float scale, float* out);
-  bool (*all_finite)(const float* values, int64_t count);
+  // Whether no value is NaN or larger in magnitude than `limit`.
+  bool (*all_within)(const float* values, int64_t count, float limit);
   // SpotOf, for each key.
   void (*spots)(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* out);
+
+  bool all_finite(const float* values, int64_t count) const {
+    return all_within(values, count, std::numeric_limits<float>::max());
+  }
 };
 
 // The sets that this processor can run, fastest first.

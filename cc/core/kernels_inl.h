@@ -22,13 +22,13 @@ void Uniform(uint64_t stream, int count, float offset, float scale, float* out) 
   }
 }
 
-bool AllFinite(const float* values, int64_t count) {
-  uint32_t largest = 0;
+bool AllWithin(const float* values, int64_t count, float limit) {
+  int32_t largest = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const uint32_t exponent = __builtin_bit_cast(uint32_t, values[i]) & 0x7f800000;
-    largest = exponent > largest ? exponent : largest;
+    const int32_t magnitude = __builtin_bit_cast(int32_t, values[i]) & 0x7fffffff;
+    largest = magnitude > largest ? magnitude : largest;
   }
-  return largest != 0x7f800000;
+  return largest <= __builtin_bit_cast(int32_t, limit);
 }
 
 void Spots(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* __restrict out) {
@@ -46,9 +46,9 @@ constexpr Kernels MakeKernels(const char* name) {
           {Merge<float>, Merge<double>},
           Gather,
           Scatter,
-          Update,
+          Update<kVectorBytes / sizeof(float)>,
           Uniform,
-          AllFinite,
+          AllWithin,
           Spots};
 }
 

@@ -107,15 +107,16 @@ std::vector<Ledger::Outcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
   std::vector<Redeemed> matches;
   for (const Claim& claim : claims) matches.push_back(claim.ledger->Match(claim.tickets, context));
   std::vector<Table::Update> updates;
-  std::vector<Outcome> outcomes;
+  std::vector<Outcome> outcomes(claims.size());
   for (size_t i = 0; i < claims.size(); ++i) {
-    if (outcomes.emplace_back(matches[i].outcome) != Outcome::kApplied) continue;
+    outcomes[i] = matches[i].outcome;
+    if (outcomes[i] != Outcome::kApplied) continue;
     updates.push_back({&claims[i].ledger->table_, &matches[i].gradients, claims[i].learning_rate,
-                       claims[i].decays});
+                       claims[i].decays, &outcomes[i]});
   }
   Table::ApplyAll(std::move(updates), workers);
   for (size_t i = 0; i < claims.size(); ++i) {
-    claims[i].ledger->skipped_ += outcomes[i] == Outcome::kNotFinite;
+    claims[i].ledger->skipped_ += IsSkipped(outcomes[i]);
     claims[i].ledger->Settle(matches[i]);
   }
   return outcomes;
@@ -128,9 +129,9 @@ Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) 
   return redeemed;
 }
 
-void Ledger::CountSkippedStep() {
+void Ledger::Count(Outcome outcome) {
   const std::lock_guard lock(mutex_);
-  ++skipped_;
+  skipped_ += IsSkipped(outcome);
 }
 
 Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context) {

@@ -58,7 +58,7 @@ class Ledger {
   void Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
             float* ticket, bool finite_upstream = false);
 
-  enum class Outcome { kApplied, kNothingToApply, kNotFinite };
+  using Outcome = StepOutcome;
   // Applies the gradients that a sum of tickets names, as one step, and forgets them.
   Outcome Redeem(const float* tickets, const StepContext& context, const Workers& workers);
   // The same for distinct ledgers, whose tables all step or none does. Each has its own rate.
@@ -77,12 +77,13 @@ class Ledger {
     std::vector<std::shared_ptr<const void>> owners = {};
     std::vector<int> slots = {};
   };
-  // The same, but hands the gradients to a caller that will apply them or count a skipped step.
+  // The same, but hands the gradients to a caller that will apply them, and then count the outcome.
   Redeemed Take(const float* tickets, const StepContext& context);
-  void CountSkippedStep();
+  void Count(Outcome outcome);
 
   Table& table() const { return table_; }
   int64_t bytes() const;
+  // Those skipped whole, and those that overflowed.
   int64_t skipped_steps() const;
 
   HeldGradients ExportHeld() const;

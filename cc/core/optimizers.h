@@ -7,6 +7,7 @@
 //   Initial    the starting value of state vector (or, after those, scalar) `slot`
 //   Prepare    work done once a step; `step` counts from 1
 //   Update     plain loops, which are vectorised for each instruction set
+//   IsStable   optional, for speed: see Moderate
 #pragma once
 
 #include <algorithm>
@@ -36,17 +37,32 @@ struct RowUpdate {
   float* scalars;
 };
 
+// Checking each updated row for overflow adds a quarter to a step's instructions. A table goes
+// without while all its steps and all the state that it has loaded are within these limits, and its
+// rule IsStable: the rule's settings then keep whatever it adds to a float below 2^103. That is
+// half the gap between the largest floats, so no finite value can be carried past them.
+struct Moderate {
+  static constexpr float kGradient = 0x1p40f;  // a row's sum
+  static constexpr float kRate = 0x1p8f;       // after Prepare
+  static constexpr float kState = 0x1p50f;
+
+  static bool IsFraction(float x) { return x >= 0 && x <= 1; }
+  static bool IsEpsilon(float x) { return x >= 0x1p-40f && x <= 1; }
+};
+
 struct RuleDefaults {
   static constexpr int kVectors = 0;
   static constexpr int kScalars = 0;
   float Initial(int /*slot*/) const { return 0; }
   void Prepare(float learning_rate, int64_t /*step*/) { rate = learning_rate; }
+  bool IsStable() const { return false; }
   float rate = 0;
 };
 
 struct Sgd : RuleDefaults {
   static constexpr const char* kName = "sgd";
   explicit Sgd(const Hyperparameters&) {}
+  bool IsStable() const { return true; }
 
   [[gnu::always_inline]] void Update(RowUpdate r) const {
 #pragma omp simd
@@ -58,6 +74,8 @@ struct Momentum : RuleDefaults {
   static constexpr const char* kName = "momentum";
   static constexpr int kVectors = 1;
   explicit Momentum(const Hyperparameters& h) : momentum(h["momentum"]), nesterov(h["nesterov"]) {}
+  // A velocity stops growing at 2^25 times its largest push.
+  bool IsStable() const { return Moderate::IsFraction(momentum); }
 
   [[gnu::always_inline]] void Update(RowUpdate r) const {
 #pragma omp simd
@@ -76,6 +94,7 @@ struct Adagrad : RuleDefaults {
   explicit Adagrad(const Hyperparameters& h)
       : initial(h["initial_accumulator_value"]), epsilon(h["epsilon"]) {}
   float Initial(int) const { return initial; }
+  bool IsStable() const { return initial >= 0 && Moderate::IsEpsilon(epsilon); }
 
   [[gnu::always_inline]] void Update(RowUpdate r) const {
 #pragma omp simd
@@ -127,6 +146,11 @@ struct AdamRule : RuleDefaults {
         gain_1(1 - h["beta_1"]),
         gain_2(1 - h["beta_2"]),
         epsilon(h["epsilon"]) {}
+  // Each moment stays between its old value and what it averages.
+  bool IsStable() const {
+    return Moderate::IsFraction(gain_1) && Moderate::IsFraction(gain_2) &&
+           Moderate::IsEpsilon(epsilon);
+  }
 
   void Prepare(float learning_rate, int64_t step) {
     const float t = step;
@@ -149,6 +173,7 @@ struct AdamRule : RuleDefaults {
   float beta_1, beta_2, gain_1, gain_2, epsilon;
 };
 
+// Not stable: its state grows by a multiple of the row's values, which may be anything.
 struct Ftrl : RuleDefaults {
   static constexpr const char* kName = "ftrl";
   static constexpr int kVectors = 2;

@@ -174,5 +174,98 @@ TEST(AnUnknownOptimizerOrAMissingSettingIsNamed) {
               MakeOptimizer("adagrad", kAdam.settings));
 }
 
+StepOutcome StepOnce(Table& table, Batch batch, std::vector<float> upstream, float rate,
+                     const Workers& workers = {}, float scale = 1) {
+  Looked looked = Look(table, std::move(batch));
+  looked.upstream = std::move(upstream);
+  std::vector<KeyGradient> gradients = {looked.Gradient()};
+  gradients[0].gradient.scale = scale;
+  StepOutcome outcome = StepOutcome::kApplied;
+  Table::ApplyAll({{&table, &gradients, rate, true, &outcome}}, workers);
+  return outcome;
+}
+
+Numbers WholeState(const Table& table) {
+  const Saved saved = Save(table);
+  Numbers all = saved.values;
+  all.insert(all.end(), saved.state.begin(), saved.state.end());
+  return all;
+}
+
+TEST(ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
+  for (const OptimizerTwin& optimizer : kOptimizers) {
+    for (const int dim : {1, 3, 8, 21, 64}) {
+      const Case name(optimizer.name, ", dim ", dim);
+      EveryWay([&](const Workers& workers) {
+        Table table(Options(dim, optimizer)), twin(Options(dim, optimizer));
+        for (Table* t : {&table, &twin}) Train(*t, {1, 2}, std::vector<float>(2 * dim, 1), 0.5);
+        for (int column = 0; column < dim; ++column) {
+          std::vector<float> upstream(3 * dim, 1);
+          upstream[column] = upstream[dim + column] = 2e38;
+          CHECK_EQ(StepOnce(table, Batch::Unpooled({1, 1, 2}), upstream, 0.5, workers),
+                   StepOutcome::kOverflowed);
+          Train(twin, {2}, std::vector<float>(dim, 1), 0.5);
+        }
+        CHECK_SAME_BITS(WholeState(table), WholeState(twin));
+        return WholeState(table);
+      });
+    }
+  }
+}
+
+TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
+  std::vector<OptimizerTwin> optimizers = kOptimizers;
+  optimizers.push_back({"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}});
+  optimizers.push_back({"adam", {{"beta_1", 0.9}, {"beta_2", 0}, {"epsilon", 1e-12}}});
+  optimizers.push_back({"momentum", {{"momentum", 1}, {"nesterov", 1}}});
+  optimizers.push_back({"sgd", {}, /*weight_decay=*/3});
+  Random random(5);
+  const auto any = [&](int one_in) -> float {
+    const float sizes[] = {0, 1e-30, 1e-9, 200, 1e5, 1e12, 1e19, 1e20, 1e30, 3.4e38};
+    return random.Below(one_in) > 0 ? 1 : sizes[random.Below(10)] * (random.Below(2) ? 1 : -1);
+  };
+  int overflowed = 0;
+  for (const OptimizerTwin& optimizer : optimizers) {
+    for (int trial = 0; trial < 200; ++trial) {
+      const Case name(optimizer.name, ", trial ", trial);
+      TableOptions options = Options(1, optimizer);
+      options.padding_idx = -1;
+      Table table(options);
+      Assign(table, {0, 1}, {any(1), any(1)});
+      for (int step = 0; step < 4; ++step) {
+        Batch batch{{0, 0, 1, 0}, {0, 3, 4}, static_cast<Mode>(random.Below(3))};
+        if (random.Below(2)) batch.weights = {any(6), any(6), any(6), any(6)};
+        // Enough ids to be sorted.
+        while (trial % 8 == 0 && RowSums::Suits(batch.size(), 1)) batch.ids.push_back(-1);
+        batch.offsets.back() = batch.size();
+        if (!batch.weights.empty()) batch.weights.resize(batch.size());
+        overflowed += StepOnce(table, batch, {any(3), any(3)}, any(6), {}, any(6)) ==
+                      StepOutcome::kOverflowed;
+        for (const double value : WholeState(table)) CHECK(std::isfinite(value));
+        if (random.Below(4) == 0) Load(table, Save(table));
+      }
+    }
+  }
+  CHECK(overflowed > 100);
+}
+
+TEST(AVelocityLeftByAHugeStepCannotOverflowAnOrdinaryOneEvenAfterALoad) {
+  for (const bool load : {false, true}) {
+    Table table(Options(1, kOptimizers[2]));
+    CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {2e38}, 1), StepOutcome::kApplied);
+    if (load) Load(table, Save(table));
+    CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {1}, 1), StepOutcome::kOverflowed);
+    CHECK_EQ(Read(table, {1}), {-2e38});
+  }
+}
+
+TEST(LargeValuesThatStayFiniteAndThoseThatNeverWereDoNotHoldARowBack) {
+  Table table(Options(4));
+  Assign(table, {1, 2}, {0, 0, 0, 0, -INFINITY, 0, 0, 0});
+  CHECK_EQ(StepOnce(table, Batch::Unpooled({1, 2}), {3e38, 3e38, 3e38, 3e38, 1, 1, 1, 1}, 1),
+           StepOutcome::kApplied);
+  CHECK_EQ(Read(table, {1, 2}), {-3e38, -3e38, -3e38, -3e38, -INFINITY, -1, -1, -1});
+}
+
 }  // namespace
 }  // namespace mxrec::testing

@@ -50,8 +50,17 @@ class PoolTask {
     StartPrefetching(splits_[bags_]);
 
     int32_t* const winners = outputs.winners ? outputs.winners + first_bag_ * dim_ : nullptr;
-    kernel_({addresses_.get(), splits_.get(), static_cast<int32_t>(bags_), dim_,
-             reduction_.mode == Mode::kMax, weights_, divisors.get(), out, stride, winners});
+    const PoolJob<T> job{addresses_.get(),
+                         splits_.get(),
+                         static_cast<int32_t>(bags_),
+                         dim_,
+                         reduction_.mode == Mode::kMax,
+                         weights_,
+                         divisors.get(),
+                         out,
+                         stride,
+                         winners};
+    job.max || splits_[bags_] <= kLongSum ? kernel_(job) : SumEachBag(job);
     for (int64_t i = 0; winners != nullptr && i < bags_ * dim_; ++i) {
       if (winners[i] >= 0) winners[i] = begin_ + (gaps ? positions_[winners[i]] : winners[i]);
     }
@@ -62,6 +71,27 @@ class PoolTask {
   void StartPrefetching(int64_t kept) {
     std::fill_n(&addresses_[kept], kMostPoolAhead, kept > 0 ? addresses_[kept - 1] : nullptr);
     for (int i = 0; i < PoolAhead(dim_ * sizeof(T)); ++i) PrefetchLine(addresses_[i]);
+  }
+
+  // For a task that may have a long bag. See long_sums.h.
+  void SumEachBag(PoolJob<T> job) const {
+    job.bags = 1;
+    for (int64_t b = 0; b < bags_; ++b, ++job.splits, job.out += job.stride) {
+      job.splits[1] - job.splits[0] > kLongSum ? SumLongBag(job) : kernel_(job);
+      if (job.divisors != nullptr) ++job.divisors;
+    }
+  }
+
+  void SumLongBag(const PoolJob<T>& bag) const {
+    std::vector<double> total(dim_, -0.0);
+    for (int32_t block[] = {0, bag.splits[0]}; block[1] < bag.splits[1];) {
+      block[0] = block[1];
+      block[1] += std::min(kSumBlock, bag.splits[1] - block[0]);
+      kernel_({bag.rows, block, 1, dim_, false, bag.weights, nullptr, bag.out, dim_, nullptr});
+      for (int d = 0; d < dim_; ++d) total[d] += bag.out[d];
+    }
+    const double divisor = bag.divisors != nullptr ? *bag.divisors : 1;
+    for (int d = 0; d < dim_; ++d) bag.out[d] = divisor == 0 ? 0 : total[d] / divisor;
   }
 
   Buffer<A> Divisors(const Row* rows) const {

@@ -72,7 +72,7 @@ void CheckSums(const std::vector<const Lookup*>& lookups, int dim) {
     AddGradientTwin(lookup->batch, lookup->winners, lookup->upstream, dim, kScale, expected);
   }
   const Numbers actual = EveryWay([&](const Workers&) {
-    const RowSums summed(gradients, dim, kRows);
+    const RowSums summed = RowSums::IfSuited(gradients, dim, kRows).value();
     Sums sums;
     for (const auto [row, number] : summed.rows()) {
       sums[row].assign(summed.sums() + number * dim, summed.sums() + (number + 1) * dim);
@@ -112,18 +112,20 @@ TEST(SoDoThoseOfBagsOfOneId) {
 TEST(AnIdWithoutARowCountsInItsDivisorAndTakesNothing) {
   const Row rows[] = {kNoRow, 4, kLeftOut};
   const float upstream[] = {6};
-  const RowSums summed({{{Bags::OfWidth(1, 3), Mode::kMean}, rows, nullptr, upstream}}, 1, 5);
+  const RowSums summed =
+      RowSums::IfSuited({{{Bags::OfWidth(1, 3), Mode::kMean}, rows, nullptr, upstream}}, 1, 5)
+          .value();
   CHECK_EQ(summed.rows().size(), 1);
   CHECK_EQ(summed.rows()[0].row, 4);
   CHECK_EQ(summed.sums()[summed.rows()[0].index], 3);
 }
 
 TEST(NoIdsGiveNoRowsAndARowPastTheLastIsAnError) {
-  CHECK(RowSums({{{Bags::OfWidth(0, 1)}}}, 4, 5).rows().empty());
+  CHECK(RowSums::IfSuited({{{Bags::OfWidth(0, 1)}}}, 4, 5)->rows().empty());
   const Row rows[] = {5};
   const float upstream[] = {1};
   CHECK_FAILS(Code::kInvalidArgument, "past the last",
-              RowSums({{{Bags::OfWidth(1, 1)}, rows, nullptr, upstream}}, 1, 5));
+              RowSums::IfSuited({{{Bags::OfWidth(1, 1)}, rows, nullptr, upstream}}, 1, 5));
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ struct Header {
   int64_t outcome;
   int64_t count;
   int64_t latest;
+  TimeScales times;
 };
 
 // One table's share of one message.
@@ -56,6 +57,7 @@ class KeySums {
     for (const KeyGradient& lookup : redeemed_.gradients) {
       distinct_.Add(lookup.keys, lookup.ids(), numbers_.emplace_back(lookup.ids()).data());
       latest_ = std::max(latest_, lookup.latest);
+      times_.Add(lookup.AllTimes());
     }
     seats_ = {distinct_, buckets_,
               [&](int64_t key) { return table_.padding().TakesNoGradient(key); }};
@@ -68,7 +70,7 @@ class KeySums {
 
   void TakeRoom(Letter<uint8_t>& letter, int rank) {
     const int64_t count = seats_.counts()[rank % buckets_];
-    *letter.Take<Header>(1) = {static_cast<int64_t>(redeemed_.outcome), count, latest_};
+    *letter.Take<Header>(1) = {static_cast<int64_t>(redeemed_.outcome), count, latest_, times_};
     parcels_.emplace_back(letter, table_, count);
   }
 
@@ -122,9 +124,8 @@ class KeySums {
         number = seats_[number].owner == Seats::kNowhere ? kLeftOut : number;
       gradients.emplace_back(redeemed_.gradients[l].gradient).rows = numbers_[l].data();
     }
-    if (RowSums::Suits(ids(), dim)) {
-      const RowSums summed(gradients, dim, distinct_.size());
-      for (const Item row : summed.rows()) post(row.row, summed.sums() + row.index * dim);
+    if (const auto summed = RowSums::IfSuited(gradients, dim, distinct_.size())) {
+      for (const Item row : summed->rows()) post(row.row, summed->sums() + row.index * dim);
       return;
     }
     RowGroups<float> groups(gradients, dim, distinct_.size(), workers);
@@ -144,6 +145,7 @@ class KeySums {
   std::vector<std::vector<Row>> numbers_;  // for each lookup
   Seats seats_;
   int64_t latest_ = kNoTimestamp;
+  TimeScales times_;
   std::vector<Parcel<uint8_t>> parcels_;  // for each rank
 };
 
@@ -185,21 +187,21 @@ std::vector<Ledger::Outcome> ApplyGradients(const std::vector<SharedStep>& steps
       }
       const BagGradient<float> gradient{
           {Bags::OfWidth(header.count, 1)}, nullptr, nullptr, parcel.sums, 1.0f / inbox.ranks()};
-      gradients[t].push_back(
-          {gradient, parcel.keys, 0, parcel.times, header.latest, parcel.occurrences});
+      gradients[t].push_back({gradient, parcel.keys, 0, parcel.times, header.latest,
+                              parcel.occurrences, header.times});
       ids[t] += header.count;
     }
   }
   const std::vector<Row> unknown(*std::max_element(ids.begin(), ids.end()), kNoRow);
   std::vector<Table::Update> updates;
   for (size_t t = 0; t < steps.size(); ++t) {
-    if (outcomes[t] == Outcome::kNotFinite) steps[t].ledger->CountSkippedStep();
     if (outcomes[t] != Outcome::kApplied) continue;
     for (KeyGradient& lookup : gradients[t]) lookup.gradient.rows = unknown.data();
-    updates.push_back(
-        {&steps[t].ledger->table(), &gradients[t], steps[t].learning_rate, steps[t].decays});
+    updates.push_back({&steps[t].ledger->table(), &gradients[t], steps[t].learning_rate,
+                       steps[t].decays, &outcomes[t]});
   }
   Table::ApplyAll(std::move(updates), workers);
+  for (size_t t = 0; t < steps.size(); ++t) steps[t].ledger->Count(outcomes[t]);
   return outcomes;
 }
 

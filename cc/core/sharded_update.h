@@ -20,7 +20,8 @@ struct SharedStep : Ledger::Claim {
 Outbox SendGradients(const std::vector<SharedStep>& steps, const StepContext& context, int ranks,
                      const AllocateBytes& allocate, const Workers& workers);
 
-// A table skips the step if its gradient was not finite on any rank.
+// A table skips the step if its gradient was not finite on any rank. An update that overflows is
+// known only to its row's owner, and spares that row alone, so the ranks stay in step.
 std::vector<Ledger::Outcome> ApplyGradients(const std::vector<SharedStep>& steps,
                                             const Inbox& inbox, const Workers& workers);
 

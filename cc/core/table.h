@@ -47,7 +47,7 @@ class Table {
   // In table_step.cc.
 
   // One optimizer step: creates the rows of the keys that it admits, sums each row's gradients,
-  // and updates it once.
+  // and updates it once. A row keeps its values and state if any of them would cease to be finite.
   void Apply(const std::vector<KeyGradient>& gradients, float learning_rate,
              const Workers& workers);
   // The same for distinct tables, of which all step or none does.
@@ -55,7 +55,8 @@ class Table {
     Table* table;
     const std::vector<KeyGradient>* gradients;
     float learning_rate;
-    bool decays = true;  // whether the table's weight decay applies
+    bool decays = true;              // whether the table's weight decay applies
+    StepOutcome* outcome = nullptr;  // unless null, set to kOverflowed if that happens
   };
   static void ApplyAll(std::vector<Update> updates, const Workers& workers);
 
@@ -120,6 +121,7 @@ class Table {
   PendingKeys pending_;
   mutable ChangeLog changes_;  // an export tidies it
   TableCounters counters_;
+  bool moderate_ = true;  // whether all steps and loaded state have been: see optimizers.h
   uint64_t epoch_ = 1;    // changes when a row number may have lost its key
   uint64_t version_ = 1;  // changes with anything that is saved
 };

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cc/core/error.h"
+#include "cc/core/kernels.h"
 #include "cc/core/new_rows.h"
 #include "cc/core/table.h"
 
@@ -120,6 +121,10 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
                 "of table '", name(), "'. Load it into a layer with the padding_idx that it was ",
                 "saved with.");
   }
+  if (saved.state != nullptr) {
+    moderate_ &= ActiveKernels().all_within(saved.state + begin * state_width(),
+                                            (end - begin) * state_width(), Moderate::kState);
+  }
   std::vector<Row> rows(end - begin, kNoRow);
   NewRows new_rows(*this);
   new_rows.Want(saved.keys + begin, rows.size(), rows.data());
@@ -160,6 +165,7 @@ void Table::Adopt(Table& staged, int64_t checkpoint) {
   store_.swap(staged.store_);
   std::swap(pending_, staged.pending_);
   std::swap(counters_, staged.counters_);
+  std::swap(moderate_, staged.moderate_);
   for (Table* const table : {this, &staged}) {
     table->changes_.Restart(table == this ? checkpoint : 0);
     ++table->epoch_;

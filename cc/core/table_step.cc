@@ -1,5 +1,6 @@
 // Table: the optimizer's step.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <deque>
 
@@ -22,7 +23,8 @@ class Table::Step {
         store_(*table_.store_),
         lookups_(*update.gradients),
         learning_rate_(update.learning_rate),
-        weight_decay_(update.decays ? table_.options_.weight_decay : 0) {}
+        weight_decay_(update.decays ? table_.options_.weight_decay : 0),
+        outcome_(update.outcome) {}
 
   int64_t ids() const {
     int64_t ids = 0;
@@ -40,6 +42,7 @@ class Table::Step {
       lists_.push_back({RowsOf(lookup, workers), lookup.ids()});
       latest = std::max(latest, lookup.latest);
     }
+    CheckTimes(latest);
     clock_ = table_.counters_.clock.After(latest);
     new_rows_.Admit(clock_.now);
     new_rows_.Create();
@@ -52,15 +55,12 @@ class Table::Step {
       gradients_.emplace_back(lookups_[i].gradient).rows = pinned_->frames(i);
     }
     // There are never more frames than rows.
-    if (RowSums::Suits(ids(), table_.dim())) {
-      sums_.emplace(gradients_, table_.dim(), store_.end());
-    } else {
-      groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
-    }
+    sums_ = RowSums::IfSuited(gradients_, table_.dim(), store_.end());
+    if (!sums_) groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
   }
 
   void Commit(const Workers& workers) {
-    UpdateRows(workers);
+    if (!UpdateRows(workers) && outcome_ != nullptr) *outcome_ = StepOutcome::kOverflowed;
     ++table_.counters_.step;
     AdvanceClock();
     new_rows_.Commit(kNoTimestamp);
@@ -73,6 +73,20 @@ class Table::Step {
   }
 
  private:
+  void CheckTimes(int64_t latest) const {
+    const int64_t now = table_.counters_.clock.now;
+    // A clock that stays below the threshold evicts no key with a date.
+    if (latest <= now || latest <= table_.options_.eviction_threshold.value_or(latest)) return;
+    TimeScales times;
+    for (const KeyGradient& lookup : lookups_) times.Add(lookup.AllTimes());
+    if (!times.LeapFrom(now)) return;
+    FailInvalid(
+        "Table '", table_.name(), "' refused a step with the timestamp ", latest,
+        ", which is over 100 times its clock or others of that step, so that evict() would ",
+        "remove their keys. Give all timestamps in one unit. If the jump is meant, call ",
+        "table.set_clock(", latest, ") first.");
+  }
+
   // The lookup's own row numbers where they still hold. Keys without a row are noted as wanted.
   const Row* RowsOf(const KeyGradient& lookup, const Workers& workers) {
     const Row* const seen = lookup.gradient.rows;
@@ -94,22 +108,49 @@ class Table::Step {
     return rows;
   }
 
-  void UpdateRows(const Workers& workers) {
+  bool IsModerate(const Optimizer& optimizer, const Workers& workers) const {
+    const auto is_stable = [](const auto& rule) {
+      return rule.IsStable() && std::abs(rule.rate) <= Moderate::kRate;
+    };
+    if (!std::visit(is_stable, optimizer) || !Moderate::IsFraction(weight_decay_) ||
+        !Moderate::IsFraction(weight_decay_ * learning_rate_)) {
+      return false;
+    }
+    if (sums_) return sums_->AreWithin(Moderate::kGradient);
+    // The ids may all be one.
+    const float most = Moderate::kGradient / ids();
+    return std::all_of(gradients_.begin(), gradients_.end(), [&](const BagGradient<float>& g) {
+      return TermsAreWithin(g, table_.dim(), most, workers);
+    });
+  }
+
+  // Returns whether every row could be updated.
+  bool UpdateRows(const Workers& workers) {
     Optimizer optimizer = table_.options_.optimizer;
     std::visit([&](auto& rule) { rule.Prepare(learning_rate_, table_.counters_.step + 1); },
                optimizer);
+    table_.moderate_ = table_.moderate_ && IsModerate(optimizer, workers);
+    std::atomic<bool> all{true};
     const auto update = [&](const Runs<float>& runs, const float* sums) {
-      ActiveKernels().update({runs, sums, &optimizer, weight_decay_, learning_rate_,
-                              store_.memory().floats(), store_.memory().scalars()});
+      const UpdateJob job{runs,
+                          sums,
+                          &optimizer,
+                          weight_decay_,
+                          learning_rate_,
+                          store_.memory().floats(),
+                          store_.memory().scalars(),
+                          /*guarded=*/!table_.moderate_};
+      if (!ActiveKernels().update(job)) all = false;
     };
     if (groups_) {
       workers.For(groups_->parts(), [&](int64_t part) { update(groups_->Sort(part), nullptr); });
-      return;
+      return all;
     }
     const int dim = table_.dim();
     workers.ForRanges(sums_->rows().size(), RowsPerTask(dim), [&](int64_t begin, int64_t end) {
       update({&sums_->rows()[begin], end - begin, nullptr, nullptr, dim}, sums_->sums());
     });
+    return all;
   }
 
   void AdvanceClock() {
@@ -143,6 +184,7 @@ class Table::Step {
   RowStore& store_;
   const std::vector<KeyGradient>& lookups_;
   const float learning_rate_, weight_decay_;
+  StepOutcome* const outcome_;
   NewRows new_rows_{table_};
   TableClock clock_;
   std::vector<std::vector<Row>> resolved_;

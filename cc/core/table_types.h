@@ -10,6 +10,7 @@
 #include "cc/core/initializer.h"
 #include "cc/core/optimizers.h"
 #include "cc/core/pending_keys.h"
+#include "cc/core/time_scales.h"
 
 namespace mxrec {
 
@@ -60,11 +61,28 @@ struct KeyGradient {
   const int64_t* times = nullptr;         // one an id, or null
   int64_t latest = kNoTimestamp;          // the batch's largest timestamp
   const uint32_t* occurrences = nullptr;  // how many ids each stands for, or null for one
+  TimeScales other_times = {};            // of the step's ids that went to other ranks
 
   int64_t ids() const { return gradient.reduction.bags.ids(); }
   int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
   uint32_t Occurrences(int64_t i) const { return occurrences != nullptr ? occurrences[i] : 1; }
+  TimeScales AllTimes() const {
+    TimeScales all = other_times;
+    all.Add(latest);
+    for (int64_t i = 0, count = times != nullptr ? ids() : 0; i < count; ++i) {
+      if (times[i] != kNow) all.Add(times[i]);
+    }
+    return all;
+  }
 };
+
+// What became of a step. After kOverflowed, some rows are as they were, since their update was not
+// finite, and the rest have stepped. kNotFinite is a gradient that is not, and changes nothing.
+enum class StepOutcome { kApplied, kNothingToApply, kNotFinite, kOverflowed };
+
+constexpr bool IsSkipped(StepOutcome outcome) {
+  return outcome == StepOutcome::kNotFinite || outcome == StepOutcome::kOverflowed;
+}
 
 // Counts steps until a step brings timestamps. From then on it reads the largest of those.
 struct TableClock {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cc/core/kernels.h"
+#include "cc/core/overflow_inl.h"
 #include "cc/core/row_prefetch_inl.h"
 #include "cc/core/vector_inl.h"
 
@@ -30,25 +31,53 @@ template <bool kFirst, class A>
   }
 }
 
-// Terms are added in the order of their ids, whatever the threads do.
+// Sums `dim` columns of items [begin, end), in the order of their ids, whatever the threads do.
 template <class A>
-[[gnu::always_inline]] inline void SumRun(const Runs<A>& runs, int64_t r, int dim,
-                                          A* __restrict sum) {
-  const uint32_t end = runs.runs[r + 1].index, last = runs.runs[runs.count].index - 1;
+[[gnu::always_inline]] inline void SumTerms(const Runs<A>& runs, uint32_t begin, uint32_t end,
+                                            int64_t column, int dim, A* __restrict sum) {
+  const uint32_t last = runs.runs[runs.count].index - 1;
   const int bytes = std::min<int64_t>(dim * sizeof(A), kMostPrefetchedBytes);
   const auto source = [&](uint32_t i) __attribute__((always_inline)) {
-    PrefetchBytes(runs.sources[runs.items[std::min(i + kTermsAhead, last)].index].upstream, bytes);
-    return runs.sources[runs.items[i].index];
+    const Item ahead = runs.items[std::min(i + kTermsAhead, last)];
+    PrefetchBytes(runs.sources[ahead.index].upstream + column, bytes);
+    Source<A> term = runs.sources[runs.items[i].index];
+    term.upstream += column;
+    if (term.winners != nullptr) term.winners += column;
+    return term;
   };
-  uint32_t i = runs.runs[r].index;
-  AddTerm<true>(source(i), dim, sum);
-  while (++i < end) AddTerm<false>(source(i), dim, sum);
+  AddTerm<true>(source(begin), dim, sum);
+  while (++begin < end) AddTerm<false>(source(begin), dim, sum);
+}
+
+// See long_sums.h. Wide rows take several passes, as a step may not allocate.
+template <int kDim, class A>
+[[gnu::noinline]] void SumLongRun(const Runs<A> runs, uint32_t begin, uint32_t end, A* sum) {
+  constexpr int kPass = kDim > 0 ? kDim : 1024;
+  for (int64_t column = 0; column < (kDim > 0 ? kDim : runs.dim); column += kPass) {
+    const int width = kDim > 0 ? kDim : std::min<int64_t>(kPass, runs.dim - column);
+    double total[kPass] = {};
+    for (uint32_t i = begin; i < end; i += kSumBlock) {
+      alignas(kCacheLine) A block[kPass];
+      SumTerms(runs, i, std::min(i + kSumBlock, end), column, width, block);
+      for (int d = 0; d < width; ++d) total[d] += block[d];
+    }
+    for (int d = 0; d < width; ++d) sum[column + d] = total[d];
+  }
+}
+
+// kDim is the row width where it is fixed at compile time, else 0.
+template <int kDim, class A>
+[[gnu::always_inline]] inline void SumRun(const Runs<A>& runs, int64_t r, A* __restrict sum) {
+  const uint32_t begin = runs.runs[r].index, end = runs.runs[r + 1].index;
+  if (__builtin_expect(end - begin > kLongSum, false))
+    return SumLongRun<kDim>(runs, begin, end, sum);
+  SumTerms(runs, begin, end, 0, kDim > 0 ? kDim : runs.dim, sum);
 }
 
 template <class A>
 void Merge(const Runs<A>& runs, A* out) {
   for (int64_t r = 0; r < runs.count; ++r) {
-    SumRun(runs, r, runs.dim, out + r * runs.dim);
+    SumRun<0>(runs, r, out + r * runs.dim);
   }
 }
 
@@ -95,13 +124,16 @@ void Scatter(const BagGradient<float>& gradient, const uint32_t* numbers, int di
   }
 }
 
-// kDim is the row width where it is fixed at compile time, else 0.
-template <class Rule, int kDim>
-void UpdateRows(const UpdateJob job, const Rule rule) {
+template <class Rule, int kDim, int kLanes>
+bool UpdateRows(const UpdateJob job, const Rule rule) {
   const Runs<float>& runs = job.runs;
   const int dim = kDim > 0 ? kDim : runs.dim;
+  if (dim < 1) __builtin_unreachable();
   const int bytes = std::min<int>(dim * (1 + Rule::kVectors) * sizeof(float), kMostPrefetchedBytes);
   alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
+  const int floats = dim * (1 + Rule::kVectors);
+  alignas(kCacheLine) float before[std::size(sum) * (1 + Rule::kVectors) + Rule::kScalars];
+  bool all = true;
 
   for (int64_t r = -kPagesAhead; r < runs.count; ++r) {
     // A prefetch that misses the TLB holds up all that follows it, so many rows take theirs at
@@ -125,40 +157,56 @@ void UpdateRows(const UpdateJob job, const Rule rule) {
       PrefetchBytes(job.rows.At<float>(runs.runs[r + kRowsAheadAgain].row), bytes);
     }
 
-    if (job.sums == nullptr) SumRun(runs, r, dim, sum);
+    if (job.sums == nullptr) SumRun<kDim>(runs, r, sum);
     const float* const gradient =
         job.sums == nullptr ? sum : job.sums + int64_t{runs.runs[r].index} * dim;
     const Row row = runs.runs[r].row;
     float* const values = job.rows.At<float>(row);
+    float* const scalars = Rule::kScalars > 0 ? job.scalars.At<float>(row) : nullptr;
+    if (job.guarded) {
+      CopyRow<kLanes>(values, floats, before);
+      for (int i = 0; i < Rule::kScalars; ++i) before[floats + i] = scalars[i];
+    }
     if (job.weight_decay != 0) {
 #pragma omp simd
       for (int d = 0; d < dim; ++d) values[d] -= values[d] * job.weight_decay * job.learning_rate;
     }
-    float* const scalars = Rule::kScalars > 0 ? job.scalars.At<float>(row) : nullptr;
     rule.Update({dim, gradient, values, values + dim, scalars});
+    if (!job.guarded) continue;
+
+    float probe = Probe<kLanes>(values, floats);
+    for (int i = 0; i < Rule::kScalars; ++i) probe += scalars[i];
+    if (__builtin_isnan(probe - probe)) {
+      all &= !UndoIfOverflowed(before, values, floats, scalars, Rule::kScalars);
+    }
   }
+  return all;
 }
 
+template <int kLanes>
 struct UpdateAnyWidth {
   template <class Rule>
-  void operator()(const Rule& rule) const {
+  bool operator()(const Rule& rule) const {
     switch (job.runs.dim) {
       case 8:
-        return UpdateRows<Rule, 8>(job, rule);
+        return UpdateRows<Rule, 8, kLanes>(job, rule);
       case 16:
-        return UpdateRows<Rule, 16>(job, rule);
+        return UpdateRows<Rule, 16, kLanes>(job, rule);
       case 32:
-        return UpdateRows<Rule, 32>(job, rule);
+        return UpdateRows<Rule, 32, kLanes>(job, rule);
       case 64:
-        return UpdateRows<Rule, 64>(job, rule);
+        return UpdateRows<Rule, 64, kLanes>(job, rule);
       default:
-        return UpdateRows<Rule, 0>(job, rule);
+        return UpdateRows<Rule, 0, kLanes>(job, rule);
     }
   }
   const UpdateJob& job;
 };
 
-void Update(const UpdateJob& job) { std::visit(UpdateAnyWidth{job}, *job.optimizer); }
+template <int kLanes>
+bool Update(const UpdateJob& job) {
+  return std::visit(UpdateAnyWidth<kLanes>{job}, *job.optimizer);
+}
 
 }  // namespace
 }  // namespace mxrec

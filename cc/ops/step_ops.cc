@@ -75,11 +75,15 @@ class Rates {
 };
 
 void Report(const Ledger& ledger, Ledger::Outcome outcome) {
-  if (outcome != Ledger::Outcome::kNotFinite) return;
+  if (!IsSkipped(outcome)) return;
   const int64_t skipped = ledger.skipped_steps();
-  if ((skipped & (skipped - 1)) == 0) {  // the 1st, 2nd, 4th, 8th...
-    LOG(WARNING) << "Table '" << ledger.table().name()
-                 << "' skipped a step whose gradient is not finite (" << skipped << " so far).";
+  if ((skipped & (skipped - 1)) != 0) return;  // not the 1st, 2nd, 4th, 8th...
+  const std::string table = "Table '" + ledger.table().name() + "' skipped a step ";
+  if (outcome == StepOutcome::kNotFinite) {
+    LOG(WARNING) << table << "whose gradient is not finite (" << skipped << " so far).";
+  } else {
+    LOG(WARNING) << table << "for the rows whose update is not finite (" << skipped
+                 << " so far). Clip the gradient, and check its optimizer's rate and epsilon.";
   }
 }
 
