@@ -9,11 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _files, _stock_ops
+from mxrec import _between_steps, _files, _publishing, _stock_ops
 from mxrec._anchor import tables_of
 from mxrec._frozen_table import QUANTIZATIONS, FrozenTable
 from mxrec._table import Table
 from mxrec.distributed import _averaging, _exchanges, _together
+
+_SIGNATURES = "serve", "serving_default"
 
 
 def export_model(
@@ -28,7 +30,7 @@ def export_model(
     Its function `serve` takes what the model takes. Its signatures `serve` and `serving_default`
     take dense tensors only: a ragged input `x` is `x_values` and `x_row_splits`, and a sparse one
     `x_indices`, `x_values` and `x_dense_shape`. Under mpirun every rank calls this, and rank 0
-    gathers the tables and writes.
+    gathers the tables and writes. An export that fails leaves an earlier one at `path` as it was.
 
     Args:
         model: A built model.
@@ -43,9 +45,17 @@ def export_model(
             f"`quantize` must be one of {QUANTIZATIONS}. Received: quantize={quantize!r}"
         )
     folder, specs = _files.path_of(path), _input_specs(model, input_signature)
+    watch = _together.on_every_rank("export_model", lambda: _between_steps.Watch(model, "exported"))
     _averaging.check_model(model)
     frozen = {table: _freeze(table, quantize) for table in tables_of(model)}
-    _together.on_first_rank("export_model", lambda: _write(model, folder, specs, frozen))
+
+    def write() -> None:
+        module, signature = _trace(model, specs, frozen)
+        with _publishing.staged(folder) as stage:
+            tf.saved_model.save(module, stage, dict.fromkeys(_SIGNATURES, signature))
+            watch.check()
+
+    _together.on_first_rank("export_model", write)
 
 
 def _freeze(table: Table, quantize: str | None) -> FrozenTable:
@@ -121,9 +131,11 @@ def _names(structure: Any, stem: str) -> list[str]:
     return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
 
-def _write(
-    model: keras.Model, folder: str, specs: list[Any], frozen: dict[Table, FrozenTable]
-) -> None:
+def _trace(
+    model: keras.Model, specs: list[Any], frozen: dict[Table, FrozenTable]
+) -> tuple[tf.Module, Any]:
+    """What is to be saved, and its signature."""
+
     @tf.function(input_signature=specs)
     def serve(*inputs: Any) -> Any:
         with _stock_ops.required(frozen):
@@ -149,8 +161,7 @@ def _write(
         if isinstance(part, tf.saved_model.experimental.TrackableResource)
         and not isinstance(part, Table)
     ]
-    with _files.written_locally(folder) as local:
-        tf.saved_model.save(module, local, dict.fromkeys(("serve", "serving_default"), signature))
+    return module, signature
 
 
 def _check_stock(graph: Any) -> None:

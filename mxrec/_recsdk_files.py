@@ -45,7 +45,7 @@ def _read(
 def _checked(folder: str, name: str, fields: int, item_bytes: int) -> tuple[str, list[int]]:
     """The data file's path, and its attributes: its shape, and then the bytes of an item."""
     path, data = (os.path.join(folder, name, f"slice.{kind}") for kind in ("attribute", "data"))
-    if (size := _files.size_of(path)) != 8 * fields:
+    if (size := _files.required(path).bytes) != 8 * fields:
         raise _files.damaged(
             path, f"has {size} bytes, where {fields} int64 values take {8 * fields}"
         )
@@ -53,7 +53,7 @@ def _checked(folder: str, name: str, fields: int, item_bytes: int) -> tuple[str,
         attributes = np.frombuffer(file.read(), "<i8").tolist()
     if attributes[-1] != item_bytes or min(attributes) < 0:
         raise _files.damaged(path, f"holds {attributes}, not a shape followed by {item_bytes}")
-    if (size := _files.size_of(data)) != np.prod(attributes, dtype=object):
+    if (size := _files.required(data).bytes) != np.prod(attributes, dtype=object):
         raise _files.damaged(data, f"has {size} bytes, but {path} gives the sizes {attributes}")
     return data, attributes
 

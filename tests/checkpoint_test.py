@@ -102,7 +102,8 @@ def test_a_delta_follows_only_the_checkpoint_that_the_table_last_met(tmp_path):
     layer.set_weights(layer.get_weights())
     assert not save()
     (tmp_path / "a" / "checkpoint-000007" / "table-0-shard-0.bin").unlink()
-    assert not save()
+    with pytest.warns(UserWarning, match="is missing. This save is a full one"):
+        assert not save()
 
 
 def test_retention_keeps_the_newest_and_what_they_build_on(tmp_path):

@@ -27,7 +27,11 @@ def changed_by(number):
 
 def keep_saving(directory, saved):
     layer = sgd_layer(DIM)
-    number = mxrec.restore_checkpoint(layer, directory) if any(Path(directory).iterdir()) else 0
+    number = (
+        mxrec.restore_checkpoint(layer, directory)
+        if any(Path(directory).glob("checkpoint-*"))
+        else 0
+    )
     while True:
         number += 1
         step(layer, lambda number=number: layer(changed_by(number)))
@@ -51,7 +55,7 @@ def run(directory, kills):
         process.kill()
         process.join()
         reported = saved.value
-        outcomes["cut short"] += any(Path(directory).glob("*/unfinished"))
+        outcomes["cut short"] += any(Path(directory).glob("*/unfinished*"))
         layer, expected = sgd_layer(DIM), np.zeros((KEYS, DIM))
         restored = mxrec.restore_checkpoint(layer, directory)
         # A save may have been committed and not yet reported.

@@ -37,8 +37,7 @@ class File:
 
 def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
     path, size, checksum = f"{folder}/{name}", 0, 0
-    with tf.io.gfile.GFile(path, "wb") as file, ThreadPoolExecutor(1) as beside:
-        file.write(b"")  # creates it
+    with _files.writing(path) as file, ThreadPoolExecutor(1) as beside:
         for block in blocks:
             parts = _encode(block)
             summed = beside.submit(_checksum, parts, checksum)
@@ -47,7 +46,6 @@ def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
             checksum = summed.result()
             file.write(_WORD.pack(checksum))
             size += sum(map(len, parts)) + _WORD.size
-    _files.make_durable(path)
     return File(name, size, checksum)
 
 
@@ -71,10 +69,19 @@ def _checksum(parts: Iterable[bytes], start: int) -> int:
     return start
 
 
-def check_size(folder: str, described: File) -> None:
+def check_size(folder: str, described: File) -> int:
+    """Returns when the file was last written to."""
     path = f"{folder}/{described.name}"
-    if (size := _files.size_of(path)) != described.bytes:
-        raise _files.damaged(path, f"has {size:,} bytes, but was saved with {described.bytes:,}")
+    if (found := _files.required(path)).bytes != described.bytes:
+        raise _files.damaged(
+            path, f"has {found.bytes:,} bytes, but was saved with {described.bytes:,}"
+        )
+    return found.changed
+
+
+def verify(folder: str, described: File) -> None:
+    for _ in read(folder, described):
+        pass
 
 
 def read(folder: str, described: File) -> Iterator[dict[str, np.ndarray]]:
@@ -92,7 +99,7 @@ def read(folder: str, described: File) -> Iterator[dict[str, np.ndarray]]:
         left -= count
         return data
 
-    with tf.io.gfile.GFile(path, "rb") as file:
+    with _files.reading(path) as file:
         while left:
             length = take(_WORD.size)
             header = take(min(*_WORD.unpack(length), _MOST_HEADER_BYTES))

@@ -6,46 +6,43 @@ import tensorflow as tf
 
 from mxrec import _files
 from mxrec._checkpoints import blocks, manifest
-from mxrec._checkpoints.directory import Directory
+from mxrec._checkpoints.directory import Directory, State, locate
 from mxrec._cli import InputError
 from mxrec._summary import aligned
 
 
 def run(path: str) -> None:
     try:
-        store, names = _find(_files.path_of(path))
-        faults = [fault for name in names if (fault := _inspect(store, name, names))]
+        store, states = _find(_files.path_of(path))
+        faults = [fault for name in states if (fault := _inspect(store, name, states))]
     except (ValueError, tf.errors.OpError) as error:
         raise InputError(getattr(error, "message", error)) from error
     if faults:
         raise InputError(faults[0])
 
 
-def _find(path: str) -> tuple[Directory, list[str]]:
+def _find(path: str) -> tuple[Directory, dict[str, State]]:
     """The checkpoints at `path`, oldest first: a directory's, or the one that it names."""
-    if tf.io.gfile.isdir(path) and (names := Directory(path).names()):
-        return Directory(path), names[::-1]
-    folder = path.removesuffix(manifest.NAME).rstrip("/") or "."
-    parent, name = os.path.split(folder if "://" in folder else os.path.abspath(folder))
-    store = Directory(parent)
-    if not (tf.io.gfile.exists(f"{folder}/{manifest.NAME}") or name in store.names()):
+    store, only = locate(path.removesuffix(manifest.NAME) or ".")
+    states = {only: store.state(only)} if only else store.states()
+    listed = {name: states[name] for name in reversed(states) if states[name] is not State.FOREIGN}
+    if not listed:
         raise ValueError(f"{path} holds no checkpoint of mxrec.save_checkpoint")
-    return store, [name]
+    return store, listed
 
 
-def _inspect(store: Directory, name: str, listed: list[str]) -> str | None:
+def _inspect(store: Directory, name: str, listed: dict[str, State]) -> str | None:
     """Prints one checkpoint. Returns what is wrong with it, if anything."""
-    if store.is_unfinished(name):
+    if listed[name] is State.UNFINISHED:
         print(f"{name}: unfinished; the next save removes it\n")
-        return None if any(not store.is_unfinished(n) for n in listed) else f"{name} is unfinished"
+        return None if State.FINISHED in listed.values() else f"{name} is unfinished"
     try:
         chain = store.chain(name)
         for checkpoint in chain:
             # One that is listed too is read in its own turn.
             if checkpoint is chain[-1] or os.path.basename(checkpoint.folder) not in listed:
                 for file in checkpoint.manifest.files():
-                    for _ in blocks.read(checkpoint.folder, file):
-                        pass
+                    blocks.verify(checkpoint.folder, file)
     except tf.errors.DataLossError as error:
         print(f"{name}: DAMAGED. {error.message}\n")
         return error.message

@@ -7,13 +7,11 @@ import typing
 import zlib
 from typing import Any
 
-import tensorflow as tf
-
 from mxrec import _files
 from mxrec._checkpoints.blocks import File
 
 FORMAT = "mxrec checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "manifest.json"
 
 _MOST_BYTES = 256 << 20
@@ -34,6 +32,14 @@ class SavedTable:
     learning_rate: float | None
     steps: int
     shards: list[Shard]
+    path: str | None  # see naming.py; version 1 has none
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedVariable:
+    name: str  # see naming.py
+    # For an optimizer's slot, its owner's number among the model's variables and then its tables.
+    slot_of: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Manifest:
     tables: list[SavedTable]
     dense: File  # a block for each of the model's variables, and then for each of its optimizer's
     model_variables: int
+    variables: list[SavedVariable]  # one for each block of `dense`; version 1 has none
 
     def files(self) -> list[File]:
         return [self.dense, *(shard.file for table in self.tables for shard in table.shards)]
@@ -62,24 +69,27 @@ def encode(manifest: Manifest) -> str:
 
 def read(folder: str) -> Manifest:
     path = f"{folder}/{NAME}"
-    if (size := _files.size_of(path)) > _MOST_BYTES:
+    if (size := _files.required(path).bytes) > _MOST_BYTES:
         raise _files.damaged(
             path, f"has {size:,} bytes, but a manifest has at most {_MOST_BYTES:,}"
         )
-    with tf.io.gfile.GFile(path, "rb") as file:
+    with _files.reading(path) as file:
         text = file.read()
     try:
         content = json.loads(text)
         if content["format"] != FORMAT:
             raise ValueError("it is of another format")
-        if (version := content["format_version"]) != FORMAT_VERSION:
+        if (version := content["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise _files.damaged(
                 path,
-                f"has format version {version!r}, but this mxrec reads version {FORMAT_VERSION}. "
-                "Upgrade mxrec",
+                f"has format version {version!r}, but this mxrec reads versions 1 to "
+                f"{FORMAT_VERSION}. Upgrade mxrec",
             )
         if content.pop("crc32") != _checksum(content):
             raise ValueError("its checksum is wrong")
+        if version == 1:
+            tables = [{**table, "path": None} for table in content["tables"]]
+            content |= {"tables": tables, "variables": []}
         manifest = parse(Manifest, content)
         names = [file.name for file in manifest.files()] + [manifest.parent or "none"]
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):

@@ -1,0 +1,98 @@
+"""Notices another thread that trains a model while it is saved, exported or restored.
+
+A step changes tables, dense weights and counters one after another, under no common lock, and may
+stall between them for any time. So values alone cannot show that they are of one step. They are
+if no thread was inside a step at the start or at the end, and no whole step came between.
+"""
+
+import sys
+import threading
+import zlib
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mxrec import _internals, _saving_internals
+from mxrec._anchor import dense_variables, tables_of
+
+_STEP_OPS = "MxrecTableStep", "MxrecTableApplyGradients"
+
+
+class Watch:
+    """Raises FailedPreconditionError, when made or checked, unless the model has stood still."""
+
+    def __init__(self, model: keras.Layer, doing: str) -> None:
+        self._model, self._doing = model, doing
+        self._seen = self._progress()
+        if is_stepping(model):
+            raise self.refusal()
+
+    def check(self) -> None:
+        if is_stepping(self._model) or self._progress() != self._seen:
+            raise self.refusal()
+
+    def refusal(self, outcome: str = "") -> tf.errors.FailedPreconditionError:
+        names = [table._config.name for table in tables_of(self._model)]
+        return tf.errors.FailedPreconditionError(
+            None,
+            None,
+            f"'{self._model.name}', with the tables {names}, changed while it was being "
+            f"{self._doing}: another thread is training it. {outcome}Do this between steps, in the "
+            "thread that trains, as a Keras callback does.",
+        )
+
+    def _progress(self) -> list[Any]:
+        """Something in it changes with each step, whichever optimizer takes it."""
+        optimizer = getattr(self._model, "optimizer", None)
+        counters = [v for v in getattr(optimizer, "variables", ()) if v.name == "iteration"]
+        weights = dense_variables(self._model.trainable_variables)
+        return [
+            *(int(table._stats().version) for table in tables_of(self._model)),
+            *(zlib.crc32(variable.numpy().tobytes()) for variable in counters + weights),
+        ]
+
+
+def is_stepping(model: keras.Layer) -> bool:
+    """Whether another thread is inside a training step that changes the model."""
+    variables = set(map(id, model.variables))
+    for frame in _frames_of_other_threads():
+        if (graph := _saving_internals.running_graph(frame)) is not None:
+            if _trains(graph, model):
+                return True
+        elif frame.f_code.co_name in ("apply", "train_step"):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, keras.optimizers.Optimizer):
+                trained = _saving_internals.variables_trained_by(owner)
+            else:
+                trained = owner.variables if isinstance(owner, keras.Model) else []
+            if not variables.isdisjoint(map(id, trained)):
+                return True
+    return False
+
+
+def _frames_of_other_threads() -> Iterator[FrameType]:
+    # Keeping this thread's own frame in a local would make a cycle that holds the model.
+    others = [
+        top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
+    ]
+    frame: FrameType | None
+    for frame in others:
+        while frame is not None:
+            yield frame
+            frame = frame.f_back
+
+
+def _trains(graph: tf.Graph, model: keras.Layer) -> bool:
+    """A function that only serves or evaluates the model does not."""
+    used, written = _saving_internals.captured(graph)
+    weights = dense_variables(model.trainable_variables)
+    if any(id(_internals.uncast_value(weight).handle) in written for weight in weights):
+        return True
+    if not any(id(table.resource_handle) in used for table in tables_of(model)):
+        return False
+    definition = graph.as_graph_def()
+    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
+    return any(node.op in _STEP_OPS for body in bodies for node in body)
