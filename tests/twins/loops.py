@@ -1,0 +1,73 @@
+"""The training loops. The twin runs each eagerly, which is its plain meaning and costs no trace."""
+
+import dataclasses
+
+import tensorflow as tf
+
+import mxrec
+
+from . import batches, dense, programs
+
+
+def run(model, train, data, twin):
+    if twin:
+        train = dataclasses.replace(train, graph=False, steps_per_execution=1)
+    if train.loop in programs.KERAS_LOOPS:
+        _keras_loop(model, train, data)
+    else:
+        _tape_loop(model, train, data, twin)
+
+
+def build_optimizer(model):
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+
+
+def _keras_loop(model, train, data):
+    model.compile(
+        model.optimizer,
+        "mse",
+        run_eagerly=not train.graph,
+        steps_per_execution=train.steps_per_execution,
+        jit_compile=False,
+    )
+    if train.loop == "fit":
+        dataset = tf.data.Dataset.from_tensor_slices(data).batch(batches.SAMPLES)
+        model.fit(dataset, shuffle=False, verbose=0)
+    else:
+        for batch in batches.split(data):
+            model.train_on_batch(*batch)
+
+
+def _tape_loop(model, train, data, twin):
+    optimizer, variables = model.optimizer, model.trainable_variables
+    call_arguments = {"training": True} if train.training else {}
+    if train.loop not in ("apply", "apply_gradients"):
+        build_optimizer(model)
+    traced_apply = optimizer.apply if twin else tf.function(optimizer.apply)
+
+    def step(ids, labels):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(ids, **call_arguments) - labels) ** 2)
+            scaled = optimizer.scale_loss(loss)
+        gradients = tape.gradient(scaled, variables)
+        pairs = zip(gradients, variables, strict=True)
+        if train.loop == "apply":
+            optimizer.apply(gradients, variables)
+        elif train.loop == "apply_gradients":
+            optimizer.apply_gradients(pairs)
+        elif train.loop == "traced_apply":
+            traced_apply(gradients)
+        else:
+            scale = optimizer.scale_loss(tf.constant(1.0))
+            step_tables = dense.apply_matrix_gradients if twin else mxrec.apply_table_gradients
+            dense_pairs = step_tables(pairs, loss_scale=scale)
+            if train.loop == "explicit":
+                optimizer.apply_gradients(dense_pairs)
+            else:
+                for gradient, variable in dense_pairs:
+                    variable.assign_sub(0.1 * gradient / scale)
+
+    run_step = tf.function(step) if train.graph else step
+    for batch in batches.split(data):
+        run_step(*batch)

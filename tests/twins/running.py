@@ -1,0 +1,148 @@
+"""Runs a program on both sides, and compares them after each action."""
+
+import dataclasses
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import mxrec
+
+from . import batches, exports, loops, programs
+from .sides import Side
+
+# A step moves a weight by 0.01 to 0.2, so this notices one that is off by a percent.
+TOLERANCE = 5e-5
+
+
+@dataclasses.dataclass
+class Outcome:
+    program: programs.Program
+    done: int = 0  # actions that ran and left both sides equal
+    refusals: list[str] = dataclasses.field(default_factory=list)  # the cause of each
+    failure: str | None = None
+
+
+def run(program):
+    outcome = Outcome(program)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        runner = _Runner(outcome, Path(folder))
+        try:
+            runner.run()
+        except Exception:
+            outcome.failure = f"At {runner.place}:\n{traceback.format_exc()}"
+        finally:
+            mxrec.terminate()
+            keras.backend.clear_session(free_memory=False)
+    return outcome
+
+
+def run_seed(seed):
+    return run(programs.draw(seed))
+
+
+def _cause_to_refuse(action):
+    """The short list of copies that may be refused."""
+    if action.way in ("legacy_h5", *programs.ARRAY_WAYS):
+        return action.way
+    return action.reorder and action.way != "checkpoint" and f"reordered {action.way}"
+
+
+class _Runner:
+    def __init__(self, outcome, folder):
+        self.outcome, self.program, self.folder = outcome, outcome.program, folder
+        self.rng = np.random.default_rng(self.program.seed)
+        self.probe = batches.probe(self.program.model, self.rng)
+        self.explicit = self.program.explicit
+        self.originals = []
+        self.place = "the start"
+
+    def run(self):
+        self.twin = Side(self.program, True, self.folder / "twin", self.probe)
+        self.ours = Side(self.program, False, self.folder / "ours", self.probe)
+        self.compare(self.ours.model, self.twin.model)
+        for number, action in enumerate(self.program.actions):
+            self.place = f"action {number}, {action}"
+            refusals = len(self.outcome.refusals)
+            getattr(self, type(action).__name__.lower())(action)
+            self.compare(self.ours.model, self.twin.model)
+            self.outcome.done += len(self.outcome.refusals) == refusals
+        self.place = "the end, in a model that was copied earlier"
+        for ours, twin in self.originals:
+            self.compare(ours, twin)
+
+    def compare(self, ours, twin):
+        actual = self.ours.state(ours)
+        for name, expected in self.twin.state(twin).items():
+            _assert_close(actual[name], expected, name)
+
+    def refuses(self, act, cause):
+        """Whether `act` was refused, which needs a cause and must name a table."""
+        try:
+            act()
+        except (ValueError, TypeError, RuntimeError, tf.errors.OpError) as error:
+            # Quoted, because the names of ops and layers turn up in errors of any kind.
+            if not (cause and any(f"'{each.name}'" in str(error) for each in self.ours.embeddings)):
+                raise
+            self.outcome.refusals.append(cause)
+            return True
+        return False
+
+    def train(self, train):
+        data = batches.training_data(self.program.model, self.rng, train)
+        if not self.explicit:
+            cause = self.program.optimizer.may_be_refused
+            if not self.refuses(lambda: self.ours.train(train, data), cause):
+                self.twin.train(train, data)
+                return
+            # Nothing may have changed, and the way out must work.
+            self.compare(self.ours.model, self.twin.model)
+            self.explicit = True
+            self.ours.recompile()
+            self.twin.recompile()
+        if train.loop not in programs.EXPLICIT_LOOPS:
+            train = dataclasses.replace(train, loop="explicit")
+        self.ours.train(train, data)
+        self.twin.train(train, data)
+
+    def freeze(self, freeze):
+        self.ours.freeze(freeze.table)
+        self.twin.freeze(freeze.table)
+
+    def move(self, move):
+        originals = self.ours.model, self.twin.model
+        if not self.refuses(lambda: self.ours.move(move), _cause_to_refuse(move)):
+            self.twin.move(move)
+            self.originals.append(originals)
+
+    def rewind(self, rewind):
+        sides = self.ours, self.twin
+        # Keras cannot load an optimizer that was saved before it was built into a built one.
+        for side in sides:
+            loops.build_optimizer(side.model)
+        loads = [side.save(rewind.way) for side in sides]
+        self.train(rewind.train)
+        for side, load in zip(sides, loads, strict=True):
+            load(side.model)
+
+    def checkpoint(self, _):
+        self.ours.save("checkpoint")
+
+    def export(self, export):
+        path, expected = str(self.folder / "export"), self.twin.predict(self.twin.model)
+        exports.write(export.way, self.ours.model, self.program.model, path)
+        _assert_close(exports.serve_eagerly(path, self.probe), expected, "the loaded export")
+        # No Session can serve a bare Keras model that tf.saved_model.save wrote, dense or not.
+        if export.way != "saved_model":
+            _assert_close(exports.serve_in_session(path, self.probe), expected, "the Session's")
+
+
+def _assert_close(actual, expected, name):
+    np.testing.assert_allclose(
+        actual, expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=False, err_msg=name
+    )

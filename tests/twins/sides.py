@@ -1,0 +1,139 @@
+"""One side of a program, mxrec's or the twin's: its current model, and the actions on it."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from . import batches, loops, models, optimizers, programs, ways
+
+
+class Side:
+    def __init__(self, program, twin, folder, probe):
+        folder.mkdir()
+        self.program, self.twin, self.folder, self.probe = program, twin, folder, probe
+        self.variant = models.Variant(twin, str(folder))
+        self.frozen = [table.frozen for table in program.model.tables]
+        self.shared = program.optimizer.shared
+        self.model = self._build(self.variant, self.shared)
+        drawn, rng = program.model, np.random.default_rng(program.seed)
+        for layer, table in zip(self.embeddings, drawn.tables, strict=True):
+            self._assign(layer, programs.KEYS[drawn.keys][: table.rows], rng)
+
+    @property
+    def embeddings(self):
+        return models.embeddings_of(self.model)
+
+    def train(self, train, data):
+        loops.run(self.model, train, data, self.twin)
+
+    def freeze(self, table):
+        self.frozen[table] = not self.frozen[table]
+        self.embeddings[table].trainable = not self.frozen[table]
+        self.recompile()
+
+    def recompile(self):
+        """With a new optimizer, which the tables do not share."""
+        self.shared = False
+        self.model.compile(optimizers.make(self.program.optimizer, self.twin)[0], "mse")
+
+    def save(self, way):
+        # The twin's nearest equal of mxrec's checkpoints: all weights, and the optimizer's.
+        way = "weights_h5" if self.twin and way == "checkpoint" else way
+        return ways.save(way, self.model, self.folder)
+
+    def move(self, move):
+        """Goes on with a copy. If the copy is refused, the side stays as it was."""
+        variant = dataclasses.replace(self.variant, seed=self.variant.seed + 1)
+        # The twin keeps its order, which is what loading by name comes to.
+        if move.reorder and not self.twin:
+            variant = self._reordered(variant, move.way)
+        # Keras matches an optimizer's variables by place, so another order would mix them up.
+        resumes = move.way in ("keras", "pickle", "deepcopy", "checkpoint") or (
+            move.way in programs.FILE_WAYS and not move.reorder
+        )
+        if move.way in programs.WHOLE_MODEL_WAYS:
+            model = ways.duplicate(move.way, self.model, self.folder)
+            self._exclude_from_decay(model)
+        else:
+            load = self.save(move.way)
+            model = self._target(move.way, variant, resumes)
+            load(model)
+        # A table that was set without its rows may say so as late as this.
+        model(self.probe)
+        self.model, self.variant = model, variant
+        if not resumes:
+            self.recompile()
+
+    def _reordered(self, variant, way):
+        # A concatenating collection's order is part of what the model computes.
+        if self.program.model.collection != "concatenated":
+            variant = dataclasses.replace(variant, reverse_features=not variant.reverse_features)
+        if way == "checkpoint":
+            variant = dataclasses.replace(variant, reverse_heads=not variant.reverse_heads)
+        return variant
+
+    def _target(self, way, variant, resumes):
+        if way == "clone":
+            model = keras.models.clone_model(self.model)
+            self._exclude_from_decay(model)
+            model(self.probe)
+        else:
+            model = self._build(variant, self.shared and resumes, compiles=resumes)
+        # Loading must replace a table, and not only add to it.
+        for layer in models.embeddings_of(model):
+            self._assign(layer, batches.all_keys(self.program.model)[-2:], np.random.default_rng(0))
+        # restore_checkpoint builds the optimizer itself.
+        if resumes and self.model.optimizer.built and (self.twin or way != "checkpoint"):
+            loops.build_optimizer(model)
+        return model
+
+    def _build(self, variant, shared, compiles=True):
+        optimizer, inner = optimizers.make(self.program.optimizer, self.twin)
+        model = models.build(self.program.model, variant, inner if shared else None)
+        for layer, frozen in zip(models.embeddings_of(model), self.frozen, strict=True):
+            layer.trainable = not frozen
+        self._exclude_from_decay(model)
+        if not model.built:
+            model(self.probe)
+        if compiles:
+            model.compile(optimizer, "mse")
+        return model
+
+    def _exclude_from_decay(self, model):
+        """Keras keeps exclusions in no config, so each new model needs them again."""
+        if self.twin:
+            return
+        excluded = {}
+        for layer, table in zip(
+            models.embeddings_of(model), self.program.model.tables, strict=True
+        ):
+            if table.no_decay:
+                excluded.setdefault(layer.table.optimizer, []).extend(layer.weights)
+        for optimizer, variables in excluded.items():
+            optimizer.exclude_from_weight_decay(variables)
+
+    def _assign(self, layer, keys, rng):
+        values = rng.uniform(-1, 1, (len(keys), layer.dim)).astype(np.float32)
+        if self.twin:
+            layer.assign(keys, values)
+        elif keys:
+            layer.table.assign(tf.constant(keys, batches.key_dtype(self.program.model)), values)
+
+    def state(self, model):
+        """All that is compared of one of this side's models, by name."""
+        drawn, state = self.program.model, {}
+        keys = tf.constant(batches.all_keys(drawn), batches.key_dtype(drawn))
+        for layer, table in zip(models.embeddings_of(model), drawn.tables, strict=True):
+            if self.twin:
+                size, rows = layer.has_row.numpy().sum(), layer.served_rows()
+            else:
+                size, rows = layer.table.size(), layer.table.lookup(keys)
+            state |= {f"the size of {table.name}": size, f"the rows of {table.name}": rows}
+        for name, head in sorted(models.heads_of(model).items()):
+            state |= {f"{name}'s kernel": head.kernel.numpy(), f"{name}'s bias": head.bias.numpy()}
+        return state | {"the predictions": self.predict(model)}
+
+    def predict(self, model):
+        return model(self.probe, training=False) if self.twin else model(self.probe)
