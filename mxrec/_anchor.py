@@ -46,6 +46,11 @@ class Anchor(keras.Variable):
         self._table = self._value._mxrec_table = table
         ops.mxrec_table_watch_anchor(table.resource_handle, self._value.handle)
 
+    def _initialize(self, value: Any) -> None:
+        # TensorFlow keeps an eager kernel for ever for each name that a variable has had.
+        with tf.name_scope(""):
+            super()._initialize(value)
+
     def numpy(self) -> np.ndarray:
         """What `get_weights` returns. It carries a copy of the table, for `set_weights`."""
         self._refuse_plain_writers()

@@ -27,6 +27,16 @@ def stateless_scope() -> keras.StatelessScope | None:
     return global_state.get_global_attribute("stateless_scope")
 
 
+def is_tracing_spare_signature() -> bool:
+    """Whether Keras is tracing a model's default signature for an export that has others.
+
+    It does so for every model, and guesses that a subclassed one takes floats.
+    """
+    frames = list(_stack.frames())
+    is_default = "keras.src.backend.tensorflow.layer" in map(_stack.module_of, frames)
+    return is_default and all(each.f_code.co_name != "find_function_to_export" for each in frames)
+
+
 def is_model_input(tensor: keras.KerasTensor) -> bool:
     history = getattr(tensor, "_keras_history", None)
     return history is None or isinstance(history.operation, keras.layers.InputLayer)

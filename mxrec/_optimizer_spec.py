@@ -76,7 +76,8 @@ def parse(optimizer: Any) -> OptimizerSpec:
     if isinstance(optimizer, dict):
         optimizer = keras.saving.deserialize_keras_object(optimizer)
     elif isinstance(optimizer, str) and optimizer.lower() in _KINDS:
-        optimizer = _KINDS[optimizer.lower()].keras_class()
+        # With a numbered name, each would leave TensorFlow with kernels that it never frees.
+        optimizer = _KINDS[optimizer.lower()].keras_class(name=optimizer.lower())
     # A subclass may have changed the formula, so only the classes themselves match.
     kind = next((kind for kind in _KINDS.values() if type(optimizer) is kind.keras_class), None)
     if kind is None:

@@ -22,6 +22,10 @@ def checked_ids(ids: Any, table_name: str) -> Any:
         elif isinstance(ids, tf.Tensor) and _internals.is_wiring():
             # To build a subclassed model that it loads, Keras calls it on float placeholders.
             return tf.cast(ids, tf.int64)
+        elif isinstance(ids, tf.Tensor) and _internals.is_tracing_spare_signature():
+            message = f"Table '{table_name}' takes no floats. Export with an input_signature."
+            with tf.control_dependencies([tf.debugging.Assert(False, [message])]):
+                return tf.cast(ids, tf.int64)
     _ids.check_key_dtype(ids.dtype, table_name)
     return ids
 

@@ -5,6 +5,7 @@ Each either carries the rows or is refused by the table's name. docs/keras.md ha
 
 import contextlib
 import copy
+import json
 import pickle
 import warnings
 
@@ -16,8 +17,9 @@ from keras.src.callbacks import orbax_checkpoint
 
 import mxrec
 
+import released
 from forms import FORMS, IDS, build, tables
-from helpers import assert_close, rows, run_python, sgd_layer, step
+from helpers import FIXTURES, assert_close, rows, run_python, sgd_layer, step
 
 SIGNATURE = [tf.TensorSpec([None], tf.int64, "ids")]
 CARRY, REFUSE, EXPORTS = {}, {}, {}
@@ -283,6 +285,12 @@ def export_archive(model, path):
 @listed_in(EXPORTS)
 def saved_model(model, path):
     serve = tf.function(lambda ids: model(ids), input_signature=SIGNATURE)
+    tf.saved_model.save(model, str(path), serve)
+
+
+@listed_in(EXPORTS)
+def saved_model_of_variables(model, path):
+    serve = tf.function(lambda ids: model(ids), input_signature=SIGNATURE)
     module = tf.Module()
     module.weights = model.weights
     tf.saved_model.save(module, str(path), serve)
@@ -348,6 +356,11 @@ def test_every_export_serves_the_rows_in_a_new_process(tmp_path):
     served = pickle.loads((tmp_path / "served").read_bytes())
     for name, values in expected.items():
         np.testing.assert_allclose(served[name], [values, values], 1e-5, 1e-6, err_msg=name)
+
+
+def test_a_subclassed_model_is_not_exported_with_keras_guess_of_floats(tmp_path):
+    with pytest.raises(TypeError, match="'alone' takes integer or string ids"):
+        tf.saved_model.save(build("subclassed model", tmp_path, 0), str(tmp_path / "m"))
 
 
 def test_an_export_as_a_layer_serves_and_refuses_to_train(tmp_path):
@@ -493,3 +506,27 @@ def test_a_table_that_is_not_saved_passes_through_plain_arrays(tmp_path):
 def test_an_anchor_takes_no_regularizer_or_constraint(name):
     with pytest.raises(ValueError, match=f"{name} on the anchor of table 'items'"):
         setattr(sgd_layer(name="items").weights[0], name, lambda value: value)
+
+
+def test_files_of_the_first_release_that_hold_no_rows_say_so():
+    folder = FIXTURES / "release_0_1"
+    with pytest.raises(ValueError, match="anchor of table 'sparse_embedding"):
+        keras.saving.load_model(folder / "masked.h5", compile=False)
+
+    model = released.collection_model(9)
+    model.optimizer.build(model.trainable_variables)
+    tf.train.Checkpoint(model=model).read(str(folder / "collection")).expect_partial()
+    with pytest.raises(tf.errors.FailedPreconditionError, match="holds no rows for this table"):
+        released.reads(model)
+    # Rows from elsewhere complete it.
+    mxrec.restore_checkpoint(model, folder / "deltas", tables=["users", "items"])
+    assert np.any(released.reads(model))
+
+
+def test_a_tf_checkpoint_of_the_first_release_opens():
+    folder, model = FIXTURES / "release_0_1", released.masked_model(9)
+    model.optimizer.build(model.trainable_variables)
+    tf.train.Checkpoint(model=model).read(str(folder / "masked")).expect_partial()
+    assert_close(
+        released.reads(model), json.loads((folder / "expected.json").read_text())["masked"]
+    )

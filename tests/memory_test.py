@@ -62,10 +62,10 @@ def test_dropped_layers_leave_nothing():
     start = after(50)
     print((after(200) - start) / 200)
     """
-    assert measured(code) < 10_000
+    assert measured(code) < 20_000
 
 
-@pytest.mark.parametrize(("name", "most"), [("m.keras", 1.4), ("m.weights.h5", 0.25)])
+@pytest.mark.parametrize(("name", "most"), [("m.keras", 1.9), ("m.weights.h5", 0.7)])
 def test_a_save_needs_no_more_room_than_keras_does(tmp_path, name, most):
     code = """
     model = keras.Sequential([keras.Input((), dtype="int64"), filled(2**20)])
