@@ -24,6 +24,7 @@ void Uniform(uint64_t stream, int count, float offset, float scale, float* out) 
 
 bool AllWithin(const float* values, int64_t count, float limit) {
   int32_t largest = 0;
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) {
     const int32_t magnitude = __builtin_bit_cast(int32_t, values[i]) & 0x7fffffff;
     largest = magnitude > largest ? magnitude : largest;

@@ -124,7 +124,7 @@ void Scatter(const BagGradient<float>& gradient, const uint32_t* numbers, int di
   }
 }
 
-template <class Rule, int kDim, int kLanes>
+template <class Rule, int kDim, int kLanes, bool kGuarded>
 bool UpdateRows(const UpdateJob job, const Rule rule) {
   const Runs<float>& runs = job.runs;
   const int dim = kDim > 0 ? kDim : runs.dim;
@@ -163,7 +163,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
     const Row row = runs.runs[r].row;
     float* const values = job.rows.At<float>(row);
     float* const scalars = Rule::kScalars > 0 ? job.scalars.At<float>(row) : nullptr;
-    if (job.guarded) {
+    if constexpr (kGuarded) {
       CopyRow<kLanes>(values, floats, before);
       for (int i = 0; i < Rule::kScalars; ++i) before[floats + i] = scalars[i];
     }
@@ -172,7 +172,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
       for (int d = 0; d < dim; ++d) values[d] -= values[d] * job.weight_decay * job.learning_rate;
     }
     rule.Update({dim, gradient, values, values + dim, scalars});
-    if (!job.guarded) continue;
+    if constexpr (!kGuarded) continue;
 
     float probe = Probe<kLanes>(values, floats);
     for (int i = 0; i < Rule::kScalars; ++i) probe += scalars[i];
@@ -183,21 +183,21 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
   return all;
 }
 
-template <int kLanes>
+template <int kLanes, bool kGuarded>
 struct UpdateAnyWidth {
   template <class Rule>
   bool operator()(const Rule& rule) const {
     switch (job.runs.dim) {
       case 8:
-        return UpdateRows<Rule, 8, kLanes>(job, rule);
+        return UpdateRows<Rule, 8, kLanes, kGuarded>(job, rule);
       case 16:
-        return UpdateRows<Rule, 16, kLanes>(job, rule);
+        return UpdateRows<Rule, 16, kLanes, kGuarded>(job, rule);
       case 32:
-        return UpdateRows<Rule, 32, kLanes>(job, rule);
+        return UpdateRows<Rule, 32, kLanes, kGuarded>(job, rule);
       case 64:
-        return UpdateRows<Rule, 64, kLanes>(job, rule);
+        return UpdateRows<Rule, 64, kLanes, kGuarded>(job, rule);
       default:
-        return UpdateRows<Rule, 0, kLanes>(job, rule);
+        return UpdateRows<Rule, 0, kLanes, kGuarded>(job, rule);
     }
   }
   const UpdateJob& job;
@@ -205,7 +205,8 @@ struct UpdateAnyWidth {
 
 template <int kLanes>
 bool Update(const UpdateJob& job) {
-  return std::visit(UpdateAnyWidth<kLanes>{job}, *job.optimizer);
+  return job.guarded ? std::visit(UpdateAnyWidth<kLanes, true>{job}, *job.optimizer)
+                     : std::visit(UpdateAnyWidth<kLanes, false>{job}, *job.optimizer);
 }
 
 }  // namespace
