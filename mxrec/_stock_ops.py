@@ -77,9 +77,11 @@ def _reduce(rows: tf.Tensor, kept: tf.Tensor, bags: "Bags", mode: str) -> tf.Ten
         bag_of = tf.range(ids) // tf.maximum(ids // tf.maximum(tf.reduce_prod(shape), 1), 1)
     # TensorFlow's segment ops drop the entries of a negative segment.
     bag_of, count = tf.where(kept, bag_of, -1), tf.reduce_prod(shape)
-    add_up = functools.partial(tf.math.unsorted_segment_sum, segment_ids=bag_of, num_segments=count)
-    if mode != "max" and (width is None or width > _LONG_SUM):
-        add_up = _in_blocks(bag_of, count)
+    add_up = (
+        _in_blocks(bag_of, count)
+        if mode != "max" and (width is None or width > _LONG_SUM)
+        else functools.partial(tf.math.unsorted_segment_sum, segment_ids=bag_of, num_segments=count)
+    )
     weights = tf.ones_like(kept, rows.dtype)
     if bags.weights is not None:
         weights = tf.reshape(tf.cast(bags.weights, rows.dtype), tf.shape(kept))
