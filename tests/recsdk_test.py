@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import mxrec
 
-from helpers import assert_close, eager_and_traced, rows, step
+from helpers import assert_close, eager_and_traced, rows, sgd_layer, step, whole_state
 
 
 def create(**arguments):
@@ -76,7 +76,7 @@ def test_mistakes_are_named():
 def write_table(folder, keys, values, **attributes):
     keys, values = np.array(keys, "<i8"), np.array(values, "<f4")
     for name, data in (("key", keys), ("embedding", values)):
-        (folder / name).mkdir()
+        (folder / name).mkdir(parents=True)
         data.tofile(folder / name / "slice.data")
         described = attributes.get(name, [*data.shape, data.itemsize])
         np.array(described, "<i8").tofile(folder / name / "slice.attribute")
@@ -117,3 +117,94 @@ def test_a_failed_import_changes_nothing(tmp_path, values, attributes, error, me
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(tf.errors.DataLossError, match=r"key/slice\.attribute is missing"):
         create().table.import_recsdk(tmp_path)
+
+
+def write_slice(folder, rank, **arrays):
+    for kind, data in arrays.items():
+        (folder / kind).mkdir(exist_ok=True)
+        name = "slice.data" if rank is None else f"slice_{rank}.data"
+        data = np.array(data, "<i8" if kind == "key" else "<f4")
+        data.tofile(folder / kind / name)
+        if rank is None:
+            np.array([*data.shape, data.itemsize], "<i8").tofile(folder / kind / "slice.attribute")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("first", [None, 0])
+def test_every_slice_is_imported(tmp_path, first):
+    for rank, keys in {first: [1, 2], 1: [3, -1], 2: [], 10: [2]}.items():
+        write_slice(tmp_path, rank, key=keys, embedding=np.full((len(keys), 1), rank or 0))
+    layer = create()
+    layer.table.import_recsdk(tmp_path)
+    assert rows(layer) == {1: [0], 2: [10], 3: [1]}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("optimizer", "folders"),
+    [
+        ("adagrad", ["Adagrad_accumulator"]),
+        ("adam", ["LazyAdam_momentum", "LazyAdam_velocity"]),
+        ("ftrl", ["ftrl_accum", "ftrl_linear"]),
+    ],
+)
+def test_optimizer_state_is_imported_by_its_own_rule(tmp_path, optimizer, folders):
+    state = np.arange(1.0, 1 + 4 * len(folders)).reshape(2, -1, 2)
+    for key, rank in enumerate([None, 1]):
+        vectors = {name: [vector] for name, vector in zip(folders, state[key], strict=True)}
+        write_slice(tmp_path, rank, key=[key], embedding=[[key, 5]], **vectors)
+    layer = sgd_layer(2, optimizer=optimizer)
+    step(layer, lambda: layer([1, 9]))
+    before = whole_state(layer)
+    layer.table.import_recsdk(tmp_path)
+    after = whole_state(layer)
+    assert_close(after["values"], [[0, 5], [1, 5], before["values"][1]], 0)
+    assert_close(after["optimizer_state"], [*state.reshape(2, -1), before["optimizer_state"][1]], 0)
+    assert (layer.table.stats()["steps"], layer.table.stats()["inserted"]) == (1, 3)
+
+
+def test_an_imported_accumulator_scales_the_next_step(tmp_path):
+    write_slice(tmp_path, None, key=[1], embedding=[[0]], Adagrad_accumulator=[[15]])
+    layer = sgd_layer(optimizer=keras.optimizers.Adagrad(1.0))
+    layer.table.import_recsdk(tmp_path)
+    step(layer, lambda: layer([1]))
+    assert_close(layer([1]), [[-1 / 4]])
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "saves/sparse-model-7/users/Adagrad_accumulator",
+        "saves/sparse-model-7/users/LazyAdam_momentum",
+        "saves/sparse-model-7/users/key/slice.data.bak",
+        "saves/sparse-model-7/users/ssd_sparse_model_rank_0",
+        "saves/sparse-model-7/ssd_sparse_model_rank_1",
+        "ssd_sparse_model_rank_12",
+    ],
+)
+def test_what_an_import_leaves_out_is_named(tmp_path, extra):
+    folder, layer = tmp_path / "saves/sparse-model-7/users", sgd_layer(optimizer="adam", name="t")
+    write_table(folder, [1], [[2]])
+    (tmp_path / extra).mkdir()
+    with pytest.warns(UserWarning, match=f"'t' was imported without .*{extra.split('/')[-1]}"):
+        layer.table.import_recsdk(folder)
+    assert rows(layer) == {1: [2]}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "error", "message"),
+    [
+        ({"key": [2]}, tf.errors.DataLossError, "embedding/slice_1.data is missing"),
+        ({"embedding": [[2]]}, tf.errors.DataLossError, "key/slice_1.data is missing"),
+        ({"key": [2, 3], "embedding": [[2]]}, tf.errors.DataLossError, "has 4 bytes, but"),
+        ({"key": [], "embedding": [[2]]}, tf.errors.DataLossError, "has 0 keys"),
+        ({"key": [2], "embedding": [[2, 2]]}, ValueError, "slice_1.data has dim=2"),
+    ],
+)
+def test_a_slice_that_does_not_fit_changes_nothing(tmp_path, arrays, error, message):
+    write_table(tmp_path, [1], [[1]])
+    write_slice(tmp_path, 1, **arrays)
+    layer = create()
+    with pytest.raises(error, match=message):
+        layer.table.import_recsdk(tmp_path)
+    assert rows(layer) == {}
