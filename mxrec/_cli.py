@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from absl.flags import argparse_flags
 
 import mxrec
+from mxrec import _cli_output
 from mxrec.profiler import _command as _profile
 
 
@@ -103,11 +104,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, entry in _SUBCOMMANDS.items():
         entry.add_flags(subparsers.add_parser(name, help=entry.summary, description=entry.summary))
 
-    flags = vars(parser.parse_args(arguments))
-    name = flags.pop("command")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    prefix = " ".join(["mxrec", *(name for name in arguments[:1] if name in _SUBCOMMANDS)])
     try:
-        importlib.import_module(_SUBCOMMANDS[name].module).run(**flags)
-    except InputError as error:
-        print(f"mxrec {name}: {error}", file=sys.stderr)
+        with _cli_output.checked() as output:
+            flags = vars(parser.parse_args(arguments))
+            importlib.import_module(_SUBCOMMANDS[flags.pop("command")].module).run(**flags)
+    except (InputError, _cli_output.OutputError) as error:
+        print(f"{prefix}: {error}", file=sys.stderr)
         return 1
+    if output.replaced:
+        print(
+            f"{prefix}: `?` stands for what standard output's encoding, {output.encoding}, lacks. "
+            "Set PYTHONIOENCODING=utf-8 to see it.",
+            file=sys.stderr,
+        )
     return 0
