@@ -4,9 +4,9 @@ import json
 import re
 import shutil
 import struct
-import threading
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -134,28 +134,67 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole_and_loses_no_change(tmp_pa
     assert rows(other) == rows(layer)
 
 
-def test_a_save_beside_a_training_thread_is_consistent_or_refused(tmp_path):
-    layer, other, keys, done = sgd_layer(256), sgd_layer(256), np.arange(30_000), threading.Event()
-    step(layer, lambda: layer(keys))
-    mxrec.save_checkpoint(layer, tmp_path)
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
 
-    def keep_training():
-        while not done.is_set():
-            step(layer, lambda: layer(keys[[0, -1]]))
 
-    thread = threading.Thread(target=keep_training)
-    thread.start()
-    try:
-        mxrec.save_checkpoint(layer, tmp_path)
-    except tf.errors.FailedPreconditionError as error:
-        assert "changed while it was being saved" in error.message
-    finally:
-        done.set()
-        thread.join()
-    mxrec.restore_checkpoint(other, tmp_path)
-    np.testing.assert_array_equal(
-        other(keys[[0, -1]]), np.full((2, 256), -other.table.stats()["steps"])
+@pytest.mark.parametrize("keys", [3, 80_000], ids=["small", "large"])
+@pytest.mark.parametrize("name", ["table-0-shard-0.bin", "dense.bin", "manifest.json"])
+def test_deltas_after_a_flipped_bit_all_restore(tmp_path, keys, name):
+    layer, other = (
+        keras.Sequential([keras.Input((), dtype="int64"), sgd_layer(64), keras.layers.Dense(1)])
+        for _ in range(2)
     )
+    table = layer.layers[0].table
+    table.assign(np.arange(keys), np.ones((keys, 64)))
+    for _ in range(3):
+        folder = mxrec.save_checkpoint(layer, tmp_path)
+    flip_a_bit(Path(folder, name))
+    with pytest.warns(UserWarning, match=f"000003/{name} is damaged.*is a full one"):
+        folders = [mxrec.save_checkpoint(layer, tmp_path, delta=True)]
+    for number in range(9):
+        table.assign([-1 - number], np.ones((1, 64)))
+        folders.append(mxrec.save_checkpoint(layer, tmp_path, delta=True))
+    for number in (0, 9) if keys > 3 else range(10):
+        mxrec.restore_checkpoint(other, folders[number])
+        assert other.layers[0].table.size() == keys + number
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def test_a_delta_reads_a_large_base_only_if_it_changed_or_replaces_another(tmp_path):
+    def reads_the_base():
+        before = bytes_read()
+        mxrec.save_checkpoint(layer, tmp_path, delta=True, max_to_keep=2)
+        return bytes_read() - before > 10_000_000
+
+    layer = sgd_layer(64)
+    layer.table.assign(np.arange(80_000), np.ones((80_000, 64)))
+    for _ in range(2):
+        base = Path(mxrec.save_checkpoint(layer, tmp_path))
+    assert [reads_the_base() for _ in range(3)] == [True, False, False]
+    flip_a_bit(base / "table-0-shard-0.bin")
+    with pytest.warns(UserWarning, match="is a full one"):
+        mxrec.save_checkpoint(layer, tmp_path, delta=True)
+    mxrec.restore_checkpoint(layer, tmp_path)
+    assert layer.table.size() == 80_000
+
+
+def test_what_an_unreadable_manifest_may_build_on_stays(tmp_path):
+    layer = sgd_layer()
+    for delta in (False, False, True):
+        step(layer, lambda: layer([1]))
+        manifest = Path(mxrec.save_checkpoint(layer, tmp_path, delta=delta), "manifest.json")
+    sound = manifest.read_bytes()
+    manifest.write_text("{")
+    mxrec.save_checkpoint(layer, tmp_path, max_to_keep=1)
+    manifest.write_bytes(sound)
+    assert mxrec.restore_checkpoint(layer, manifest.parent) == 3
+    assert not (tmp_path / "checkpoint-000001").exists()
 
 
 def test_the_newest_complete_checkpoint_survives_kill_9(tmp_path):

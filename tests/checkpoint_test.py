@@ -1,7 +1,10 @@
 """save_checkpoint and restore_checkpoint."""
 
+import inspect
 import json
 import pickle
+import shutil
+import textwrap
 from pathlib import Path
 
 import keras
@@ -10,9 +13,21 @@ import pytest
 import tensorflow as tf
 
 import mxrec
+from mxrec._checkpoints import staging
 
-from helpers import assert_close, command, on_disk, rows, run_python, sgd_layer, step, whole_state
+from helpers import (
+    assert_close,
+    command,
+    numbered_layer,
+    on_disk,
+    rows,
+    run_python,
+    sgd_layer,
+    step,
+    whole_state,
+)
 from models import THRESHOLDS, click_model, model_state, train
+from mpi import mpirun
 
 
 def numbers(directory):
@@ -84,6 +99,77 @@ def test_deltas_carry_evictions_even_into_a_table_with_no_room_to_spare(tmp_path
     assert is_delta(mxrec.save_checkpoint(layer, tmp_path, delta=True))
     assert mxrec.restore_checkpoint(other, tmp_path) == 3
     assert rows(other) == {2: [-2], 3: [-1]}
+
+
+@pytest.mark.parametrize("disk", [False, True])
+def test_a_base_over_the_cap_restores_if_its_delta_makes_room(tmp_path, disk):
+    layer = numbered_layer(range(1000))
+    mxrec.save_checkpoint(layer, tmp_path / "c")
+    layer.table.remove(np.arange(400))
+    assert is_delta(mxrec.save_checkpoint(layer, tmp_path / "c", delta=True))
+    cap = on_disk(tmp_path, 100, 700) if disk else {"device_vocabulary_size": 800}
+    other = sgd_layer(2, **cap)
+    mxrec.restore_checkpoint(other, tmp_path / "c")
+    np.testing.assert_equal(whole_state(other), whole_state(layer))
+    with pytest.raises(tf.errors.ResourceExhaustedError, match="is full"):
+        mxrec.restore_checkpoint(sgd_layer(2, device_vocabulary_size=599), tmp_path / "c")
+
+
+@pytest.mark.parametrize("most_departures", [staging.MOST_DEPARTURES, 40])
+def test_any_chain_restores_under_a_cap_of_its_last_size(tmp_path, monkeypatch, most_departures):
+    monkeypatch.setattr(staging, "MOST_DEPARTURES", most_departures)
+    options = {"optimizer": "adagrad", "access_threshold": 2, "eviction_threshold": 2}
+    layer, rng = sgd_layer(**options), np.random.default_rng(0)
+    keys = np.append(rng.integers(-(2**63), 2**63 - 1, 200), [-(2**63), 2**63 - 1])
+    for number, count in enumerate([600, 100, 900, 50, 30, 400, 20]):
+        layer.table.remove(rng.choice(keys, 20))
+        layer.table.evict()
+        step(layer, lambda count=count: layer(rng.choice(keys, count)))
+        assert is_delta(mxrec.save_checkpoint(layer, tmp_path, delta=True)) == (number > 0)
+        other = sgd_layer(**options, device_vocabulary_size=int(layer.table.size()))
+        mxrec.restore_checkpoint(other, tmp_path)
+        np.testing.assert_equal(whole_state(other), whole_state(layer))
+
+
+def test_a_chain_restores_under_a_cap_on_another_number_of_ranks(tmp_path):
+    def thin_out(layer, directory):
+        layer.table.assign(np.arange(1000), np.arange(1000)[:, None])
+        mxrec.save_checkpoint(layer, directory)
+        layer.table.remove(np.arange(400))
+        mxrec.save_checkpoint(layer, directory, delta=True)
+
+    thin_out(sgd_layer(name="t"), tmp_path / "one")
+    code = f"""
+        import sys, numpy as np, mxrec
+        from helpers import sgd_layer
+        {textwrap.indent(inspect.getsource(thin_out), "    ").strip()}
+        capped = sgd_layer(name="t", device_vocabulary_size=800)
+        thin_out(sgd_layer(name="t"), sys.argv[1] + "/two")
+        for name in ("/one", "/two"):
+            mxrec.restore_checkpoint(capped, sys.argv[1] + name)
+            found = capped.table.lookup(np.arange(1000)).numpy().ravel().tolist()
+            assert found == [0] * 400 + list(range(400, 1000))
+    """
+    mpirun(2, code, tmp_path)
+    capped = sgd_layer(name="t", device_vocabulary_size=600)
+    mxrec.restore_checkpoint(capped, tmp_path / "two")
+    assert is_delta(tmp_path / "two" / "checkpoint-000002")
+    assert rows(capped) == {key: [key] for key in range(400, 1000)}
+
+
+def test_the_folder_that_a_save_returns_restores_that_checkpoint(tmp_path, monkeypatch):
+    layer, folders = sgd_layer(), []
+    for _ in range(3):
+        step(layer, lambda: layer([1]))
+        folders.append(mxrec.save_checkpoint(layer, tmp_path / "all", delta=True))
+    assert [restored(folder) for folder in folders] == [{1: [-1]}, {1: [-2]}, {1: [-3]}]
+    (tmp_path / "best").symlink_to(folders[1])
+    shutil.copytree(folders[0], tmp_path / "copy")
+    assert (restored(tmp_path / "best"), restored(tmp_path / "copy")) == ({1: [-2]}, {1: [-1]})
+    monkeypatch.chdir(tmp_path / "all")
+    assert restored("checkpoint-000002/", step=2) == {1: [-2]}
+    with pytest.raises(tf.errors.NotFoundError, match=r"step 3.*\[2\]"):
+        restored(folders[1], step=3)
 
 
 def test_a_delta_follows_only_the_checkpoint_that_the_table_last_met(tmp_path):
@@ -234,8 +320,11 @@ def test_paths_go_through_tensorflows_file_systems():
     layer = sgd_layer()
     for _ in range(3):
         step(layer, lambda: layer([1]))
-        mxrec.save_checkpoint(layer, "ram://checkpoints/", max_to_keep=1)
-    assert restored("ram://checkpoints") == {1: [-3]}
+        folder = mxrec.save_checkpoint(layer, "ram://checkpoints/", max_to_keep=1)
+    assert restored("ram://checkpoints") == restored(folder) == {1: [-3]}
+    assert tf.io.gfile.listdir("ram://checkpoints") == ["checkpoint-000003"]
+    with pytest.raises(tf.errors.NotFoundError, match="holds no checkpoint"):
+        restored("ram://check")
     with pytest.raises(ValueError, match="no file system for 'ftp://"):
         mxrec.save_checkpoint(layer, "ftp://place/checkpoints")
 

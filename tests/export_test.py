@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import mxrec
 
-from helpers import as_kind, assert_close, on_disk, run_python, sgd_layer
+from helpers import as_kind, assert_close, file_size_limit, on_disk, run_python, sgd_layer
 
 KEYS = np.array([-(2**63), -1, 0, 1, 2, 3, 2**63 - 1])
 # 99 has no row. 0 is padding_idx; 3 and 4 are padding keys, and 4 has no row.
@@ -191,3 +191,37 @@ def test_an_ordered_dict_keeps_each_name_with_its_tensor(tmp_path):
     served = tf.saved_model.load(str(tmp_path))
     output = served.signatures["serve"](user=np.array([1]), item=np.array([2]))
     assert (output["z"], output["a"]) == (1, 2)
+
+
+def constant_model(value):
+    return keras.Sequential([keras.Input((), dtype="int64"), sgd_layer(default_value=value)])
+
+
+def served_value(path):
+    served = tf.saved_model.load(str(path))
+    return served.serve(np.array([1])).numpy().item()
+
+
+@pytest.mark.parametrize("place", ["{}/served", "file://{}/served/", "{}/link", "ram://exports/1"])
+def test_an_export_replaces_an_earlier_one_and_leaves_other_files(tmp_path, place):
+    (tmp_path / "served").mkdir()
+    (tmp_path / "link").symlink_to("served")
+    place = place.format(tmp_path)
+    mxrec.export_model(constant_model(1), place)
+    with tf.io.gfile.GFile(f"{place.rstrip('/')}/notes", "w") as file:
+        file.write("mine")
+    mxrec.export_model(constant_model(2), place)
+    assert served_value(place) == 2
+    expected = ["fingerprint.pb", "notes", "saved_model.pb", "variables"]
+    assert sorted(tf.io.gfile.listdir(place)) == expected
+    assert [path.name for path in tmp_path.rglob("*") if path.is_symlink()] == ["link"]
+
+
+def test_an_export_to_a_full_disk_leaves_what_was_there(tmp_path):
+    mxrec.export_model(constant_model(1), tmp_path / "1")
+    before = sorted(tmp_path.rglob("*"))
+    for version in "12":
+        with file_size_limit(2000), pytest.raises(tf.errors.OpError, match="File too large"):
+            mxrec.export_model(constant_model(2), tmp_path / version)
+    assert sorted(tmp_path.rglob("*")) == before
+    assert served_value(tmp_path / "1") == 1

@@ -2,11 +2,14 @@
 
 Those in format_1 hold `models.click_model(0, THRESHOLDS, gradient_accumulation_steps=2)` after
 `train` on batches 0 to 4. expected.json has what that model then read, and read after batches 5 to
-7. released.py wrote those in release_0_1.
+7. format_2 holds the same state, as a full checkpoint and a delta with no change.
+format_1/two_heads holds the layers `ctr` and `cvr`, with biases 1 and -5. released.py wrote those
+in release_0_1.
 """
 
 import json
 import pickle
+import shutil
 
 import keras
 import numpy as np
@@ -17,7 +20,7 @@ import mxrec
 
 import released
 from helpers import FIXTURES, assert_close
-from models import THRESHOLDS, batch, click_model, train
+from models import THRESHOLDS, batch, click_model, model_state, train
 
 FOLDER = FIXTURES / "format_1"
 
@@ -80,3 +83,38 @@ def test_a_delta_chain_of_the_first_release():
         assert_close(released.reads(model), RECORDED[f"step {step}"])
     released.train(model, range(3, 5))
     assert_close(released.reads(model), RECORDED["deltas trained on"])
+
+
+def test_version_2_matches_by_name():
+    model = click_model(9, THRESHOLDS, gradient_accumulation_steps=2)
+    mxrec.restore_checkpoint(model, FIXTURES / "format_2")
+    expected = json.loads((FOLDER / "expected.json").read_text())
+    assert_close(model(batch(0, 64)[0]), expected["saved"])
+    train(model, range(5, 8))
+    assert_close(model(batch(0, 64)[0]), expected["trained on"])
+    model.get_layer("score").name = "other"
+    with pytest.raises(ValueError, match="checkpoint has: 'score/kernel', 'score/bias'"):
+        mxrec.restore_checkpoint(model, FIXTURES / "format_2")
+
+
+def test_a_delta_of_version_2_follows_checkpoints_of_version_1(tmp_path):
+    model, other = (click_model(9, THRESHOLDS, gradient_accumulation_steps=2) for _ in range(2))
+    directory = shutil.copytree(FOLDER / "checkpoints", tmp_path / "checkpoints")
+    mxrec.restore_checkpoint(model, directory)
+    train(model, range(5, 8))
+    mxrec.save_checkpoint(model, directory, delta=True)
+    manifests = [json.loads(path.read_text()) for path in sorted(directory.glob("*/manifest.json"))]
+    assert [each["format_version"] for each in manifests] == [1, 1, 2]
+    assert manifests[2]["parent"] == "checkpoint-000002"
+    mxrec.restore_checkpoint(other, directory)
+    np.testing.assert_equal(model_state(other), model_state(model))
+
+
+def test_version_1_says_which_weights_it_cannot_tell_apart():
+    x = keras.Input((1,))
+    model = keras.Model(x, [keras.layers.Dense(1, name=name)(x) for name in ("ctr", "cvr")])
+    with pytest.warns(
+        UserWarning, match="version 1.*cannot be checked that 'ctr/bias'.*'cvr/bias'"
+    ):
+        mxrec.restore_checkpoint(model, FOLDER / "two_heads")
+    assert [model.get_layer(name).bias.numpy() for name in ("ctr", "cvr")] == [1, -5]

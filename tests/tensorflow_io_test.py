@@ -96,8 +96,12 @@ def test_checkpoints_and_exports_on_s3(s3, tmp_path):
             assert kept == [False, False, True, True], kept
         assert mxrec.restore_checkpoint(other, place) == 4
         np.testing.assert_equal(model_state(other), model_state(model))
+        assert mxrec.restore_checkpoint(other, folder) == 4
+        with pytest.raises(tf.errors.NotFoundError, match="holds no checkpoint"):
+            mxrec.restore_checkpoint(other, "s3://bucket/absent")
 
-        mxrec.export_model(model, "s3://bucket/served")
+        for each in (click_model(3), model):
+            mxrec.export_model(each, "s3://bucket/served")
         os.makedirs(f"{sys.argv[1]}/variables")
         for name in "saved_model.pb", "variables/variables.index", f"variables/{DATA}":
             tf.io.gfile.copy(f"s3://bucket/served/{name}", f"{sys.argv[1]}/{name}")
