@@ -80,12 +80,19 @@ def _unmade_if_empty(folder: str) -> Iterator[None]:
         raise
 
 
+def _is_folder(path: str) -> bool:
+    """For a listed path. An object store may list an empty folder and have no object for it."""
+    if _files.local(path):
+        return not _files.is_link(path) and _files.required(path).is_folder
+    return (found := _files.status(path)) is None or found.is_folder
+
+
 def _files_in(folder: str) -> list[str]:
     """At any depth, with the graph last. A link counts as a file."""
     names = []
     for name in _files.entries(folder):
         path = f"{folder}/{name}"
-        if not _files.is_link(path) and _files.required(path).is_folder:
+        if _is_folder(path):
             names += [f"{name}/{inner}" for inner in _files_in(path)]
         else:
             names.append(name)
@@ -148,7 +155,7 @@ def _switch_links(folder: str, names: list[str]) -> bool:
 def _settle(folder: str) -> None:
     """Leaves one export or none in ordinary files, and then removes the stage."""
     stage = f"{folder}/{STAGE}"
-    if STAGE not in _files.entries(folder):
+    if STAGE not in (entries := _files.entries(folder)):
         return
     staged = _files_in(stage)
 
@@ -165,7 +172,7 @@ def _settle(folder: str) -> None:
                     os.replace(f"{stage}/{chosen}/{name}", path)
                 else:
                     os.unlink(path)
-    elif _GRAPH in under("old") and _GRAPH not in _files.entries(folder):
+    elif _GRAPH in under("old") and _GRAPH not in entries:
         _move(f"{stage}/old", folder, under("old"))
     # The files must be in their places on the disk before their other names go.
     for parent in {"", *map(posixpath.dirname, under("new"))}:
@@ -177,7 +184,7 @@ def _settle(folder: str) -> None:
 def _remove_tree(folder: str) -> None:
     for name in _files.entries(folder):
         path = f"{folder}/{name}"
-        if not _files.is_link(path) and _files.required(path).is_folder:
+        if _is_folder(path):
             _remove_tree(path)
         else:
             _files.remove(path)

@@ -7,6 +7,7 @@
     args = ["tests/" + test],
     data = glob(
         [
+            "*.c",
             "*.py",
             "fixtures/**",
         ],
