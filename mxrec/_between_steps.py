@@ -19,6 +19,7 @@ from mxrec import _internals, _saving_internals
 from mxrec._anchor import dense_variables, tables_of
 
 _STEP_OPS = "MxrecTableStep", "MxrecTableApplyGradients"
+_UPDATE_OPS = "Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply"
 
 
 class Watch:
@@ -26,6 +27,11 @@ class Watch:
 
     def __init__(self, model: keras.Layer, doing: str) -> None:
         self._model, self._doing = model, doing
+        # One of these changes with each step, whichever optimizer takes it.
+        optimizer = getattr(model, "optimizer", None)
+        counters = [v for v in getattr(optimizer, "variables", ()) if v.name == "iteration"]
+        self._variables = counters + dense_variables(model.trainable_variables)
+        self._tables = tables_of(model)
         self._seen = self._progress()
         if is_stepping(model):
             raise self.refusal()
@@ -35,7 +41,7 @@ class Watch:
             raise self.refusal()
 
     def refusal(self, outcome: str = "") -> tf.errors.FailedPreconditionError:
-        names = [table._config.name for table in tables_of(self._model)]
+        names = [table._config.name for table in self._tables]
         return tf.errors.FailedPreconditionError(
             None,
             None,
@@ -45,13 +51,9 @@ class Watch:
         )
 
     def _progress(self) -> list[Any]:
-        """Something in it changes with each step, whichever optimizer takes it."""
-        optimizer = getattr(self._model, "optimizer", None)
-        counters = [v for v in getattr(optimizer, "variables", ()) if v.name == "iteration"]
-        weights = dense_variables(self._model.trainable_variables)
         return [
-            *(int(table._stats().version) for table in tables_of(self._model)),
-            *(zlib.crc32(variable.numpy().tobytes()) for variable in counters + weights),
+            *(int(table._stats().version) for table in self._tables),
+            *(zlib.crc32(variable.numpy().tobytes()) for variable in self._variables),
         ]
 
 
@@ -87,12 +89,17 @@ def _frames_of_other_threads() -> Iterator[FrameType]:
 
 def _trains(graph: tf.Graph, model: keras.Layer) -> bool:
     """A function that only serves or evaluates the model does not."""
-    used, written = _saving_internals.captured(graph)
-    weights = dense_variables(model.trainable_variables)
-    if any(id(_internals.uncast_value(weight).handle) in written for weight in weights):
-        return True
-    if not any(id(table.resource_handle) in used for table in tables_of(model)):
+    used = {id(outer) for outer, _ in graph.captures}
+    trainable = dense_variables(model.trainable_variables)
+    weights = used & {id(_internals.uncast_value(weight).handle) for weight in trainable}
+    tables = used & {id(table.resource_handle) for table in tables_of(model)}
+    if not weights and not tables:
         return False
     definition = graph.as_graph_def()
     bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-    return any(node.op in _STEP_OPS for body in bodies for node in body)
+    ops = {node.op for body in bodies for node in body}
+    if tables and not ops.isdisjoint(_STEP_OPS):
+        return True
+    # TensorFlow takes any op that it does not know, such as that of a bag, for a write.
+    updates = any(op.startswith(_UPDATE_OPS) for op in ops)
+    return updates and not weights.isdisjoint(_saving_internals.written_captures(graph))

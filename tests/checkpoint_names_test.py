@@ -92,6 +92,7 @@ def adam(**arguments):
     [
         *((each, adam) for each in (nested, subclassed, sharing, numbered, frozen, same_paths)),
         (nested, lambda: keras.optimizers.LossScaleOptimizer(adam(), dynamic_growth_steps=2)),
+        (nested, lambda: keras.optimizers.Adafactor(0.1)),
         (same_paths, lambda: adam(gradient_accumulation_steps=2)),
     ],
 )

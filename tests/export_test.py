@@ -225,3 +225,17 @@ def test_an_export_to_a_full_disk_leaves_what_was_there(tmp_path):
             mxrec.export_model(constant_model(2), tmp_path / version)
     assert sorted(tmp_path.rglob("*")) == before
     assert served_value(tmp_path / "1") == 1
+
+
+def test_a_model_may_make_its_weights_while_it_is_exported(tmp_path):
+    class Late(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table, self.dense = sgd_layer(default_value=2), keras.layers.Dense(1)
+
+        def call(self, ids):
+            return self.dense(self.table(ids))
+
+    model = Late()
+    mxrec.export_model(model, tmp_path, input_signature=[tf.TensorSpec([None], tf.int64)])
+    assert_close(served_value(tmp_path), 2 * model.dense.kernel.numpy().item())

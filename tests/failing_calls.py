@@ -79,7 +79,7 @@ class Sweep:
         self._library.watch(bytes(self.place), *fault)
         try:
             action()
-        except (tf.errors.OpError, RuntimeError, ValueError) as error:  # TensorFlow's export has all
+        except (tf.errors.OpError, RuntimeError, ValueError) as error:
             return error
         finally:
             self._library.watch(b"", 0, 0, 0)

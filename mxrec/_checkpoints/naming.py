@@ -64,31 +64,18 @@ def model_variables(model: keras.Layer) -> list[tuple[Any, SavedVariable]]:
 def optimizer_variables(
     optimizer: Any, model: keras.Layer, tables: Sequence[Table]
 ) -> list[tuple[Any, SavedVariable]]:
-    """A slot's owner is numbered among the model's dense variables and then `tables`.
-
-    Keras names a slot after its variable's path, and keeps no other record of whose it is. Where
-    variables share a path, their slots come in their order.
-    """
+    """A slot's owner is numbered among the model's dense variables and then `tables`."""
     parts = [*dense_variables(model.variables), *tables]
     numbers = {id(part): number for number, part in enumerate(parts)}
-    owners = collections.defaultdict(list)
-    for variable in _saving_internals.variables_trained_by(optimizer):
-        path = getattr(variable, "path", variable.name)
-        owners[path.replace("/", "_")].append(
-            variable._table if isinstance(variable, Anchor) else variable
-        )
-    seen: collections.Counter[str] = collections.Counter()
-    named = []
+    owners, named = _saving_internals.slot_owners(optimizer), []
     for slot in optimizer.variables:
-        stem = slot.name
-        while (stem := stem.rpartition("_")[0]) and stem not in owners:
-            pass
-        owner = owners[stem][seen[slot.name] % len(owners[stem])] if stem else None
-        seen[slot.name] += 1
-        if id(owner) in numbers:
-            named.append((slot, SavedVariable(slot.name[len(stem) + 1 :], numbers[id(owner)])))
-        elif not isinstance(owner, Table):  # An unsaved table has no gradients to go on from.
-            named.append((slot, SavedVariable(without_numbers(slot.name), None)))
+        owner: Any = owners.get(id(slot))
+        number = numbers.get(id(owner._table if isinstance(owner, Anchor) else owner))
+        if number is None and isinstance(owner, Anchor):
+            continue  # An unsaved table has no gradients to go on from.
+        # Keras starts a slot's name with its variable's path, which differs between builds.
+        prefix = "" if number is None else owner.path.replace("/", "_") + "_"
+        named.append((slot, SavedVariable(without_numbers(slot.name.removeprefix(prefix)), number)))
     return named
 
 
