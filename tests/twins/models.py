@@ -52,6 +52,9 @@ class Subclassed(keras.Model):
         super().__init__(**arguments)
         self.drawn, self.variant = drawn, variant
         _add_layers(self, shared)
+        # tf.train.Checkpoint misses a layer that only a list holds, dense or not.
+        for number, layer in enumerate([*getattr(self, "embeddings", ()), *self.heads]):
+            setattr(self, f"part_{number}", layer)
 
     def call(self, inputs):
         return _forward(self, inputs)
