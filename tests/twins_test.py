@@ -29,7 +29,7 @@ def test_a_program_ends_equal_to_its_twin_or_in_a_refusal(seed):
 def test_few_actions_are_refused():
     outcomes = [outcome_of(seed) for seed in SEEDS]
     actions = sum(len(outcome.program.actions) for outcome in outcomes)
-    assert sum(outcome.done for outcome in outcomes) >= 0.9 * actions
+    assert 0 < sum(len(outcome.refusals) for outcome in outcomes) <= 0.08 * actions
 
 
 def choices(program):

@@ -1,6 +1,7 @@
 """Runs a program on both sides, and compares them after each action."""
 
 import dataclasses
+import re
 import tempfile
 import traceback
 import warnings
@@ -53,6 +54,13 @@ def _cause_to_refuse(action):
     return action.reorder and action.way != "checkpoint" and f"reordered {action.way}"
 
 
+def _names_a_table(message, drawn):
+    # Keras numbers unnamed layers anew in each copy.
+    names = [table.name for table in drawn.tables] if drawn.named else [r"\w+_embedding(_\d+)?"]
+    # Quoted, because the names of ops and layers turn up in errors of any kind.
+    return any(re.search(f"'{name}'", message) for name in names)
+
+
 class _Runner:
     def __init__(self, outcome, folder):
         self.outcome, self.program, self.folder = outcome, outcome.program, folder
@@ -86,8 +94,7 @@ class _Runner:
         try:
             act()
         except (ValueError, TypeError, RuntimeError, tf.errors.OpError) as error:
-            # Quoted, because the names of ops and layers turn up in errors of any kind.
-            if not (cause and any(f"'{each.name}'" in str(error) for each in self.ours.embeddings)):
+            if not (cause and _names_a_table(str(error), self.program.model)):
                 raise
             self.outcome.refusals.append(cause)
             return True
