@@ -132,7 +132,8 @@ class Anchor(keras.Variable):
 
     def _trackable_children(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         # An optimizer lists its variables by position. The label keeps that from mixing tables up.
-        label = " ".join(["table", *self._table._labels()[:1]])
+        labels = self._table._labels
+        label = f"table {min(labels['name'] or labels['features'], default='')}"
         return {**super()._trackable_children(*arguments, **keywords), label: self._table}
 
     def _lookup_dependency(self, name: str, *_: Any, **__: Any) -> Any:

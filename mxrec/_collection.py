@@ -58,7 +58,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
         self._names = list(layers)
         self._places = [self._members.index(layer) for layer in layers.values()]
         for feature, layer in layers.items():
-            layer.table._features = sorted({*layer.table._features, feature})
+            layer.table._labels["features"].add(feature)
         if not layer_kwargs.get("trainable", True):
             self.trainable = False  # reaches the members
         self.supports_jit = False

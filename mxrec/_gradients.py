@@ -41,7 +41,11 @@ def _bag_gradient(op: tf.Operation, upstream: Any, *_: Any) -> list[Any]:
         )
         values = tf.cast(values, op.get_attr("dtype"))
         if op.get_attr("sparse"):
-            gradient = tf.IndexedSlices(values, indices, shape)
+            # tf.cond pairs this with the other branch's zeros, whose shape it takes in int32.
+            in_graph = isinstance(op, tf.Operation)
+            gradient = tf.IndexedSlices(
+                values, indices, tf.cast(shape, tf.int32) if in_graph else shape
+            )
         else:
             gradient = tf.math.unsorted_segment_sum(values, indices, shape[0])
     of_weights = None

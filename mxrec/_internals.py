@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -146,6 +147,12 @@ def drop_accumulation(optimizer: Any) -> None:
     for total in inner._accumulated_gradients:
         total.assign(tf.zeros_like(total.value))
     inner._iterations.assign_sub(inner._iterations.value % inner.gradient_accumulation_steps)
+
+
+def is_automatic(name: str, kind: type) -> bool:
+    """Whether Keras made this name up from the class. Its numbers differ between builds."""
+    stem = re.sub(r"_\d+$", "", name)
+    return stem.replace("_", "") == re.sub(r"[\W_]", "", kind.__name__).lower()
 
 
 def layers_of(model: keras.Layer, kind: type) -> list[Any]:

@@ -153,6 +153,8 @@ class SparseEmbedding(keras.layers.Layer):
                 is_save=is_save,
             )
             self.table = new_table(config)
+            if not _internals.is_automatic(self.name, type(self)):
+                self.table._labels["name"].add(self.name)
             with keras.name_scope(self.name):
                 self._anchor = Anchor(self.table, trainable=config.is_grad)
         self._anchor.trainable = config.is_grad and self.trainable
@@ -295,7 +297,7 @@ class SparseEmbedding(keras.layers.Layer):
         _weight_files.save(self.table, store)
 
     def load_own_variables(self, store: Any) -> None:
-        _weight_files.load(self.table, store)
+        _weight_files.load(self.table, store, type(self))
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":

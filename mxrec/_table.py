@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -16,11 +15,6 @@ from mxrec._table_config import TableConfig
 from mxrec._thresholds import Thresholds
 
 _PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base"
-
-
-def is_automatic(table_name: str) -> bool:
-    """Whether Keras made this name up. It numbers such layers through the whole process."""
-    return re.fullmatch(r"sparse_embedding(_\d+)?", table_name) is not None
 
 
 class Table(tf.saved_model.experimental.TrackableResource):
@@ -41,13 +35,13 @@ class Table(tf.saved_model.experimental.TrackableResource):
     def __init__(self, config: TableConfig) -> None:
         super().__init__(device="CPU")
         self._config = config
-        # Under which collections hold it.
-        self._features: list[str] = []
+        # What the user calls it: a name that Keras did not make up, and its features.
+        self._labels: dict[str, set[str]] = {"name": set(), "features": set()}
         # TensorFlow keeps an eager op's kernel for ever, one for each set of attributes, and no two
         # tables have the same. A function's goes with the function.
         with tf.device("CPU"):
-            create = tf.function(self._create_resource, autograph=False).get_concrete_function()
-            self._resource_handle = create()
+            create = tf.function(lambda: self._create(awaits_rows=False), autograph=False)
+            self._resource_handle = create.get_concrete_function()()
 
     @property
     def optimizer(self) -> keras.optimizers.Optimizer:
@@ -163,10 +157,6 @@ class Table(tf.saved_model.experimental.TrackableResource):
         with tf.init_scope():
             return int(self._stats().table_seed)
 
-    def _labels(self) -> list[str]:
-        """What the user calls this table."""
-        return [*([] if is_automatic(self._config.name) else [self._config.name]), *self._features]
-
     def _check_whole(self) -> None:
         """Raises unless one process's file can hold the table."""
 
@@ -193,6 +183,9 @@ class Table(tf.saved_model.experimental.TrackableResource):
     # The rest is what TensorFlow asks of a resource that it can checkpoint and export.
 
     def _create_resource(self) -> tf.Tensor:
+        return self._create(awaits_rows=self._config.is_save)
+
+    def _create(self, awaits_rows: bool) -> tf.Tensor:
         config = self._config
         capacity, capacity_argument = config.capacity
         if self._shards > 1 and capacity:
@@ -219,6 +212,7 @@ class Table(tf.saved_model.experimental.TrackableResource):
             access_threshold=thresholds.access_threshold or 0,
             count_weight=thresholds.faae_coefficient,
             eviction_threshold=[] if eviction is None else [eviction],
+            awaits_rows=awaits_rows,
         )
 
     @tf.autograph.experimental.do_not_convert

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from mxrec import _internals, _table_state
-from mxrec._table import Table, is_automatic
+from mxrec._table import Table
 
 # The attribute of a layer's group that lists its features. Keras writes the layer's name beside it.
 _FEATURES = "mxrec_features"
@@ -17,8 +17,8 @@ _FEATURES = "mxrec_features"
 def save(table: Table, store: Any) -> None:
     table._check_whole()
     group = _internals.h5_group(store)
-    if group is not None and table._features:
-        group.attrs[_FEATURES] = json.dumps(table._features)
+    if group is not None and table._labels["features"]:
+        group.attrs[_FEATURES] = json.dumps(sorted(table._labels["features"]))
     if group is None or _internals.is_sharded(store) or not table._config.is_save:
         for name, tensor in table._snapshot().items():
             store[name] = np.asarray(memoryview(tensor))
@@ -46,17 +46,17 @@ def _write_in_pieces(table: Table, group: h5py.Group) -> None:
             group[name] = array
 
 
-def load(table: Table, store: Any) -> None:
+def load(table: Table, store: Any, layer_class: type) -> None:
     if (group := _internals.h5_group(store)) is not None and table._config.is_save:
-        _check_place(table, group)
+        _check_place(table, group, layer_class)
     table._restore_from_tensors(store)
 
 
-def _check_place(table: Table, group: h5py.Group) -> None:
+def _check_place(table: Table, group: h5py.Group, layer_class: type) -> None:
     """Keras matches layers by their order, and any two tables of one dim would fit each other."""
-    own = _labels(table._config.name, table._features)
     saved = _labels_in(group)
-    for kind, ours in own.items():
+    saved["name"] = {n for n in saved["name"] if not _internals.is_automatic(n, layer_class)}
+    for kind, ours in table._labels.items():
         if ours & saved[kind]:
             return
         if not (ours and saved[kind]):
@@ -74,13 +74,9 @@ def _check_place(table: Table, group: h5py.Group) -> None:
         return
 
 
-def _labels(name: str, features: list[str]) -> dict[str, set[str]]:
-    return {"name": set() if is_automatic(name) else {name}, "features": set(features)}
-
-
 def _labels_in(group: h5py.Group) -> dict[str, set[str]]:
-    name = group.attrs.get("name", "sparse_embedding")
-    return _labels(name, json.loads(group.attrs.get(_FEATURES, "[]")))
+    name = {group.attrs["name"]} if "name" in group.attrs else set()
+    return {"name": name, "features": set(json.loads(group.attrs.get(_FEATURES, "[]")))}
 
 
 def _holds(file: h5py.File, kind: str, labels: set[str]) -> bool:

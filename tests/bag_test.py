@@ -384,7 +384,7 @@ def test_each_turn_of_a_loop_reads_what_the_last_wrote(read):
     assert program().numpy().item() == 1 + 2 + 3 + 4 + 5
 
 
-@pytest.mark.parametrize("nesting", ["function", "loop"])
+@pytest.mark.parametrize("nesting", ["function", "cond", "loop"])
 def test_a_nested_read_of_a_variable_has_its_gradient(nesting):
     variable = tf.Variable([[1.0], [2.0]])
 

@@ -33,7 +33,7 @@ class TicketKernel : public Kernel {
     for (int i = 0; i < count_; ++i) {
       const tf::Tensor& tickets = ctx->input(count_ + i);
       RequireShape(tickets, {Ledger::kTicketSize}, "The gradient of a table's anchor");
-      steps.push_back({{&TableAt(ctx, i).ledger, Data<float>(tickets), 0}});
+      steps.push_back({{&TableAt(ctx, i, Access::kChange).ledger, Data<float>(tickets), 0}});
     }
     return steps;
   }

@@ -13,6 +13,7 @@ namespace {
 //
 // Eager code runs the op once and keeps the handle, so each run makes a table. A Session runs the
 // node again for every call that needs the handle, so there a node stands for one table.
+// A table that `awaits_rows` is a SavedModel's, and refuses all use until they are restored.
 REGISTER_OP("MxrecTableCreate")
     .Input("padding_keys: int64")
     .Input("hyperparameters: double")
@@ -34,6 +35,7 @@ REGISTER_OP("MxrecTableCreate")
     .Attr("access_threshold: int >= 0")
     .Attr("count_weight: int >= 1")
     .Attr("eviction_threshold: list(int)")
+    .Attr("awaits_rows: bool = false")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -44,7 +46,8 @@ class TableCreateOp : public Kernel {
         initializer_(Attr<std::string>(ctx, "initializer")),
         optimizer_(Attr<std::string>(ctx, "optimizer")),
         names_(Attr<std::vector<std::string>>(ctx, "hyperparameter_names")),
-        max_pending_bytes_(Attr<int64_t>(ctx, "max_pending_bytes")) {
+        max_pending_bytes_(Attr<int64_t>(ctx, "max_pending_bytes")),
+        awaits_rows_(Attr<bool>(ctx, "awaits_rows")) {
     options_.name = Attr<std::string>(ctx, "table_name");
     options_.dim = Attr<int>(ctx, "dim");
     if (const auto capacity = Attr<int64_t>(ctx, "capacity")) options_.capacity = capacity;
@@ -90,13 +93,15 @@ class TableCreateOp : public Kernel {
     options.optimizer = MakeOptimizer(optimizer_, hyperparameters);
     options.weight_decay = hyperparameters["weight_decay"];
     return tf::ResourceHandle::MakeRefCountingHandle(
-        new TableResource(std::move(options), max_pending_bytes_), ctx->device()->name());
+        new TableResource(std::move(options), max_pending_bytes_, awaits_rows_),
+        ctx->device()->name());
   }
 
   TableOptions options_;
   const std::string initializer_, optimizer_;
   const std::vector<std::string> names_;
   const int64_t max_pending_bytes_;
+  const bool awaits_rows_;
   // A Session has one kernel for each stateful node, whatever is fetched, until it closes.
   std::mutex mutex_;
   std::optional<tf::ResourceHandle> of_session_;
@@ -111,6 +116,7 @@ REGISTER_OP("MxrecTableAssign")
 
 class TableAssignOp : public TableKernel {
   using TableKernel::TableKernel;
+  Access access() const override { return Access::kChange; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     Table& table = resource.table;
     const tf::Tensor &keys = ctx->input(1), &values = ctx->input(2);
@@ -129,6 +135,7 @@ REGISTER_OP("MxrecTableRemove")
 
 class TableRemoveOp : public TableKernel {
   using TableKernel::TableKernel;
+  Access access() const override { return Access::kChange; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     resource.table.Remove(Data<int64_t>(ctx->input(1)), ctx->input(1).NumElements());
   }
@@ -142,6 +149,7 @@ REGISTER_OP("MxrecTableEvict")
 
 class TableEvictOp : public TableKernel {
   using TableKernel::TableKernel;
+  Access access() const override { return Access::kChange; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     int64_t* const count = Output<int64_t>(ctx, 0, {});
     *count = resource.table.Evict();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "cc/core/ledger.h"
 #include "cc/core/table.h"
 #include "cc/ops/anchor_watch.h"
@@ -11,13 +13,14 @@ namespace mxrec {
 
 // Owned by the tensors that hold its handle: the table is freed with the last of them.
 struct TableResource : tf::ResourceBase {
-  TableResource(TableOptions options, int64_t max_pending_bytes)
-      : table(std::move(options)), ledger(table, max_pending_bytes) {}
+  TableResource(TableOptions options, int64_t max_pending_bytes, bool awaits_rows)
+      : table(std::move(options)), ledger(table, max_pending_bytes), awaits_rows(awaits_rows) {}
   std::string DebugString() const override { return "mxrec table '" + table.name() + "'"; }
 
   Table table;
   Ledger ledger;
   AnchorWatch anchor;
+  std::atomic<bool> awaits_rows;
 };
 
 [[noreturn]] inline void FailAnchorWritten(const Table& table) {
@@ -28,7 +31,14 @@ struct TableResource : tf::ResourceBase {
        "checkpoint was restored, it holds no rows for this table.");
 }
 
-// What an op does to a table's rows. All but kReplace first report a write to its anchor.
+[[noreturn]] inline void FailNotRestored(const Table& table) {
+  Fail(Error::Code::kFailedPrecondition, "Table '", table.name(),
+       "' was loaded from a SavedModel without its rows. Call tf.saved_model.load eagerly, and "
+       "with its checkpoint. In a Session, use tf.compat.v1.saved_model.load.");
+}
+
+// What an op does to a table's rows. All but kReplace first report rows that should be there and
+// are not.
 enum class Access { kRead, kChange, kReplace };
 
 // The table whose handle is this input.
@@ -39,7 +49,13 @@ inline TableResource& TableAt(tf::OpKernelContext* ctx, int input, Access access
   const auto found = handle.GetResource<TableResource>();
   Check(found.status());
   TableResource& resource = **found;
-  if (access != Access::kReplace && resource.anchor.WasWritten()) FailAnchorWritten(resource.table);
+  if (access == Access::kReplace) {
+    resource.awaits_rows = false;
+  } else if (resource.awaits_rows) {
+    FailNotRestored(resource.table);
+  } else if (resource.anchor.WasWritten()) {
+    FailAnchorWritten(resource.table);
+  }
   if (access != Access::kRead) resource.anchor.Renew();
   return resource;
 }

@@ -118,6 +118,7 @@ class TableRestoreOp : public TableKernel {
     return ctx->input(1 + field);
   }
 
+  Access access() const override { return Access::kReplace; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     Table& table = resource.table;
     const SavedPiece piece = ReadPiece(ctx, table);
@@ -178,6 +179,7 @@ REGISTER_OP("MxrecTableAdopt")
 
 class TableAdoptOp : public TableKernel {
   using TableKernel::TableKernel;
+  Access access() const override { return Access::kReplace; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     TableResource& staged = TableAt(ctx, 1);
     const auto checkpoint = Scalar<int64_t>(ctx, 2, "checkpoint");
