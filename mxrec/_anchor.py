@@ -131,16 +131,25 @@ class Anchor(keras.Variable):
     # The rest makes tf.train.Checkpoint and SavedModels find the table wherever they find this.
 
     def _trackable_children(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        # An optimizer lists its variables by position. The label keeps that from mixing tables up.
+        return {**super()._trackable_children(*arguments, **keywords), self._edge(): self._table}
+
+    def _edge(self) -> str:
+        """Optimizers and models list their parts by position. This tells the tables apart."""
         labels = self._table._labels
-        label = f"table {min(labels['name'] or labels['features'], default='')}"
-        return {**super()._trackable_children(*arguments, **keywords), label: self._table}
+        return f"table {min(labels['name'] or labels['features'], default='')}"
 
     def _lookup_dependency(self, name: str, *_: Any, **__: Any) -> Any:
         return self._trackable_children().get(name)
 
     @tf.autograph.experimental.do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> Any:
+        if self._edge() != "table " and _internals.is_misplaced(self, self._edge(), self._table):
+            raise ValueError(
+                f"The checkpoint holds table '{self._table._config.name}' in another place, and "
+                "has been restored in part. tf.train.Checkpoint matches a model's layers by order: "
+                "build it in the order in which it was saved, or use mxrec.save_checkpoint, which "
+                "matches them by name."
+            )
         if self._table._config.is_save and not _internals.restored_together(self, self._table):
             # The table's next op reports this write, unless it is one that loads the rows.
             return super()._restore_from_tensors(restored_tensors)

@@ -491,6 +491,12 @@ def test_a_tf_checkpoint_matches_members_by_feature(tmp_path, names):
     assert [rows(layers[feature]) for feature in ("user", "item")] == [{0: [1]}, {0: [2]}]
 
 
+def test_a_tf_checkpoint_refuses_layers_in_another_order(tmp_path):
+    source, target, _ = reordered(collection=False)
+    with pytest.raises(ValueError, match=r"table '\w+' in another place.*by order"):
+        tf_checkpoint(source, target, tmp_path)
+
+
 def holding(**arguments):
     return keras.Sequential([keras.Input((), dtype="int64"), sgd_layer(**arguments)])
 

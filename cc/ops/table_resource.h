@@ -39,7 +39,7 @@ struct TableResource : tf::ResourceBase {
 
 // What an op does to a table's rows. All but kReplace first report rows that should be there and
 // are not.
-enum class Access { kRead, kChange, kReplace };
+enum class Access { kRead, kSave, kChange, kReplace };
 
 // The table whose handle is this input.
 inline TableResource& TableAt(tf::OpKernelContext* ctx, int input, Access access = Access::kRead) {
@@ -51,12 +51,12 @@ inline TableResource& TableAt(tf::OpKernelContext* ctx, int input, Access access
   TableResource& resource = **found;
   if (access == Access::kReplace) {
     resource.awaits_rows = false;
-  } else if (resource.awaits_rows) {
+  } else if (resource.awaits_rows && access != Access::kSave) {  // A restore starts with a save.
     FailNotRestored(resource.table);
   } else if (resource.anchor.WasWritten()) {
     FailAnchorWritten(resource.table);
   }
-  if (access != Access::kRead) resource.anchor.Renew();
+  if (access == Access::kChange || access == Access::kReplace) resource.anchor.Renew();
   return resource;
 }
 

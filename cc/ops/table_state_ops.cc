@@ -61,6 +61,7 @@ class TableSaveOp : public TableKernel {
       : TableKernel(ctx), delta_(Attr<bool>(ctx, "delta")) {}
 
  private:
+  Access access() const override { return Access::kSave; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     const Table& table = resource.table;
     const ExportRange range{delta_, Scalar<int64_t>(ctx, 1, "start"),
