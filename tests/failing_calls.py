@@ -1,7 +1,8 @@
 """Makes each file-system call of a save, a restore and an export fail in turn.
 
 The calls fail in the C library, so Python and TensorFlow report them as they really would. The
-suite gives each call one of its errors, in rotation. This gives each call all of them:
+suite gives each call one of its errors, in rotation, and only samples the calls inside
+`tf.saved_model.save`. This gives every call all of its errors:
 
 python tests/failing_calls.py
 """
@@ -96,7 +97,7 @@ class Sweep:
         shutil.copytree(self.original, self.place, symlinks=True)
         prepare()
 
-    def run(self, prepare, action, check, durations=range(3), until=None):
+    def run(self, prepare, action, check, until=None, stride=1):
         """Each run starts from what `place` holds now. `check` gets the error, if there was one."""
         shutil.copytree(self.place, self.original, symlinks=True)
         prepare()
@@ -104,11 +105,11 @@ class Sweep:
         check(None, None)
         names = self._names()
         turns = collections.Counter()
-        for number, name in enumerate(names[: until and names.index(until)]):
+        for number, name in list(enumerate(names))[: until and names.index(until) : stride]:
             # TensorFlow takes a failure here for the folder's end. No object store does that.
             if self.remote and name == "readdir":
                 continue
-            for duration in durations:
+            for duration in range(3):
                 codes = ["EIO"] if duration == EVERY_CALL_FROM_THEN_ON else ERRORS[name].split()
                 turns[name, duration] += 1
                 turn = (turns[name, duration] + duration) % len(codes)
@@ -264,9 +265,7 @@ def exporting(sweep, whole):
         return sweep.run(lambda: None, lambda: publish(new), check)
     export = functools.partial(mxrec.export_model, model, sweep.place)
     # TensorFlow's own calls come before the first sync. The rest are those of publishing.
-    return sweep.run(
-        lambda: None, export, check, range(3) if sweep.every_error else [ONCE], "fsync"
-    )
+    return sweep.run(lambda: None, export, check, "fsync", stride=1 if sweep.every_error else 13)
 
 
 SCENARIOS = {
