@@ -28,6 +28,7 @@ import tensorflow as tf
 
 import mxrec
 from mxrec import _files, _publishing
+from mxrec._checkpoints import manifest
 
 from helpers import process_environment, rows, sgd_layer
 
@@ -163,7 +164,7 @@ def saving(sweep, delta):
     (crashed / "manifest.json").rename(crashed / "unfinished")
     before, pretrained = contents(sweep.place), contents(sweep.place.with_name("pretrained"))
     base = json.loads(before["checkpoint-000003/manifest.json"])["id"]
-    table = model.users.table
+    table, tried = model.users.table, set()
 
     def prepare():
         mxrec._library.ops.mxrec_table_mark_saved(
@@ -180,12 +181,22 @@ def saving(sweep, delta):
             assert int(name[16]) not in kept or after[name] == data
         assert 1 in kept or 2 not in kept  # which builds on it
         assert kept == {1, 2, 3} or "checkpoint-000004/manifest.json" in after
-        mxrec.restore_checkpoint(other, sweep.place)
-        assert other.held() == 4 or (error and other.held() == 3 and kept == {1, 2, 3})
+        if "checkpoint-000004/manifest.json" in after:
+            manifest.read(str(sweep.place / "checkpoint-000004"))
+        else:
+            assert error
         # What seems to be missing is left alone, with all that it might build on.
         if not error and (fault is None or fault[0] != "ENOENT"):
             assert kept == {3}
-        if fault is None or fault[1] == EVERY_CALL_FROM_THEN_ON:
+        # Many faults leave the same files, but for the random id. One trial of those is enough.
+        left = frozenset(
+            (name.rstrip("0123456789"), data if name.endswith(".bin") else None)
+            for name, data in after.items()
+        )
+        if left not in tried:
+            tried.add(left)
+            mxrec.restore_checkpoint(other, sweep.place)
+            assert other.held() == (4 if "checkpoint-000004/manifest.json" in after else 3)
             newest = mxrec.save_checkpoint(model, sweep.place, delta=delta, max_to_keep=1)
             mxrec.restore_checkpoint(other, newest)
             assert other.held() == 4
@@ -292,11 +303,15 @@ def preloaded(folder):
     return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}".strip()}
 
 
+def run(root, every_error, scenarios, **arguments):
+    code = f"import sys, failing_calls as f; f.sweep_all(sys.argv[1], {every_error}, *sys.argv[2:])"
+    command = [sys.executable, "-c", code, root, *scenarios]
+    return subprocess.run(
+        command, env=process_environment(**preloaded(root)), check=False, **arguments
+    )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
         everything = [*SCENARIOS, *(f"{name}, remote" for name in SCENARIOS if name != "export")]
-        code = (
-            "import sys, failing_calls; failing_calls.sweep_all(sys.argv[1], True, *sys.argv[2:])"
-        )
-        command = [sys.executable, "-c", code, root, *(sys.argv[1:] or everything)]
-        sys.exit(subprocess.call(command, env=process_environment(**preloaded(root))))
+        sys.exit(run(root, True, sys.argv[1:] or everything).returncode)

@@ -3,21 +3,17 @@
 import json
 
 import failing_calls
-import pytest
 
-from helpers import run_python
-
-GROUPS = {
-    "local": ["full save", "delta save", "restore"],
-    "remote": ["delta save, remote", "restore, remote", "publishing, remote"],
-    "exports": ["publishing", "export"],
-}
+SCENARIOS = [
+    *("full save", "delta save", "restore", "publishing", "export"),
+    *("delta save, remote", "restore, remote", "publishing, remote"),
+]
 
 
-@pytest.mark.parametrize("scenarios", GROUPS.values(), ids=GROUPS)
-def test_each_call_either_raises_or_is_right(tmp_path, scenarios):
-    code = "import sys, failing_calls; failing_calls.sweep_all(sys.argv[1], False, *sys.argv[2:])"
-    output = run_python(code, tmp_path, *scenarios, **failing_calls.preloaded(tmp_path)).stdout
-    counts = {name: n for line in output.splitlines() for name, n in json.loads(line).items()}
-    assert list(counts) == scenarios
+def test_each_call_either_raises_or_is_right(tmp_path):
+    result = failing_calls.run(tmp_path, False, SCENARIOS, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    lines = map(json.loads, result.stdout.splitlines())
+    counts = {name: count for line in lines for name, count in line.items()}
+    assert list(counts) == SCENARIOS
     assert all(each["raised"] >= 10 for each in counts.values()), counts
