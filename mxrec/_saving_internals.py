@@ -19,7 +19,8 @@ def slot_owners(optimizer: Any) -> dict[int, Any]:
 
     An optimizer keeps its slots in lists that have an entry for each variable.
     """
-    trained, owners = variables_trained_by(optimizer), {}
+    trained = variables_trained_by(optimizer)
+    owners: dict[int, Any] = {}
     for name, value in vars(optimizer).items():
         parts = list(value) if isinstance(value, list | tuple) else [value]
         inner = [part for part in parts if isinstance(part, keras.optimizers.Optimizer)]
