@@ -128,10 +128,12 @@ class Anchor(keras.Variable):
         copied._path = self._path
         return copied
 
-    # The rest makes tf.train.Checkpoint and SavedModels find the table wherever they find this.
+    # The rest makes tf.train.Checkpoint and Keras's export find the table wherever they find this.
 
     def _trackable_children(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        return {**super()._trackable_children(*arguments, **keywords), self._edge(): self._table}
+        children = super()._trackable_children(*arguments, **keywords)
+        # A loaded SavedModel restores no child of a variable, so it must reach the table otherwise.
+        return children if _internals.is_exporting() else {**children, self._edge(): self._table}
 
     def _edge(self) -> str:
         """Optimizers and models list their parts by position. This tells the tables apart."""
@@ -143,7 +145,7 @@ class Anchor(keras.Variable):
 
     @tf.autograph.experimental.do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> Any:
-        if self._edge() != "table " and _internals.is_misplaced(self, self._edge(), self._table):
+        if self._edge() != "table " and _internals.is_misplaced(self._edge(), self._table):
             raise ValueError(
                 f"The checkpoint holds table '{self._table._config.name}' in another place, and "
                 "has been restored in part. tf.train.Checkpoint matches a model's layers by order: "

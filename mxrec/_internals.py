@@ -190,13 +190,13 @@ def restored_together(first: Any, second: Any) -> bool:
     return getattr(first, "_update_uid", -1) == getattr(second, "_update_uid", -1)
 
 
-def is_misplaced(parent: Any, edge: str, child: Any) -> bool:
+def is_misplaced(edge: str, child: Any) -> bool:
     """In a restore: whether the file has an edge of this name, but not to what `child` gets."""
-    unmatched = (p for positions in parent._deferred_dependencies.values() for p in positions)
-    for file in {p.checkpoint for p in unmatched if p.restore_uid == parent._update_uid}:
-        edges = (each for node in file.object_graph_proto.nodes for each in node.children)
-        given = [file.object_by_proto_id.get(e.node_id) for e in edges if e.local_name == edge]
-        return bool(given) and not any(each is child for each in given)
+    for file in map(_stack.owner_of, _stack.frames()):
+        if hasattr(file, "object_by_proto_id") and hasattr(file, "object_graph_proto"):
+            edges = (each for node in file.object_graph_proto.nodes for each in node.children)
+            given = [file.object_by_proto_id.get(e.node_id) for e in edges if e.local_name == edge]
+            return bool(given) and not any(each is child for each in given)
     return False
 
 

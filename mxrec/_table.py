@@ -43,6 +43,9 @@ class Table(tf.saved_model.experimental.TrackableResource):
             create = tf.function(lambda: self._create(awaits_rows=False), autograph=False)
             self._resource_handle = create.get_concrete_function()()
 
+    def __repr__(self) -> str:
+        return f"<mxrec table '{self._config.name}'>"
+
     @property
     def optimizer(self) -> keras.optimizers.Optimizer:
         """The object that gives the table its learning rate at each step."""
@@ -106,7 +109,8 @@ class Table(tf.saved_model.experimental.TrackableResource):
     def import_recsdk(self, directory: str | os.PathLike[str]) -> None:
         """Assigns the rows of a table that Ascend RecSDK saved. It runs eagerly.
 
-        `directory` holds the folders `key` and `embedding`.
+        `directory` holds the folders `key` and `embedding`. Every slice is read, with any state of
+        a matching optimizer. A warning names whatever is left out.
         """
         with tf.init_scope():
             _recsdk_files.import_into(self, directory)

@@ -10,6 +10,7 @@
             "*.c",
             "*.py",
             "fixtures/**",
+            "twins/*.py",
         ],
         allow_empty = True,
     ) + [

@@ -125,11 +125,15 @@ def test_a_model_restores_into_one_that_wraps_it_and_keras_own_numbers_do_not_co
     assert_close(wrapper(np.ones((1, 2, 1))), saved(np.ones((1, 2, 1))), 0)
 
 
-def test_another_name_is_refused(tmp_path):
-    mxrec.save_checkpoint(side_by_side({0: head("ctr"), 1: head("cvr")}, [0, 1]), tmp_path)
-    model = side_by_side({0: head("ctr"), 1: head("like")}, [0, 1])
-    with pytest.raises(ValueError, match=r"model has: 'like/kernel'.*checkpoint has: 'cvr/kernel'"):
-        mxrec.restore_checkpoint(model, tmp_path)
+def test_a_renamed_layer_matches_in_its_place_only_and_with_a_warning(tmp_path):
+    saved = side_by_side({"ctr": head("ctr", 1), "cvr": head("cvr", -5)}, ["ctr", "cvr"])
+    mxrec.save_checkpoint(saved, tmp_path)
+    layers = {"ctr": head("ctr"), "buy": head("buy")}
+    with pytest.raises(ValueError, match=r"model has: 'buy/kernel'.*checkpoint has: 'cvr/kernel'"):
+        mxrec.restore_checkpoint(side_by_side(layers, ["buy", "ctr"]), tmp_path)
+    with pytest.warns(UserWarning, match=r"no 'buy/kernel'.*values of 'cvr/kernel'"):
+        mxrec.restore_checkpoint(side_by_side(layers, ["ctr", "buy"]), tmp_path)
+    assert [layer.bias.numpy() for layer in layers.values()] == [1, -5]
 
 
 @pytest.mark.parametrize("change", ["optimizer", "frozen layer"])

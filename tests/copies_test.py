@@ -288,12 +288,12 @@ def saved_model(model, path):
     tf.saved_model.save(model, str(path), serve)
 
 
-@listed_in(EXPORTS)
-def saved_model_of_variables(model, path):
-    serve = tf.function(lambda ids: model(ids), input_signature=SIGNATURE)
+@listed_in(REFUSE)
+def saved_model_of_variables(source, _, folder):
     module = tf.Module()
-    module.weights = model.weights
-    tf.saved_model.save(module, str(path), serve)
+    module.weights = source.weights
+    serve = tf.function(lambda ids: source(ids), input_signature=SIGNATURE)
+    tf.saved_model.save(module, str(folder / "m"), serve)
 
 
 @listed_in(EXPORTS)
@@ -319,8 +319,10 @@ def test_it_is_refused_by_the_next_lookup_and_no_row_changes(tmp_path, way, form
     lookup = tf.function(target).get_concrete_function(IDS)
     before = [table.lookup(IDS) for table in tables(target)]
     names = "|".join(table._config.name for table in tables(target))
-    errors = ValueError, TypeError, tf.errors.FailedPreconditionError
-    with pytest.raises(errors, match=f"(?s)able '({names})'.*(set_weights|get_weights|outside)"):
+    errors = ValueError, TypeError, AssertionError, tf.errors.FailedPreconditionError
+    with pytest.raises(
+        errors, match=f"(?s)able '({names})'.*(set_weights|get_weights|outside|Internal Tensor)"
+    ):
         REFUSE[way](source, target, tmp_path)
         lookup(tf.constant(IDS))
     for table, expected in zip(tables(target), before, strict=True):
@@ -344,9 +346,9 @@ def test_every_export_serves_the_rows_in_a_new_process(tmp_path):
         v1, folder, served = tf.compat.v1, pathlib.Path(sys.argv[1]), {}
         for path in (folder / "exports").iterdir():
             loaded = tf.saved_model.load(str(path))
-            (first,) = loaded.signatures["serving_default"](tf.constant(IDS)).values()
+            (first,) = loaded.signatures["serving_default"](ids=tf.constant(IDS)).values()
             served[path.name] = [first.numpy()] * 2
-            if path.name.startswith("saved_model"):
+            if path.name.startswith("saved_model "):
                 continue  # A Session cannot load Keras's dense variables from these.
             with v1.Session(graph=tf.Graph()) as session:
                 graph = v1.saved_model.load(session, ["serve"], str(path))

@@ -6,13 +6,13 @@ import pprint
 import keras
 import numpy as np
 import pytest
-from twins import batches, loops, programs, rules, running
-from twins.programs import Feature, Model, Move, Optimizer, Program, Rule, Table, Train
-from twins.sides import Side
 
 import mxrec
 
 from helpers import assert_close
+from twins import batches, loops, programs, rules, running
+from twins.programs import Feature, Model, Move, Optimizer, Program, Rule, Table, Train
+from twins.sides import Side
 
 # The last three bring the rare choices that the others lack.
 SEEDS = (*range(30), 52, 87, 470)

@@ -51,7 +51,7 @@ def read(
             [(naming.without_numbers(name), name) for name in side]
             for side in (names, [each.name for each in saved[:count]])
         )
-        places = _places(ours, theirs, "model", _OTHER_MODEL)
+        places = _places(_renamed(ours, theirs), theirs, "model", _OTHER_MODEL)
     pairs = _paired(variables, [values[i] for i in places], "model", _OTHER_MODEL)
 
     if optimizer is not None and values[count:]:
@@ -72,6 +72,21 @@ def read(
     if not saved:
         _warn_of_order(checkpoint.folder, variables, names)
     return pairs
+
+
+def _renamed(own: list[Any], saved: list[Any]) -> list[Any]:
+    """`own` under their saved names, if all that has changed is the names of some layers."""
+    places = naming.match(own, saved)
+    unsaved = [i for i, place in enumerate(places) if place is None]
+    in_place = all(place in (i, None) for i, place in enumerate(places))
+    if not (unsaved and in_place and len(own) == len(saved)):
+        return own
+    warnings.warn(
+        f"The checkpoint has no {_some([own[i][1] for i in unsaved])}. They are matched by order, "
+        f"and get the values of {_some([saved[i][1] for i in unsaved])}.",
+        stacklevel=2,
+    )
+    return saved
 
 
 def _slot(slot: SavedVariable, places: Any, owners: list[str]) -> tuple[Any, str]:

@@ -24,8 +24,7 @@ def without_numbers(name: str) -> str:
 
 def is_unnamed(part: Any) -> bool:
     """Whether a layer or variable has the name that Keras makes from its class."""
-    stem = re.sub(r"_\d+$", "", part.name)
-    return stem.replace("_", "") == re.sub(r"[\W_]", "", type(part).__name__).lower()
+    return _internals.is_automatic(part.name, type(part))
 
 
 def _named_layers(model: keras.Layer) -> list[keras.Layer]:

@@ -16,7 +16,6 @@ from mxrec._table import Table
 MOST_DEPARTURES = 1 << 22
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
-_ROW_FIELDS = "keys", "values", "optimizer_state", "last_seen"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +37,7 @@ class _Departures:
         return {
             **piece,
             # A table that evicts nothing saves no times.
-            **{name: piece[name][kept[: len(piece[name])]] for name in _ROW_FIELDS},
+            **{name: piece[name][kept[: len(piece[name])]] for name in _table_state.ROW_FIELDS},
             "pending": piece["pending"][self._within(piece["pending"][:, 0])],
             "removed": piece["removed"][self._within(piece["removed"])],
         }

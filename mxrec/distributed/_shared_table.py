@@ -10,7 +10,7 @@ import tensorflow as tf
 from mxrec._library import ops
 from mxrec._table import Table
 from mxrec._table_config import TableConfig
-from mxrec._table_state import SHARD_COUNTERS
+from mxrec._table_state import ROW_FIELDS, SHARD_COUNTERS
 from mxrec.distributed import _exchanges, _world
 
 
@@ -71,7 +71,7 @@ class SharedTable(Table):
         kept[SHARD_COUNTERS] = self._shard()[0] == 0
         own["counters"] = tf.convert_to_tensor(state["counters"]) * kept
         for keys, names in [
-            (state["keys"], ("keys", "values", "optimizer_state", "last_seen")),
+            (state["keys"], ROW_FIELDS),
             (tf.convert_to_tensor(state["pending"])[:, 0], ("pending",)),
             (state["removed"], ("removed",)),
         ]:
