@@ -5,7 +5,6 @@ goes past that, by the table's next op (see cc/ops/anchor_watch.h).
 """
 
 import copy
-import inspect
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
@@ -91,10 +90,8 @@ class Anchor(keras.Variable):
             )
 
     def assign(self, value: Any) -> Any:
-        own = inspect.currentframe()
-        caller = own and own.f_back
-        del own  # or it would keep every frame above it alive, until the next collection
-        if caller and _keras_step.hands_over_gradients(caller):
+        caller = _stack.caller()
+        if _keras_step.hands_over_gradients(caller):
             ticket = tf.convert_to_tensor(value, tf.float32)
             _stepping.hand_over(caller, _stepping.Claim(self._table, self, ticket))
         else:
@@ -145,17 +142,18 @@ class Anchor(keras.Variable):
 
     @tf.autograph.experimental.do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> Any:
-        if self._edge() != "table " and _internals.is_misplaced(self._edge(), self._table):
+        restore = _internals.current_restore()
+        if restore and self._edge() != "table " and restore.is_misplaced(self._edge(), self._table):
             raise ValueError(
                 f"The checkpoint holds table '{self._table._config.name}' in another place, and "
                 "has been restored in part. tf.train.Checkpoint matches a model's layers by order: "
                 "build it in the order in which it was saved, or use mxrec.save_checkpoint, which "
                 "matches them by name."
             )
-        if self._table._config.is_save and not _internals.restored_together(self, self._table):
-            # The table's next op reports this write, unless it is one that loads the rows.
-            return super()._restore_from_tensors(restored_tensors)
-        return None
+        if not self._table._config.is_save or (restore and restore.has_values_for(self._table)):
+            return None
+        # The table's next op reports this write, unless it is one that loads the rows.
+        return super()._restore_from_tensors(restored_tensors)
 
 
 def _refuse_plain(what: str, table_name: str) -> NoReturn:

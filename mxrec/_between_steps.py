@@ -15,7 +15,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec import _internals, _saving_internals
+from mxrec import _internals, _saving_internals, _stack
 from mxrec._anchor import dense_variables, tables_of
 
 _STEP_OPS = "MxrecTableStep", "MxrecTableApplyGradients"
@@ -80,11 +80,8 @@ def _frames_of_other_threads() -> Iterator[FrameType]:
     others = [
         top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
     ]
-    frame: FrameType | None
-    for frame in others:
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
+    for top in others:
+        yield from _stack.frames(top)
 
 
 def _trains(graph: tf.Graph, model: keras.Layer) -> bool:

@@ -61,6 +61,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
             layer.table._labels["features"].add(feature)
         if not layer_kwargs.get("trainable", True):
             self.trainable = False  # reaches the members
+        _internals.forgo_rematerialization(self)
         self.supports_jit = False
         self.supports_masking = any(layer.supports_masking for layer in self._members)
         self.built = True

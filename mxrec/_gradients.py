@@ -89,7 +89,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
             **features,
         )
         for index, ticket in itertools.compress(zip(anchors_at, tickets, strict=True), wanted):
-            result[index] = ticket
+            result[index] = _tapes.marked(ticket)
 
     ends = np.cumsum([0, *op.get_attr("dims")])
     for i, layout in enumerate(features["layouts"]):

@@ -1,6 +1,7 @@
 """Every use of a private part or habit of TensorFlow or Keras. None has a public twin."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
@@ -43,22 +44,37 @@ def is_model_input(tensor: keras.KerasTensor) -> bool:
     return history is None or isinstance(history.operation, keras.layers.InputLayer)
 
 
-def made_up_input(frame: FrameType) -> keras.layers.InputLayer | None:
-    """If this is the `build` of a Sequential that had no Input: the one that it has made."""
+def sequential_without_input(frame: FrameType) -> keras.Sequential | None:
+    """The model, if this is the `build` of a Sequential that has just made up its Input."""
     if frame.f_code is keras.Sequential.build.__code__ and "dtype" in frame.f_locals:
-        return frame.f_locals["self"]._layers[0]
+        return frame.f_locals["self"]
     return None
 
 
 def sequential_argument(frame: FrameType) -> Any:
     """If a Sequential is being built here for its first call: what it was called on."""
-    if frame.f_code.co_name == "__call__" and isinstance(_stack.owner_of(frame), keras.Sequential):
+    if _stack.module_of(frame) == "keras.src.layers.layer" and isinstance(
+        _stack.owner_of(frame), keras.Sequential
+    ):
         return getattr(frame.f_locals.get("call_spec"), "first_arg", None)
     return None
 
 
-def set_input_dtype(layer: keras.layers.InputLayer, dtype: str) -> None:
-    layer._dtype = layer.output._dtype = dtype
+class _Uncast(keras.KerasTensor):
+    """An input that has a type for all who ask, but the model that would cast its values to it."""
+
+    @property
+    def dtype(self) -> str | None:
+        casts = _stack.caller().f_code.co_name == "_convert_inputs_to_tensors"
+        return None if casts else self._dtype
+
+
+def declare_without_cast(model: keras.Sequential, dtype: str | None) -> None:
+    """Gives a model's input another type, unless that is None, and lets values of any type in."""
+    layer = model._layers[0]
+    layer._dtype = layer.output._dtype = dtype or layer.dtype
+    layer.output.__class__ = _Uncast
+    model.autocast = False
 
 
 @contextlib.contextmanager
@@ -155,6 +171,11 @@ def is_automatic(name: str, kind: type) -> bool:
     return stem.replace("_", "") == re.sub(r"[\W_]", "", kind.__name__).lower()
 
 
+def forgo_rematerialization(layer: keras.Layer) -> None:
+    """Under a RematScope. A lookup keeps little for its gradient, and Keras could not redo it."""
+    layer._remat_mode = None
+
+
 def layers_of(model: keras.Layer, kind: type) -> list[Any]:
     return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
 
@@ -185,19 +206,39 @@ def is_sharded(store: Any) -> bool:
     return hasattr(store, "max_shard_size")
 
 
-def restored_together(first: Any, second: Any) -> bool:
-    """Whether one tf.train.Checkpoint was the last to find both of these in its file."""
-    return getattr(first, "_update_uid", -1) == getattr(second, "_update_uid", -1)
+def other_shards(store: Any) -> set[Any]:
+    """The paths of the files that a store is read from, if there are several."""
+    places = store.sharding_config["weight_map"].values() if is_sharded(store) else ()
+    return {store.path.with_name(name) for name in tf.nest.flatten(list(places))}
 
 
-def is_misplaced(edge: str, child: Any) -> bool:
-    """In a restore: whether the file has an edge of this name, but not to what `child` gets."""
-    for file in map(_stack.owner_of, _stack.frames()):
-        if hasattr(file, "object_by_proto_id") and hasattr(file, "object_graph_proto"):
-            edges = (each for node in file.object_graph_proto.nodes for each in node.children)
-            given = [file.object_by_proto_id.get(e.node_id) for e in edges if e.local_name == edge]
-            return bool(given) and not any(each is child for each in given)
-    return False
+def is_loading_keras_file() -> bool:
+    return "keras.src.saving.saving_lib" in map(_stack.module_of, _stack.frames())
+
+
+@dataclasses.dataclass(frozen=True)
+class Restore:
+    """How tf.train.Checkpoint has matched its file with objects, before it restores any."""
+
+    nodes: Any
+    objects: Any  # by the number of their node
+
+    def has_values_for(self, part: Any) -> bool:
+        return any(each is part and self.nodes[n].attributes for n, each in self.objects.items())
+
+    def is_misplaced(self, edge: str, part: Any) -> bool:
+        """Whether the file has an edge of this name, but not to what `part` gets."""
+        edges = (each for node in self.nodes for each in node.children)
+        given = [self.objects.get(each.node_id) for each in edges if each.local_name == edge]
+        return bool(given) and not any(each is part for each in given)
+
+
+def current_restore() -> Restore | None:
+    for frame in _stack.frames():
+        if frame.f_code.co_name == "restore_saveables":
+            owner = frame.f_locals["self"]
+            return Restore(owner.object_graph_proto.nodes, owner.object_by_proto_id)
+    return None
 
 
 def is_exporting() -> bool:

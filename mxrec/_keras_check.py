@@ -1,7 +1,6 @@
 """Tries what `_keras_step` assumes on a Keras that the tests have not seen."""
 
 import functools
-import inspect
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec import _keras_step
+from mxrec import _keras_step, _stack
 
 TESTED_VERSIONS = ("3.15", "3.16")
 
@@ -81,10 +80,9 @@ class _Row(keras.Variable):
         self._unscaled = np.zeros(len(_GRADIENTS))
 
     def assign(self, value: Any) -> None:
-        own = inspect.currentframe()
-        if not (own and own.f_back and _keras_step.hands_over_gradients(own.f_back)):
+        if not _keras_step.hands_over_gradients(_stack.caller()):
             return
-        scaling = _keras_step.recognise(own.f_back, "trial").scaling
+        scaling = _keras_step.recognise(_stack.caller(), "trial").scaling
         self._unscaled[len(self.parked) - 1] = self.parked[-1] / float(scaling.loss_scale)
         if np.any(value):
             gradient = np.dot(value, self._unscaled) / scaling.accumulation_steps

@@ -8,20 +8,17 @@ the loss was put together. An optimizer that may do anything else is refused.
 
 import dataclasses
 import dis
-import functools
-import inspect
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NoReturn
 
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer, Optimizer
 
-from mxrec import _stack
+from mxrec import _stack, _tapes
 
 WAY_OUT = (
     "Step the tables yourself with mxrec.apply_table_gradients(zip(gradients, variables)), and "
-    "give the optimizer the pairs that it returns."
+    "give the optimizer the pairs that it returns, if any."
 )
 
 _HAND_OVER = "_overwrite_variables_directly_with_gradients"
@@ -58,6 +55,16 @@ class KerasStep:
     pairs: list[tuple[Any, Any]]  # each gradient with its variable
     scaling: Scaling
 
+    def clipping(self) -> str | None:
+        """What clips the dense gradients, if anything does."""
+        inner = self.optimizers[0]
+        for option in ("clipnorm", "global_clipnorm", "clipvalue"):
+            if getattr(inner, option):
+                return f"{option}={getattr(inner, option)}"
+        return (
+            None if type(inner)._clip_gradients is Optimizer._clip_gradients else "_clip_gradients"
+        )
+
     def accumulated(self, variable: Any) -> Any:
         """What earlier steps of this accumulation have left for a variable."""
         inner = self.optimizers[0]
@@ -78,7 +85,7 @@ def recognise(frame: FrameType, table_name: str) -> KerasStep:
             f"{cause}. {WAY_OUT}"
         )
 
-    owners = ((each, _stack.owner_of(each)) for each in _stack.frames(frame))
+    owners = ((each, _stack.owner_of(each)) for each in _stack.frames(frame) if _applies(each))
     calls = [(each, owner) for each, owner in owners if isinstance(owner, Optimizer)]
     inner, *outers = optimizers = list(dict.fromkeys(owner for _, owner in calls))
     pairs = list(zip(frame.f_locals["grads"], frame.f_locals["vars"], strict=True))
@@ -86,9 +93,9 @@ def recognise(frame: FrameType, table_name: str) -> KerasStep:
         if replaced := _replaced_methods(optimizer):
             refuse(optimizer, f"has its own {replaced[0]}")
     tickets = [g for g, variable in pairs if getattr(variable, "overwrite_with_gradient", False)]
-    for call, optimizer in calls:
-        if _is_custom_apply(call) and not _passes_on(call, tickets, [each for each, _ in calls]):
-            refuse(optimizer, "changes the gradients that it is given")
+    custom = [(call, own) for call, own in calls if _stack.module_of(call) not in _KNOWN_MODULES]
+    if custom and not all(_is_untouched(each, [call for call, _ in custom]) for each in tickets):
+        refuse(custom[0][1], "may have changed the gradients that it was given")
     if inner.use_ema:
         raise ValueError(
             f"Table '{table_name}' keeps no moving average, so the model's optimizer cannot have "
@@ -117,40 +124,26 @@ def _replaced_methods(optimizer: Optimizer) -> list[str]:
     ]
 
 
-def _is_custom_apply(call: FrameType) -> bool:
-    name = call.f_code.co_name.removeprefix("tf__")
-    applies = name in ("apply", "apply_gradients", _HAND_OVER)
-    return applies and _stack.module_of(call) not in _KNOWN_MODULES
+def _applies(frame: FrameType) -> bool:
+    name = frame.f_code.co_name.removeprefix("tf__")
+    return name in ("apply", "apply_gradients", _HAND_OVER)
 
 
-def _passes_on(call: FrameType, tickets: list[Any], calls: list[FrameType]) -> bool:
-    """Whether the tickets that reached Keras are the very ones that this method was given.
+def _is_untouched(ticket: Any, calls: list[FrameType]) -> bool:
+    """Whether a ticket that reached Keras is older than these calls, innermost first.
 
     A ticket only stands for a gradient, so clipping or normalising it is not doing so to the rows'.
+    One that is no lookup's own, but a sum, must be found among what a caller holds.
     """
-    given = tf.nest.flatten([call.f_locals[name] for name in _unchanged_arguments(call.f_code)])
-    identities = set(map(id, given))
-    # An iterator is used up by now, so it must have reached Keras itself.
-    for known in (each for each in calls if _stack.module_of(each) in _KNOWN_MODULES):
-        pairs = known.f_locals.get("grads_and_vars")
-        if isinstance(pairs, Iterator) and id(pairs) in identities:
-            return True
-    return all(id(ticket) in identities for ticket in tickets)
+    if _tapes.is_marked(ticket):
+        return True
+    stores = (call for call in calls if dis.opmap["STORE_SUBSCR"] in call.f_code.co_code[::2])
+    changeable = {id(v) for call in stores for v in call.f_locals.values() if isinstance(v, list)}
 
+    def holds(value: Any, depth: int = 3) -> bool:
+        if isinstance(value, list | tuple) and depth and id(value) not in changeable:
+            return any(holds(part, depth - 1) for part in value)
+        return value is ticket
 
-@functools.cache
-def _unchanged_arguments(code: CodeType) -> set[str]:
-    """Those that are sure to hold what the caller passed."""
-    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
-        code.co_flags & inspect.CO_VARKEYWORDS
-    )
-    names = set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount + starred])
-    codes = [code]
-    for each in codes:
-        codes += [inner for inner in each.co_consts if isinstance(inner, CodeType)]
-        for instruction in dis.get_instructions(each):
-            if instruction.opname == "STORE_SUBSCR":
-                return set()
-            if instruction.opname.startswith(("STORE_FAST", "STORE_DEREF", "DELETE_")):
-                names -= set(tf.nest.flatten(instruction.argval))
-    return names
+    callers = _stack.frames(calls[-1].f_back) if calls[-1].f_back else ()
+    return any(holds(value) for frame in callers for value in list(frame.f_locals.values()))

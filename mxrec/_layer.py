@@ -1,6 +1,7 @@
 """`SparseEmbedding`."""
 
 import dataclasses
+import warnings
 import weakref
 from typing import Any
 
@@ -19,7 +20,7 @@ from mxrec import (
     _weight_files,
     validation,
 )
-from mxrec._anchor import Anchor
+from mxrec._anchor import Anchor, dense_variables
 from mxrec._library import ops
 from mxrec._mask import PaddingMask
 from mxrec._table_config import TableConfig
@@ -162,6 +163,7 @@ class SparseEmbedding(keras.layers.Layer):
             weakref.WeakKeyDictionary()
         )
         self._integer_padding = next((key for key in config.padding if key < _LEAST_HASH), None)
+        _internals.forgo_rematerialization(self)
         self.supports_jit = False
         self.supports_masking = self._combiner is None
         self.built = True
@@ -235,6 +237,7 @@ class SparseEmbedding(keras.layers.Layer):
         send_count: Any = None,
         is_grad: bool = True,
     ) -> _lookup.Feature:
+        ids = self._as_ids(ids)  # Some of Keras's wrappers go straight to `call`.
         bags = _ids.divide(ids, weights, pooled=self._combiner is not None)
         trains = is_grad and self._anchor.trainable and not _stock_ops.are_required()
         anchor = self._anchor_value() if trains or _internals.stateless_scope() else None
@@ -295,15 +298,30 @@ class SparseEmbedding(keras.layers.Layer):
 
     def save_own_variables(self, store: Any) -> None:
         _weight_files.save(self.table, store)
+        for name, variable in self._dense_variables().items():
+            store[name] = variable
 
     def load_own_variables(self, store: Any) -> None:
         _weight_files.load(self.table, store, type(self))
+        for name, variable in self._dense_variables().items():
+            if name in store:
+                variable.assign(store[name])
+            else:
+                warnings.warn(
+                    f"The file has no '{variable.path}', which stays as it is.", stacklevel=2
+                )
+
+    def _dense_variables(self) -> dict[str, keras.Variable]:
+        """Those that a subclass has added, by their names in a file."""
+        own = dense_variables([*self._trainable_variables, *self._non_trainable_variables])
+        return {f"dense_{number}": variable for number, variable in enumerate(own)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
         layer = super().from_config(config)
-        # Version 0.1 saved models that pad string ids with an integer, and those must still run.
-        layer._integer_padding = None
+        # Version 0.1 saved models that pad strings with an integer, and -1 may be create_table's.
+        if _internals.is_loading_keras_file() or layer._integer_padding == -1:
+            layer._integer_padding = None
         return layer
 
     def get_config(self) -> dict[str, Any]:

@@ -65,8 +65,8 @@ def _run(
     bags = [feature.bags for feature in features]
     weights = [None if b.weights is None else tf.cast(b.weights, tf.float32) for b in bags]
     anchors = [feature.anchor for feature in features if feature.anchor is not None]
-    if training is None and (_tapes.always_record(anchors) or tf.executing_eagerly()):
-        training = _internals.is_recorded(anchors)
+    if training is None:
+        training = _tapes.is_recorded(anchors)
     remote = [i for i, feature in enumerate(features) if feature.table._shards > 1]
     places: list[tf.Tensor] = []
     replies = np.zeros(0, np.uint8)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from mxrec.optimizers import RowwiseAdagrad
 
@@ -61,10 +62,12 @@ class OptimizerSpec:
     hyperparameters: dict[str, float]
 
     def check_unchanged(self, table_name: str) -> None:
-        now = {name: getattr(self.source, name) or 0 for name in self.hyperparameters}
-        now |= {name: getattr(self.source, name) or 0 for name in _CLIPPING}
-        for name, value in now.items():
-            if float(value) != self.hyperparameters.get(name, 0):
+        for name in (*self.hyperparameters, *_CLIPPING):
+            value = getattr(self.source, name)
+            if tf.is_tensor(value):
+                with tf.init_scope():
+                    value = float(value)
+            if float(value or 0) != self.hyperparameters.get(name, 0):
                 raise ValueError(
                     f"The optimizer of table '{table_name}' has had its `{name}` changed to "
                     f"{value}, but a table follows only the learning rate. Create a layer with "

@@ -1,18 +1,27 @@
 """The call stack, which holds what Keras and TensorFlow do not tell a layer or a variable."""
 
-import inspect
+import sys
 from collections.abc import Iterator
 from types import FrameType
 
 
+def caller() -> FrameType:
+    """The frame that called the function that asks."""
+    return sys._getframe(2)
+
+
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    """From `start`, or else the caller, outwards."""
-    if start is None:
-        own = inspect.currentframe()
-        start = own and own.f_back
-    while start is not None:
-        yield start
-        start = start.f_back
+    """From `start`, or else the caller of the function that asks, outwards.
+
+    A function that held its own frame would keep the whole stack alive until the next collection.
+    """
+    return _outwards(start or sys._getframe(2))
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def module_of(frame: FrameType) -> str:
@@ -21,5 +30,9 @@ def module_of(frame: FrameType) -> str:
 
 
 def owner_of(frame: FrameType) -> object:
-    """The object whose method this is, or None."""
+    """The object whose method this is, or None.
+
+    Reading a frame's locals leaves a copy of them on it, which keeps what they later let go of
+    alive. So ask this only of frames that end soon.
+    """
     return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None

@@ -95,17 +95,15 @@ def _begin(frame: FrameType, first: Claim) -> _Unfinished:
     if _world.current() and (len(anchors) < len(found.pairs) or len(found.optimizers) > 1):
         _averaging.require_averaging(found.optimizers[-1])
     inner = found.optimizers[0]
-    for option in ("clipnorm", "global_clipnorm", "clipvalue"):
-        if getattr(inner, option) and inner not in _clipping:
-            _clipping.add(inner)
-            names = ", ".join(f"'{anchor._table._config.name}'" for anchor in anchors)
-            warnings.warn(
-                f"{option}={getattr(inner, option)} on the model's optimizer clips dense weights "
-                f"only, and not the rows of {names}. To clip those, pass the lookup's output "
-                "through a tf.custom_gradient that clips its gradient, as mxrec's training guide "
-                "shows.",
-                stacklevel=2,
-            )
+    if (clipping := found.clipping()) and inner not in _clipping:
+        _clipping.add(inner)
+        names = ", ".join(f"'{anchor._table._config.name}'" for anchor in anchors)
+        warnings.warn(
+            f"{clipping} on the model's optimizer clips dense weights only, and not the rows of "
+            f"{names}. To clip those, pass the lookup's output through a tf.custom_gradient that "
+            "clips its gradient, as mxrec's training guide shows.",
+            stacklevel=2,
+        )
     return _Unfinished(found, len(anchors))
 
 

@@ -58,8 +58,13 @@ def set_learning_rate(config: TableConfig, saved: Any) -> None:
     if rate is None:
         return
     saved = tf.cast(saved, rate.dtype)
-    saved = tf.where(tf.math.is_nan(saved), rate.value, saved)
-    if tf.executing_eagerly() and np.float32(saved) != np.float32(rate.numpy()):
+    if not tf.executing_eagerly():
+        rate.assign(tf.where(tf.math.is_nan(saved), rate.value, saved))
+        return
+    if np.isnan(saved):
+        return
+    # An optimizer that is made while a function is traced has no rate yet.
+    if np.size(rate.numpy()) and np.float32(saved) != np.float32(rate.numpy()):
         warnings.warn(
             f"Table '{config.name}' had the learning rate {float(rate):.7g}, and now has the saved "
             f"one, {float(saved):.7g}. To keep the new rate, set "

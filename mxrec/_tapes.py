@@ -8,6 +8,7 @@ import tensorflow as tf
 from mxrec import _internals, _stack
 
 _TRACING = "tensorflow.python.eager.polymorphic_function"
+_VECTORIZING = "tensorflow.python.ops.parallel_for"
 _TAPE = "tensorflow.python.eager.imperative_grad"
 # These build a gradient for one call of a tape. tf.function keeps its own for later ones.
 _FOR_ONE_CALL = (
@@ -20,20 +21,23 @@ _FOR_ONE_CALL = (
 )
 
 
-def always_record(tensors: list[tf.Tensor]) -> bool:
-    """Whether a tape is sure to record an op on one of these tensors, each time that it runs.
+def is_recorded(tensors: list[tf.Tensor]) -> bool | None:
+    """Whether a tape records an op on one of these tensors, or None if only its kernel can tell.
 
-    A function that is traced under a tape may be called later without one.
+    A function that is traced under a tape may be called later without one, and the other way round.
     """
-    if not _internals.is_recorded(tensors):
-        return False
+    recorded = _internals.is_recorded(tensors)
     if tf.executing_eagerly():
-        return True
+        return recorded
+    # It traces anew for each call, and makes a kernel take every output for one that is read.
+    if any(_stack.module_of(frame).startswith(_VECTORIZING) for frame in _stack.frames()):
+        return recorded
     traced = itertools.takewhile(
-        lambda frame: not _stack.module_of(frame).startswith(_TRACING), _stack.frames()
+        lambda f: not _stack.module_of(f).startswith(_TRACING), _stack.frames()
     )
     values = (value for frame in traced for value in list(frame.f_locals.values()))
-    return any(type(value) is tf.GradientTape and value._recording for value in values)
+    own_tapes = (type(value) is tf.GradientTape and value._recording for value in values)
+    return True if recorded and any(own_tapes) else None
 
 
 def read(variable: tf.Variable) -> tf.Tensor:
@@ -41,6 +45,16 @@ def read(variable: tf.Variable) -> tf.Tensor:
     value = tf.convert_to_tensor(variable)
     value._mxrec_handle = variable.handle
     return value
+
+
+def marked(ticket: tf.Tensor) -> tf.Tensor:
+    """Lets `is_marked` tell a lookup's own gradient from anything computed from it."""
+    ticket._mxrec_ticket = True
+    return ticket
+
+
+def is_marked(gradient: Any) -> bool:
+    return hasattr(gradient, "_mxrec_ticket")
 
 
 def unwanted(values: list[tf.Tensor]) -> list[bool]:

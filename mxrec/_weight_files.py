@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -47,13 +48,14 @@ def _write_in_pieces(table: Table, group: h5py.Group) -> None:
 
 
 def load(table: Table, store: Any, layer_class: type) -> None:
-    if (group := _internals.h5_group(store)) is not None and table._config.is_save:
-        _check_place(table, group, layer_class)
+    if _internals.h5_group(store) is not None and table._config.is_save:
+        _check_place(table, store, layer_class)
     table._restore_from_tensors(store)
 
 
-def _check_place(table: Table, group: h5py.Group, layer_class: type) -> None:
+def _check_place(table: Table, store: Any, layer_class: type) -> None:
     """Keras matches layers by their order, and any two tables of one dim would fit each other."""
+    group = _internals.h5_group(store)
     saved = _labels_in(group)
     saved["name"] = {n for n in saved["name"] if not _internals.is_automatic(n, layer_class)}
     for kind, ours in table._labels.items():
@@ -65,7 +67,7 @@ def _check_place(table: Table, group: h5py.Group, layer_class: type) -> None:
             f"Table '{table._config.name}' has the {kind} {sorted(ours)}, but the file holds the "
             f"table with the {kind} {sorted(saved[kind])} in its place."
         )
-        if _holds(group.file, kind, ours):
+        if any(_holds(file, kind, ours) for file in _files_of(store)):
             raise ValueError(
                 f"{problem} Keras's files match layers by order: build the model in the order in "
                 "which it was saved, or use mxrec.save_checkpoint, which matches them by name."
@@ -77,6 +79,13 @@ def _check_place(table: Table, group: h5py.Group, layer_class: type) -> None:
 def _labels_in(group: h5py.Group) -> dict[str, set[str]]:
     name = {group.attrs["name"]} if "name" in group.attrs else set()
     return {"name": name, "features": set(json.loads(group.attrs.get(_FEATURES, "[]")))}
+
+
+def _files_of(store: Any) -> Iterator[h5py.File]:
+    yield _internals.h5_group(store).file
+    for path in _internals.other_shards(store):
+        with h5py.File(path) as file:
+            yield file
 
 
 def _holds(file: h5py.File, kind: str, labels: set[str]) -> bool:

@@ -15,7 +15,7 @@ def checked_ids(ids: Any, table_name: str) -> Any:
     """
     if keras.backend.is_float_dtype(ids.dtype):
         if isinstance(ids, keras.KerasTensor):
-            _type_made_up_inputs(table_name)
+            _type_made_up_inputs(ids)
             # Concatenate, among others, calls its output float whatever it is given.
             if not _internals.is_model_input(ids):
                 return ids
@@ -30,17 +30,18 @@ def checked_ids(ids: Any, table_name: str) -> Any:
     return ids
 
 
-def _type_made_up_inputs(table_name: str) -> None:
+def _type_made_up_inputs(ids: keras.KerasTensor) -> None:
     """A Sequential with no Input makes up one of floats, and would cast every id to that."""
-    made_up: list[keras.layers.InputLayer] = []
-    dtype = "int64"
+    made_up: list[keras.Sequential] = []
+    # With no call to go by, only a table that reads the input itself shows that it holds ids.
+    dtype = "int64" if _internals.is_model_input(ids) else None
     for frame in _stack.frames():
-        if (layer := _internals.made_up_input(frame)) is not None:
-            made_up.append(layer)
+        if (model := _internals.sequential_without_input(frame)) is not None:
+            made_up.append(model)
         elif made_up and (given := _internals.sequential_argument(frame)) is not None:
-            if not isinstance(given, keras.KerasTensor) and not _internals.is_wiring():
-                _ids.check_key_dtype(given.dtype, table_name)
-            if given.dtype == "string":
-                dtype = "string"
-    for layer in made_up:
-        _internals.set_input_dtype(layer, dtype)
+            if not keras.backend.is_float_dtype(given.dtype):
+                dtype = "string" if given.dtype == "string" else "int64"
+            elif not isinstance(given, keras.KerasTensor) and not _internals.is_wiring():
+                return
+    for model in made_up:
+        _internals.declare_without_cast(model, dtype)

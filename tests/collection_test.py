@@ -92,7 +92,9 @@ def test_26_tables_take_one_lookup_op_and_one_update_op(concatenate):
 
     train()
     types = [op.type for op in train.get_concrete_function().graph.get_operations()]
-    assert collections.Counter(t for t in types if t.startswith(("Mxrec", "Concat"))) == {
+    # The last only forwards its input.
+    working = (t for t in types if t.startswith(("Mxrec", "Concat")) and t != "MxrecNoteUse")
+    assert collections.Counter(working) == {
         "MxrecTableLookup": 1,
         "MxrecTablePark": 1,
         "MxrecTableStep": 1,

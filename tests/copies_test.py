@@ -477,7 +477,7 @@ def reordered(**arguments):
 @pytest.mark.parametrize(
     "arguments", [{}, {"names": False}, {"collection": False}], ids=["both", "features", "names"]
 )
-@pytest.mark.parametrize("way", [weights_file, weights_of_keras_file])
+@pytest.mark.parametrize("way", [weights_file, weights_of_keras_file, sharded_weights_files])
 def test_keras_files_refuse_tables_in_another_order(tmp_path, way, arguments):
     source, target, layers = reordered(**arguments)
     with pytest.raises(ValueError, match=r"Table '\w+' has the .* by order"):
@@ -509,6 +509,40 @@ def test_names_that_keras_made_up_are_not_compared(tmp_path):
     source.layers[0].table.assign([1], [[5]])
     weights_file(source, target, tmp_path)
     assert rows(target.layers[0]) == {1: [5]}
+
+
+def test_a_tf_checkpoint_of_an_unsaved_table_does_not_pass_for_rows(tmp_path):
+    target = holding(name="items")
+    tf_checkpoint(holding(name="items", is_save=False), target, tmp_path)
+    with pytest.raises(tf.errors.FailedPreconditionError, match="holds no rows for this table"):
+        target(IDS)
+
+
+def test_a_tf_checkpoint_waits_for_a_table_that_is_made_while_tracing(tmp_path):
+    class Lazy(keras.Model):
+        def build(self, _):
+            self.embedding = sgd_layer()
+
+        def call(self, ids):
+            return self.embedding(ids)
+
+    source, target = Lazy(), Lazy()
+    source(IDS)
+    source.embedding.table.assign([99], [[5]])
+    path = tf.train.Checkpoint(model=source).write(str(tmp_path / "c"))
+    tf.train.Checkpoint(model=target).read(path)
+    assert_close(target.predict(IDS, verbose=0), source(IDS))
+
+
+def test_the_weights_that_a_subclass_adds_are_saved(tmp_path):
+    class Scaled(mxrec.SparseEmbedding):
+        def __init__(self, scale):
+            super().__init__(1)
+            self.scale = self.add_weight((), keras.initializers.Constant(scale))
+
+    source, target = (keras.Sequential([keras.Input((), dtype="int64"), Scaled(s)]) for s in (3, 0))
+    weights_file(source, target, tmp_path)
+    assert float(target.layers[0].scale) == 3
 
 
 def test_a_renamed_table_loads_with_a_warning(tmp_path):

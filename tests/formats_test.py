@@ -93,7 +93,7 @@ def test_version_2_matches_by_name():
     train(model, range(5, 8))
     assert_close(model(batch(0, 64)[0]), expected["trained on"])
     model.get_layer("score").name = "other"
-    with pytest.raises(ValueError, match="checkpoint has: 'score/kernel', 'score/bias'"):
+    with pytest.warns(UserWarning, match="values of 'score/kernel', 'score/bias'"):
         mxrec.restore_checkpoint(model, FIXTURES / "format_2")
 
 

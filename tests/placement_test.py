@@ -8,7 +8,6 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels, op_def_registry
 
 import mxrec
-from mxrec._table import Table
 
 KERNELS = [k for k in kernels.get_all_registered_kernels().kernel if k.op.startswith("Mxrec")]
 OPS = {name for name in dir(mxrec._library.ops) if name.startswith("Mxrec")}
@@ -56,22 +55,18 @@ def asked_device():
     return tf.DeviceSpec.from_string(context.context().device_name).device_type
 
 
-def test_a_table_and_its_anchor_are_made_on_the_host_and_dense_weights_on_the_gpu(monkeypatch):
+def test_a_table_and_its_anchor_are_made_on_the_host_and_dense_weights_on_the_gpu():
     asked = {}
 
     def make_variable(make, **arguments):
         asked[arguments["name"]] = asked_device()
         return make(**arguments)
 
-    def make_table(table, make=Table._create_resource):
-        asked["table"] = asked_device()
-        return make(table)
-
-    monkeypatch.setattr(Table, "_create_resource", make_table)
     with tf.device("GPU:0"), tf.variable_creator_scope(make_variable):
         layers = [mxrec.SparseEmbedding(4, combiner="sum"), keras.layers.Dense(1)]
         model = keras.Sequential([keras.Input((2,), dtype="int64"), *layers])
-    assert [asked[name] for name in ("table", "anchor", "kernel")] == ["CPU", "CPU", "GPU"]
+    assert [asked[name] for name in ("anchor", "kernel")] == ["CPU", "GPU"]
+    assert layers[0].table.resource_handle.device.endswith("CPU:0")
 
     with tf.device("GPU:0"):
         model.compile("sgd", "mse")

@@ -1,6 +1,10 @@
 """A table steps for an optimizer whose scaling and accumulation are known, and for no other."""
 
+import contextlib
+import functools
+import gc
 import warnings
+import weakref
 
 import keras
 import numpy as np
@@ -84,6 +88,14 @@ class Logging(optimizers.SGD):
         return super().apply(grads, *arguments, **keywords)
 
 
+class Listing(optimizers.SGD):
+    def apply_gradients(self, grads_and_vars):
+        grads_and_vars = [(g, v) for g, v in grads_and_vars if g is not None]
+        self.log = {}
+        self.log["count"] = len(grads_and_vars)
+        return super().apply_gradients(grads_and_vars)
+
+
 class Normalising(optimizers.SGD):
     def apply(self, grads, trainable_variables=None):
         grads = [gradient / tf.norm(gradient) for gradient in grads]
@@ -131,7 +143,7 @@ def train(run, layer, optimizer):
 
 
 @eager_and_traced
-@pytest.mark.parametrize("make", [OwnRule, Logging, Wrapper, lambda: scaled(Logging())])
+@pytest.mark.parametrize("make", [OwnRule, Logging, Listing, Wrapper, lambda: scaled(Logging())])
 def test_an_optimizer_that_leaves_gradients_to_keras_is_followed(run, make):
     layer = sgd_layer()
     train(run, layer, make())
@@ -152,6 +164,58 @@ def test_any_other_is_refused(run, make):
     with pytest.raises(ValueError, match=REFUSAL):
         train(run, layer, make())
     assert rows(layer) == {}
+
+
+class InPlace(optimizers.SGD):
+    def apply(self, grads, trainable_variables=None):
+        grads[0] = tf.clip_by_value(grads[0], -1, 1)
+        return super().apply(grads, trainable_variables)
+
+
+def test_clipping_the_callers_list_is_refused():
+    layer, optimizer = sgd_layer(name="items"), InPlace()
+    tickets = gradients(layer, optimizer)
+    with pytest.raises(ValueError, match=REFUSAL):
+        optimizer.apply(tickets, layer.weights)
+
+
+@pytest.mark.parametrize("kind", [Logging, Listing, Normalising])
+def test_a_sum_of_gradients_in_fit(kind):
+    layer, ids = sgd_layer(name="items"), keras.Input((), dtype="int64")
+    model = keras.Model(ids, layer(ids) + layer(ids))
+    model.compile(kind(), lambda _, output: output)
+    refused = kind is Normalising
+    with pytest.raises(ValueError, match=REFUSAL) if refused else contextlib.nullcontext():
+        model.fit(np.array([1]), np.zeros(1), verbose=0)
+    assert rows(layer) == ({} if refused else {1: [-2]})
+
+
+def test_a_model_that_a_method_drops_is_freed():
+    class Job:
+        def run(self):
+            layer = sgd_layer()
+            step(layer, functools.partial(layer, [1]))
+            table = weakref.ref(layer.table)
+            del layer
+            gc.collect()
+            return table()
+
+    assert Job().run() is None
+
+
+def test_a_setting_may_be_a_variable():
+    layer = sgd_layer(optimizer=optimizers.Adam(1.0, beta_1=tf.Variable(0.9)))
+    tf.function(step)(layer, lambda: layer([1]), optimizers.SGD())
+    assert_close(rows(layer)[1], [-1], 1e-4)
+
+
+def test_a_table_in_a_remat_scope_trains():
+    with keras.RematScope(mode="full"):
+        layer = sgd_layer()
+    model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+    model.compile("sgd", lambda _, output: output)
+    model.fit(np.array([1]), np.zeros(1), verbose=0)
+    assert rows(model.layers[0]) == {1: [-1]}
 
 
 @pytest.mark.parametrize("trainable", [True, False])
@@ -321,10 +385,20 @@ def test_a_tape_alone_makes_a_lookup_one_of_training(run, training, expected):
     assert run(read)()[0] == expected
 
 
-def test_a_lookup_in_a_dataset_is_not_recorded():
+def test_lookups_that_no_step_follows_read_the_default(tmp_path):
     layer = sgd_layer(embeddings_initializer="ones", default_value=9)
-    data = tf.data.Dataset.range(2).batch(1).map(layer)
-    assert [float(row[0, 0]) for row in data] == [9, 9]
+    ids = tf.constant([[1]], tf.int64)
+    assert list(tf.data.Dataset.from_tensors(ids).map(layer)) == [9]
+    assert tf.vectorized_map(layer, ids) == 9
+    module = tf.Module()
+    module.layer = layer
+    module.serve = tf.function(
+        lambda ids: layer(ids), input_signature=[tf.TensorSpec.from_tensor(ids)]
+    )
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    with tf.GradientTape():
+        assert loaded.serve(ids) == 9
 
 
 @eager_and_traced

@@ -73,6 +73,44 @@ def test_real_floats_are_refused_by_a_sequential_with_no_input(stack):
         fit(STACKS[stack](sgd_layer(name="items")), LABELS)
 
 
+def built(layer):
+    model = STACKS["first"](layer)
+    model.build((None, 1))
+    return model
+
+
+def under_floats(inner):
+    floats = keras.Input((1,))
+    return keras.Model(floats, inner(floats))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        built,
+        lambda layer: under_floats(STACKS["first"](layer)),
+        lambda layer: keras.Sequential([layers.Reshape((1, 1)), layers.TimeDistributed(layer)]),
+    ],
+    ids=["built", "inner", "wrapped"],
+)
+def test_real_floats_are_refused_where_keras_never_showed_them(make):
+    with pytest.raises(TypeError, match="'items' takes integer or string ids"):
+        fit(make(sgd_layer(name="items")), LABELS)
+
+
+def test_floats_reach_a_layer_that_makes_ids_of_them():
+    layer = sgd_layer()
+    steps = [layers.Discretization([0.25, 0.5, 0.75]), layers.RepeatVector(1), layer]
+    model = keras.Sequential([*steps, layers.Flatten()])
+    model.build((None, 1))
+    fit(model, np.array([[0.3], [0.9]]))
+    assert rows(layer) == {1: [1], 3: [3]}
+
+
+def test_a_sequential_that_was_built_by_shape_takes_strings():
+    assert_close(fit(built(sgd_layer()), WORDS), LABELS)
+
+
 def test_real_floats_are_refused_after_concatenate():
     with pytest.raises(TypeError, match="'items' takes integer or string ids"):
         joined("float32", sgd_layer(name="items"))([LABELS, LABELS])
@@ -86,7 +124,11 @@ def test_real_floats_are_refused_after_concatenate():
 def test_strings_cannot_be_padded_with_an_integer(padding):
     layer = sgd_layer(name="words", **padding)
     collection = mxrec.SparseEmbeddingCollection({"word": layer})
-    for call in (layer, lambda ids: collection({"word": ids})):
+    for call in (
+        layer,
+        type(layer).from_config(layer.get_config()),
+        lambda ids: collection({"word": ids}),
+    ):
         for ids in (WORDS, keras.Input((1,), dtype="string")):
             with pytest.raises(ValueError, match=r"'words' pads with the integer 0.*padding_idx="):
                 call(ids)

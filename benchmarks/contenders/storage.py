@@ -124,6 +124,18 @@ def checkpoints(rows: int, folder: str) -> dict[str, Any]:
     }
 
 
+def keras_file(rows: int, name: str, folder: str) -> dict[str, float]:
+    """What a save and a load add to peak memory, as multiples of the table's payload."""
+    layer, path = filled_layer(Workload(rows=rows)), Path(folder, name)
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), layer])
+    with memory.watch() as saving:
+        (model.save if path.suffix == ".keras" else model.save_weights)(path)
+    with memory.watch() as loading:
+        model.load_weights(path)
+    payload = rows * 2 * 4 * layer.dim
+    return {"save": saving.peak_growth / payload, "load": loading.peak_growth / payload}
+
+
 def large_export(rows: int, folder: str) -> dict[str, float]:
     workload = Workload(rows=rows)
     layer = filled_layer(workload, optimizer="rowwise_adagrad")

@@ -1,4 +1,4 @@
-"""SSD mode, endless streams, checkpoints, and an export past 2 GB."""
+"""SSD mode, endless streams, checkpoints, Keras's files, and an export past 2 GB."""
 
 import statistics
 import tempfile
@@ -106,6 +106,19 @@ def _checkpoints(settings: Settings) -> None:
     )
 
 
+def _keras_files(settings: Settings) -> None:
+    def row(name: str) -> tuple[str, ...]:
+        used = _measure(
+            settings, "keras_file", rows=2**20 // settings.shrink, name=name, folder=True
+        )
+        return f"`{name}`", *map(report.figure, used.values())
+
+    header = "File", "Save", "`load_weights`"
+    report.table(
+        "Keras files: added peak memory, in tables", header, map(row, ("m.keras", "m.weights.h5"))
+    )
+
+
 def _export(settings: Settings) -> None:
     result = _measure(settings, "large_export", rows=9_000_000 // settings.shrink, folder=True)
     size, seconds = _megabytes(result["bytes"]), result["seconds"]
@@ -117,6 +130,7 @@ def run(settings: Settings) -> None:
         "ssd": _ssd,
         "streams": _streams,
         "checkpoints": _checkpoints,
+        "keras files": _keras_files,
         "export": _export,
     }.items():
         if settings.only.lower() in name:

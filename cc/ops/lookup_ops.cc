@@ -116,8 +116,10 @@ class TableLookupOp : public Kernel {
     std::vector<bool> trained;
     for (int i = 0; i < count; ++i) {
       tables.push_back(&features[i].table());
-      trained.push_back(features[i].anchor >= 0 &&
-                        (training_ || (training_if_recorded_ && IsRead(ctx, first_rows + i))));
+      // No step reaches the table of a loaded SavedModel.
+      const bool recorded = training_if_recorded_ && IsRead(ctx, first_rows + i) &&
+                            features[i].resource->anchor.started();
+      trained.push_back(features[i].anchor >= 0 && (training_ || recorded));
     }
     const std::vector<const float*> defaults = DefaultRows(ctx->input(defaults_), tables, trained);
     int next_gathered = first_rows + 2 * count, next_places = defaults_ + 1;
