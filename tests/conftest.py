@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -6,6 +7,9 @@ import keras
 import pytest
 
 import mxrec
+
+# Every full collection would otherwise walk all that TensorFlow imports.
+gc.freeze()
 
 
 @pytest.fixture(autouse=True)

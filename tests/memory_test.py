@@ -10,6 +10,7 @@ MEASURING = """
     import ctypes, gc, json, os, re, sys
     import keras, numpy as np, mxrec
     from helpers import on_disk, sgd_layer
+    gc.freeze()
 
     def status(name):
         gc.collect()

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import multiprocessing
 import os
 import pprint
@@ -12,6 +13,8 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 from . import programs, running
+
+gc.freeze()  # as in conftest.py
 
 # TensorFlow never frees some of what it traces, so each process runs only this many.
 PROGRAMS_A_PROCESS = 100
