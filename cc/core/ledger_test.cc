@@ -1,5 +1,7 @@
 #include "cc/core/ledger.h"
 
+#include <thread>
+
 #include "cc/core/testing/tables.h"
 #include "cc/core/testing/test.h"
 
@@ -378,6 +380,30 @@ TEST(DamagedHeldGradientsOrRowsChangeNothing) {
               books.ledger.Import(other, [&] { Load(books.table, {{5, 5}, {0, 0}}); }));
   books.Redeem(first + second, kAccumulating);
   CHECK_EQ(Read(books.table, {1, 2, 3}), {-1, -1, -1});
+}
+
+TEST(TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
+  // Fewer steps in all than a gradient may wait, however long one trainer is held up.
+  constexpr int kDim = 24, kTrainers = 4, kSteps = Ledger::kMaxAge / kTrainers;
+  Table table(Options(kDim));
+  Ledger ledger(table, 1 << 30);
+  const Batch batch = Batch::Unpooled(KeyRange(0, 2000));
+  std::vector<std::thread> trainers;
+  for (int64_t t = 1; t <= kTrainers; ++t) {
+    trainers.emplace_back([&, t] {
+      std::vector<float> ticket(Ledger::kTicketSize);
+      for (int step = 0; step < kSteps; ++step) {
+        Assign(table, {-t}, std::vector<float>(kDim));
+        const auto looked = std::make_shared<Looked>(Look(table, batch));
+        ledger.Park(looked->Gradient(), looked, 1, ticket.data());
+        Remove(table, {-t});
+        ledger.Redeem(ticket.data(), {1}, {});
+      }
+    });
+  }
+  for (std::thread& trainer : trainers) trainer.join();
+  CHECK_EQ(Save(table).values, std::vector<float>(2000 * kDim, -kTrainers * kSteps));
+  CHECK_EQ(ledger.bytes(), 0);
 }
 
 }  // namespace

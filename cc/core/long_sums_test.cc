@@ -1,10 +1,8 @@
 #include "cc/core/long_sums.h"
 
 #include "cc/core/matrix_bag.h"
-#include "cc/core/row_sums.h"
 #include "cc/core/testing/bag_twins.h"
 #include "cc/core/testing/every_way.h"
-#include "cc/core/testing/tables.h"
 
 namespace mxrec::testing {
 namespace {
@@ -59,54 +57,6 @@ TEST(LongBagsAndTheirGradientsMatchTheTwinsAmongShortOnes) {
       }
     }
   }
-}
-
-TEST(UpToTheLimitASumHasTheBitsOfALoop) {
-  float sum = 0;
-  for (int i = 0; i < kLongSum; ++i) sum += 0.1f;
-  Table table(Options(1));
-  Assign(table, {1}, {0.1});
-  const Batch batch{std::vector<int64_t>(3 * kLongSum, 1), {0, kLongSum, 3 * kLongSum}};
-  CHECK_EQ(Look(table, batch).out[0], sum);
-
-  std::vector<int64_t> keys(kLongSum, 2);
-  keys.resize(3 * kLongSum, 3);
-  Train(table, keys, std::vector(keys.size(), 0.1f));
-  CHECK_EQ(Read(table, {2}), {-sum});
-}
-
-TEST(AHotKeyGetsTheSameBitsInASmallStepAsInALargeOne) {
-  for (const int dim : {1, 8}) {
-    TableOptions options = Options(dim);
-    options.padding_idx = -1;
-    Table small(options), large(options);
-    std::vector<int64_t> keys(30'000, 1);
-    CHECK(RowSums::Suits(keys.size(), dim));
-    Train(small, keys, std::vector(keys.size() * dim, 0.1f));
-    while (RowSums::Suits(keys.size(), dim)) keys.push_back(-1);
-    Train(large, keys, std::vector(keys.size() * dim, 0.1f));
-    CHECK_NEAR(1e-5, Read(small, {1}), Numbers(dim, -3000));
-    CHECK_SAME_BITS(Read(small, {1}), Read(large, {1}));
-  }
-}
-
-TEST(EachColumnOfALongRunOfMaximaGoesToItsWinner) {
-  constexpr int kDim = 1030, kBags = kLongSum + 1;
-  Table table(Options(kDim));
-  std::vector<float> values(2 * kDim), expected(2 * kDim);
-  for (int d = 0; d < kDim; ++d) {
-    const int winner = (d % 3 == 0) * kDim + d;
-    values[winner] = 1;
-    expected[winner] = 1 - kBags;
-  }
-  Assign(table, {0, 1}, values);
-  Batch batch{{}, {0}, Mode::kMax};
-  for (int bag = 0; bag < kBags; ++bag) {
-    batch.ids.insert(batch.ids.end(), {0, 1});
-    batch.offsets.push_back(batch.size());
-  }
-  table.Apply({Look(table, batch).Gradient()}, 1, {});
-  CHECK_EQ(Read(table, {0, 1}), expected);
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // This program's operator new can be told to fail.
 #include <cstdlib>
 #include <new>
-#include <numeric>
 #include <utility>
 
 #include "cc/core/table.h"
@@ -25,12 +24,6 @@ thread_local int64_t allocations_left = INT64_MAX;
 namespace mxrec::testing {
 namespace {
 
-Batch OneBagEach(int64_t count) {
-  std::vector<int64_t> keys(count);
-  std::iota(keys.begin(), keys.end(), 0);
-  return Batch::Unpooled(keys);
-}
-
 TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
   const Workers workers(2, [](std::function<void()> helper) { helper(); });
   // One step is sorted, one is summed directly, and one is small enough for a single thread.
@@ -44,7 +37,7 @@ TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
     std::vector<Table::Update> updates;
     for (int t = 0; t < 3; ++t) {
       Assign(tables[t], {0}, std::vector<float>(tables[t].dim()));
-      looked[t] = Look(tables[t], OneBagEach(ids[t]));
+      looked[t] = Look(tables[t], Batch::Unpooled(KeyRange(0, ids[t])));
       gradients[t] = {looked[t].Gradient()};
       updates.push_back({&tables[t], &gradients[t], 1});
     }

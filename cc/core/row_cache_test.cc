@@ -53,8 +53,7 @@ TEST(AnySizeOfRamTierGivesTheSameBits) {
 
 TEST(ReadersSeeWholeStepsWhileRowsMoveBetweenTheTiers) {
   Table table(OnDisk(Options(4), 40));
-  std::vector<int64_t> keys(100);
-  for (size_t i = 0; i < keys.size(); ++i) keys[i] = i;
+  const std::vector<int64_t> keys = KeyRange(0, 100);
   std::atomic<bool> done{false}, torn{false};
   std::thread reader([&] {
     for (LookupRequest request; !done; request.before_update = !request.before_update) {

@@ -1,9 +1,7 @@
 // One table under several threads. These tests find most under a thread sanitizer.
 #include <atomic>
-#include <numeric>
 #include <thread>
 
-#include "cc/core/ledger.h"
 #include "cc/core/testing/tables.h"
 #include "cc/core/testing/test.h"
 #include "cc/core/testing/thread_pool.h"
@@ -12,12 +10,6 @@ namespace mxrec::testing {
 namespace {
 
 constexpr int kDim = 24;
-
-std::vector<int64_t> Keys(int64_t first, int64_t count) {
-  std::vector<int64_t> keys(count);
-  std::iota(keys.begin(), keys.end(), first);
-  return keys;
-}
 
 bool AllEqual(const std::vector<float>& values) {
   return std::adjacent_find(values.begin(), values.end(), std::not_equal_to<>()) == values.end();
@@ -47,7 +39,7 @@ TEST(ALookupSeesAllOfAStepOrNoneOfIt) {
   ThreadPool pool(2);
   const Workers workers = pool.workers();
   Table table(Options(kDim));
-  const Batch batch = Batch::Unpooled(Keys(0, 3 * RowsPerTask(kDim)));
+  const Batch batch = Batch::Unpooled(KeyRange(0, 3 * RowsPerTask(kDim)));
   const std::vector<float> ones(batch.size() * kDim, 1);
   const auto write = [&](int) { Train(table, batch.ids, ones, 1, workers); };
   const auto read = [&] { return AllEqual(Look(table, batch, {}, workers).out); };
@@ -60,11 +52,11 @@ TEST(ALookupNeverSeesAnotherKeysRowWhileKeysComeAndGo) {
   constexpr int kGroup = 1000, kGroups = 40;
   Table table(Options(kDim));
   const auto write = [&](int group) {
-    const std::vector<int64_t> keys = Keys(group * kGroup, kGroup);
+    const std::vector<int64_t> keys = KeyRange(group * kGroup, kGroup);
     std::vector<float> upstream;
     for (const int64_t key : keys) upstream.insert(upstream.end(), kDim, -key);
     Train(table, keys, upstream);
-    if (group % 2 == 1) Remove(table, Keys((group - 1) * kGroup, kGroup));
+    if (group % 2 == 1) Remove(table, KeyRange((group - 1) * kGroup, kGroup));
     if (group % 16 == 15) Load(table, Save(table));
   };
   std::vector<int64_t> watched;
@@ -83,7 +75,7 @@ TEST(ALookupNeverSeesAnotherKeysRowWhileKeysComeAndGo) {
 
 TEST(AnExportMatchesTheStepCountThatComesWithIt) {
   Table table(Options(kDim));
-  const std::vector<int64_t> keys = Keys(0, 500);
+  const std::vector<int64_t> keys = KeyRange(0, 500);
   const auto write = [&](int) { Train(table, keys, std::vector<float>(500 * kDim, -1)); };
   const auto read = [&] {
     const Saved saved = Save(table);
@@ -91,30 +83,6 @@ TEST(AnExportMatchesTheStepCountThatComesWithIt) {
     return saved.values == std::vector<float>(step == 0 ? 0 : 500 * kDim, step);
   };
   CHECK_EQ(BadReads(50, write, read), 0);
-}
-
-TEST(TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
-  // Fewer steps in all than a gradient may wait, however long one trainer is held up.
-  constexpr int kTrainers = 4, kSteps = Ledger::kMaxAge / kTrainers;
-  Table table(Options(kDim));
-  Ledger ledger(table, 1 << 30);
-  const Batch batch = Batch::Unpooled(Keys(0, 2000));
-  std::vector<std::thread> trainers;
-  for (int64_t t = 1; t <= kTrainers; ++t) {
-    trainers.emplace_back([&, t] {
-      std::vector<float> ticket(Ledger::kTicketSize);
-      for (int step = 0; step < kSteps; ++step) {
-        Assign(table, {-t}, std::vector<float>(kDim));
-        const auto looked = std::make_shared<Looked>(Look(table, batch));
-        ledger.Park(looked->Gradient(), looked, 1, ticket.data());
-        Remove(table, {-t});
-        ledger.Redeem(ticket.data(), {1}, {});
-      }
-    });
-  }
-  for (std::thread& trainer : trainers) trainer.join();
-  CHECK_EQ(Save(table).values, std::vector<float>(2000 * kDim, -kTrainers * kSteps));
-  CHECK_EQ(ledger.bytes(), 0);
 }
 
 }  // namespace

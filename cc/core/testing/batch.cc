@@ -22,8 +22,7 @@ Batch RandomBags(Random& random, int64_t bags, int64_t rows) {
 }  // namespace
 
 Batch Batch::Unpooled(std::vector<int64_t> ids) {
-  std::vector<int64_t> offsets(ids.size() + 1);
-  std::iota(offsets.begin(), offsets.end(), 0);
+  std::vector<int64_t> offsets = KeyRange(0, ids.size() + 1);
   return {std::move(ids), std::move(offsets)};
 }
 
@@ -31,6 +30,12 @@ std::string Batch::Describe() const {
   constexpr const char* kModes[] = {"sum", "mean", "sqrtn", "max"};
   return Text(kModes[static_cast<int>(mode)], " of ", size(), " ids in ", bags(), " bags",
               weights.empty() ? "" : ", weighted", padding ? ", padded" : "");
+}
+
+std::vector<int64_t> KeyRange(int64_t first, int64_t count) {
+  std::vector<int64_t> keys(count);
+  std::iota(keys.begin(), keys.end(), first);
+  return keys;
 }
 
 std::vector<Batch> EveryKindOfBatch(Random& random, int64_t bags, int64_t rows) {

@@ -27,6 +27,9 @@ struct Batch {
   std::optional<int64_t> padding = {};
 };
 
+// `count` keys in a row.
+std::vector<int64_t> KeyRange(int64_t first, int64_t count);
+
 // One batch for each valid mix of mode, weights and padding, with ids in [0, rows). Each has empty,
 // short and long bags. Id 0 is frequent, and is the padding where there is any.
 std::vector<Batch> EveryKindOfBatch(Random& random, int64_t bags, int64_t rows);
