@@ -17,10 +17,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 
-# Patterns within cc/core and cc/ops.
-SOURCES = ["*.cc"]
-TESTS = ["*_test.cc"]
-GPU_SOURCES = ["*_gpu.cc"]  # left out without --cuda
+# Patterns within cc, or within one of its Bazel packages.
+SOURCES = ["**/*.cc"]
+TESTS = ["**/*_test.cc"]
+GPU_SOURCES = ["**/*_gpu.cc"]  # left out without --cuda
 
 COMPILE_FLAGS = [
     "-O3",
@@ -112,10 +112,13 @@ def cuda_settings(architectures: list[int]) -> dict[str, str]:
 
 
 def sources() -> list[Path]:
-    def matching(patterns: list[str]) -> set[Path]:
-        return {path for pattern in patterns for path in ROOT.glob(f"cc/*/{pattern}")}
+    """The files of the op library, without its GPU kernels."""
 
-    return sorted(matching(SOURCES) - matching(TESTS + GPU_SOURCES))
+    def matching(patterns: list[str]) -> set[Path]:
+        return {path for pattern in patterns for path in (ROOT / "cc").glob(pattern)}
+
+    folders = ["core/cuda/**/*", "core/testing/**/*"]
+    return sorted(matching(SOURCES) - matching(TESTS + GPU_SOURCES + folders))
 
 
 def parse_arguments() -> argparse.Namespace:

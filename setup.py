@@ -33,12 +33,12 @@ class BuildOps(build_ext):
             return
         compiler = shlex.split(os.environ.get("CXX", "c++"))
         flags = [*BUILD.flags, f"-I{configure.ROOT}", "-isystem", BUILD.include]
-        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
 
         def compile_one(source: Path) -> str:
-            target = os.path.join(self.build_temp, f"{source.parent.name}_{source.stem}.o")
+            target = Path(self.build_temp, source.relative_to(configure.ROOT)).with_suffix(".o")
+            target.parent.mkdir(parents=True, exist_ok=True)
             subprocess.run([*compiler, *flags, "-c", source, "-o", target], check=True)
-            return target
+            return str(target)
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             objects = list(pool.map(compile_one, configure.sources()))

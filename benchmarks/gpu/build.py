@@ -8,7 +8,7 @@ from pathlib import Path
 import configure
 
 _CORE = configure.ROOT / "cc/core"
-_SOURCES = [_CORE / "bags.cc", _CORE / "cuda/device_bags.cc", _CORE / "cuda/c_api.cc"]
+_SOURCES = [_CORE / "bags/bags.cc", _CORE / "cuda/device_bags.cc", _CORE / "cuda/c_api.cc"]
 
 
 def for_gpu(library: Path, architectures: list[int]) -> None:

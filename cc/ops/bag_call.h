@@ -2,8 +2,8 @@
 // their gradient.
 #pragma once
 
-#include "cc/core/bag_gradient.h"
-#include "cc/core/pool.h"
+#include "cc/core/bags/bag_gradient.h"
+#include "cc/core/pooling/pool.h"
 #include "cc/ops/kernel.h"
 
 namespace mxrec {

@@ -3,7 +3,7 @@
 #include <new>
 #include <stdexcept>
 
-#include "cc/core/slab_array.h"
+#include "cc/core/base/slab_array.h"
 #include "tensorflow/core/platform/denormal.h"
 #include "tensorflow/core/platform/threadpool.h"
 

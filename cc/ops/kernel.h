@@ -4,8 +4,8 @@
 #include <initializer_list>
 #include <string>
 
-#include "cc/core/error.h"
-#include "cc/core/workers.h"
+#include "cc/core/base/error.h"
+#include "cc/core/base/workers.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
 

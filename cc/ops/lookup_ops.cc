@@ -1,6 +1,6 @@
-// Looking features up in their tables, and parking the gradient. See cc/core/ledger.h.
-#include "cc/core/kernels.h"
-#include "cc/core/sharded_lookup.h"
+// Looking features up in their tables, and parking the gradient. See cc/core/training/ledger.h.
+#include "cc/core/kernels/kernels.h"
+#include "cc/core/sharding/sharded_lookup.h"
 #include "cc/ops/features.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -38,8 +38,8 @@ absl::Status LookupShapes(InferenceContext* c) {
 }
 
 // `anchors` are there to take the tickets as their gradients. A `remote` feature's rows are in
-// `replies`, at its `places` (see cc/core/sharded_lookup.h). `rows`, `winners` and `gathered` are
-// as in cc/ops/bag_call.h. `uses` is zeros; its gradient says which outputs had one.
+// `replies`, at its `places` (see cc/core/sharding/sharded_lookup.h). `rows`, `winners` and
+// `gathered` are as in cc/ops/bag_call.h. `uses` is zeros; its gradient says which outputs had one.
 // `training_if_recorded` is for a graph, which does not know when it is traced whether a gradient
 // will be taken: it is, if anything reads `rows`.
 REGISTER_OP("MxrecTableLookup")

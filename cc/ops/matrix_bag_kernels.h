@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "cc/core/matrix_bag.h"
+#include "cc/core/pooling/matrix_bag.h"
 #include "cc/ops/bag_call.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"

@@ -1,7 +1,7 @@
-// Finding the rows of sharded tables on their owners. See cc/core/sharded_lookup.h.
-#include "cc/core/sharded_lookup.h"
+// Finding the rows of sharded tables on their owners. See cc/core/sharding/sharded_lookup.h.
+#include "cc/core/sharding/sharded_lookup.h"
 #include "cc/ops/features.h"
-#include "cc/ops/mail_tensors.h"
+#include "cc/ops/message_tensors.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 

@@ -1,4 +1,4 @@
-#include "cc/core/sparse_bags.h"
+#include "cc/core/bags/sparse_bags.h"
 #include "cc/ops/kernel.h"
 #include "tensorflow/core/framework/op.h"
 

@@ -1,9 +1,9 @@
 // One optimizer step of N tables: on one rank, or in two halves with an exchange between them.
 #include <cmath>
 
-#include "cc/core/sharded_update.h"
+#include "cc/core/sharding/sharded_update.h"
 #include "cc/ops/features.h"
-#include "cc/ops/mail_tensors.h"
+#include "cc/ops/message_tensors.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 

@@ -2,8 +2,8 @@
 
 #include <atomic>
 
-#include "cc/core/ledger.h"
-#include "cc/core/table.h"
+#include "cc/core/table/table.h"
+#include "cc/core/training/ledger.h"
 #include "cc/ops/anchor_watch.h"
 #include "cc/ops/kernel.h"
 #include "tensorflow/core/framework/resource_base.h"

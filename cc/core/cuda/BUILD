@@ -1,5 +1,6 @@
-load("//tools/bazel:config.bzl", "TESTS")
+# The pooling of matrices on a GPU.
 load("//tools/bazel:cuda.bzl", "cuda_library")
+load("//tools/bazel:domain.bzl", "domain_tests")
 
 HEADERS = glob(["*.h"])
 
@@ -9,17 +10,22 @@ cc_library(
     hdrs = HEADERS,
     linkstatic = True,
     visibility = ["//cc/ops:__pkg__"],
-    deps = ["//cc/core"],
+    deps = [
+        "//cc/core/bags",
+        "//cc/core/base",
+        "//cc/core/kernels",
+        "//cc/core/pooling",
+    ],
 )
 
 cuda_library(
     name = "cuda_device",
     src = "cuda_device.cu",
     hdrs = HEADERS + [
-        "//cc/core:bag_rules.h",
-        "//cc/core:bags.h",
-        "//cc/core:element_types.h",
-        "//cc/core:host_device.h",
+        "//cc/core/bags:bag_rules.h",
+        "//cc/core/bags:bags.h",
+        "//cc/core/base:element_types.h",
+        "//cc/core/base:host_device.h",
     ],
     visibility = ["//cc/ops:__pkg__"],
 )
@@ -41,15 +47,8 @@ cc_library(
     deps = [":device_bags"],
 )
 
-cc_test(
-    name = "device_bags_test",
-    size = "small",
-    timeout = "moderate",
-    srcs = glob(TESTS),
-    deps = [
-        ":device_bags",
-        ":emulated_device",
-        "//cc/core",
-        "//cc/core:testing",
-    ],
-)
+domain_tests(deps = [
+    ":device_bags",
+    ":emulated_device",
+    "//cc/core/testing:bags",
+])

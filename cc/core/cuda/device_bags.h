@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cc/core/cuda/device.h"
-#include "cc/core/matrix_bag.h"
+#include "cc/core/pooling/matrix_bag.h"
 
 namespace mxrec::gpu {
 

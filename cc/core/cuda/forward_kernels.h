@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cc/core/bag_rules.h"
+#include "cc/core/bags/bag_rules.h"
 #include "cc/core/cuda/pack.h"
 
 namespace mxrec::gpu {

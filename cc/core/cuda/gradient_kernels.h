@@ -8,7 +8,7 @@
 // input alone.
 #pragma once
 
-#include "cc/core/bag_rules.h"
+#include "cc/core/bags/bag_rules.h"
 #include "cc/core/cuda/forward_kernels.h"
 
 namespace mxrec::gpu {

@@ -3,13 +3,13 @@
 
 #include <cstdint>
 
-#include "cc/core/element_types.h"
-#include "cc/core/host_device.h"
+#include "cc/core/base/element_types.h"
+#include "cc/core/base/host_device.h"
 
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
 #else
-#include "cc/core/vector_inl.h"
+#include "cc/core/kernels/vector_inl.h"
 #endif
 
 // Only an unrolled loop lets the arrays that it indexes stay in registers.

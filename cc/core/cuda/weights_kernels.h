@@ -1,7 +1,7 @@
 // The kernels of the per-id weights' gradient. kernels.h says what a kernel is.
 #pragma once
 
-#include "cc/core/bag_rules.h"
+#include "cc/core/bags/bag_rules.h"
 #include "cc/core/cuda/pack.h"
 
 namespace mxrec::gpu {

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "cc/core/element_types.h"
+#include "cc/core/base/element_types.h"
 #include "cc/core/testing/batch.h"
 #include "cc/core/testing/test.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cc/core/bags.h"
+#include "cc/core/bags/bags.h"
 #include "cc/core/testing/random.h"
 
 namespace mxrec::testing {

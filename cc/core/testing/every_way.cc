@@ -3,7 +3,7 @@
 
 #include "cc/core/testing/every_way.h"
 
-#include "cc/core/kernels_inl.h"
+#include "cc/core/kernels/kernels_inl.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {

@@ -2,8 +2,8 @@
 
 #include <functional>
 
+#include "cc/core/base/workers.h"
 #include "cc/core/testing/test.h"
-#include "cc/core/workers.h"
 
 namespace mxrec::testing {
 

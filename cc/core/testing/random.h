@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "cc/core/hash.h"
+#include "cc/core/base/hash.h"
 
 namespace mxrec::testing {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cc/core/table.h"
+#include "cc/core/table/table.h"
 #include "cc/core/testing/batch.h"
 #include "cc/core/testing/optimizer_twin.h"
 

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "cc/core/error.h"
+#include "cc/core/base/error.h"
 
 namespace mxrec::testing {
 

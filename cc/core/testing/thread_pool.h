@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "cc/core/workers.h"
+#include "cc/core/base/workers.h"
 
 namespace mxrec::testing {
 

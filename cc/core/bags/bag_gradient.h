@@ -1,0 +1,48 @@
+// The backward pass of a bag reduction, for matrices and tables alike.
+#pragma once
+
+#include <cstdint>
+
+#include "cc/core/bags/bag_rules.h"
+#include "cc/core/base/error.h"
+#include "cc/core/base/workers.h"
+
+namespace mxrec {
+
+// The gradient of one Pool call, unexpanded. It borrows every array.
+template <class A>
+struct BagGradient {
+  Reduction<A> reduction;
+  const Row* rows = nullptr;         // [ids]
+  const int32_t* winners = nullptr;  // [bags, dim] under Mode::kMax, else null
+  const A* upstream = nullptr;       // [bags, dim]
+  A scale = 1;                       // multiplies the whole gradient
+  int64_t stride = 0;                // from one row of `upstream` to the next, if not dim
+
+  const A* Upstream(int64_t bag, int dim) const { return upstream + bag * (stride ? stride : dim); }
+  A Divisor(int64_t bag) const { return reduction.Divisor(bag, rows + reduction.bags.Start(bag)); }
+  // What the bag's upstream gradient is multiplied by, before `scale`, for the id at `position`.
+  A Share(int64_t position, A divisor) const { return ShareOf(reduction, position, divisor); }
+};
+
+// Some row of a gradient is neither a mark nor one of the `rows` that there are.
+[[noreturn]] inline void FailStrayRow(int64_t rows) {
+  FailInvalid("The gradient names a row past the last, ", rows - 1, ".");
+}
+
+// Whether everything that would reach a row is finite.
+// `finite_upstream` says that all of `upstream` is known to be.
+bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream = false);
+
+// Whether every term, and the factor that it is made with, is at most `limit` in magnitude. It may
+// say no where they are.
+bool TermsAreWithin(const BagGradient<float>& gradient, int dim, float limit,
+                    const Workers& workers);
+
+// Writes the gradient of each id's weight. `gathered` is what Pool read, so the result holds even
+// if the rows have been updated since.
+template <class A>
+void WeightsGradient(const BagGradient<A>& gradient, const A* gathered, int dim, A* out,
+                     const Workers& workers);
+
+}  // namespace mxrec

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "cc/core/base/buffer.h"
+
+namespace mxrec {
+
+// Numbers the distinct keys of one call 0, 1, 2... in the order first seen.
+class DistinctKeys {
+ public:
+  // At most `most` keys may be added, repeats included.
+  explicit DistinctKeys(int64_t most);
+
+  // Writes each key's number. Key is int64_t, or uint32_t for row numbers.
+  template <class Key>
+  void Add(const Key* keys, int64_t count, uint32_t* numbers);
+
+  int64_t size() const { return size_; }
+  int64_t operator[](int64_t number) const { return keys_[number]; }
+
+ private:
+  const uint64_t salt_;
+  std::vector<uint32_t> slots_;  // a number plus one, or 0
+  const Buffer<int64_t> keys_;
+  int64_t size_ = 0;
+};
+
+int64_t CountDistinct(const std::vector<int64_t>& keys);
+
+}  // namespace mxrec

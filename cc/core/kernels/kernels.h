@@ -1,0 +1,130 @@
+// The hot loops, compiled from one source (kernels_inl.h) for each instruction set.
+//
+// They check nothing: callers hand them valid rows. Every set gives the same bits.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "cc/core/bags/bag_gradient.h"
+#include "cc/core/bags/bags.h"
+#include "cc/core/base/element_types.h"
+#include "cc/core/base/key_spot.h"
+#include "cc/core/base/prefetch.h"
+#include "cc/core/base/slab_array.h"
+#include "cc/core/kernels/long_sums.h"
+#include "cc/core/optimizers/optimizers.h"
+
+namespace mxrec {
+
+// How many rows ahead a pooling loop prefetches. What is on its way has to fit in the first-level
+// cache. At dim 64 on a Zen 5 EPYC, Zipf ids gain up to 48 rows and uniform ones lose past 64.
+inline constexpr int kMostPoolAhead = 64;
+constexpr int PoolAhead(int64_t row_bytes) {
+  return std::clamp<int64_t>(48 * 256 / std::max<int64_t>(row_bytes, 1), 16, kMostPoolAhead);
+}
+// And along the rows of a joined output or its gradient, which lie too far apart for the
+// processor's own prefetcher.
+inline constexpr int kStridedAhead = 16;
+
+// Reduces rows[splits[b]] to rows[splits[b + 1] - 1] into row b of `out`.
+template <class T>
+struct PoolJob {
+  using A = Accumulator<T>;
+  const T* const* rows;  // kMostPoolAhead more addresses follow the last, to be prefetched only
+  const int32_t* splits;
+  int32_t bags;
+  int32_t dim;
+  bool max;
+  const A* weights;   // one a row, or null
+  const A* divisors;  // one a bag, or null
+  A* out;
+  int64_t stride;    // from one row of `out` to the next
+  int32_t* winners;  // [bags, dim] indices into `rows`, -1 in an empty bag; or null
+};
+
+// One term of a row's gradient: coefficient * upstream, in the columns where `winners` equals
+// `position`, or in all columns when `winners` is null.
+template <class A>
+struct Source {
+  const A* upstream;
+  const int32_t* winners;
+  A coefficient;
+  int32_t position;
+};
+
+// Says that `row` takes source number `index`; or, in a list of runs, that the row's terms start
+// at item number `index`.
+struct Item {
+  Row row;
+  uint32_t index;
+};
+
+// Distinct rows with their terms. Run r covers items runs[r].index up to runs[r + 1].index.
+template <class A>
+struct Runs {
+  const Item* runs;
+  int64_t count;
+  const Item* items;
+  const Source<A>* sources;
+  int32_t dim;
+};
+
+struct UpdateJob {
+  Runs<float> runs;
+  // Unless null, the terms are summed already: run r's gradient is row runs[r].index of these.
+  const float* sums;
+  const Optimizer* optimizer;
+  float weight_decay;
+  float learning_rate;
+  SlabArray::View rows;
+  SlabArray::View scalars;
+  // Whether to leave a row as it was if the update would make any of it non-finite.
+  bool guarded;
+};
+
+inline constexpr int kMaxTableDim = 8192;
+
+template <class T>
+using PoolKernel = void (*)(const PoolJob<T>&);
+// Writes the summed gradient of run r to row r of `out`.
+template <class A>
+using MergeKernel = void (*)(const Runs<A>&, A* out);
+
+struct Kernels {
+  const char* name;
+  std::tuple<PoolKernel<float>, PoolKernel<double>, PoolKernel<Half>, PoolKernel<BFloat16>> pool;
+  std::tuple<MergeKernel<float>, MergeKernel<double>> merge;
+  // Copies rows[i] to row i of `out`, which is all that bags of one id need. `rows` is as above.
+  void (*gather)(const float* const* rows, int32_t count, int32_t dim, float* out, int64_t stride);
+  // Adds the term of the id at position i to row numbers[i] of `sums`, in the order of the ids.
+  void (*scatter)(const BagGradient<float>&, const uint32_t* numbers, int dim, float* sums);
+  // Returns whether every row was updated.
+  bool (*update)(const UpdateJob&);
+  // Writes offset + scale * x for each of `count` columns of a stream. x is 24 random bits, as a
+  // float in (0, 1).
+  void (*uniform)(uint64_t stream, int count, float offset, float scale, float* out);
+  // Whether no value is NaN or larger in magnitude than `limit`.
+  bool (*all_within)(const float* values, int64_t count, float limit);
+  // SpotOf, for each key.
+  void (*spots)(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* out);
+
+  bool all_finite(const float* values, int64_t count) const {
+    return all_within(values, count, std::numeric_limits<float>::max());
+  }
+};
+
+// The sets that this processor can run, fastest first.
+std::vector<const Kernels*> SupportedKernels();
+
+// The set in use: the one that the environment variable MXREC_ISA names, or else the fastest.
+const Kernels& ActiveKernels();
+
+// For tests.
+void ForceKernels(const Kernels& kernels);
+
+}  // namespace mxrec

@@ -1,0 +1,10 @@
+#ifdef __x86_64__
+
+#define MXREC_TARGET "avx512f,avx512bw,avx512dq,avx512vl"
+#include "cc/core/kernels/target_inl.h"
+
+namespace mxrec {
+extern constexpr Kernels kAvx512Kernels = MakeKernels<64>("avx512");
+}  // namespace mxrec
+
+#endif

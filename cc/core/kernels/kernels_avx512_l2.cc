@@ -1,0 +1,11 @@
+#ifdef __x86_64__
+
+#define MXREC_ROWS_TO_SECOND_LEVEL
+#define MXREC_TARGET "avx512f,avx512bw,avx512dq,avx512vl"
+#include "cc/core/kernels/target_inl.h"
+
+namespace mxrec {
+extern constexpr Kernels kAvx512L2Kernels = MakeKernels<64>("avx512-l2");
+}  // namespace mxrec
+
+#endif

@@ -1,0 +1,66 @@
+// Takes back the update of a row that overflowed. See kernels_inl.h for how it is included.
+//
+// Whether one will depends on the rule, its settings and the row as much as on the gradient, so
+// wherever Moderate (optimizers.h) cannot rule it out, the result itself is checked.
+#pragma once
+
+#include "cc/core/kernels/kernels.h"
+#include "cc/core/kernels/vector_inl.h"
+
+namespace mxrec {
+namespace {
+
+template <int kLanes>
+[[gnu::always_inline]] inline float SumOfLanes(Vector<float, kLanes> v) {
+  if constexpr (kLanes == 2) {
+    return v[0] + v[1];
+  } else {
+    using Halves = Vector<float, kLanes / 2>;
+    const auto* const bytes = reinterpret_cast<const char*>(&v);
+    return SumOfLanes<kLanes / 2>(LoadAs<Halves>(bytes) + LoadAs<Halves>(bytes + sizeof(Halves)));
+  }
+}
+
+// Not finite if any of the values is not, and seldom otherwise. Some may be added twice.
+template <int kLanes>
+[[gnu::always_inline]] inline float Probe(const float* values, int count) {
+  if constexpr (kLanes == 1) {
+    return values[0];
+  } else {
+    if (count < kLanes) return Probe<kLanes / 2>(values, count);
+    Vector<float, kLanes> sum = Load<kLanes>(values + count - kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < count - kLanes; i += kLanes) sum += Load<kLanes>(values + i);
+    return SumOfLanes<kLanes>(sum);
+  }
+}
+
+// A call of memcpy would cost more than the copy of a narrow row.
+template <int kLanes>
+[[gnu::always_inline]] inline void CopyRow(const float* from, int count, float* to) {
+  if constexpr (kLanes > 1) {
+    if (count < kLanes) return CopyRow<kLanes / 2>(from, count, to);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < count - kLanes; i += kLanes) Store(to + i, Load<kLanes>(from + i));
+  Store(to + count - kLanes, Load<kLanes>(from + count - kLanes));
+}
+
+// `before` has the old floats and then the old scalars. What was not finite before may stay so.
+// Returns whether it put them back.
+[[gnu::cold, gnu::noinline]] bool UndoIfOverflowed(const float* before, float* floats,
+                                                   int float_count, float* scalars,
+                                                   int scalar_count) {
+  bool overflowed = false;
+  for (int i = 0; i < float_count + scalar_count; ++i) {
+    const float after = i < float_count ? floats[i] : scalars[i - float_count];
+    overflowed |= __builtin_isfinite(before[i]) && !__builtin_isfinite(after);
+  }
+  for (int i = 0; overflowed && i < float_count + scalar_count; ++i) {
+    (i < float_count ? floats[i] : scalars[i - float_count]) = before[i];
+  }
+  return overflowed;
+}
+
+}  // namespace
+}  // namespace mxrec

@@ -1,6 +1,0 @@
-// SSE2 on x86-64, NEON on Arm.
-#include "cc/core/kernels_inl.h"
-
-namespace mxrec {
-extern constexpr Kernels kBaselineKernels = MakeKernels<16>("baseline");
-}  // namespace mxrec

@@ -1,0 +1,31 @@
+#include "cc/core/optimizers/optimizers.h"
+
+#include "cc/core/base/error.h"
+
+namespace mxrec {
+namespace {
+
+template <size_t kFrom>
+Optimizer Find(const std::string& name, const Hyperparameters& hyperparameters) {
+  if constexpr (kFrom == std::variant_size_v<Optimizer>) {
+    FailInvalid("There is no optimizer named '", name, "'.");
+  } else {
+    using Rule = std::variant_alternative_t<kFrom, Optimizer>;
+    if (name == Rule::kName) return Rule(hyperparameters);
+    return Find<kFrom + 1>(name, hyperparameters);
+  }
+}
+
+}  // namespace
+
+double Hyperparameters::operator[](const std::string& name) const {
+  const auto found = values_.find(name);
+  if (found == values_.end()) FailInvalid("The optimizer needs a value for '", name, "'.");
+  return found->second;
+}
+
+Optimizer MakeOptimizer(const std::string& name, const Hyperparameters& hyperparameters) {
+  return Find<0>(name, hyperparameters);
+}
+
+}  // namespace mxrec

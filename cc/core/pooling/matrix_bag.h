@@ -1,0 +1,89 @@
+// Bag reduction over an ordinary row-major matrix, and its gradient.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "cc/core/bags/bag_gradient.h"
+#include "cc/core/bags/bag_rules.h"
+#include "cc/core/base/error.h"
+#include "cc/core/base/prefetch.h"
+#include "cc/core/pooling/pool.h"
+
+namespace mxrec {
+
+template <class T>
+struct Matrix {
+  const T* values;
+  int64_t rows;
+  int dim;
+};
+
+inline void CheckRowCount(int64_t rows) {
+  if (rows <= kMaxRows) return;
+  FailInvalid("weight has ", rows, " rows, but at most ", kMaxRows,
+              " are supported. Split the matrix.");
+}
+
+// Some index is outside the matrix. Names the first, so that the message does not depend on which
+// thread met one.
+template <class Index>
+[[noreturn, gnu::cold]] void FailOutside(const Index* indices, int64_t size, int64_t rows) {
+  int64_t bad = 0;
+  while (bad + 1 < size && !IsOutside(indices[bad], rows)) ++bad;
+  FailInvalid("indices[", bad, "] is ", indices[bad], ", but weight has ", rows,
+              " rows. Use indices in [0, ", rows, ").");
+}
+
+// `padding` is the row that bags leave out, or -1.
+template <class T, class Index>
+void PoolMatrix(const Matrix<T>& matrix, const Index* indices, int64_t padding,
+                const Reduction<Accumulator<T>>& reduction,
+                const PoolOutputs<Accumulator<T>>& outputs, const Workers& workers) {
+  CheckRowCount(matrix.rows);
+  const Resolver<T> resolve = [&](Resolving<T>& range) {
+    const Index* const ids = indices + range.begin;
+    const T* const values = matrix.values;
+    const int64_t dim = matrix.dim, row_count = matrix.rows, size = range.size, left_out = padding;
+    const T** const addresses = range.addresses;
+    Row* const rows = range.rows;
+    PrefetchBytes(ids, std::min<int64_t>(size, RowsPerTask(0)) * sizeof(Index));
+    bool gaps = false;
+    for (int64_t i = 0; i < size; ++i) {
+      const int64_t id = ids[i];
+      if (IsOutside(id, row_count)) FailOutside(indices, range.begin + size, row_count);
+      if (left_out < 0) {
+        addresses[i] = values + id * dim;
+        rows[i] = id;
+        continue;
+      }
+      // Arithmetic, not a branch: padding falls where no predictor can guess it.
+      const uint64_t keep = -static_cast<uint64_t>(id != left_out);
+      addresses[i] =
+          reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(values + id * dim) & keep);
+      rows[i] = (id & keep) | (kLeftOut & ~keep);
+      gaps |= id == left_out;
+    }
+    return gaps;
+  };
+  Pool(reduction, matrix.dim, resolve, outputs, workers);
+}
+
+template <class A>
+struct RowSlices {
+  int64_t* rows;  // [count]
+  A* values;      // [count, dim]
+};
+
+// Gives each row that takes a gradient once, in arrays from allocate(count). `by_frequency`
+// divides a row's gradient by the number of its occurrences.
+template <class A>
+void MatrixGradient(const BagGradient<A>& gradient, int64_t rows, int dim, bool by_frequency,
+                    const std::function<RowSlices<A>(int64_t)>& allocate, const Workers& workers);
+
+// Describes the bags of a finished call: each id's bag, each bag's size without padding and, for
+// `winners` that are not null, each output value's row.
+void DescribeBags(const Bags& bags, const Row* rows, const int32_t* winners, int dim,
+                  int64_t* bag_of_id, int64_t* bag_sizes, int64_t* winning_rows);
+
+}  // namespace mxrec

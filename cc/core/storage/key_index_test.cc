@@ -1,0 +1,125 @@
+#include "cc/core/storage/key_index.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "cc/core/base/distinct_keys.h"
+#include "cc/core/kernels/kernels.h"
+#include "cc/core/testing/random.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+using Model = std::unordered_map<int64_t, Row>;
+
+Row Find(const Model& model, int64_t key) {
+  const auto found = model.find(key);
+  return found == model.end() ? kNoRow : found->second;
+}
+
+void CheckSame(const KeyIndex& index, const Model& model, const std::vector<int64_t>& keys) {
+  std::vector<Row> expected, singly, together(keys.size());
+  for (const int64_t key : keys) {
+    expected.push_back(Find(model, key));
+    singly.push_back(index.Find(key));
+  }
+  CHECK_EQ(index.size(), model.size());
+  CHECK_EQ(singly, expected);
+  for (const Kernels* kernels : SupportedKernels()) {
+    ForceKernels(*kernels);
+    index.FindMany(keys.data(), keys.size(), together.data());
+    CHECK_EQ(together, expected);
+    std::fill(together.begin(), together.end(), kLeftOut);
+  }
+}
+
+// Grows through many splits with erasures between them, shrinks, and grows again.
+void CheckAgainstAMap(int64_t (*key_of)(uint64_t)) {
+  std::vector<int64_t> keys(150000);
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = key_of(i);
+  Random random(1);
+  KeyIndex index;
+  Model model;
+  for (const int erasures_in_ten : {1, 1, 9, 2}) {
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const int64_t key = keys[random.Below(keys.size())];
+      if (random.Below(10) < erasures_in_ten) {
+        CHECK_EQ(index.Erase(key), Find(model, key));
+        model.erase(key);
+      } else if (const Row row = random.Below(kMaxRows); model.emplace(key, row).second) {
+        index.Insert(key, row);
+      }
+    }
+    CheckSame(index, model, keys);
+  }
+  CHECK(index.bytes() > 8 * KeyIndex().bytes());
+  CHECK(index.bytes() < 40 * static_cast<int64_t>(keys.size()));
+}
+
+TEST(SequentialKeysBehaveAsInAMap) {
+  CheckAgainstAMap([](uint64_t i) -> int64_t { return i - 1000; });
+}
+
+TEST(KeysThatDifferOnlyInHighBitsBehaveAsInAMap) {
+  CheckAgainstAMap([](uint64_t i) -> int64_t { return i << 46; });
+}
+
+TEST(KeysAtBothExtremesBehaveAsInAMap) {
+  CheckAgainstAMap([](uint64_t i) -> int64_t { return i % 2 ? INT64_MAX - i : INT64_MIN + i; });
+}
+
+TEST(ScatteredKeysBehaveAsInAMap) {
+  CheckAgainstAMap([](uint64_t i) -> int64_t { return Mix64(i); });
+}
+
+TEST(NoKeyOrRowNumberIsReserved) {
+  KeyIndex index;
+  for (const int64_t key : std::vector<int64_t>{0, -1, 1, INT64_MIN, INT64_MAX, kNoRow, kLeftOut}) {
+    for (const Row row : {Row{0}, Row{kMaxRows - 1}}) {
+      CHECK_EQ(index.Find(key), kNoRow);
+      index.Insert(key, row);
+      CHECK_EQ(index.Find(key), row);
+      CHECK_EQ(index.Erase(key), row);
+      CHECK_EQ(index.Erase(key), kNoRow);
+    }
+  }
+  CHECK_EQ(index.size(), 0);
+}
+
+TEST(FindManyTakesAnyNumberOfKeys) {
+  KeyIndex index;
+  Model model;
+  std::vector<int64_t> keys;
+  for (int64_t key = 0; key < 300; ++key) {
+    CheckSame(index, model, keys);
+    keys.push_back(key);
+    if (key % 3 != 0) index.Insert(key, model[key] = 2 * key);
+  }
+}
+
+TEST(ReplacingKeysAtASteadySizeTakesNoMoreMemory) {
+  constexpr int64_t kHeld = 5000;
+  KeyIndex index;
+  for (int64_t key = 0; key < kHeld; ++key) index.Insert(key, key);
+  const int64_t bytes = index.bytes();
+  for (int64_t key = 0; key < 60 * kHeld; ++key) {
+    CHECK_EQ(index.Erase(key), key);
+    index.Insert(key + kHeld, key + kHeld);
+  }
+  CHECK_EQ(index.bytes(), bytes);
+}
+
+TEST(CountDistinctAgreesWithASet) {
+  Random random(2);
+  for (const int64_t count : {0, 1, 8, 9, 1000}) {
+    for (const int64_t values : {1, 50, 1 << 20}) {
+      std::vector<int64_t> keys(count);
+      for (int64_t& key : keys) key = random.Below(values) << 40;
+      CHECK_EQ(CountDistinct(keys), std::unordered_set<int64_t>(keys.begin(), keys.end()).size());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace mxrec::testing

@@ -1,0 +1,81 @@
+#include "cc/core/storage/row_store.h"
+
+#include <exception>
+
+namespace mxrec {
+
+RowStore::RowStore(int floats, int scalars, bool timed, const DiskOptions& disk)
+    : memory_(floats, scalars),
+      cache_(disk.folders.empty() ? nullptr : std::make_unique<RowCache>(memory_, disk)),
+      keys_(sizeof(int64_t)),
+      times_(timed ? sizeof(int64_t) : 0) {}
+
+int64_t RowStore::bytes() const {
+  return index_.bytes() + end() / 8 + end() * (keys_.item_bytes() + times_.item_bytes()) +
+         (cache_ ? cache_->bytes() : end() * memory_.record_bytes());
+}
+
+Row RowStore::Insert(int64_t key) {
+  if (first_free_ == kNoRow) {
+    const size_t fresh = end();
+    cache_ ? cache_->Reserve(fresh + 1) : memory_.Reserve(fresh + 1);
+    keys_.Reserve(fresh + 1);
+    times_.Reserve(fresh + 1);
+    live_.push_back(false);
+    *keys_.At<int64_t>(fresh) = kNoRow;
+    first_free_ = fresh;
+  }
+  const Row row = first_free_;
+  index_.Insert(key, row);
+  first_free_ = std::exchange(*keys_.At<int64_t>(row), key);
+  live_[row] = true;
+  return row;
+}
+
+bool RowStore::Erase(int64_t key) {
+  const Row row = index_.Erase(key);
+  if (row == kNoRow) return false;
+  if (cache_) cache_->Erase(row);
+  live_[row] = false;
+  *keys_.At<int64_t>(row) = std::exchange(first_free_, row);
+  return true;
+}
+
+void RowStore::Visit(const std::vector<Row>& rows, const Visitor& visit,
+                     const Workers& workers) const {
+  workers.ForRanges(rows.size(), RowsPerTask(memory_.float_count()),
+                    [&](int64_t begin, int64_t end) {
+                      std::vector<Row> frames(&rows[begin], &rows[begin] + (end - begin)), on_disk;
+                      std::vector<int64_t> places;
+                      if (cache_) cache_->Locate({&rows[begin], end - begin}, frames.data());
+                      for (int64_t i = begin; i < end; ++i) {
+                        if (const Row frame = frames[i - begin]; frame != kNoRow) {
+                          visit(i, memory_.Floats(frame), memory_.Scalars(frame));
+                        } else {
+                          on_disk.push_back(rows[i]);
+                          places.push_back(i);
+                        }
+                      }
+                      const auto show = [&](int64_t i, const float* record) {
+                        visit(places[i], record, record + memory_.float_count());
+                      };
+                      if (cache_) cache_->Read(on_disk, show, {});
+                    });
+}
+
+PinnedRows::PinnedRows(const RowStore& store, std::vector<RowList> lists, bool use,
+                       const Workers& workers)
+    : cache_(store.cache()), lists_(std::move(lists)), workers_(workers) {
+  if (cache_ != nullptr) fetched_ = cache_->Fetch(lists_, use, workers);
+}
+
+PinnedRows::~PinnedRows() {
+  try {
+    if (cache_ != nullptr) cache_->Trim(workers_);
+  } catch (const std::exception&) {
+    // The call itself is done, and the rows are safe in RAM. The next fetch tries again, and
+    // reports the fault before it changes anything.
+  }
+}
+
+}  // namespace mxrec

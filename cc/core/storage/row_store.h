@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "cc/core/storage/key_index.h"
+#include "cc/core/storage/row_memory.h"
+#include "cc/core/storage/ssd/row_cache.h"
+
+namespace mxrec {
+
+// Keys with their rows. A row keeps its number until its key is erased, and is then reused.
+// Not thread-safe for writers.
+//
+// Without a disk tier, row n lies in frame n of memory() for good. With one, see PinnedRows.
+class RowStore {
+ public:
+  // With `timed`, each row has a time too.
+  RowStore(int floats, int scalars, bool timed = false, const DiskOptions& disk = {});
+
+  int64_t size() const { return index_.size(); }
+  int64_t bytes() const;
+  // Every row number in use is below this.
+  int64_t end() const { return live_.size(); }
+  const KeyIndex& index() const { return index_; }
+
+  // The key must be absent. The row's contents are unspecified. Throws std::bad_alloc, and then
+  // holds the same keys as before.
+  Row Insert(int64_t key);
+  // Returns whether the key was there. Never throws.
+  bool Erase(int64_t key);
+
+  bool IsLive(Row row) const { return live_[row]; }
+  int64_t Key(Row row) const { return *keys_.At<int64_t>(row); }
+  bool timed() const { return times_.item_bytes() > 0; }
+  int64_t& Time(Row row) const { return *times_.At<int64_t>(row); }
+
+  const RowMemory& memory() const { return memory_; }
+  // Null without a disk tier.
+  RowCache* cache() const { return cache_.get(); }
+
+  // Shows live rows where they are, in any order and from many threads. `i` indexes `rows`.
+  using Visitor = std::function<void(int64_t i, const float* floats, const float* scalars)>;
+  void Visit(const std::vector<Row>& rows, const Visitor& visit, const Workers& workers) const;
+
+ private:
+  KeyIndex index_;
+  RowMemory memory_;
+  std::unique_ptr<RowCache> cache_;
+  SlabArray keys_;  // a free row holds the number of the next free row here
+  SlabArray times_;
+  std::vector<bool> live_;
+  Row first_free_ = kNoRow;
+};
+
+// Keeps lists of rows in RAM while it lives. It needs the store to itself.
+class PinnedRows {
+ public:
+  // `use` counts towards keeping the rows in RAM afterwards.
+  PinnedRows(const RowStore& store, std::vector<RowList> lists, bool use, const Workers& workers);
+  ~PinnedRows();
+  PinnedRows(const PinnedRows&) = delete;
+
+  // The frame of each row of a list, with kNoRow and kLeftOut as they were.
+  const Row* frames(size_t list) const {
+    return cache_ != nullptr ? fetched_.frames[list].data() : lists_[list].rows;
+  }
+  int64_t misses() const { return fetched_.misses; }
+
+ private:
+  RowCache* const cache_;
+  const std::vector<RowList> lists_;
+  const Workers workers_;
+  RowCache::Fetched fetched_;
+};
+
+}  // namespace mxrec

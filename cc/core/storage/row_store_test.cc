@@ -1,0 +1,72 @@
+#include "cc/core/storage/row_store.h"
+
+#include <algorithm>
+#include <map>
+
+#include "cc/core/testing/random.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+TEST(ANewStoreNumbersItsRowsInOrder) {
+  RowStore store(1, 0);
+  for (Row row = 0; row < 100; ++row) CHECK_EQ(store.Insert(-7 * int64_t{row}), row);
+}
+
+TEST(FreedRowsAreReusedBeforeTheStoreGrows) {
+  RowStore store(4, 1);
+  for (int64_t key = 0; key < 10; ++key) store.Insert(key);
+  const int64_t bytes = store.bytes();
+  CHECK(store.Erase(3) && store.Erase(8));
+  CHECK(!store.Erase(3) && !store.IsLive(3) && !store.IsLive(8));
+  std::vector<Row> reused = {store.Insert(INT64_MIN), store.Insert(kNoRow)};
+  std::sort(reused.begin(), reused.end());
+  CHECK_EQ(reused, {3, 8});
+  CHECK_EQ(store.bytes(), bytes);
+  CHECK_EQ(store.Insert(20), 10);
+  CHECK(store.bytes() > bytes);
+}
+
+TEST(ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
+  // Wide enough for the rows to fill several slabs.
+  constexpr int kFloats = 20000;
+  struct Held {
+    Row row;
+    float* floats;
+  };
+  RowStore store(kFloats, 2);
+  std::map<int64_t, Held> model;
+  Random random(1);
+  size_t most = 0;
+  for (int i = 0; i < 20000; ++i) {
+    const int64_t key = random.Below(2500) - 1000;
+    if (model.count(key) == 0) {
+      const Row row = store.Insert(key);
+      float* const floats = store.memory().Floats(row);
+      floats[0] = floats[kFloats - 1] = store.memory().Scalars(row)[0] =
+          store.memory().Scalars(row)[1] = key;
+      model[key] = {row, floats};
+    } else if (random.OneIn(2)) {
+      CHECK(store.Erase(key));
+      model.erase(key);
+    }
+    most = std::max(most, model.size());
+  }
+  CHECK_EQ(store.size(), model.size());
+  CHECK_EQ(store.end(), most);
+  int64_t live = 0;
+  for (Row row = 0; row < store.end(); ++row) live += store.IsLive(row);
+  CHECK_EQ(live, store.size());
+  for (const auto& [key, held] : model) {
+    CHECK_EQ(store.index().Find(key), held.row);
+    CHECK_EQ(store.Key(held.row), key);
+    CHECK(store.IsLive(held.row) && store.memory().Floats(held.row) == held.floats);
+    const float* const scalars = store.memory().Scalars(held.row);
+    CHECK_EQ(std::vector{held.floats[0], held.floats[kFloats - 1], scalars[0], scalars[1]},
+             std::vector<float>(4, key));
+  }
+}
+
+}  // namespace
+}  // namespace mxrec::testing

@@ -1,0 +1,49 @@
+#include "cc/core/storage/ssd/s3_fifo.h"
+
+namespace mxrec {
+
+void Replacement::Push(Queue& queue, Row frame) {
+  (queue.size++ == 0 ? queue.head : At(queue.tail).next) = frame;
+  queue.tail = frame;
+  At(frame).queued = true;
+}
+
+Row Replacement::Pop(Queue& queue) {
+  const Row frame = queue.head;
+  queue.head = At(frame).next;
+  --queue.size;
+  At(frame).queued = false;
+  return frame;
+}
+
+void Replacement::Enter(Row frame, bool returning) {
+  Frame& f = At(frame);
+  f.call = call_ - 1;
+  f.uses = 0;
+  f.vacant = false;
+  // A vacated frame that no search has reached yet keeps its place.
+  if (!f.queued) Push(returning ? main_ : probation_, frame);
+}
+
+void Replacement::TakeVictims(size_t count, int64_t arriving, std::vector<Row>& victims) {
+  Queue pinned_on_probation, pinned_in_main;
+  while (victims.size() < count && probation_.size + main_.size > 0) {
+    const bool crowded = 10 * (probation_.size + pinned_on_probation.size + arriving) > capacity_;
+    const bool on_probation = main_.size == 0 || (probation_.size > 0 && crowded);
+    const Row frame = Pop(on_probation ? probation_ : main_);
+    Frame& f = At(frame);
+    if (f.vacant) continue;
+    if (f.call == call_) {
+      Push(on_probation && f.uses <= 1 ? pinned_on_probation : pinned_in_main, frame);
+    } else if (f.uses > (on_probation ? 1 : 0)) {
+      --f.uses;
+      Push(main_, frame);
+    } else {
+      victims.push_back(frame);
+    }
+  }
+  while (pinned_on_probation.size > 0) Push(probation_, Pop(pinned_on_probation));
+  while (pinned_in_main.size > 0) Push(main_, Pop(pinned_in_main));
+}
+
+}  // namespace mxrec

@@ -1,0 +1,124 @@
+#include "cc/core/table/new_rows.h"
+
+#include <algorithm>
+
+#include "cc/core/base/distinct_keys.h"
+
+namespace mxrec {
+namespace {
+
+constexpr size_t kAhead = 16;
+
+}  // namespace
+
+Table::NewRows::~NewRows() {
+  // In reverse, so that the same rows are handed out in the same order next time.
+  for (auto row = created_.rbegin(); row != created_.rend(); ++row) store_.Erase(store_.Key(*row));
+}
+
+void Table::NewRows::Want(const KeyGradient& source, Row* rows) {
+  for (int64_t i = 0, ids = source.ids(); i < ids; ++i) {
+    if (rows[i] != kNoRow) continue;
+    keys_.push_back(source.keys[i]);
+    wanted_.push_back({rows + i, source.Time(i), source.Occurrences(i)});
+  }
+}
+
+void Table::NewRows::Want(const int64_t* keys, int64_t count, Row* rows) {
+  Want({{{Bags::OfWidth(count, 1)}}, keys}, rows);
+}
+
+void Table::NewRows::Admit(int64_t now) {
+  const uint64_t threshold = table_.options_.access_threshold;
+  if (threshold == 0 || keys_.empty()) return;
+  DistinctKeys distinct(keys_.size());
+  std::vector<uint32_t> numbers(keys_.size());
+  distinct.Add(keys_.data(), keys_.size(), numbers.data());
+
+  std::vector<PendingKeys::Entry> totals(distinct.size());
+  for (int64_t n = 0; n < distinct.size(); ++n) {
+    if (n + int64_t{kAhead} < distinct.size()) {
+      table_.pending_.Prefetch(distinct[n + kAhead]);
+      store_.index().Prefetch(distinct[n + kAhead]);
+    }
+    const PendingKeys::Entry* const known = table_.pending_.Find(distinct[n]);
+    totals[n] = known ? *known : PendingKeys::Entry{distinct[n], kNoTimestamp, 0};
+    // A time in steps means nothing once the clock follows timestamps.
+    totals[n].time = std::min<int64_t>(totals[n].time, now);
+    if (store_.index().Find(distinct[n]) != kNoRow) totals[n].count = threshold;
+  }
+  for (size_t i = 0; i < keys_.size(); ++i) {
+    PendingKeys::Entry& total = totals[numbers[i]];
+    const uint64_t more = uint64_t{wanted_[i].occurrences} * table_.options_.count_weight;
+    total.count = std::min(threshold, total.count + std::max<uint64_t>(more, 1));
+    total.time = std::max<int64_t>(total.time, std::min(wanted_[i].time, now));
+  }
+
+  std::copy_if(totals.begin(), totals.end(), std::back_inserter(waiting_),
+               [&](const PendingKeys::Entry& total) { return total.count < threshold; });
+  table_.pending_.Reserve(waiting_);
+  size_t kept = 0;
+  for (size_t i = 0; i < keys_.size(); ++i) {
+    keys_[kept] = keys_[i];
+    wanted_[kept] = wanted_[i];
+    kept += totals[numbers[i]].count == threshold;
+  }
+  keys_.resize(kept);
+  wanted_.resize(kept);
+}
+
+void Table::NewRows::CheckRoom() const {
+  const int64_t room = table_.options_.capacity - store_.size();
+  if (static_cast<int64_t>(keys_.size()) <= room) return;
+  std::vector<int64_t> absent;
+  std::copy_if(keys_.begin(), keys_.end(), std::back_inserter(absent),
+               [&](int64_t key) { return store_.index().Find(key) == kNoRow; });
+  const int64_t needed = CountDistinct(absent);
+  if (needed > room) table_.FailFull(store_.size() + needed);
+}
+
+void Table::NewRows::Create() {
+  CheckRoom();
+  created_.reserve(keys_.size());
+  for (size_t i = 0; i < keys_.size(); ++i) {
+    if (i + kAhead < keys_.size()) store_.index().Prefetch(keys_[i + kAhead]);
+    Row row = store_.index().Find(keys_[i]);
+    if (row == kNoRow) created_.push_back(row = store_.Insert(keys_[i]));
+    *wanted_[i].row = row;
+  }
+}
+
+void Table::NewRows::Initialize(const Row* frames, bool with_values, const Workers& workers) const {
+  // The first write to a page clears it, so a task covers a few huge pages of its own.
+  const int64_t grain = 16 * RowsPerTask(table_.dim());
+  workers.ForRanges(created_.size(), grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      table_.WriteState(frames[i], table_.layout_.initial_state.data());
+      if (!with_values) continue;
+      table_.options_.initializer.Fill(table_.counters_.seed, store_.Key(created_[i]), table_.dim(),
+                                       store_.memory().Floats(frames[i]));
+    }
+  });
+}
+
+void Table::NewRows::Commit(int64_t time) {
+  PendingKeys& pending = table_.pending_;
+  for (size_t i = 0; i < created_.size() && (store_.timed() || pending.size() > 0); ++i) {
+    const int64_t key = store_.Key(created_[i]);
+    const PendingKeys::Entry* const waited = pending.Find(key);
+    if (store_.timed()) {
+      store_.Time(created_[i]) = waited ? std::max<int64_t>(waited->time, time) : time;
+    }
+    if (waited) pending.Erase(key);
+  }
+  for (size_t i = 0; i < waiting_.size(); ++i) {
+    if (i + kAhead < waiting_.size()) pending.Prefetch(waiting_[i + kAhead].key);
+    pending.Put(waiting_[i]);
+    table_.NoteKey(waiting_[i].key);
+  }
+  table_.counters_.inserted += created_.size();
+  ++table_.version_;
+  created_.clear();
+}
+
+}  // namespace mxrec

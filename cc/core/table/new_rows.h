@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "cc/core/table/table.h"
+
+namespace mxrec {
+
+// Gives rows to the keys of one call that have none, and takes them back unless Commit is reached.
+// Its methods are called in the order below, under the table's write lock.
+class Table::NewRows {
+ public:
+  explicit NewRows(Table& table) : table_(table), store_(*table.store_) {}
+  ~NewRows();
+
+  // Notes each of the source's ids whose entry in `rows` is kNoRow.
+  void Want(const KeyGradient& source, Row* rows);
+  void Want(const int64_t* keys, int64_t count, Row* rows);
+  // Counts the wanted keys, and drops those that stay below the table's access threshold.
+  void Admit(int64_t now);
+  // Fills in the entries of `rows`, in the order wanted.
+  void Create();
+  RowList created() const { return {created_.data(), static_cast<int64_t>(created_.size())}; }
+  // `frames` are those of created(). They get fresh optimizer state.
+  void Initialize(const Row* frames, bool with_values, const Workers& workers) const;
+  // New rows are given this time. Never throws.
+  void Commit(int64_t time);
+
+ private:
+  struct Wanted {
+    Row* row;
+    int64_t time;
+    uint32_t occurrences;
+  };
+
+  void CheckRoom() const;
+
+  Table& table_;
+  RowStore& store_;
+  std::vector<int64_t> keys_;
+  std::vector<Wanted> wanted_;  // one for each of keys_
+  std::vector<PendingKeys::Entry> waiting_;
+  std::vector<Row> created_;
+};
+
+}  // namespace mxrec

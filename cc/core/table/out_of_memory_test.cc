@@ -1,0 +1,64 @@
+// This program's operator new can be told to fail.
+#include <cstdlib>
+#include <new>
+#include <utility>
+
+#include "cc/core/table/table.h"
+#include "cc/core/testing/tables.h"
+#include "cc/core/testing/test.h"
+
+namespace {
+
+thread_local int64_t allocations_left = INT64_MAX;
+
+}  // namespace
+
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  void* const memory = allocations_left-- > 0 ? std::malloc(bytes) : nullptr;
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+
+namespace mxrec::testing {
+namespace {
+
+TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
+  const Workers workers(2, [](std::function<void()> helper) { helper(); });
+  // One step is sorted, one is summed directly, and one is small enough for a single thread.
+  const int64_t ids[] = {9000, 3000, 10};
+  int refused = 0;
+  for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
+    const Case scope(allowed, " allocations");
+    Table tables[] = {Table(Options(64)), Table(Options(1)), Table(Options(1))};
+    Looked looked[3];
+    std::vector<KeyGradient> gradients[3];
+    std::vector<Table::Update> updates;
+    for (int t = 0; t < 3; ++t) {
+      Assign(tables[t], {0}, std::vector<float>(tables[t].dim()));
+      looked[t] = Look(tables[t], Batch::Unpooled(KeyRange(0, ids[t])));
+      gradients[t] = {looked[t].Gradient()};
+      updates.push_back({&tables[t], &gradients[t], 1});
+    }
+
+    bool stepped = true;
+    allocations_left = allowed;
+    try {
+      Table::ApplyAll(std::move(updates), workers);
+    } catch (const std::bad_alloc&) {
+      stepped = false;
+    }
+    left = std::exchange(allocations_left, INT64_MAX);
+
+    refused += !stepped;
+    for (int t = 0; t < 3; ++t) {
+      CHECK_EQ(tables[t].stats().keys, stepped ? ids[t] : 1);
+      CHECK_EQ(Read(tables[t], {0})[0], stepped ? -1 : 0);
+    }
+  }
+  CHECK(refused > 0);
+}
+
+}  // namespace
+}  // namespace mxrec::testing

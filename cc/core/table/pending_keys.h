@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "cc/core/base/hash.h"
+#include "cc/core/base/workers.h"
+
+namespace mxrec {
+
+// The keys that await admission, each with its count and the time when it was last trained.
+// Not thread-safe for writers.
+//
+// Most keys of a stream never get further than this, so it spends probes to save memory: 20-byte
+// entries at 73-87% load. It is split into shards, which grow and shrink one at a time.
+class PendingKeys {
+ public:
+  struct [[gnu::packed]] Entry {
+    int64_t key;
+    int64_t time;
+    uint32_t count;  // 0 in a free slot
+  };
+  static constexpr int kShards = 256;
+
+  int64_t size() const { return size_; }
+  int64_t bytes() const;
+
+  // Null if the key is absent. Valid until the next change.
+  const Entry* Find(int64_t key) const;
+  void Prefetch(int64_t key) const;
+
+  // Makes room, so that putting these entries cannot fail. Throws std::bad_alloc.
+  void Reserve(const std::vector<Entry>& entries);
+  // Adds an entry for which there is room, or replaces one. Its count must be positive.
+  void Put(const Entry& entry);
+  // Returns whether the key was there.
+  bool Erase(int64_t key);
+  // Gives memory back too. Never throws.
+  void EraseIf(const std::function<bool(const Entry&)>& condition);
+
+  void SetTimes(const Borrowed<int64_t(const Entry&)>& time_of);
+  void AppendShard(int shard, std::vector<Entry>& entries) const;
+
+ private:
+  struct Shard {
+    std::vector<Entry> slots;
+    int64_t size = 0;
+  };
+
+  int ShardOf(int64_t key) const { return Mix64(key ^ salt_) % kShards; }
+  size_t Home(const Shard& shard, int64_t key) const {
+    return (Mix64(key ^ salt_) >> 32) * shard.slots.size() >> 32;
+  }
+  // The key's slot, or else the free one where it belongs.
+  size_t Probe(const Shard& shard, int64_t key) const;
+  void EraseAt(Shard& shard, size_t slot);
+  void Resize(Shard& shard, int64_t entries) const;
+
+  uint64_t salt_ = NewSalt();
+  std::array<Shard, kShards> shards_;
+  int64_t size_ = 0;
+};
+
+}  // namespace mxrec

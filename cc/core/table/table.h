@@ -1,0 +1,129 @@
+// A collision-free embedding table for any int64 key, with its optimizer built in.
+//
+//   Table table(options);
+//   const uint64_t epoch = table.Lookup({keys, reduction, ...}, {out, rows}, workers);
+//   table.Apply({{{reduction, rows, nullptr, upstream}, keys, epoch}}, learning_rate, workers);
+//
+// Every method is thread-safe, and all but Merge are atomic: they lock once, and if they throw the
+// table is unchanged. No method keeps a pointer that it was given.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <string>
+#include <vector>
+
+#include "cc/core/pooling/pool.h"
+#include "cc/core/storage/row_store.h"
+#include "cc/core/table/change_log.h"
+#include "cc/core/table/padding.h"
+#include "cc/core/table/table_types.h"
+
+namespace mxrec {
+
+class Table {
+ public:
+  explicit Table(TableOptions options);
+
+  const TableOptions& options() const { return options_; }
+  const std::string& name() const { return options_.name; }
+  int dim() const { return options_.dim; }
+  const Padding& padding() const { return padding_; }
+  const char* optimizer_name() const { return layout_.name; }
+  int state_width() const { return layout_.vectors * dim() + layout_.scalars; }
+  TableStats stats() const;
+
+  // In table_lookup.cc.
+
+  // Changes no key's state. Returns the epoch in which outputs.rows holds.
+  uint64_t Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
+                  const Workers& workers) const;
+  // Throws unless the most distinct keys that a lookup sends to one rank are within `send_count`.
+  void CheckSendCount(int64_t needed, int64_t send_count) const;
+
+  // In table_step.cc.
+
+  // One optimizer step: creates the rows of the keys that it admits, sums each row's gradients,
+  // and updates it once. A row keeps its values and state if any of them would cease to be finite.
+  void Apply(const std::vector<KeyGradient>& gradients, float learning_rate,
+             const Workers& workers);
+  // The same for distinct tables, of which all step or none does.
+  struct Update {
+    Table* table;
+    const std::vector<KeyGradient>* gradients;
+    float learning_rate;
+    bool decays = true;              // whether the table's weight decay applies
+    StepOutcome* outcome = nullptr;  // unless null, set to kOverflowed if that happens
+  };
+  static void ApplyAll(std::vector<Update> updates, const Workers& workers);
+
+  // In table_edits.cc.
+
+  // Sets values, and keeps the optimizer state of keys that have a row. A repeated key takes its
+  // last values; padding_idx is passed over.
+  void Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers);
+  // Forgets rows and pending counts.
+  void Remove(const int64_t* keys, int64_t count);
+  // Removes what has not been trained for eviction_threshold. Returns the number of rows.
+  int64_t Evict();
+  // Keys last trained after `now` then count from it. A clock that counts steps goes on doing so.
+  void SetClock(int64_t now);
+
+  // In table_state.cc.
+
+  // Writes the range's rows, in row order, to arrays from `allocate`, and returns the rest.
+  Exported Export(const ExportRange& range, const AllocateExport& allocate,
+                  const Workers& workers) const;
+  // Makes this checkpoint the base of the next delta, if the table is still at `version`.
+  void MarkSaved(int64_t checkpoint, uint64_t version);
+  // Lays a piece of a saved table over this one, which is left in no useful state if it throws.
+  void Merge(const SavedPiece& piece, const Workers& workers);
+  // Exchanges contents with a table into which a checkpoint has been merged. Their options may
+  // differ in admission and eviction alone, and then no other thread may be using this table.
+  void Adopt(Table& staged, int64_t checkpoint);
+  // Replaces the whole state.
+  void Import(const SavedPiece& whole, const Workers& workers);
+
+ private:
+  struct Layout {
+    const char* name;
+    int vectors, scalars;
+    std::vector<float> initial_state;
+  };
+  class NewRows;
+  class Resolution;
+  class Step;
+
+  std::shared_lock<std::shared_mutex> ReadLock() const;
+  std::unique_lock<std::shared_mutex> WriteLock() const;
+
+  std::unique_ptr<RowStore> NewStore(bool timed) const;
+  [[noreturn]] void FailFull(int64_t needed) const;
+  void WriteState(Row frame, const float* state) const;
+  void NoteKey(int64_t key) { changes_.NoteKey(key, store_->size() + pending_.size()); }
+  // Returns whether the key had a row.
+  bool Forget(int64_t key);
+  void MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers);
+
+  TableOptions options_;  // changed only by Adopt
+  const Layout layout_;
+  const Padding padding_;
+  // Of the ids looked up in a table with a disk tier: those with a row, and those not in RAM.
+  mutable std::atomic<int64_t> reads_{0}, misses_{0};
+
+  // A writer holds `turnstile_` while it waits, so that a stream of readers cannot starve it.
+  mutable std::mutex turnstile_;
+  mutable std::shared_mutex mutex_;  // guards all that follows
+  std::unique_ptr<RowStore> store_;
+  PendingKeys pending_;
+  mutable ChangeLog changes_;  // an export tidies it
+  TableCounters counters_;
+  bool moderate_ = true;  // whether all steps and loaded state have been: see optimizers.h
+  uint64_t epoch_ = 1;    // changes when a row number may have lost its key
+  uint64_t version_ = 1;  // changes with anything that is saved
+};
+
+}  // namespace mxrec

@@ -1,0 +1,89 @@
+// Table: assignment, removal, eviction and its clock.
+#include <algorithm>
+
+#include "cc/core/base/error.h"
+#include "cc/core/table/new_rows.h"
+#include "cc/core/table/table.h"
+
+namespace mxrec {
+
+void Table::Assign(const int64_t* keys, int64_t count, const float* values,
+                   const Workers& workers) {
+  std::vector<Row> rows(count);
+  for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsNothing(keys[i]) ? kLeftOut : kNoRow;
+  const auto lock = WriteLock();
+  NewRows new_rows(*this);
+  new_rows.Want(keys, count, rows.data());
+  new_rows.Create();
+  const PinnedRows pinned(*store_, {{rows.data(), count}, new_rows.created()}, false, workers);
+  new_rows.Initialize(pinned.frames(1), /*with_values=*/false, workers);
+  const Row* const frames = pinned.frames(0);
+  for (int64_t i = 0; i < count; ++i) {
+    if (frames[i] == kLeftOut) continue;
+    std::copy_n(values + i * dim(), dim(), store_->memory().Floats(frames[i]));
+  }
+  new_rows.Commit(counters_.clock.now);
+  changes_.NoteRows(rows.data(), count, store_->end());
+}
+
+bool Table::Forget(int64_t key) {
+  const bool had_row = store_->Erase(key);
+  if (had_row || pending_.Erase(key)) {
+    NoteKey(key);
+    ++version_;
+  }
+  epoch_ += had_row;
+  return had_row;
+}
+
+void Table::Remove(const int64_t* keys, int64_t count) {
+  const auto lock = WriteLock();
+  for (int64_t i = 0; i < count; ++i) Forget(keys[i]);
+}
+
+int64_t Table::Evict() {
+  const auto lock = WriteLock();
+  if (!options_.eviction_threshold) return 0;
+  // Unsigned, as two timestamps can be further apart than an int64 holds.
+  const auto stale = [now = counters_.clock.now,
+                      limit = *options_.eviction_threshold](int64_t time) {
+    return time <= now && static_cast<uint64_t>(now) - time >= static_cast<uint64_t>(limit);
+  };
+  const auto leaves = [&](int64_t row) { return store_->IsLive(row) && stale(store_->Time(row)); };
+  constexpr int64_t kAhead = 32;
+  int64_t evicted = 0;
+  // From the last row down, so that the free rows are handed out in rising order.
+  for (int64_t row = store_->end(); row-- > 0;) {
+    if (row >= kAhead && leaves(row - kAhead)) store_->index().Prefetch(store_->Key(row - kAhead));
+    if (leaves(row) && !padding_.IsFrozen(store_->Key(row))) evicted += Forget(store_->Key(row));
+  }
+  pending_.EraseIf([&](const PendingKeys::Entry& entry) {
+    if (!stale(entry.time)) return false;
+    NoteKey(entry.key);
+    ++version_;
+    return true;
+  });
+  counters_.evicted += evicted;
+  return evicted;
+}
+
+void Table::SetClock(int64_t now) {
+  const auto lock = WriteLock();
+  if (!counters_.clock.follows_timestamps && (now < 0 || now > kMostSteps)) {
+    FailInvalid("Table '", name(), "' has had no timestamps, so its clock counts steps and cannot ",
+                "read ", now, ". Give set_clock a number from 0 to ", kMostSteps, ".");
+  }
+  counters_.clock.now = now;
+  ++version_;
+  for (Row row = 0; store_->timed() && row < store_->end(); ++row) {
+    if (!store_->IsLive(row) || store_->Time(row) <= now) continue;
+    store_->Time(row) = now;
+    changes_.NoteRows(&row, 1, store_->end());
+  }
+  pending_.SetTimes([&](const PendingKeys::Entry& entry) {
+    if (entry.time > now) NoteKey(entry.key);
+    return std::min(int64_t{entry.time}, now);
+  });
+}
+
+}  // namespace mxrec

@@ -1,0 +1,137 @@
+// Table: lookups.
+#include <algorithm>
+
+#include "cc/core/base/distinct_keys.h"
+#include "cc/core/base/error.h"
+#include "cc/core/table/table.h"
+
+namespace mxrec {
+
+// Finds the values that each id of one lookup reads.
+class Table::Resolution {
+ public:
+  Resolution(const Table& table, const LookupRequest& request)
+      : table_(table), store_(*table.store_), request_(request) {}
+
+  // Brings every row into RAM first, which needs the write lock.
+  void Pin(const Workers& workers) {
+    const int64_t ids = request_.reduction.bags.ids();
+    rows_ = Uninitialized<Row>(ids);
+    workers.ForRanges(ids, RowsPerTask(0), [&](int64_t begin, int64_t end) {
+      store_.index().FindMany(request_.keys + begin, end - begin, &rows_[begin]);
+    });
+    pinned_.emplace(store_, std::vector<RowList>{{rows_.get(), ids}}, /*use=*/true, workers);
+    table_.misses_ += pinned_->misses();
+  }
+
+  bool operator()(Resolving<float>& range) const {
+    if (pinned_) {
+      std::copy_n(&rows_[range.begin], range.size, range.rows);
+    } else {
+      store_.index().FindMany(request_.keys + range.begin, range.size, range.rows);
+    }
+    const int64_t rowless =
+        store_.cache() && !pinned_
+            ? ReadThrough(range)
+            : Point(pinned_ ? pinned_->frames(0) + range.begin : range.rows, range);
+    if (store_.cache()) table_.reads_ += range.size - rowless;
+    return (rowless > 0 || table_.padding_.any()) && FillIn(range, rowless);
+  }
+
+ private:
+  // Returns how many ids have no frame. Their addresses are null.
+  int64_t Point(const Row* frames, Resolving<float>& range) const {
+    const SlabArray::View floats = store_.memory().floats();
+    const float** const addresses = range.addresses;
+    int64_t frameless = 0;
+    for (int64_t i = 0, size = range.size; i < size; ++i) {
+      frameless += frames[i] == kNoRow;
+      addresses[i] = frames[i] == kNoRow ? nullptr : floats.At<float>(frames[i]);
+    }
+    return frameless;
+  }
+
+  // Reads the rows that are on disk, and leaves them there. Returns how many ids have no row.
+  int64_t ReadThrough(Resolving<float>& range) const {
+    const int dim = table_.dim();
+    const Buffer<Row> frames = Uninitialized<Row>(range.size);
+    const int64_t misses = store_.cache()->Locate({range.rows, range.size}, frames.get());
+    const int64_t rowless = Point(frames.get(), range) - misses;
+    float* const loaded = range.Keep(misses * dim);
+    std::vector<Row> on_disk;
+    for (int64_t i = 0; i < range.size; ++i) {
+      if (frames[i] != kNoRow || range.rows[i] == kNoRow) continue;
+      range.addresses[i] = loaded + on_disk.size() * dim;
+      on_disk.push_back(range.rows[i]);
+    }
+    const auto copy = [&](int64_t i, const float* row) { std::copy_n(row, dim, loaded + i * dim); };
+    store_.cache()->Read(on_disk, copy, {});
+    table_.misses_ += misses;
+    return rowless;
+  }
+
+  // Deals with padding and with keys that have no row. Returns whether any id is left unread.
+  bool FillIn(Resolving<float>& range, int64_t rowless) const {
+    const Padding& padding = table_.padding_;
+    const int dim = table_.dim();
+    const float* const default_row = request_.default_row;
+    float* made_up = range.Keep(default_row == nullptr || padding.any_frozen() ? rowless * dim : 0);
+    bool gaps = false;
+    for (int64_t i = 0; i < range.size; ++i) {
+      const int64_t key = request_.keys[range.begin + i];
+      const bool frozen = padding.IsFrozen(key);
+      if (padding.IsNothing(key) || (frozen && request_.pooled)) {
+        range.addresses[i] = nullptr;
+        range.rows[i] = kLeftOut;
+        gaps = true;
+        continue;
+      }
+      if (range.rows[i] == kNoRow && default_row != nullptr && !frozen) {
+        range.addresses[i] = default_row;
+      } else if (range.rows[i] == kNoRow) {
+        table_.options_.initializer.Fill(table_.counters_.seed, key, dim, made_up);
+        range.addresses[i] = std::exchange(made_up, made_up + dim);
+      }
+      if (frozen) range.rows[i] = kLeftOut;
+    }
+    return gaps;
+  }
+
+  const Table& table_;
+  const RowStore& store_;
+  const LookupRequest& request_;
+  Buffer<Row> rows_;
+  std::optional<PinnedRows> pinned_;
+};
+
+uint64_t Table::Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
+                       const Workers& workers) const {
+  const int64_t ids = request.reduction.bags.ids();
+  if (request.send_count > 0 && ids > request.send_count) {
+    std::vector<int64_t> sent;
+    std::copy_if(request.keys, request.keys + ids, std::back_inserter(sent),
+                 [&](int64_t key) { return !padding_.IsUnread(key, request.pooled); });
+    CheckSendCount(CountDistinct(sent), request.send_count);
+  }
+  const auto pool = [&](bool pin) {
+    Resolution resolution(*this, request);
+    if (pin) resolution.Pin(workers);
+    Pool<float>(request.reduction, dim(), std::cref(resolution), outputs, workers);
+    return epoch_;
+  };
+  if (request.before_update && !options_.ssd_folders.empty()) {
+    const auto lock = WriteLock();
+    return pool(true);
+  }
+  const auto lock = ReadLock();
+  return pool(false);
+}
+
+void Table::CheckSendCount(int64_t needed, int64_t send_count) const {
+  if (send_count <= 0 || needed <= send_count) return;
+  FailInvalid("Table '", name(), "' has send_count=", send_count, ", but this lookup sends ",
+              needed, " distinct keys to one rank. Raise send_count to at least ", needed,
+              ", or use mxrec.init(use_dynamic=True).");
+}
+
+}  // namespace mxrec

@@ -1,0 +1,183 @@
+// Table: saving and restoring its whole state, at once or in pieces.
+#include <algorithm>
+
+#include "cc/core/base/error.h"
+#include "cc/core/kernels/kernels.h"
+#include "cc/core/table/new_rows.h"
+#include "cc/core/table/table.h"
+
+namespace mxrec {
+namespace {
+
+// Bounds the scratch space of a merge, and the frames that it borrows.
+constexpr int64_t kMergedBytes = 16 << 20;
+
+template <class... Parts>
+[[noreturn]] void FailDamaged(const Table& table, const Parts&... parts) {
+  Fail(Error::Code::kDataLoss, "The saved table '", table.name(), "' is damaged: ", parts...);
+}
+
+auto Policy(TableOptions& options) {
+  return std::tie(options.access_threshold, options.count_weight, options.eviction_threshold);
+}
+
+void CheckCounters(const Table& table, const TableCounters& counters) {
+  const int64_t ticks = counters.clock.follows_timestamps ? 0 : counters.clock.now;
+  if (counters.step < 0 || counters.step > kMostSteps) {
+    FailDamaged(table, "its step count is ", counters.step, ".");
+  }
+  for (const int64_t count : {counters.inserted, counters.evicted, ticks}) {
+    if (count < 0 || count > kMostSteps) FailDamaged(table, "one of its counts is ", count, ".");
+  }
+}
+
+}  // namespace
+
+// A position counts through the pending keys' shards or, in a delta, the keys in the change log,
+// and then on through the row numbers. So a restore makes room before it adds rows.
+Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
+                       const Workers& workers) const {
+  if (range.delta && range.start == 0) {
+    const auto lock = WriteLock();
+    changes_.DropRepeatedKeys();
+  }
+  const auto lock = ReadLock();
+  if ((range.version != 0 && range.version != version_) || (range.delta && changes_.base() == 0)) {
+    Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' changed while it was being ",
+         "saved. Save between training steps, not from another thread.");
+  }
+  Exported exported{{}, {}, counters_};
+  const int64_t first_row = range.delta ? changes_.keys().size() : PendingKeys::kShards;
+  const int64_t end = first_row + store_->end();
+  const int64_t row_bytes = 2 * sizeof(int64_t) + store_->memory().record_bytes();
+  std::vector<Row> rows;
+  const auto has_room = [&] {
+    const int64_t others = exported.pending.size() + exported.removed.size();
+    return static_cast<int64_t>(rows.size()) * row_bytes + 24 * others <
+           std::max<int64_t>(range.max_bytes, 1);
+  };
+  int64_t at = std::clamp<int64_t>(range.start, 0, end);
+  for (; at < end && has_room(); ++at) {
+    if (at >= first_row) {
+      if (range.delta) at = first_row + changes_.NextRow(at - first_row, store_->end());
+      if (at < end && store_->IsLive(at - first_row)) rows.push_back(at - first_row);
+    } else if (!range.delta) {
+      pending_.AppendShard(at, exported.pending);
+    } else if (const int64_t key = changes_.keys()[at]; pending_.Find(key) != nullptr) {
+      exported.pending.push_back(*pending_.Find(key));
+    } else if (store_->index().Find(key) == kNoRow) {
+      exported.removed.push_back(key);
+    }
+  }
+  exported.next = at < end ? at : 0;
+
+  const ExportArrays out = allocate(rows.size(), store_->timed());
+  const auto write = [&](int64_t i, const float* floats, const float* scalars) {
+    out.keys[i] = store_->Key(rows[i]);
+    std::copy_n(floats, dim(), out.values + i * dim());
+    if (out.times != nullptr) out.times[i] = store_->Time(rows[i]);
+    if (out.state == nullptr) return;
+    std::copy_n(
+        scalars, layout_.scalars,
+        std::copy_n(floats + dim(), layout_.vectors * dim(), out.state + i * state_width()));
+  };
+  store_->Visit(rows, write, workers);
+  return exported;
+}
+
+void Table::MarkSaved(int64_t checkpoint, uint64_t version) {
+  const auto lock = WriteLock();
+  changes_.Restart(version == version_ ? checkpoint : 0);
+}
+
+void Table::Merge(const SavedPiece& piece, const Workers& workers) {
+  CheckCounters(*this, piece.counters);
+  const auto lock = WriteLock();
+  changes_.Restart(0);
+  ++version_;
+  for (const int64_t key : piece.removed) Forget(key);
+  for (const PendingKeys::Entry& entry : piece.pending) {
+    if (entry.count == 0 || (Forget(entry.key) && !piece.delta)) {
+      FailDamaged(*this, "the count of key ", int64_t{entry.key}, " cannot be right.");
+    }
+  }
+  // Counts and times are kept even without a threshold, which a FeatureSpec may bring later.
+  pending_.Reserve(piece.pending);
+  for (const PendingKeys::Entry& entry : piece.pending) pending_.Put(entry);
+  if (piece.rows.times != nullptr && !store_->timed() && store_->end() == 0)
+    store_ = NewStore(true);
+  const int64_t step = 1 + kMergedBytes / (64 + store_->memory().record_bytes());
+  for (int64_t begin = 0; begin < piece.count; begin += step) {
+    MergeRows(piece, begin, std::min(piece.count, begin + step), workers);
+  }
+  counters_ = piece.counters;
+}
+
+void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers) {
+  const ImportArrays& saved = piece.rows;
+  for (int64_t i = begin; i < end; ++i) {
+    if (!padding_.IsNothing(saved.keys[i])) continue;
+    FailInvalid("The saved table has a row for key ", saved.keys[i], ", which is the padding_idx ",
+                "of table '", name(), "'. Load it into a layer with the padding_idx that it was ",
+                "saved with.");
+  }
+  if (saved.state != nullptr) {
+    moderate_ &= ActiveKernels().all_within(saved.state + begin * state_width(),
+                                            (end - begin) * state_width(), Moderate::kState);
+  }
+  std::vector<Row> rows(end - begin, kNoRow);
+  NewRows new_rows(*this);
+  new_rows.Want(saved.keys + begin, rows.size(), rows.data());
+  new_rows.Create();
+  // Where every key is new, the rows were created in the order of the keys.
+  const RowList created = new_rows.created();
+  const auto old = std::mismatch(created.rows, created.rows + created.count, rows.begin()).second;
+  if (!piece.delta && old != rows.end())
+    FailDamaged(*this, "key ", store_->Key(*old), " appears twice.");
+
+  const PinnedRows pinned(*store_, {{rows.data(), end - begin}}, /*use=*/false, workers);
+  new_rows.Commit(0);
+  // A delta may name a key twice, so only distinct rows are shared among threads.
+  const int64_t grain = piece.delta ? rows.size() : 16 * RowsPerTask(dim());
+  workers.ForRanges(rows.size(), grain, [&](int64_t first, int64_t last) {
+    for (int64_t at = first, i = begin + first; at < last; ++at, ++i) {
+      const Row frame = pinned.frames(0)[at];
+      std::copy_n(saved.values + i * dim(), dim(), store_->memory().Floats(frame));
+      WriteState(frame,
+                 saved.state ? saved.state + i * state_width() : layout_.initial_state.data());
+      if (!store_->timed()) continue;
+      store_->Time(rows[at]) = saved.times ? saved.times[i] : piece.counters.clock.now;
+    }
+  });
+}
+
+void Table::Adopt(Table& staged, int64_t checkpoint) {
+  const auto shape = [](const Table& table) {
+    return std::tuple(table.dim(), table.layout_.name, table.options_.ssd_folders.empty());
+  };
+  if (&staged == this || shape(staged) != shape(*this)) {
+    FailInvalid("Table '", name(), "' cannot take the contents of table '", staged.name(), "'.");
+  }
+  const auto own_lock = WriteLock(), staged_lock = staged.WriteLock();
+  if (auto ours = Policy(options_), theirs = Policy(staged.options_); ours != theirs) {
+    ours.swap(theirs);
+  }
+  store_.swap(staged.store_);
+  std::swap(pending_, staged.pending_);
+  std::swap(counters_, staged.counters_);
+  std::swap(moderate_, staged.moderate_);
+  for (Table* const table : {this, &staged}) {
+    table->changes_.Restart(table == this ? checkpoint : 0);
+    ++table->epoch_;
+    ++table->version_;
+  }
+}
+
+void Table::Import(const SavedPiece& whole, const Workers& workers) {
+  if (whole.count > options_.capacity) FailFull(whole.count);
+  Table staged(options_);
+  staged.Merge(whole, workers);
+  Adopt(staged, 0);
+}
+
+}  // namespace mxrec

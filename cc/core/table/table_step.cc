@@ -1,0 +1,218 @@
+// Table: the optimizer's step.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <deque>
+
+#include "cc/core/base/error.h"
+#include "cc/core/base/prefetch.h"
+#include "cc/core/pooling/row_groups.h"
+#include "cc/core/pooling/row_sums.h"
+#include "cc/core/table/new_rows.h"
+#include "cc/core/table/table.h"
+
+namespace mxrec {
+
+// Holds the table's write lock. Prepare does all that can fail, and is undone unless Commit
+// follows.
+class Table::Step {
+ public:
+  explicit Step(const Update& update)
+      : table_(*update.table),
+        lock_(table_.WriteLock()),
+        store_(*table_.store_),
+        lookups_(*update.gradients),
+        learning_rate_(update.learning_rate),
+        weight_decay_(update.decays ? table_.options_.weight_decay : 0),
+        outcome_(update.outcome) {}
+
+  int64_t ids() const {
+    int64_t ids = 0;
+    for (const KeyGradient& lookup : lookups_) ids += lookup.ids();
+    return ids;
+  }
+
+  void Prepare(const Workers& workers) {
+    if (!std::isfinite(learning_rate_)) {
+      FailInvalid("The learning rate of table '", table_.name(), "' is ", learning_rate_,
+                  ". Give its optimizer a finite one.");
+    }
+    int64_t latest = kNoTimestamp;
+    for (const KeyGradient& lookup : lookups_) {
+      lists_.push_back({RowsOf(lookup, workers), lookup.ids()});
+      latest = std::max(latest, lookup.latest);
+    }
+    CheckTimes(latest);
+    clock_ = table_.counters_.clock.After(latest);
+    new_rows_.Admit(clock_.now);
+    new_rows_.Create();
+    lists_.push_back(new_rows_.created());
+
+    // The lookup has counted the use.
+    pinned_.emplace(store_, lists_, /*use=*/false, workers);
+    new_rows_.Initialize(pinned_->frames(lookups_.size()), /*with_values=*/true, workers);
+    for (size_t i = 0; i < lookups_.size(); ++i) {
+      gradients_.emplace_back(lookups_[i].gradient).rows = pinned_->frames(i);
+    }
+    // There are never more frames than rows.
+    sums_ = RowSums::IfSuited(gradients_, table_.dim(), store_.end());
+    if (!sums_) groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
+  }
+
+  void Commit(const Workers& workers) {
+    if (!UpdateRows(workers) && outcome_ != nullptr) *outcome_ = StepOutcome::kOverflowed;
+    ++table_.counters_.step;
+    AdvanceClock();
+    new_rows_.Commit(kNoTimestamp);
+    for (size_t i = 0; i < lookups_.size(); ++i) {
+      table_.changes_.NoteRows(lists_[i].rows, lists_[i].count, store_.end());
+      ForEachTime(i, [&](int64_t id, int64_t& time) {
+        time = std::max(time, std::min(lookups_[i].Time(id), clock_.now));
+      });
+    }
+  }
+
+ private:
+  void CheckTimes(int64_t latest) const {
+    const int64_t now = table_.counters_.clock.now;
+    // A clock that stays below the threshold evicts no key with a date.
+    if (latest <= now || latest <= table_.options_.eviction_threshold.value_or(latest)) return;
+    TimeScales times;
+    for (const KeyGradient& lookup : lookups_) times.Add(lookup.AllTimes());
+    if (!times.LeapFrom(now)) return;
+    FailInvalid(
+        "Table '", table_.name(), "' refused a step with the timestamp ", latest,
+        ", which is over 100 times its clock or others of that step, so that evict() would ",
+        "remove their keys. Give all timestamps in one unit. If the jump is meant, call ",
+        "table.set_clock(", latest, ") first.");
+  }
+
+  // The lookup's own row numbers where they still hold. Keys without a row are noted as wanted.
+  const Row* RowsOf(const KeyGradient& lookup, const Workers& workers) {
+    const Row* const seen = lookup.gradient.rows;
+    const int64_t ids = lookup.ids();
+    const bool current = lookup.epoch == table_.epoch_;
+    uint32_t missing = 0;
+    for (int64_t i = 0; i < ids; ++i) missing |= seen[i] == kNoRow;
+    if (current && missing == 0) return seen;
+
+    Row* const rows = resolved_.emplace_back(seen, seen + ids).data();
+    workers.ForRanges(current ? 0 : ids, RowsPerTask(0), [&](int64_t begin, int64_t end) {
+      store_.index().FindMany(lookup.keys + begin, end - begin, rows + begin);
+      for (int64_t i = begin; i < end; ++i) {
+        if (seen[i] == kLeftOut || table_.padding_.TakesNoGradient(lookup.keys[i]))
+          rows[i] = kLeftOut;
+      }
+    });
+    new_rows_.Want(lookup, rows);
+    return rows;
+  }
+
+  bool IsModerate(const Optimizer& optimizer, const Workers& workers) const {
+    const auto is_stable = [](const auto& rule) {
+      return rule.IsStable() && std::abs(rule.rate) <= Moderate::kRate;
+    };
+    if (!std::visit(is_stable, optimizer) || !Moderate::IsFraction(weight_decay_) ||
+        !Moderate::IsFraction(weight_decay_ * learning_rate_)) {
+      return false;
+    }
+    if (sums_) return sums_->AreWithin(Moderate::kGradient);
+    // The ids may all be one.
+    const float most = Moderate::kGradient / ids();
+    return std::all_of(gradients_.begin(), gradients_.end(), [&](const BagGradient<float>& g) {
+      return TermsAreWithin(g, table_.dim(), most, workers);
+    });
+  }
+
+  // Returns whether every row could be updated.
+  bool UpdateRows(const Workers& workers) {
+    Optimizer optimizer = table_.options_.optimizer;
+    std::visit([&](auto& rule) { rule.Prepare(learning_rate_, table_.counters_.step + 1); },
+               optimizer);
+    table_.moderate_ = table_.moderate_ && IsModerate(optimizer, workers);
+    std::atomic<bool> all{true};
+    const auto update = [&](const Runs<float>& runs, const float* sums) {
+      const UpdateJob job{runs,
+                          sums,
+                          &optimizer,
+                          weight_decay_,
+                          learning_rate_,
+                          store_.memory().floats(),
+                          store_.memory().scalars(),
+                          /*guarded=*/!table_.moderate_};
+      if (!ActiveKernels().update(job)) all = false;
+    };
+    if (groups_) {
+      workers.For(groups_->parts(), [&](int64_t part) { update(groups_->Sort(part), nullptr); });
+      return all;
+    }
+    const int dim = table_.dim();
+    workers.ForRanges(sums_->rows().size(), RowsPerTask(dim), [&](int64_t begin, int64_t end) {
+      update({&sums_->rows()[begin], end - begin, nullptr, nullptr, dim}, sums_->sums());
+    });
+    return all;
+  }
+
+  void AdvanceClock() {
+    const TableClock before = std::exchange(table_.counters_.clock, clock_);
+    if (before.follows_timestamps == clock_.follows_timestamps || !store_.timed()) return;
+    // Times in steps would all look ancient, so keys from before the first timestamps count from
+    // now. Those of this step get their own.
+    for (int64_t row = 0; row < store_.end(); ++row) store_.Time(row) = clock_.now;
+    for (size_t i = 0; i < lookups_.size(); ++i) {
+      ForEachTime(i, [](int64_t, int64_t& time) { time = kNoTimestamp; });
+    }
+    table_.pending_.SetTimes([&](const PendingKeys::Entry&) { return clock_.now; });
+    table_.changes_.Restart(0);
+  }
+
+  // Calls change(id, time) for each id of a lookup that has a row with a time.
+  template <class Change>
+  void ForEachTime(size_t lookup, Change change) const {
+    constexpr int64_t kAhead = 24;
+    const auto [rows, ids] = lists_[lookup];
+    for (int64_t i = 0; store_.timed() && i < ids; ++i) {
+      if (i + kAhead < ids && rows[i + kAhead] < kLeftOut) {
+        PrefetchLine(&store_.Time(rows[i + kAhead]));
+      }
+      if (rows[i] < kLeftOut) change(i, store_.Time(rows[i]));
+    }
+  }
+
+  Table& table_;
+  const std::unique_lock<std::shared_mutex> lock_;
+  RowStore& store_;
+  const std::vector<KeyGradient>& lookups_;
+  const float learning_rate_, weight_decay_;
+  StepOutcome* const outcome_;
+  NewRows new_rows_{table_};
+  TableClock clock_;
+  std::vector<std::vector<Row>> resolved_;
+  std::vector<RowList> lists_;  // each lookup's rows, and then the new ones
+  std::optional<PinnedRows> pinned_;
+  std::vector<BagGradient<float>> gradients_;
+  std::optional<RowGroups<float>> groups_;  // one of these two is set
+  std::optional<RowSums> sums_;
+};
+
+void Table::Apply(const std::vector<KeyGradient>& gradients, float learning_rate,
+                  const Workers& workers) {
+  ApplyAll({{this, &gradients, learning_rate}}, workers);
+}
+
+void Table::ApplyAll(std::vector<Update> updates, const Workers& workers) {
+  // Locks are taken in the order of their addresses.
+  std::sort(updates.begin(), updates.end(),
+            [](const Update& a, const Update& b) { return std::less()(a.table, b.table); });
+  std::deque<Step> steps;
+  for (size_t i = 0; i < updates.size(); ++i) {
+    if (i > 0 && updates[i].table == updates[i - 1].table)
+      FailInvalid("A step names one table twice.");
+    steps.emplace_back(updates[i]);
+  }
+  const auto ids = [&](int64_t i) { return steps[i].ids(); };
+  workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) { steps[i].Prepare(own); });
+  workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) { steps[i].Commit(own); });
+}
+
+}  // namespace mxrec

@@ -1,0 +1,318 @@
+#include <set>
+
+#include "cc/core/kernels/kernels.h"
+#include "cc/core/optimizers/optimizers.h"
+#include "cc/core/pooling/row_sums.h"
+#include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/every_way.h"
+#include "cc/core/testing/tables.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+OptimizerTwin FtrlWith(double power, double l1, double l2, double shrinkage, double beta) {
+  return {"ftrl",
+          {{"initial_accumulator_value", 0.1},
+           {"learning_rate_power", power},
+           {"l1_regularization_strength", l1},
+           {"l2_regularization_strength", l2},
+           {"l2_shrinkage_regularization_strength", shrinkage},
+           {"beta", beta}}};
+}
+
+const OptimizerTwin kAdam = {"adam", {{"beta_1", 0.9}, {"beta_2", 0.999}, {"epsilon", 1e-7}}};
+
+// The large epsilons show whether one stands inside or outside its square root.
+const std::vector<OptimizerTwin> kOptimizers = {
+    {"sgd"},
+    {"sgd", {}, /*weight_decay=*/0.1},
+    {"momentum", {{"momentum", 0.9}, {"nesterov", 0}}},
+    {"momentum", {{"momentum", 0.8}, {"nesterov", 1}}},
+    {"adagrad", {{"initial_accumulator_value", 0.1}, {"epsilon", 0.05}}},
+    {"rowwise_adagrad", {{"initial_accumulator_value", 0.1}, {"epsilon", 0.05}}},
+    kAdam,
+    {"adam", {{"beta_1", 0.8}, {"beta_2", 0.9}, {"epsilon", 0.05}}, /*weight_decay=*/0.1},
+    {"amsgrad", {{"beta_1", 0.9}, {"beta_2", 0.5}, {"epsilon", 0.05}}},
+    FtrlWith(-0.5, 0, 0, 0, 0),
+    FtrlWith(-0.5, 0.5, 0.2, 0.1, 0.3),
+    FtrlWith(-0.3, 0.5, 0.2, 0.1, 0.3),
+    FtrlWith(0, 0.5, 0, 0, 0),
+};
+
+struct Step {
+  std::vector<int64_t> keys;
+  std::vector<float> upstream;
+  float rate;
+};
+
+// Keys repeat within a step, and miss some steps.
+std::vector<Step> RandomSteps(int count, int64_t ids, int dim) {
+  Random random(dim);
+  std::vector<Step> steps(count);
+  for (Step& step : steps) {
+    for (int64_t i = 0; i < ids; ++i) step.keys.push_back(random.Below(ids));
+    // Sums of these are exact. Adam would magnify the rounding error of one that nearly cancels.
+    for (int64_t i = 0; i < ids * dim; ++i)
+      step.upstream.push_back(random.Below(8193) / 4096.f - 1);
+    step.rate = 0.05 * (1 + random.Below(6));
+  }
+  return steps;
+}
+
+void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step>& steps) {
+  const Case name(twin.name, " (row ", &twin - kOptimizers.data(), " of the list), dim ", dim);
+  TableOptions options = Options(dim, twin);
+  options.initializer = {Initializer::Kind::kUniform, -1, 2};
+  Saved saved;
+  EveryWay([&](const Workers& workers) {
+    Table table(options);
+    for (const Step& step : steps) Train(table, step.keys, step.upstream, step.rate, workers);
+    saved = Save(table, workers);
+    Numbers all = saved.values;
+    all.insert(all.end(), saved.state.begin(), saved.state.end());
+    return all;
+  });
+
+  const Table untrained(options);
+  std::map<int64_t, RowTwin> rows;
+  for (size_t t = 0; t < steps.size(); ++t) {
+    std::map<int64_t, Numbers> sums;
+    AddGradientTwin(Batch::Unpooled(steps[t].keys), {}, steps[t].upstream, dim, 1, sums);
+    for (const auto& [key, sum] : sums) {
+      if (rows.count(key) == 0) rows[key] = {Read(untrained, {key}), twin.InitialState(dim)};
+      twin.Update(sum, steps[t].rate, t + 1, rows[key]);
+    }
+  }
+  CHECK_EQ(saved.keys.size(), rows.size());
+  Numbers values, state;
+  for (const int64_t key : saved.keys) {
+    const RowTwin& row = rows.at(key);
+    values.insert(values.end(), row.values.begin(), row.values.end());
+    state.insert(state.end(), row.state.begin(), row.state.end());
+  }
+  CHECK_NEAR(5e-5, saved.values, values);
+  CHECK_NEAR(5e-5, saved.state, state);
+}
+
+TEST(EveryOptimizerHasATwin) {
+  std::set<size_t> covered;
+  for (const OptimizerTwin& twin : kOptimizers) {
+    covered.insert(MakeOptimizer(twin.name, twin.settings).index());
+    CHECK_EQ(twin.name, Table(Options(1, twin)).optimizer_name());
+  }
+  CHECK_EQ(covered.size(), std::variant_size_v<Optimizer>);
+}
+
+TEST(EveryOptimizerFollowsKerasFormulas) {
+  for (const int dim : {1, 3, 8, 15, 16, 17, 32, 64, 65, 128, 133}) {
+    const std::vector<Step> steps = RandomSteps(5, 20, dim);
+    for (const OptimizerTwin& twin : kOptimizers) CheckAgainstTwin(twin, dim, steps);
+  }
+}
+
+TEST(AStepOfManyTasksFollowsTheSameFormulas) {
+  for (const int tasks : {5, 14}) {
+    CHECK_EQ(RowSums::Suits(tasks * RowsPerTask(3), 3), tasks == 5);
+    const std::vector<Step> steps = RandomSteps(2, tasks * RowsPerTask(3), 3);
+    for (const OptimizerTwin& twin : kOptimizers) {
+      if (twin.name == "rowwise_adagrad" || twin.name == "amsgrad")
+        CheckAgainstTwin(twin, 3, steps);
+    }
+  }
+}
+
+TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
+  for (const int dim : {3, 8, 16, 32, 64, 133}) {
+    const Step small = RandomSteps(1, 200, dim)[0];
+    Step padded = small;
+    while (RowSums::Suits(padded.keys.size(), dim)) padded.keys.push_back(-1);
+    padded.upstream.resize(padded.keys.size() * dim, 1);
+    for (const OptimizerTwin& twin : kOptimizers) {
+      const Case name(twin.name, ", dim ", dim);
+      TableOptions options = Options(dim, twin);
+      options.padding_idx = -1;
+      Table summed(options), sorted(options);
+      for (const Kernels* const kernels : SupportedKernels()) {
+        ForceKernels(*kernels);
+        Train(summed, small.keys, small.upstream, small.rate);
+        Train(sorted, padded.keys, padded.upstream, padded.rate);
+      }
+      CHECK(Save(summed) == Save(sorted));
+    }
+  }
+}
+
+TEST(TheWidestRowFollowsTheSameFormulas) {
+  const std::vector<Step> steps = RandomSteps(2, 2, kMaxTableDim);
+  for (const OptimizerTwin& twin : kOptimizers) CheckAgainstTwin(twin, kMaxTableDim, steps);
+}
+
+TEST(GradientsAreSummedBeforeANonLinearUpdate) {
+  Table table(Options(1, {"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}}));
+  Train(table, {5, 5}, {1, 2});
+  CHECK_EQ(Save(table).values, {-1});
+  CHECK_EQ(Save(table).state, {9});
+}
+
+TEST(AnUntouchedRowKeepsItsValuesAndMoments) {
+  TableOptions options = Options(1, kAdam);
+  options.weight_decay = 0.5;
+  Table table(options);
+  Train(table, {1}, {1});
+  const Saved before = Save(table);
+  Train(table, {2}, {1});
+  Remove(table, {2});
+  CHECK_EQ(Save(table).values, before.values);
+  CHECK_EQ(Save(table).state, before.state);
+}
+
+TEST(AnUnknownOptimizerOrAMissingSettingIsNamed) {
+  CHECK_FAILS(Code::kInvalidArgument, "'lion'", MakeOptimizer("lion", kAdam.settings));
+  CHECK_FAILS(Code::kInvalidArgument, "'initial_accumulator_value'",
+              MakeOptimizer("adagrad", kAdam.settings));
+}
+
+StepOutcome StepOnce(Table& table, Batch batch, std::vector<float> upstream, float rate,
+                     const Workers& workers = {}, float scale = 1) {
+  Looked looked = Look(table, std::move(batch));
+  looked.upstream = std::move(upstream);
+  std::vector<KeyGradient> gradients = {looked.Gradient()};
+  gradients[0].gradient.scale = scale;
+  StepOutcome outcome = StepOutcome::kApplied;
+  Table::ApplyAll({{&table, &gradients, rate, true, &outcome}}, workers);
+  return outcome;
+}
+
+Numbers WholeState(const Table& table) {
+  const Saved saved = Save(table);
+  Numbers all = saved.values;
+  all.insert(all.end(), saved.state.begin(), saved.state.end());
+  return all;
+}
+
+TEST(ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
+  for (const OptimizerTwin& optimizer : kOptimizers) {
+    for (const int dim : {1, 3, 8, 21, 64}) {
+      const Case name(optimizer.name, ", dim ", dim);
+      EveryWay([&](const Workers& workers) {
+        Table table(Options(dim, optimizer)), twin(Options(dim, optimizer));
+        for (Table* t : {&table, &twin}) Train(*t, {1, 2}, std::vector<float>(2 * dim, 1), 0.5);
+        for (int column = 0; column < dim; ++column) {
+          std::vector<float> upstream(3 * dim, 1);
+          upstream[column] = upstream[dim + column] = 2e38;
+          CHECK_EQ(StepOnce(table, Batch::Unpooled({1, 1, 2}), upstream, 0.5, workers),
+                   StepOutcome::kOverflowed);
+          Train(twin, {2}, std::vector<float>(dim, 1), 0.5);
+        }
+        CHECK_SAME_BITS(WholeState(table), WholeState(twin));
+        return WholeState(table);
+      });
+    }
+  }
+}
+
+TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
+  std::vector<OptimizerTwin> optimizers = kOptimizers;
+  optimizers.push_back({"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}});
+  optimizers.push_back({"adam", {{"beta_1", 0.9}, {"beta_2", 0}, {"epsilon", 1e-12}}});
+  optimizers.push_back({"momentum", {{"momentum", 1}, {"nesterov", 1}}});
+  optimizers.push_back({"sgd", {}, /*weight_decay=*/3});
+  Random random(5);
+  const auto any = [&](int one_in) -> float {
+    const float sizes[] = {0, 1e-30, 1e-9, 200, 1e5, 1e12, 1e19, 1e20, 1e30, 3.4e38};
+    return random.Below(one_in) > 0 ? 1 : sizes[random.Below(10)] * (random.Below(2) ? 1 : -1);
+  };
+  int overflowed = 0;
+  for (const OptimizerTwin& optimizer : optimizers) {
+    for (int trial = 0; trial < 200; ++trial) {
+      const Case name(optimizer.name, ", trial ", trial);
+      TableOptions options = Options(1, optimizer);
+      options.padding_idx = -1;
+      Table table(options);
+      Assign(table, {0, 1}, {any(1), any(1)});
+      for (int step = 0; step < 4; ++step) {
+        Batch batch{{0, 0, 1, 0}, {0, 3, 4}, static_cast<Mode>(random.Below(3))};
+        if (random.Below(2)) batch.weights = {any(6), any(6), any(6), any(6)};
+        // Enough ids to be sorted.
+        while (trial % 8 == 0 && RowSums::Suits(batch.size(), 1)) batch.ids.push_back(-1);
+        batch.offsets.back() = batch.size();
+        if (!batch.weights.empty()) batch.weights.resize(batch.size());
+        overflowed += StepOnce(table, batch, {any(3), any(3)}, any(6), {}, any(6)) ==
+                      StepOutcome::kOverflowed;
+        for (const double value : WholeState(table)) CHECK(std::isfinite(value));
+        if (random.Below(4) == 0) Load(table, Save(table));
+      }
+    }
+  }
+  CHECK(overflowed > 100);
+}
+
+TEST(AVelocityLeftByAHugeStepCannotOverflowAnOrdinaryOneEvenAfterALoad) {
+  for (const bool load : {false, true}) {
+    Table table(Options(1, kOptimizers[2]));
+    CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {2e38}, 1), StepOutcome::kApplied);
+    if (load) Load(table, Save(table));
+    CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {1}, 1), StepOutcome::kOverflowed);
+    CHECK_EQ(Read(table, {1}), {-2e38});
+  }
+}
+
+TEST(LargeValuesThatStayFiniteAndThoseThatNeverWereDoNotHoldARowBack) {
+  Table table(Options(4));
+  Assign(table, {1, 2}, {0, 0, 0, 0, -INFINITY, 0, 0, 0});
+  CHECK_EQ(StepOnce(table, Batch::Unpooled({1, 2}), {3e38, 3e38, 3e38, 3e38, 1, 1, 1, 1}, 1),
+           StepOutcome::kApplied);
+  CHECK_EQ(Read(table, {1, 2}), {-3e38, -3e38, -3e38, -3e38, -INFINITY, -1, -1, -1});
+}
+
+TEST(UpToTheLimitASumHasTheBitsOfALoop) {
+  float sum = 0;
+  for (int i = 0; i < kLongSum; ++i) sum += 0.1f;
+  Table table(Options(1));
+  Assign(table, {1}, {0.1});
+  const Batch batch{std::vector<int64_t>(3 * kLongSum, 1), {0, kLongSum, 3 * kLongSum}};
+  CHECK_EQ(Look(table, batch).out[0], sum);
+
+  std::vector<int64_t> keys(kLongSum, 2);
+  keys.resize(3 * kLongSum, 3);
+  Train(table, keys, std::vector(keys.size(), 0.1f));
+  CHECK_EQ(Read(table, {2}), {-sum});
+}
+
+TEST(AHotKeyGetsTheSameBitsInASmallStepAsInALargeOne) {
+  for (const int dim : {1, 8}) {
+    TableOptions options = Options(dim);
+    options.padding_idx = -1;
+    Table small(options), large(options);
+    std::vector<int64_t> keys(30'000, 1);
+    CHECK(RowSums::Suits(keys.size(), dim));
+    Train(small, keys, std::vector(keys.size() * dim, 0.1f));
+    while (RowSums::Suits(keys.size(), dim)) keys.push_back(-1);
+    Train(large, keys, std::vector(keys.size() * dim, 0.1f));
+    CHECK_NEAR(1e-5, Read(small, {1}), Numbers(dim, -3000));
+    CHECK_SAME_BITS(Read(small, {1}), Read(large, {1}));
+  }
+}
+
+TEST(EachColumnOfALongRunOfMaximaGoesToItsWinner) {
+  constexpr int kDim = 1030, kBags = kLongSum + 1;
+  Table table(Options(kDim));
+  std::vector<float> values(2 * kDim), expected(2 * kDim);
+  for (int d = 0; d < kDim; ++d) {
+    const int winner = (d % 3 == 0) * kDim + d;
+    values[winner] = 1;
+    expected[winner] = 1 - kBags;
+  }
+  Assign(table, {0, 1}, values);
+  Batch batch{{}, {0}, Mode::kMax};
+  for (int bag = 0; bag < kBags; ++bag) {
+    batch.ids.insert(batch.ids.end(), {0, 1});
+    batch.offsets.push_back(batch.size());
+  }
+  table.Apply({Look(table, batch).Gradient()}, 1, {});
+  CHECK_EQ(Read(table, {0, 1}), expected);
+}
+
+}  // namespace
+}  // namespace mxrec::testing

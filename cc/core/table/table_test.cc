@@ -1,0 +1,245 @@
+#include "cc/core/table/table.h"
+
+#include "cc/core/kernels/kernels.h"
+#include "cc/core/testing/tables.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+const OptimizerTwin kMomentum = {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}};
+
+LookupRequest WithDefault(const float* row) {
+  LookupRequest request;
+  request.default_row = row;
+  return request;
+}
+
+TEST(ALookupStoresNothingAndReadsInitialValuesOrTheDefault) {
+  TableOptions options = Options(2);
+  options.initializer = {Initializer::Kind::kNormal, 0, 1};
+  options.seed = 5;
+  Table table(options);
+  std::vector<float> initial(2);
+  options.initializer.Fill(5, 42, 2, initial.data());
+  const float default_row[] = {7, 8};
+  CHECK_EQ(Read(table, {42}), initial);
+  CHECK_EQ(Look(table, {{42, 43}, {0, 2}}, WithDefault(default_row)).out, {14, 16});
+  CHECK_EQ(table.stats().keys, 0);
+
+  Train(table, {42}, {0, 0});
+  CHECK_EQ(Look(table, {{42}, {0, 1}}, WithDefault(default_row)).out, initial);
+}
+
+TEST(EveryInt64IsAKeyOfItsOwn) {
+  const std::vector<int64_t> keys = {
+      1 << 24, (1 << 24) + 1, int64_t{1} << 53, (int64_t{1} << 53) + 1, INT64_MIN, INT64_MAX, 0,
+      -1};
+  Table table(Options(1));
+  Train(table, keys, {1, 2, 3, 4, 5, 6, 7, 8});
+  CHECK_EQ(Read(table, keys), {-1, -2, -3, -4, -5, -6, -7, -8});
+  CHECK_EQ(Save(table).keys, keys);
+}
+
+TEST(TheLookupsOfOneStepAreSummed) {
+  Table table(Options(1));
+  table.Apply({Look(table, {{1}, {0, 1}}).Gradient(), Look(table, {{1, 2}, {0, 2}}).Gradient()}, 1,
+              {});
+  CHECK_EQ(Read(table, {1, 2}), {-2, -1});
+  CHECK_EQ(table.stats().counters.step, 1);
+}
+
+TEST(AssignKeepsOptimizerStateAndARepeatedKeysLastValues) {
+  Table table(Options(1, kMomentum));
+  Train(table, {1}, {2});
+  Assign(table, {1, 2, 1, 2}, {10, 20, 30, 40});
+  CHECK_EQ(Save(table).values, {30, 40});
+  CHECK_EQ(Save(table).state, {-2, 0});
+}
+
+TEST(AGradientForARemovedKeyStartsItAfreshAndSparesItsOldRowsNewOwner) {
+  Table table(Options(1, kMomentum));
+  Train(table, {1}, {8});
+  const Looked looked = Look(table, {{1}, {0, 1}});
+  Remove(table, {1});
+  Assign(table, {2}, {50});
+  CHECK_EQ(Look(table, {{2}, {0, 1}}).rows, looked.rows);
+  table.Apply({looked.Gradient()}, 1, {});
+  CHECK_EQ(Read(table, {1, 2}), {-1, 50});
+}
+
+TEST(AGradientFindsARowCreatedSinceItsLookup) {
+  Table table(Options(1));
+  const Looked looked = Look(table, {{1}, {0, 1}});
+  Assign(table, {1}, {50});
+  table.Apply({looked.Gradient()}, 1, {});
+  CHECK_EQ(Save(table).values, {49});
+}
+
+TEST(AGradientFindsItsKeyAfterAnImport) {
+  Table table(Options(1));
+  Assign(table, {1, 2}, {0, 0});
+  const Looked looked = Look(table, {{1}, {0, 1}});
+  Load(table, {{2, 1}, {20, 10}});
+  table.Apply({looked.Gradient()}, 1, {});
+  CHECK_EQ(Read(table, {1, 2}), {9, 20});
+}
+
+TEST(PaddingIdxReadsZerosIsLeftOutOfBagsAndIsNeverStored) {
+  TableOptions options = Options(1);
+  options.padding_idx = 0;
+  options.initializer.offset = 9;
+  Table table(options);
+  Assign(table, {2, 0, 4}, {2, 100, 4});
+  CHECK_EQ(Read(table, {0, 2, 5}), {0, 2, 9});
+  const Looked looked = Look(table, {{2, 4, 0, 0, 0, 0}, {0, 4, 6}, Mode::kMean});
+  CHECK_EQ(looked.out, {3, 0});
+  table.Apply({looked.Gradient()}, 1, {});
+  CHECK_EQ(Save(table).keys, {2, 4});
+  CHECK_EQ(Save(table).values, {1.5, 3.5});
+}
+
+TableOptions WithPaddingKeys() {
+  TableOptions options = Options(1, kMomentum);
+  options.padding_keys = {7, 8, 7};
+  options.padding_idx = -1;
+  options.initializer.offset = 9;
+  return options;
+}
+
+TEST(PaddingKeysReadTheirOwnRowsUnpooledButAreLeftOutOfBags) {
+  Table table(WithPaddingKeys());
+  Assign(table, {7, 1}, {70, 10});
+  const float default_row = -5;
+  LookupRequest request = WithDefault(&default_row);
+  request.pooled = false;
+  CHECK_EQ(Look(table, Batch::Unpooled({7, 8, -1, 1, 2}), request).out, {70, 9, 0, 10, -5});
+  CHECK_EQ(Read(table, {7, 8, -1, 1, 2}), {70, 9, 0, 10, 9});
+  CHECK_EQ(Look(table, {{7, 1, 8, 7}, {0, 3, 4}, Mode::kMean}).out, {10, 0});
+}
+
+TEST(AnUnpooledPaddingKeyShiftsNoGatheredRow) {
+  Table table(WithPaddingKeys());
+  Assign(table, {7, 1}, {70, 10});
+  const int64_t keys[] = {-1, 7, 1};
+  std::vector<float> out(3), gathered(3);
+  table.Lookup({keys, {Bags::OfWidth(3, 1)}, /*pooled=*/false},
+               {out.data(), nullptr, nullptr, gathered.data()}, {});
+  CHECK_EQ(out, {0, 70, 10});
+  CHECK_EQ(gathered[2], 10);
+}
+
+TEST(PaddingKeysAreNeverUpdatedEvenByAnOutdatedLookup) {
+  TableOptions options = WithPaddingKeys();
+  options.weight_decay = 0.5;
+  Table table(options);
+  Assign(table, {7, 1}, {70, 10});
+  Train(table, {7, 8, -1}, {1, 1, 1});
+  const Looked looked = Look(table, {{7, 8, -1}, {0, 3}});
+  Remove(table, {1});
+  table.Apply({looked.Gradient()}, 1, {});
+  CHECK_EQ(Save(table).values, {70});
+  CHECK_EQ(Save(table).state, {0});
+}
+
+TEST(SendCountLimitsTheDistinctKeysThatAreRead) {
+  const Table table(WithPaddingKeys());
+  LookupRequest request;
+  request.send_count = 2;
+  const Batch batch = Batch::Unpooled({1, 2, 1, -1, 7});
+  CHECK_EQ(Look(table, batch, request).out, {9, 9, 9, 0, 0});
+  request.pooled = false;
+  CHECK_FAILS(Code::kInvalidArgument, "send_count to at least 3", Look(table, batch, request));
+}
+
+TableOptions WithCapacity(int64_t capacity) {
+  TableOptions options = Options(1, kMomentum);
+  options.capacity = capacity;
+  options.capacity_argument = "device_vocabulary_size";
+  options.padding_idx = -1;
+  return options;
+}
+
+TEST(RepeatedKeysAndPaddingTakeNoRoomAndRemovalMakesSome) {
+  Table table(WithCapacity(2));
+  Train(table, {1, 1, -1, 2, 2}, {1, 1, 1, 1, 1});
+  Assign(table, {1, 2, 1, -1}, {1, 2, 3, 4});
+  Remove(table, {2, 2, 9});
+  Train(table, {3, 3}, {1, 1});
+  CHECK_EQ(Read(table, {1, 2, 3}), {3, 0, -2});
+}
+
+TEST(ACallThatNeedsTooManyRowsChangesNothing) {
+  Table table(WithCapacity(3));
+  Train(table, {1, 2}, {1, 2});
+  const Saved before = Save(table);
+  const char* const words = "device_vocabulary_size=3, and this call needs 4 rows";
+  CHECK_FAILS(Code::kResourceExhausted, words, Train(table, {1, 3, 4, 3}, {1, 1, 1, 1}));
+  CHECK_FAILS(Code::kResourceExhausted, words, Assign(table, {1, 3, 4}, {1, 1, 1}));
+  CHECK_FAILS(Code::kResourceExhausted, words, Load(table, {{5, 6, 7, 8}, {1, 1, 1, 1}}));
+  CHECK(Save(table) == before);
+}
+
+TEST(ANonFiniteLearningRateChangesNothing) {
+  Table table(Options(1, kMomentum));
+  Train(table, {1}, {1});
+  const Saved before = Save(table);
+  for (const float rate : {NAN, INFINITY}) {
+    CHECK_FAILS(Code::kInvalidArgument, "learning rate", Train(table, {1, 2}, {1, 1}, rate));
+  }
+  CHECK(Save(table) == before);
+}
+
+TEST(AStepThatFailsAfterCreatingRowsTakesThemBack) {
+  Table table(Options(1, kMomentum));
+  Train(table, {1}, {1});
+  const Saved before = Save(table);
+  Looked looked = Look(table, {{2, 3, 1}, {0, 3}});
+  looked.rows[2] = 1000;
+  CHECK_FAILS(Code::kInvalidArgument, "past the last", table.Apply({looked.Gradient()}, 1, {}));
+  CHECK(Save(table) == before);
+  Train(table, {4, 5}, {1, 1});
+  CHECK_EQ(Save(table).keys, {1, 4, 5});
+}
+
+TEST(ADamagedImportChangesNothing) {
+  Table table(WithCapacity(10));
+  Train(table, {1}, {1});
+  const Saved before = Save(table);
+  CHECK_FAILS(Code::kDataLoss, "key 5 appears twice", Load(table, {{5, 6, 5}, {1, 2, 3}}));
+  CHECK_FAILS(Code::kDataLoss, "step count is -1", Load(table, {{5}, {1}, {}, {-1}}));
+  CHECK_FAILS(Code::kDataLoss, "step count", Load(table, {{5}, {1}, {}, {INT64_MAX}}));
+  CHECK_FAILS(Code::kInvalidArgument, "padding_idx", Load(table, {{5, -1}, {1, 2}}));
+  CHECK(Save(table) == before);
+}
+
+TEST(AnImportWithoutStateStartsTheOptimizerAfresh) {
+  Table table(Options(2, {"rowwise_adagrad", {{"initial_accumulator_value", 3}, {"epsilon", 0}}}));
+  Train(table, {1, 2}, {1, 1, 1, 1});
+  Load(table, {{1}, {5, 6}});
+  CHECK_EQ(Save(table).values, {5, 6});
+  CHECK_EQ(Save(table).state, {3});
+}
+
+TEST(ATableWithAnotherSeedResumesExactlyFromAnExport) {
+  TableOptions options =
+      Options(1, {"adam", {{"beta_1", 0.9}, {"beta_2", 0.99}, {"epsilon", 1e-7}}});
+  options.initializer = {Initializer::Kind::kUniform, 0, 1};
+  Table original(options);
+  options.seed = 99;
+  Table resumed(options);
+  Train(original, {1, 2}, {1, -2});
+  Train(original, {2, 3}, {3, 4});
+  Load(resumed, Save(original));
+  for (Table* table : {&original, &resumed}) Train(*table, {1, 4, 2}, {5, 6, 7});
+  CHECK(Save(resumed) == Save(original));
+}
+
+TEST(ADimOutOfRangeIsNamed) {
+  for (const int dim : {-1, 0, kMaxTableDim + 1}) {
+    CHECK_FAILS(Code::kInvalidArgument, Text("'items' has dim ", dim), Table{Options(dim)});
+  }
+}
+
+}  // namespace
+}  // namespace mxrec::testing

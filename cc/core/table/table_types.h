@@ -1,0 +1,158 @@
+// What the methods of Table take and return.
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cc/core/bags/bag_gradient.h"
+#include "cc/core/optimizers/optimizers.h"
+#include "cc/core/table/initializer.h"
+#include "cc/core/table/pending_keys.h"
+#include "cc/core/table/time_scales.h"
+
+namespace mxrec {
+
+struct TableOptions {
+  std::string name;
+  int dim = 1;
+  int64_t capacity = kMaxRows;
+  std::string capacity_argument;  // the setting to name when the table is full, if one applies
+  std::optional<int64_t> padding_idx;
+  std::vector<int64_t> padding_keys;
+  Initializer initializer;
+  uint64_t seed = 0;
+  Optimizer optimizer = Sgd(Hyperparameters({}));
+  float weight_decay = 0;
+
+  // With folders, `ram_rows` of the capacity are in RAM and the rest in files there.
+  std::vector<std::string> ssd_folders;
+  int64_t ram_rows = 0;
+
+  // A step adds `count_weight` to a key's count for each occurrence, and the key gets its row when
+  // the count reaches `access_threshold`. 0 admits every key at once.
+  uint32_t access_threshold = 0;
+  uint32_t count_weight = 1;
+  std::optional<int64_t> eviction_threshold;
+};
+
+struct LookupRequest {
+  const int64_t* keys = nullptr;
+  Reduction<float> reduction;
+  // Unpooled, bags hold one id each, and padding keys read their own rows.
+  bool pooled = true;
+  // What a key without a row reads: these dim values or, if null, its initial values.
+  const float* default_row = nullptr;
+  int64_t send_count = 0;  // if positive, the most distinct keys allowed
+  // An update of these keys should follow, so rows that are on disk are brought into RAM.
+  bool before_update = false;
+};
+
+inline constexpr int64_t kNoTimestamp = std::numeric_limits<int64_t>::min();
+// As a key's time: whatever the table's clock reads after the step.
+inline constexpr int64_t kNow = std::numeric_limits<int64_t>::max();
+
+// The gradient of one lookup. Its row numbers are used only if no key has left since `epoch`.
+struct KeyGradient {
+  BagGradient<float> gradient;
+  const int64_t* keys = nullptr;
+  uint64_t epoch = 0;                     // 0 is never current
+  const int64_t* times = nullptr;         // one an id, or null
+  int64_t latest = kNoTimestamp;          // the batch's largest timestamp
+  const uint32_t* occurrences = nullptr;  // how many ids each stands for, or null for one
+  TimeScales other_times = {};            // of the step's ids that went to other ranks
+
+  int64_t ids() const { return gradient.reduction.bags.ids(); }
+  int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
+  uint32_t Occurrences(int64_t i) const { return occurrences != nullptr ? occurrences[i] : 1; }
+  TimeScales AllTimes() const {
+    TimeScales all = other_times;
+    all.Add(latest);
+    for (int64_t i = 0, count = times != nullptr ? ids() : 0; i < count; ++i) {
+      if (times[i] != kNow) all.Add(times[i]);
+    }
+    return all;
+  }
+};
+
+// What became of a step. After kOverflowed, some rows are as they were, since their update was not
+// finite, and the rest have stepped. kNotFinite is a gradient that is not, and changes nothing.
+enum class StepOutcome { kApplied, kNothingToApply, kNotFinite, kOverflowed };
+
+constexpr bool IsSkipped(StepOutcome outcome) {
+  return outcome == StepOutcome::kNotFinite || outcome == StepOutcome::kOverflowed;
+}
+
+// Counts steps until a step brings timestamps. From then on it reads the largest of those.
+struct TableClock {
+  int64_t now = 0;
+  bool follows_timestamps = false;
+
+  TableClock After(int64_t latest) const {
+    if (latest != kNoTimestamp) return {follows_timestamps ? std::max(now, latest) : latest, true};
+    return {now + !follows_timestamps, follows_timestamps};
+  }
+};
+
+// No count of steps or keys is beyond this, which leaves each of them room to grow.
+inline constexpr int64_t kMostSteps = int64_t{1} << 62;
+
+// What a table counts, and saves beside its rows.
+struct TableCounters {
+  int64_t step = 0;
+  uint64_t seed = 0;
+  int64_t inserted = 0;
+  int64_t evicted = 0;
+  TableClock clock = {};
+};
+
+struct TableStats {
+  int64_t keys, pending_keys, disk_keys;
+  int64_t bytes, disk_bytes;
+  int64_t reads, misses;  // see Table::reads_
+  TableCounters counters;
+  uint64_t version;
+  int64_t delta_base;  // the checkpoint that a delta would follow, or 0
+};
+
+// `count` keys, each with dim values, state_width() floats of optimizer state, and the time when
+// it was last trained. `state` and `times` may be null: they are then left out of an export, and
+// start afresh in an import.
+template <class Integer, class Float>
+struct TableArrays {
+  Integer* keys = nullptr;
+  Float* values = nullptr;
+  Float* state = nullptr;
+  Integer* times = nullptr;
+};
+using ExportArrays = TableArrays<int64_t, float>;
+using ImportArrays = TableArrays<const int64_t, const float>;
+// `times` must be null unless the table is `timed`.
+using AllocateExport = std::function<ExportArrays(int64_t count, bool timed)>;
+
+// A table is exported in one piece, or in many by passing each piece's `next` as the next `start`.
+struct ExportRange {
+  bool delta = false;  // only what has changed since MarkSaved or Adopt
+  int64_t start = 0;
+  int64_t max_bytes = std::numeric_limits<int64_t>::max();  // roughly
+  uint64_t version = 0;  // unless 0, it is an error if the table is at another
+};
+
+struct Exported {
+  std::vector<PendingKeys::Entry> pending;
+  std::vector<int64_t> removed;
+  TableCounters counters;
+  int64_t next = 0;  // 0 after the last piece
+};
+
+struct SavedPiece {
+  ImportArrays rows;
+  int64_t count = 0;
+  TableCounters counters;
+  std::vector<PendingKeys::Entry> pending = {};
+  std::vector<int64_t> removed = {};
+  bool delta = false;  // only a delta may name keys that the table has already
+};
+
+}  // namespace mxrec

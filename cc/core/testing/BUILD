@@ -1,0 +1,47 @@
+# The test harness, and the references ("twins") that the core is compared with.
+load("//tools/bazel:domain.bzl", "test_helper")
+
+test_helper(
+    name = "harness",
+    needs = "//cc/core/base",
+    stems = [
+        "random",
+        "test",
+        "thread_pool",
+    ],
+)
+
+test_helper(
+    name = "bags",
+    needs = "//cc/core/bags",
+    stems = [
+        "bag_twins",
+        "batch",
+    ],
+    deps = [":harness"],
+)
+
+test_helper(
+    name = "optimizer_twin",
+    needs = "//cc/core/optimizers",
+    stems = ["optimizer_twin"],
+    deps = [":harness"],
+)
+
+test_helper(
+    name = "every_way",
+    copts = ["-Wno-psabi"],  # for 64-byte vectors on the baseline target
+    needs = "//cc/core/kernels",
+    stems = ["every_way"],
+    deps = [":harness"],
+)
+
+test_helper(
+    name = "tables",
+    needs = "//cc/core/table",
+    stems = ["tables"],
+    deps = [
+        ":bags",
+        ":optimizer_twin",
+    ],
+)

@@ -1,0 +1,211 @@
+#include "cc/core/training/ledger.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+
+#include "cc/core/base/error.h"
+#include "cc/core/kernels/kernels.h"
+
+namespace mxrec {
+namespace {
+
+// Small, so that tickets add next to nothing to a norm taken over all of a model's gradients.
+constexpr float kUnit = 0x1p-20f;
+// Odd, so that a slot uses every code before any twice; large, so that successive codes lie apart.
+constexpr uint16_t kGenerationStride = 40503;
+// A quarter of the gap between two codes, and some thirty float roundings.
+constexpr double kCodeTolerance = 0x1p-18;
+
+// A dynamic loss scale can climb to 2^127, whose inverse is flushed to zero as a float. A factor
+// near that is applied to a copy of the gradient instead, in double.
+void Scale(BagGradient<float>& gradient, double factor, int dim,
+           std::vector<std::shared_ptr<const void>>& owners) {
+  if (std::abs(factor) > 0x1p-64) {
+    gradient.scale = factor;
+    return;
+  }
+  const auto copy = std::make_shared<std::vector<float>>();
+  for (int64_t bag = 0; bag < gradient.reduction.bags.count(); ++bag) {
+    for (int d = 0; d < dim; ++d) copy->push_back(gradient.Upstream(bag, dim)[d] * factor);
+  }
+  gradient.upstream = copy->data();
+  gradient.stride = 0;
+  owners.push_back(copy);
+}
+
+}  // namespace
+
+Ledger::Ledger(Table& table, int64_t max_bytes) : table_(table), max_bytes_(max_bytes) {
+  // Tables start at different codes, so that one refuses the tickets of another.
+  static std::atomic<uint64_t> ledgers{0};
+  generations_.fill(Mix64(std::hash<std::string>()(table.name()) + ledgers++));
+}
+
+float Ledger::Code(int slot) const { return 1 + entries_.at(slot).generation * 0x1p-16f; }
+
+void Ledger::Drop(int slot) {
+  const auto found = entries_.find(slot);
+  if (found == entries_.end()) return;
+  bytes_ -= found->second.bytes;
+  entries_.erase(found);
+}
+
+void Ledger::DropOldest() {
+  Drop(std::min_element(entries_.begin(), entries_.end(), [](const auto& a, const auto& b) {
+         return a.second.serial < b.second.serial;
+       })->first);
+}
+
+void Ledger::Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
+                  float* ticket, bool finite_upstream) {
+  std::fill_n(ticket, kTicketSize, 0);
+  if (!IsFinite(gradient.gradient, table_.dim(), finite_upstream)) {
+    ticket[0] = NAN;
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  while (entries_.size() == kSlots || (!entries_.empty() && bytes_ + bytes > max_bytes_)) {
+    DropOldest();
+  }
+  while (entries_.count(cursor_) > 0) cursor_ = (cursor_ + 1) % kSlots;
+  const int slot = std::exchange(cursor_, (cursor_ + 1) % kSlots);
+  entries_[slot] = {gradient, std::move(owner), bytes, ++parked_, applied_};
+  bytes_ += bytes;
+  entries_[slot].generation = generations_[slot] += kGenerationStride;
+
+  float* const floats = ticket + 4 * slot;
+  floats[0] = kUnit;
+  floats[1] = kUnit * Code(slot);
+  floats[2] = -floats[0];
+  floats[3] = -floats[1];
+}
+
+void Ledger::FailUnknownTicket() const {
+  Fail(Error::Code::kFailedPrecondition, "Table '", table_.name(),
+       "' was given a gradient that it does not hold: it has expired, was applied already, belongs "
+       "to another variable, or was changed by more than scaling and adding. Apply each gradient "
+       "once, soon after computing it. A table holds ",
+       kSlots, " unapplied gradients, for ", kMaxAge, " steps, within ", max_bytes_,
+       " bytes; mxrec.init(max_pending_bytes=...) raises the last.");
+}
+
+Ledger::Outcome Ledger::Redeem(const float* tickets, const StepContext& context,
+                               const Workers& workers) {
+  return RedeemAll({{this, tickets, context.learning_rate}}, context, workers)[0];
+}
+
+std::vector<Ledger::Outcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
+                                               const StepContext& context, const Workers& workers) {
+  // Locks are taken in the order of their addresses.
+  std::map<Ledger*, std::unique_lock<std::mutex>> locks;
+  for (const Claim& claim : claims) locks[claim.ledger];
+  if (locks.size() < claims.size()) FailInvalid("A step names one table twice.");
+  for (auto& [ledger, lock] : locks) lock = std::unique_lock(ledger->mutex_);
+
+  std::vector<Redeemed> matches;
+  for (const Claim& claim : claims) matches.push_back(claim.ledger->Match(claim.tickets, context));
+  std::vector<Table::Update> updates;
+  std::vector<Outcome> outcomes(claims.size());
+  for (size_t i = 0; i < claims.size(); ++i) {
+    outcomes[i] = matches[i].outcome;
+    if (outcomes[i] != Outcome::kApplied) continue;
+    updates.push_back({&claims[i].ledger->table_, &matches[i].gradients, claims[i].learning_rate,
+                       claims[i].decays, &outcomes[i]});
+  }
+  Table::ApplyAll(std::move(updates), workers);
+  for (size_t i = 0; i < claims.size(); ++i) {
+    claims[i].ledger->skipped_ += IsSkipped(outcomes[i]);
+    claims[i].ledger->Settle(matches[i]);
+  }
+  return outcomes;
+}
+
+Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) {
+  const std::lock_guard lock(mutex_);
+  Redeemed redeemed = Match(tickets, context);
+  Settle(redeemed);
+  return redeemed;
+}
+
+void Ledger::Count(Outcome outcome) {
+  const std::lock_guard lock(mutex_);
+  skipped_ += IsSkipped(outcome);
+}
+
+Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context) {
+  if (!ActiveKernels().all_finite(tickets, kTicketSize)) return {Outcome::kNotFinite};
+
+  struct Named {
+    int slot;
+    const Entry* entry;
+    double weight;
+  };
+  std::vector<Named> named;
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const float* const f = tickets + 4 * slot;
+    uint64_t bits[2];
+    std::memcpy(bits, f, sizeof bits);
+    if ((bits[0] | bits[1]) == 0 || (f[0] == 0 && f[1] == 0 && f[2] == 0 && f[3] == 0)) continue;
+    const double weight = f[0] != 0 ? f[0] : -f[2], coded = f[0] != 0 ? f[1] : -f[3];
+    const auto found = entries_.find(slot);
+    if (found == entries_.end() || !(std::abs(coded / weight - Code(slot)) < kCodeTolerance)) {
+      FailUnknownTicket();
+    }
+    named.push_back({slot, &found->second, weight / kUnit});
+  }
+
+  if (named.empty()) {
+    // Keras passes zeros while it accumulates. What was parked since its last call is this step's.
+    for (auto& [slot, entry] : entries_) {
+      if (context.accumulation_steps == 1 || entry.loss_scale != 0) continue;
+      entry.loss_scale = context.loss_scale;
+      entry.dynamic_scaler = context.dynamic_scaler;
+    }
+    return {Outcome::kNothingToApply};
+  }
+
+  // Slots wrap around, so it is the order of parking that makes sums reproducible.
+  std::sort(named.begin(), named.end(),
+            [](const Named& a, const Named& b) { return a.entry->serial < b.entry->serial; });
+  Redeemed redeemed{Outcome::kApplied};
+  for (const auto& [slot, entry, weight] : named) {
+    double loss_scale = context.loss_scale;
+    if (context.dynamic_scaler != 0 && entry->loss_scale != 0) {
+      if (entry->dynamic_scaler && entry->dynamic_scaler != context.dynamic_scaler) {
+        Fail(Error::Code::kFailedPrecondition, "Table '", table_.name(),
+             "' is trained by two accumulating optimizers, and cannot tell which loss scale a "
+             "gradient had. Apply each optimizer's gradients before computing the other's.");
+      }
+      loss_scale = entry->loss_scale;
+    }
+    redeemed.slots.push_back(slot);
+    redeemed.owners.push_back(entry->owner);
+    Scale(redeemed.gradients.emplace_back(entry->gradient).gradient,
+          weight / (loss_scale * context.accumulation_steps), table_.dim(), redeemed.owners);
+  }
+  return redeemed;
+}
+
+void Ledger::Settle(const Redeemed& redeemed) {
+  if (redeemed.outcome != Outcome::kApplied) return;
+  ++applied_;
+  for (const int slot : redeemed.slots) Drop(slot);
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const auto& [slot, entry] = *next++;
+    if (applied_ - entry.parked_at >= kMaxAge) Drop(slot);
+  }
+}
+
+int64_t Ledger::bytes() const {
+  const std::lock_guard lock(mutex_);
+  return bytes_;
+}
+
+int64_t Ledger::skipped_steps() const {
+  const std::lock_guard lock(mutex_);
+  return skipped_;
+}
+
+}  // namespace mxrec

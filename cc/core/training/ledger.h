@@ -1,0 +1,125 @@
+// Holds a table's gradients between the backward pass and the optimizer's step.
+//
+// A table's gradient has no fixed shape, so it cannot travel through Keras. It is parked here, and
+// a *ticket* travels instead: a fixed-size vector that is zero except in the four floats of one
+// slot. Tickets can be added and scaled like the gradients that they stand for.
+//
+// A slot's floats are (w, w * code, -w, -w * code). `w` carries the scaling. `code` changes each
+// time that the slot is reused, so a stale or foreign ticket is an error and never another
+// lookup's gradient. The negated pair keeps a negative `w` alive through the element-wise maximum
+// with which Keras accumulates such vectors.
+//
+// Every method is thread-safe.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "cc/core/table/table.h"
+
+namespace mxrec {
+
+// What the model's optimizer is doing in the step that redeems tickets.
+struct StepContext {
+  float learning_rate = 0;
+  float loss_scale = 1;
+  int accumulation_steps = 1;
+  // Names the optimizer if it accumulates under a loss scale that may change between its steps;
+  // else 0. Each gradient is then divided by the scale of its own step.
+  int64_t dynamic_scaler = 0;
+};
+
+// The gradients that an accumulating optimizer has yet to apply, with one term for each id.
+struct HeldGradients {
+  std::vector<int64_t> entries;    // [count, 3]: slot, generation, number of terms
+  std::vector<float> loss_scales;  // [count]
+  std::vector<int64_t> keys;       // [terms]
+  std::vector<float> shares;       // [terms]
+  std::vector<float> upstream;     // [terms, dim]
+  std::vector<int64_t> times;      // [terms]
+  std::vector<int64_t> latest;     // [count]
+};
+
+class Ledger {
+ public:
+  static constexpr int kSlots = 1024;
+  static constexpr int kTicketSize = 4 * kSlots;
+  // A gradient is dropped once the table has taken this many steps without it.
+  static constexpr int kMaxAge = 64;
+
+  // The oldest gradients are dropped to stay within `max_bytes`; the newest always stays.
+  Ledger(Table& table, int64_t max_bytes);
+
+  // Writes the gradient's ticket. `owner` keeps its arrays, `bytes` in all, alive and unchanged.
+  // A gradient that is not finite is not parked, and its ticket is NaN.
+  void Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
+            float* ticket, bool finite_upstream = false);
+
+  using Outcome = StepOutcome;
+  // Applies the gradients that a sum of tickets names, as one step, and forgets them.
+  Outcome Redeem(const float* tickets, const StepContext& context, const Workers& workers);
+  // The same for distinct ledgers, whose tables all step or none does. Each has its own rate.
+  struct Claim {
+    Ledger* ledger;
+    const float* tickets;
+    float learning_rate;
+    bool decays = true;  // see Table::Update
+  };
+  static std::vector<Outcome> RedeemAll(const std::vector<Claim>& claims,
+                                        const StepContext& context, const Workers& workers);
+
+  struct Redeemed {
+    Outcome outcome;
+    std::vector<KeyGradient> gradients = {};  // scaled, and in the order parked
+    std::vector<std::shared_ptr<const void>> owners = {};
+    std::vector<int> slots = {};
+  };
+  // The same, but hands the gradients to a caller that will apply them, and then count the outcome.
+  Redeemed Take(const float* tickets, const StepContext& context);
+  void Count(Outcome outcome);
+
+  Table& table() const { return table_; }
+  int64_t bytes() const;
+  // Those skipped whole, and those that overflowed.
+  int64_t skipped_steps() const;
+
+  HeldGradients ExportHeld() const;
+  // Runs `import_rows` and, if neither it nor the check of `held` throws, parks `held` again
+  // under its old tickets.
+  void Import(HeldGradients held, const std::function<void()>& import_rows);
+
+ private:
+  struct Entry {
+    KeyGradient gradient;
+    std::shared_ptr<const void> owner;
+    int64_t bytes = 0;
+    int64_t serial = 0;
+    int64_t parked_at = 0;                       // in applied steps
+    float loss_scale = 0;                        // set once an accumulating step has passed, else 0
+    std::optional<int64_t> dynamic_scaler = {};  // set with it, except by an import
+    uint16_t generation = 0;
+  };
+
+  Redeemed Match(const float* tickets, const StepContext& context);
+  void Settle(const Redeemed& redeemed);
+  void Drop(int slot);
+  void DropOldest();
+  float Code(int slot) const;
+  [[noreturn]] void FailUnknownTicket() const;
+
+  Table& table_;
+  const int64_t max_bytes_;
+  mutable std::mutex mutex_;      // guards all that follows
+  std::map<int, Entry> entries_;  // by slot
+  std::array<uint16_t, kSlots> generations_;
+  int cursor_ = 0;
+  int64_t bytes_ = 0;
+  int64_t parked_ = 0;
+  int64_t applied_ = 0;
+  int64_t skipped_ = 0;
+};
+
+}  // namespace mxrec
