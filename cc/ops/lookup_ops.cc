@@ -39,9 +39,10 @@ absl::Status LookupShapes(InferenceContext* c) {
 
 // `anchors` are there to take the tickets as their gradients. A `remote` feature's rows are in
 // `replies`, at its `places` (see cc/core/sharding/sharded_lookup.h). `rows`, `winners` and
-// `gathered` are as in cc/ops/bag_call.h. `uses` is zeros; its gradient says which outputs had one.
-// `training_if_recorded` is for a graph, which does not know when it is traced whether a gradient
-// will be taken: it is, if anything reads `rows`.
+// `gathered` are as in cc/ops/bag_call.h. `epochs` has each table's index version (see
+// KeyGradient). `uses` is zeros; its gradient says which outputs had one. `training_if_recorded` is
+// for a graph, which does not know when it is traced whether a gradient will be taken: it is, if
+// anything reads `rows`.
 REGISTER_OP("MxrecTableLookup")
     .MXREC_FEATURES.Input("anchors: anchors_count * float")
     .Input("defaults: float")
@@ -92,7 +93,7 @@ class TableLookupOp : public Kernel {
     const std::vector<Feature> features = features_.Read(ctx);
     const std::vector<Job> jobs = Plan(ctx, features);
     const int64_t count = features.size();
-    int64_t* const epochs = Output<int64_t>(ctx, ctx->num_outputs() - 2, {count});
+    int64_t* const index_versions = Output<int64_t>(ctx, ctx->num_outputs() - 2, {count});
     std::fill_n(Output<float>(ctx, ctx->num_outputs() - 1, {count}), count, 0);
     const tf::Tensor& reply_bytes = ctx->input(ctx->num_inputs() - 1);
     const Replies replies{Data<float>(reply_bytes), reply_bytes.NumElements() / 4};
@@ -102,9 +103,9 @@ class TableLookupOp : public Kernel {
       if (features[i].anchor >= 0 && !features[i].resource->anchor.started()) {
         CheckUnwatched(ctx->input(anchors_ + features[i].anchor), table);
       }
-      epochs[i] = remote_[i] ? 0 : table.Lookup(jobs[i].request, jobs[i].outputs, workers);
+      index_versions[i] = remote_[i] ? 0 : table.Lookup(jobs[i].request, jobs[i].outputs, workers);
       if (remote_[i])
-        Stitch(table, jobs[i].request, jobs[i].places, replies, jobs[i].outputs, workers);
+        PoolReplies(table, jobs[i].request, jobs[i].places, replies, jobs[i].outputs, workers);
     };
     WorkersOf(ctx).Share(
         count, [&](int64_t i) { return features[i].keys->NumElements(); }, look_up);
@@ -214,9 +215,9 @@ class TableParkOp : public Kernel {
   void Run(tf::OpKernelContext* ctx) override {
     const std::vector<Feature> features = features_.Read(ctx);
     const int count = features.size();
-    const tf::Tensor &epochs = ctx->input(rows_ + 2 * count),
+    const tf::Tensor &index_versions = ctx->input(rows_ + 2 * count),
                      &used = ctx->input(rows_ + 2 * count + 1);
-    RequireShape(epochs, {count}, "epochs");
+    RequireShape(index_versions, {count}, "epochs");
     RequireShape(used, {count}, "used");
     // Holding a reference also keeps TensorFlow from reusing a buffer in place. The handles are
     // left out, or a table would keep itself alive.
@@ -239,7 +240,7 @@ class TableParkOp : public Kernel {
         continue;
       }
       const KeyGradient gradient{Gradient(ctx, f, i), Data<int64_t>(*f.keys),
-                                 Data<uint64_t>(epochs)[i], f.times, f.latest};
+                                 Data<uint64_t>(index_versions)[i], f.times, f.latest};
       f.resource->ledger.Park(gradient, held, bytes / parked, ticket, finite[f.output]);
     }
   }

@@ -19,7 +19,7 @@ class Gpu : public gpu::DeviceBags {
     return ctx->op_device_context()->stream()->platform_specific_handle().stream;
   }
 
-  // The tensors may be freed while launches are pending: TensorFlow's allocator hands their memory
+  // The tensors may be freed while launches are queued: TensorFlow's allocator hands their memory
   // only to work that the same stream orders after them.
   struct Scratch {
     void* operator()(int64_t bytes) {

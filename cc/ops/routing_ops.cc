@@ -1,4 +1,5 @@
 // Finding the rows of sharded tables on their owners. See cc/core/sharding/sharded_lookup.h.
+#include "cc/core/sharding/key_partition.h"
 #include "cc/core/sharding/sharded_lookup.h"
 #include "cc/ops/features.h"
 #include "cc/ops/message_tensors.h"
@@ -41,7 +42,7 @@ REGISTER_OP("MxrecTableRoute")
     .Attr("pooled: list(bool)")
     .Attr("send_counts: list(int)")
     .Attr("ranks: int >= 1")
-    .SetShapeFn(MailShapes);
+    .SetShapeFn(MessageShapes);
 
 class RouteOp : public Kernel {
  public:
@@ -61,7 +62,7 @@ class RouteOp : public Kernel {
                           Bags::OfWidth(keys.NumElements(), 1).ids(), pooled_[i], send_counts_[i],
                           Output<int64_t>(ctx, 2 + i, keys.shape())});
     }
-    WriteMail(ctx, [&](const AllocateBytes& allocate) {
+    WriteMessages(ctx, [&](const AllocateBytes& allocate) {
       return Route(features, ranks_, allocate, WorkersOf(ctx));
     });
   }
@@ -82,7 +83,7 @@ REGISTER_OP("MxrecTableServe")
     .Attr("N: int >= 1")
     .Attr("anchored: list(bool)")
     .Attr("training: bool")
-    .SetShapeFn(MailShapes);
+    .SetShapeFn(MessageShapes);
 
 class ServeOp : public Kernel {
  public:
@@ -101,8 +102,8 @@ class ServeOp : public Kernel {
     for (size_t i = 0; i < tables.size(); ++i) {
       features.push_back({tables[i], defaults[i], trained[i]});
     }
-    WriteMail(ctx, [&](const AllocateBytes& allocate) {
-      return Serve(features, ReadMail(ctx, 0), allocate, WorkersOf(ctx));
+    WriteMessages(ctx, [&](const AllocateBytes& allocate) {
+      return Serve(features, ReadMessages(ctx, 0), allocate, WorkersOf(ctx));
     });
   }
 

@@ -28,8 +28,8 @@ class TicketKernel : public Kernel {
         dynamic_scaler_(Attr<int64_t>(ctx, "dynamic_scaler")) {}
 
  protected:
-  std::vector<SharedStep> Steps(tf::OpKernelContext* ctx) const {
-    std::vector<SharedStep> steps;
+  std::vector<TableStep> Steps(tf::OpKernelContext* ctx) const {
+    std::vector<TableStep> steps;
     for (int i = 0; i < count_; ++i) {
       const tf::Tensor& tickets = ctx->input(count_ + i);
       RequireShape(tickets, {Ledger::kTicketSize}, "The gradient of a table's anchor");
@@ -62,7 +62,7 @@ class Rates {
     if (!decays_.empty()) decays_ = ListAttr<bool>(ctx, "decays", Attr<int>(ctx, "N"));
   }
 
-  void Read(tf::OpKernelContext* ctx, std::vector<SharedStep>& steps) const {
+  void Read(tf::OpKernelContext* ctx, std::vector<TableStep>& steps) const {
     for (size_t i = 0; i < steps.size(); ++i) {
       steps[i].learning_rate =
           Scalar<float>(ctx, ctx->num_inputs() - steps.size() + i, "The learning rate");
@@ -95,7 +95,7 @@ class TableStepOp : public TicketKernel {
 
  private:
   void Run(tf::OpKernelContext* ctx) override {
-    std::vector<SharedStep> steps = Steps(ctx);
+    std::vector<TableStep> steps = Steps(ctx);
     rates_.Read(ctx, steps);
     const auto outcomes =
         Ledger::RedeemAll({steps.begin(), steps.end()}, Context(ctx), WorkersOf(ctx));
@@ -111,7 +111,7 @@ REGISTER_OP("MxrecTableSendGradients")
     .Output("splits: int64")
     .Attr("replicated: list(bool)")
     .Attr("ranks: int >= 1")
-    .SetShapeFn(MailShapes);
+    .SetShapeFn(MessageShapes);
 
 class SendGradientsOp : public TicketKernel {
  public:
@@ -122,9 +122,9 @@ class SendGradientsOp : public TicketKernel {
 
  private:
   void Run(tf::OpKernelContext* ctx) override {
-    std::vector<SharedStep> steps = Steps(ctx);
+    std::vector<TableStep> steps = Steps(ctx);
     for (int i = 0; i < count_; ++i) steps[i].replicated = replicated_[i];
-    WriteMail(ctx, [&](const AllocateBytes& allocate) {
+    WriteMessages(ctx, [&](const AllocateBytes& allocate) {
       return SendGradients(steps, Context(ctx), ranks_, allocate, WorkersOf(ctx));
     });
   }
@@ -147,10 +147,10 @@ class ApplyGradientsOp : public Kernel {
 
  private:
   void Run(tf::OpKernelContext* ctx) override {
-    std::vector<SharedStep> steps((ctx->num_inputs() - 2) / 2);
+    std::vector<TableStep> steps((ctx->num_inputs() - 2) / 2);
     for (size_t i = 0; i < steps.size(); ++i) steps[i].ledger = &TableAt(ctx, 2 + i).ledger;
     rates_.Read(ctx, steps);
-    const auto outcomes = ApplyGradients(steps, ReadMail(ctx, 0), WorkersOf(ctx));
+    const auto outcomes = ApplyGradients(steps, ReadMessages(ctx, 0), WorkersOf(ctx));
     for (size_t i = 0; i < steps.size(); ++i) Report(*steps[i].ledger, outcomes[i]);
   }
 

@@ -46,7 +46,7 @@ class TableCreateOp : public Kernel {
         initializer_(Attr<std::string>(ctx, "initializer")),
         optimizer_(Attr<std::string>(ctx, "optimizer")),
         names_(Attr<std::vector<std::string>>(ctx, "hyperparameter_names")),
-        max_pending_bytes_(Attr<int64_t>(ctx, "max_pending_bytes")),
+        max_unapplied_bytes_(Attr<int64_t>(ctx, "max_pending_bytes")),
         awaits_rows_(Attr<bool>(ctx, "awaits_rows")) {
     options_.name = Attr<std::string>(ctx, "table_name");
     options_.dim = Attr<int>(ctx, "dim");
@@ -93,14 +93,14 @@ class TableCreateOp : public Kernel {
     options.optimizer = MakeOptimizer(optimizer_, hyperparameters);
     options.weight_decay = hyperparameters["weight_decay"];
     return tf::ResourceHandle::MakeRefCountingHandle(
-        new TableResource(std::move(options), max_pending_bytes_, awaits_rows_),
+        new TableResource(std::move(options), max_unapplied_bytes_, awaits_rows_),
         ctx->device()->name());
   }
 
   TableOptions options_;
   const std::string initializer_, optimizer_;
   const std::vector<std::string> names_;
-  const int64_t max_pending_bytes_;
+  const int64_t max_unapplied_bytes_;
   const bool awaits_rows_;
   // A Session has one kernel for each stateful node, whatever is fetched, until it closes.
   std::mutex mutex_;

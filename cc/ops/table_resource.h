@@ -13,8 +13,8 @@ namespace mxrec {
 
 // Owned by the tensors that hold its handle: the table is freed with the last of them.
 struct TableResource : tf::ResourceBase {
-  TableResource(TableOptions options, int64_t max_pending_bytes, bool awaits_rows)
-      : table(std::move(options)), ledger(table, max_pending_bytes), awaits_rows(awaits_rows) {}
+  TableResource(TableOptions options, int64_t max_unapplied_bytes, bool awaits_rows)
+      : table(std::move(options)), ledger(table, max_unapplied_bytes), awaits_rows(awaits_rows) {}
   std::string DebugString() const override { return "mxrec table '" + table.name() + "'"; }
 
   Table table;

@@ -36,7 +36,7 @@ struct Job {
 
 }  // namespace
 
-void Workers::For(int64_t count, const Borrowed<void(int64_t)>& task) const {
+void Workers::For(int64_t count, const FunctionRef<void(int64_t)>& task) const {
   const int64_t helpers = std::min<int64_t>(threads_, count) - 1;
   std::shared_ptr<Job> job;
   try {
@@ -56,13 +56,13 @@ void Workers::For(int64_t count, const Borrowed<void(int64_t)>& task) const {
 }
 
 void Workers::ForRanges(int64_t count, int64_t grain,
-                        const Borrowed<void(int64_t, int64_t)>& task) const {
+                        const FunctionRef<void(int64_t, int64_t)>& task) const {
   For((count + grain - 1) / grain,
       [&](int64_t i) { task(i * grain, std::min(count, (i + 1) * grain)); });
 }
 
-void Workers::Share(int64_t count, const Borrowed<int64_t(int64_t)>& size,
-                    const Borrowed<void(int64_t, const Workers&)>& job) const {
+void Workers::Share(int64_t count, const FunctionRef<int64_t(int64_t)>& size,
+                    const FunctionRef<void(int64_t, const Workers&)>& job) const {
   constexpr int64_t kWorthAThread = 2048;
   int64_t total = 0;
   for (int64_t i = 0; i < count; ++i) total += size(i);

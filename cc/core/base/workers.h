@@ -4,14 +4,9 @@
 #include <functional>
 #include <utility>
 
-namespace mxrec {
+#include "cc/core/base/function_ref.h"
 
-// Refers to a callable that outlives it. Unlike a copy of the callable, it needs no allocation.
-template <class Signature>
-struct Borrowed : std::function<Signature> {
-  template <class Callable>
-  Borrowed(const Callable& callable) : std::function<Signature>(std::cref(callable)) {}
-};
+namespace mxrec {
 
 // Runs tasks on the calling thread and on threads borrowed from someone else's pool.
 //
@@ -26,16 +21,17 @@ class Workers {
   Workers(int threads, Schedule schedule) : threads_(threads), schedule_(std::move(schedule)) {}
 
   // Calls task(0) to task(count - 1), each once. If any throws, one exception is rethrown here.
-  void For(int64_t count, const Borrowed<void(int64_t)>& task) const;
+  void For(int64_t count, const FunctionRef<void(int64_t)>& task) const;
 
   // Calls task(begin, end) on pieces of [0, count) that hold at most `grain` items.
-  void ForRanges(int64_t count, int64_t grain, const Borrowed<void(int64_t, int64_t)>& task) const;
+  void ForRanges(int64_t count, int64_t grain,
+                 const FunctionRef<void(int64_t, int64_t)>& task) const;
 
   // Runs jobs that can each use workers. `size` gives a job's number of ids, which must not change.
   // All threads work on a large job together, but take small ones whole, which spares the cost of
   // sharing each.
-  void Share(int64_t count, const Borrowed<int64_t(int64_t)>& size,
-             const Borrowed<void(int64_t, const Workers&)>& job) const;
+  void Share(int64_t count, const FunctionRef<int64_t(int64_t)>& size,
+             const FunctionRef<void(int64_t, const Workers&)>& job) const;
 
  private:
   int threads_ = 1;

@@ -29,9 +29,9 @@ template <class Load, class Use>
   for (; begin < end; ++begin) use(load(begin));
 }
 
-struct Seat {
+struct Placed {
   Item item;
-  uint32_t place;
+  uint32_t at;
 };
 
 // Ids of one bag share a source, unless a weight or a maximum tells them apart.
@@ -123,10 +123,10 @@ void RowGroups<A>::Deal(int64_t index) {
     } else {
       const uint32_t source = chunk.first_source + bag;
       sources_[source] = {upstream, nullptr, gradient.scale * gradient.Share(i, divisor), 0};
-      const auto seat = [&](int64_t id) {
-        return Seat{{rows[id], source}, next[pile(rows[id])]++};
+      const auto place = [&](int64_t id) {
+        return Placed{{rows[id], source}, next[pile(rows[id])]++};
       };
-      InBatches(i, bag_end, seat, [&](Seat s) { dealt[s.place] = s.item; });
+      InBatches(i, bag_end, place, [&](Placed p) { dealt[p.at] = p.item; });
       i = bag_end;
     }
   }
@@ -160,8 +160,8 @@ Runs<A> RowGroups<A>::Sort(int64_t part) {
     std::fill_n(next, digits, 0);
     InBatches(0, size, [&](int64_t i) { return digit(items[i]); }, [&](uint32_t d) { ++next[d]; });
     for (uint32_t d = 0, start = 0; d < digits; ++d) start += std::exchange(next[d], start);
-    const auto seat = [&](int64_t i) { return Seat{items[i], next[digit(items[i])]++}; };
-    InBatches(0, size, seat, [&](Seat s) { spare[s.place] = s.item; });
+    const auto place = [&](int64_t i) { return Placed{items[i], next[digit(items[i])]++}; };
+    InBatches(0, size, place, [&](Placed p) { spare[p.at] = p.item; });
     std::swap(items, spare);
   }
 

@@ -3,35 +3,42 @@
 #include <vector>
 
 #include "cc/core/base/distinct_keys.h"
-#include "cc/core/sharding/message_buffer.h"
+#include "cc/core/base/hash.h"
 
 namespace mxrec {
 
+// The rank that holds a key. Checkpoints note how many ranks wrote them and rely on this to skip
+// other ranks' files, so it must never change.
+inline int OwnerOf(int64_t key, int ranks) {
+  return (Mix64(key + 0x632be59bd9b4e019u) >> 32) * ranks >> 32;
+}
+
 // Where each distinct key of a call goes: to which owner, and where among that owner's keys.
-class Seats {
+class KeyPartition {
  public:
-  struct Seat {
+  struct Destination {
     int32_t owner, index;
   };
   static constexpr int32_t kNowhere = -1;  // as an owner
 
-  Seats() = default;
+  KeyPartition() = default;
   // A key for which stays(key) is true goes nowhere.
   template <class Stays>
-  Seats(const DistinctKeys& keys, int owners, const Stays& stays)
-      : seats_(keys.size()), counts_(owners) {
+  KeyPartition(const DistinctKeys& keys, int owners, const Stays& stays)
+      : destinations_(keys.size()), counts_(owners) {
     for (int64_t n = 0; n < keys.size(); ++n) {
       const int owner = OwnerOf(keys[n], owners);
-      seats_[n] = stays(keys[n]) ? Seat{kNowhere, 0} : Seat{owner, counts_[owner]++};
+      destinations_[n] =
+          stays(keys[n]) ? Destination{kNowhere, 0} : Destination{owner, counts_[owner]++};
     }
   }
 
-  Seat operator[](int64_t number) const { return seats_[number]; }
+  Destination operator[](int64_t number) const { return destinations_[number]; }
   // How many keys each owner gets.
   const std::vector<int32_t>& counts() const { return counts_; }
 
  private:
-  std::vector<Seat> seats_;
+  std::vector<Destination> destinations_;
   std::vector<int32_t> counts_;
 };
 

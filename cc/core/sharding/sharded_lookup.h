@@ -1,8 +1,8 @@
 // A lookup of tables that are spread over ranks, in three parts with an exchange between each two:
 //
-//   Route  on the asking rank: each feature's distinct keys, bucketed by owner
-//   Serve  on the owners: those keys' rows
-//   Stitch on the asking rank: pools the rows as they lie in the replies
+//   Route        on the asking rank: each feature's distinct keys, bucketed by owner
+//   Serve        on the owners: those keys' rows
+//   PoolReplies  on the asking rank: pools the rows as they lie in the replies
 #pragma once
 
 #include <vector>
@@ -23,8 +23,8 @@ struct RoutedFeature {
 };
 
 // A request is, for each feature, a count and that many keys.
-Outbox Route(const std::vector<RoutedFeature>& features, int ranks, const AllocateBytes& allocate,
-             const Workers& workers);
+SendBuffer Route(const std::vector<RoutedFeature>& features, int ranks,
+                 const AllocateBytes& allocate, const Workers& workers);
 
 struct ServedFeature {
   const Table* table;
@@ -33,16 +33,17 @@ struct ServedFeature {
 };
 
 // A reply is, for each feature, a row for each key requested.
-Outbox Serve(const std::vector<ServedFeature>& features, const Inbox& requests,
-             const AllocateBytes& allocate, const Workers& workers);
+SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& requests,
+                 const AllocateBytes& allocate, const Workers& workers);
 
 struct Replies {
   const float* floats;
   int64_t size;
 };
 
-// Stands in for table.Lookup. The gradient's rows are kNoRow or kLeftOut, and its epoch is 0.
-void Stitch(const Table& table, const LookupRequest& request, const int64_t* places,
-            const Replies& replies, const PoolOutputs<float>& outputs, const Workers& workers);
+// Stands in for table.Lookup. The gradient's rows are kNoRow or kLeftOut, and its index version is
+// 0.
+void PoolReplies(const Table& table, const LookupRequest& request, const int64_t* places,
+                 const Replies& replies, const PoolOutputs<float>& outputs, const Workers& workers);
 
 }  // namespace mxrec

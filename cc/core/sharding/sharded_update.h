@@ -10,19 +10,19 @@
 
 namespace mxrec {
 
-struct SharedStep : Ledger::Claim {
+struct TableStep : Ledger::Claim {
   bool replicated = false;  // every rank holds every key, so every rank gets every gradient
 };
 
 // Redeems the tickets. A message is, for each table, a header and then that many keys, times,
 // occurrences and summed gradients. Times and occurrences are sent only if the table has a use
 // for them.
-Outbox SendGradients(const std::vector<SharedStep>& steps, const StepContext& context, int ranks,
-                     const AllocateBytes& allocate, const Workers& workers);
+SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext& context, int ranks,
+                         const AllocateBytes& allocate, const Workers& workers);
 
 // A table skips the step if its gradient was not finite on any rank. An update that overflows is
 // known only to its row's owner, and spares that row alone, so the ranks stay in step.
-std::vector<Ledger::Outcome> ApplyGradients(const std::vector<SharedStep>& steps,
-                                            const Inbox& inbox, const Workers& workers);
+std::vector<Ledger::Outcome> ApplyGradients(const std::vector<TableStep>& steps,
+                                            const RecvBuffer& received, const Workers& workers);
 
 }  // namespace mxrec

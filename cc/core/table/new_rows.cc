@@ -54,9 +54,9 @@ void Table::NewRows::Admit(int64_t now) {
     total.time = std::max<int64_t>(total.time, std::min(wanted_[i].time, now));
   }
 
-  std::copy_if(totals.begin(), totals.end(), std::back_inserter(waiting_),
+  std::copy_if(totals.begin(), totals.end(), std::back_inserter(still_pending_),
                [&](const PendingKeys::Entry& total) { return total.count < threshold; });
-  table_.pending_.Reserve(waiting_);
+  table_.pending_.Reserve(still_pending_);
   size_t kept = 0;
   for (size_t i = 0; i < keys_.size(); ++i) {
     keys_[kept] = keys_[i];
@@ -105,16 +105,16 @@ void Table::NewRows::Commit(int64_t time) {
   PendingKeys& pending = table_.pending_;
   for (size_t i = 0; i < created_.size() && (store_.timed() || pending.size() > 0); ++i) {
     const int64_t key = store_.Key(created_[i]);
-    const PendingKeys::Entry* const waited = pending.Find(key);
+    const PendingKeys::Entry* const entry = pending.Find(key);
     if (store_.timed()) {
-      store_.Time(created_[i]) = waited ? std::max<int64_t>(waited->time, time) : time;
+      store_.Time(created_[i]) = entry ? std::max<int64_t>(entry->time, time) : time;
     }
-    if (waited) pending.Erase(key);
+    if (entry) pending.Erase(key);
   }
-  for (size_t i = 0; i < waiting_.size(); ++i) {
-    if (i + kAhead < waiting_.size()) pending.Prefetch(waiting_[i + kAhead].key);
-    pending.Put(waiting_[i]);
-    table_.NoteKey(waiting_[i].key);
+  for (size_t i = 0; i < still_pending_.size(); ++i) {
+    if (i + kAhead < still_pending_.size()) pending.Prefetch(still_pending_[i + kAhead].key);
+    pending.Put(still_pending_[i]);
+    table_.NoteKey(still_pending_[i].key);
   }
   table_.counters_.inserted += created_.size();
   ++table_.version_;

@@ -39,7 +39,7 @@ class Table::NewRows {
   RowStore& store_;
   std::vector<int64_t> keys_;
   std::vector<Wanted> wanted_;  // one for each of keys_
-  std::vector<PendingKeys::Entry> waiting_;
+  std::vector<PendingKeys::Entry> still_pending_;
   std::vector<Row> created_;
 };
 

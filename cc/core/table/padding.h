@@ -8,25 +8,26 @@
 
 namespace mxrec {
 
-// A table's two kinds of padding: one `index` that means nothing, and `keys` whose rows are frozen.
+// A table's two kinds of padding: one `index` that stands for no id at all, and `keys` whose rows
+// are never trained.
 class Padding {
  public:
   Padding(std::optional<int64_t> index, const std::vector<int64_t>& keys) : index_(index) {
     if (!keys.empty()) keys_ = std::make_unique<KeyIndex>();
     for (const int64_t key : keys) {
-      if (!IsFrozen(key)) keys_->Insert(key, 0);
+      if (!IsPaddingKey(key)) keys_->Insert(key, 0);
     }
   }
 
   bool any() const { return index_ || keys_; }
-  bool any_frozen() const { return keys_ != nullptr; }
+  bool any_keys() const { return keys_ != nullptr; }
 
-  bool IsNothing(int64_t key) const { return key == index_; }
-  bool IsFrozen(int64_t key) const { return keys_ && keys_->Find(key) != kNoRow; }
-  bool TakesNoGradient(int64_t key) const { return IsNothing(key) || IsFrozen(key); }
-  // A frozen key reads its row only where it is not pooled.
+  bool IsPaddingIdx(int64_t key) const { return key == index_; }
+  bool IsPaddingKey(int64_t key) const { return keys_ && keys_->Find(key) != kNoRow; }
+  bool TakesNoGradient(int64_t key) const { return IsPaddingIdx(key) || IsPaddingKey(key); }
+  // A padding key reads its row only where it is not pooled.
   bool IsUnread(int64_t key, bool pooled) const {
-    return IsNothing(key) || (pooled && IsFrozen(key));
+    return IsPaddingIdx(key) || (pooled && IsPaddingKey(key));
   }
 
  private:

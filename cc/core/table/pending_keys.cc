@@ -113,7 +113,7 @@ void PendingKeys::EraseIf(const std::function<bool(const Entry&)>& condition) {
   }
 }
 
-void PendingKeys::SetTimes(const Borrowed<int64_t(const Entry&)>& time_of) {
+void PendingKeys::SetTimes(const FunctionRef<int64_t(const Entry&)>& time_of) {
   for (Shard& shard : shards_) {
     for (Entry& entry : shard.slots) {
       if (entry.count != 0) entry.time = time_of(entry);

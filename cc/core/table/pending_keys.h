@@ -5,8 +5,8 @@
 #include <functional>
 #include <vector>
 
+#include "cc/core/base/function_ref.h"
 #include "cc/core/base/hash.h"
-#include "cc/core/base/workers.h"
 
 namespace mxrec {
 
@@ -40,7 +40,7 @@ class PendingKeys {
   // Gives memory back too. Never throws.
   void EraseIf(const std::function<bool(const Entry&)>& condition);
 
-  void SetTimes(const Borrowed<int64_t(const Entry&)>& time_of);
+  void SetTimes(const FunctionRef<int64_t(const Entry&)>& time_of);
   void AppendShard(int shard, std::vector<Entry>& entries) const;
 
  private:

@@ -1,8 +1,8 @@
 // A collision-free embedding table for any int64 key, with its optimizer built in.
 //
 //   Table table(options);
-//   const uint64_t epoch = table.Lookup({keys, reduction, ...}, {out, rows}, workers);
-//   table.Apply({{{reduction, rows, nullptr, upstream}, keys, epoch}}, learning_rate, workers);
+//   const uint64_t version = table.Lookup({keys, reduction, ...}, {out, rows}, workers);
+//   table.Apply({{{reduction, rows, nullptr, upstream}, keys, version}}, learning_rate, workers);
 //
 // Every method is thread-safe, and all but Merge are atomic: they lock once, and if they throw the
 // table is unchanged. No method keeps a pointer that it was given.
@@ -38,7 +38,7 @@ class Table {
 
   // In table_lookup.cc.
 
-  // Changes no key's state. Returns the epoch in which outputs.rows holds.
+  // Changes no key's state. Returns the index version at which outputs.rows holds.
   uint64_t Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
                   const Workers& workers) const;
   // Throws unless the most distinct keys that a lookup sends to one rank are within `send_count`.
@@ -121,9 +121,9 @@ class Table {
   PendingKeys pending_;
   mutable ChangeLog changes_;  // an export tidies it
   TableCounters counters_;
-  bool moderate_ = true;  // whether all steps and loaded state have been: see optimizers.h
-  uint64_t epoch_ = 1;    // changes when a row number may have lost its key
-  uint64_t version_ = 1;  // changes with anything that is saved
+  bool moderate_ = true;        // whether all steps and loaded state have been: see optimizers.h
+  uint64_t index_version_ = 1;  // changes when a row number may have lost its key
+  uint64_t version_ = 1;        // changes with anything that is saved
 };
 
 }  // namespace mxrec

@@ -10,7 +10,7 @@ namespace mxrec {
 void Table::Assign(const int64_t* keys, int64_t count, const float* values,
                    const Workers& workers) {
   std::vector<Row> rows(count);
-  for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsNothing(keys[i]) ? kLeftOut : kNoRow;
+  for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsPaddingIdx(keys[i]) ? kLeftOut : kNoRow;
   const auto lock = WriteLock();
   NewRows new_rows(*this);
   new_rows.Want(keys, count, rows.data());
@@ -32,7 +32,7 @@ bool Table::Forget(int64_t key) {
     NoteKey(key);
     ++version_;
   }
-  epoch_ += had_row;
+  index_version_ += had_row;
   return had_row;
 }
 
@@ -55,7 +55,8 @@ int64_t Table::Evict() {
   // From the last row down, so that the free rows are handed out in rising order.
   for (int64_t row = store_->end(); row-- > 0;) {
     if (row >= kAhead && leaves(row - kAhead)) store_->index().Prefetch(store_->Key(row - kAhead));
-    if (leaves(row) && !padding_.IsFrozen(store_->Key(row))) evicted += Forget(store_->Key(row));
+    if (leaves(row) && !padding_.IsPaddingKey(store_->Key(row)))
+      evicted += Forget(store_->Key(row));
   }
   pending_.EraseIf([&](const PendingKeys::Entry& entry) {
     if (!stale(entry.time)) return false;

@@ -75,24 +75,24 @@ class Table::Resolution {
     const Padding& padding = table_.padding_;
     const int dim = table_.dim();
     const float* const default_row = request_.default_row;
-    float* made_up = range.Keep(default_row == nullptr || padding.any_frozen() ? rowless * dim : 0);
+    float* made_up = range.Keep(default_row == nullptr || padding.any_keys() ? rowless * dim : 0);
     bool gaps = false;
     for (int64_t i = 0; i < range.size; ++i) {
       const int64_t key = request_.keys[range.begin + i];
-      const bool frozen = padding.IsFrozen(key);
-      if (padding.IsNothing(key) || (frozen && request_.pooled)) {
+      const bool padding_key = padding.IsPaddingKey(key);
+      if (padding.IsPaddingIdx(key) || (padding_key && request_.pooled)) {
         range.addresses[i] = nullptr;
         range.rows[i] = kLeftOut;
         gaps = true;
         continue;
       }
-      if (range.rows[i] == kNoRow && default_row != nullptr && !frozen) {
+      if (range.rows[i] == kNoRow && default_row != nullptr && !padding_key) {
         range.addresses[i] = default_row;
       } else if (range.rows[i] == kNoRow) {
         table_.options_.initializer.Fill(table_.counters_.seed, key, dim, made_up);
         range.addresses[i] = std::exchange(made_up, made_up + dim);
       }
-      if (frozen) range.rows[i] = kLeftOut;
+      if (padding_key) range.rows[i] = kLeftOut;
     }
     return gaps;
   }
@@ -117,7 +117,7 @@ uint64_t Table::Lookup(const LookupRequest& request, const PoolOutputs<float>& o
     Resolution resolution(*this, request);
     if (pin) resolution.Pin(workers);
     Pool<float>(request.reduction, dim(), std::cref(resolution), outputs, workers);
-    return epoch_;
+    return index_version_;
   };
   if (request.before_update && !options_.ssd_folders.empty()) {
     const auto lock = WriteLock();

@@ -116,7 +116,7 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
 void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers) {
   const ImportArrays& saved = piece.rows;
   for (int64_t i = begin; i < end; ++i) {
-    if (!padding_.IsNothing(saved.keys[i])) continue;
+    if (!padding_.IsPaddingIdx(saved.keys[i])) continue;
     FailInvalid("The saved table has a row for key ", saved.keys[i], ", which is the padding_idx ",
                 "of table '", name(), "'. Load it into a layer with the padding_idx that it was ",
                 "saved with.");
@@ -168,7 +168,7 @@ void Table::Adopt(Table& staged, int64_t checkpoint) {
   std::swap(moderate_, staged.moderate_);
   for (Table* const table : {this, &staged}) {
     table->changes_.Restart(table == this ? checkpoint : 0);
-    ++table->epoch_;
+    ++table->index_version_;
     ++table->version_;
   }
 }

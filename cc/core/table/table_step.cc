@@ -91,7 +91,7 @@ class Table::Step {
   const Row* RowsOf(const KeyGradient& lookup, const Workers& workers) {
     const Row* const seen = lookup.gradient.rows;
     const int64_t ids = lookup.ids();
-    const bool current = lookup.epoch == table_.epoch_;
+    const bool current = lookup.index_version == table_.index_version_;
     uint32_t missing = 0;
     for (int64_t i = 0; i < ids; ++i) missing |= seen[i] == kNoRow;
     if (current && missing == 0) return seen;

@@ -53,11 +53,12 @@ inline constexpr int64_t kNoTimestamp = std::numeric_limits<int64_t>::min();
 // As a key's time: whatever the table's clock reads after the step.
 inline constexpr int64_t kNow = std::numeric_limits<int64_t>::max();
 
-// The gradient of one lookup. Its row numbers are used only if no key has left since `epoch`.
+// The gradient of one lookup. Its row numbers are used only if no key has left since
+// `index_version`.
 struct KeyGradient {
   BagGradient<float> gradient;
   const int64_t* keys = nullptr;
-  uint64_t epoch = 0;                     // 0 is never current
+  uint64_t index_version = 0;             // 0 is never current
   const int64_t* times = nullptr;         // one an id, or null
   int64_t latest = kNoTimestamp;          // the batch's largest timestamp
   const uint32_t* occurrences = nullptr;  // how many ids each stands for, or null for one

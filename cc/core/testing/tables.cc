@@ -21,7 +21,7 @@ TableOptions Options(int dim, const OptimizerTwin& optimizer) {
 KeyGradient Looked::Gradient() const {
   return {{ReductionOf(batch), rows.data(), DataOrNull(winners), upstream.data()},
           batch.ids.data(),
-          epoch};
+          index_version};
 }
 
 Looked Look(const Table& table, Batch batch, LookupRequest request, const Workers& workers) {
@@ -32,7 +32,7 @@ Looked Look(const Table& table, Batch batch, LookupRequest request, const Worker
   if (batch.mode == Mode::kMax) looked.winners.resize(looked.out.size());
   request.keys = batch.ids.data();
   request.reduction = ReductionOf(batch);
-  looked.epoch = table.Lookup(
+  looked.index_version = table.Lookup(
       request, {looked.out.data(), looked.rows.data(), DataOrNull(looked.winners)}, workers);
   looked.batch = std::move(batch);
   return looked;

@@ -21,7 +21,7 @@ struct Looked {
   std::vector<float> out;
   std::vector<Row> rows;
   std::vector<int32_t> winners;
-  uint64_t epoch = 0;
+  uint64_t index_version = 0;
   std::vector<float> upstream;  // ones, until the test sets it
 };
 

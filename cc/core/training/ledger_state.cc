@@ -79,7 +79,7 @@ void Ledger::Import(HeldGradients saved, const std::function<void()>& import_row
                        nullptr,
                        held.upstream.data() + first * dim},
                       held.keys.data() + first,
-                      /*epoch=*/0,
+                      /*index_version=*/0,
                       held.times.data() + first,
                       held.latest[i]};
     entry.owner = owner;

@@ -20,10 +20,10 @@ RowCache::RowCache(RowMemory& memory, const DiskOptions& options)
     : memory_(memory),
       capacity_(options.ram_rows),
       files_(options.folders, memory.record_bytes(), options.table),
-      replacement_(capacity_) {}
+      policy_(capacity_) {}
 
 int64_t RowCache::bytes() const {
-  const int64_t frame = memory_.record_bytes() + Replacement::bytes_per_frame() + sizeof(Row);
+  const int64_t frame = memory_.record_bytes() + S3Fifo::bytes_per_frame() + sizeof(Row);
   return frames_ * frame + rows_ * sizeof(Place) + files_.memory_bytes();
 }
 
@@ -47,7 +47,7 @@ void RowCache::Erase(Row row) {
   const Place place = std::exchange(PlaceOf(row), Place{0, kNowhere});
   if (place.tag >= kOnDisk) files_.Free(place.at);
   if (place.tag != kInRam) return;
-  replacement_.Vacate(place.at);
+  policy_.Vacate(place.at);
   Free(place.at);
 }
 
@@ -80,7 +80,7 @@ RowCache::Fetched RowCache::Fetch(const std::vector<RowList>& lists, bool use,
   // Up front, or a forked process would be refused only once its RAM tier is full.
   files_.RequireOwner();
   Trim(workers);
-  replacement_.StartCall();
+  policy_.StartCall();
   Fetched fetched;
   for (const RowList& list : lists) {
     Row* const frames = fetched.frames.emplace_back(list.count).data();
@@ -109,8 +109,8 @@ RowCache::Fetched RowCache::Fetch(const std::vector<RowList>& lists, bool use,
     }
     present[kept] = 0;
     for (int64_t i = 0; i < kept; ++i) {
-      replacement_.Prefetch(present[i + kAhead]);
-      replacement_.Pin(present[i], use);
+      policy_.Prefetch(present[i + kAhead]);
+      policy_.Pin(present[i], use);
     }
   }
   misses.pop_back();
@@ -119,7 +119,7 @@ RowCache::Fetched RowCache::Fetch(const std::vector<RowList>& lists, bool use,
   MakeRoom(absent.size(), workers);
   Load(absent, workers);
   for (const Miss& miss : misses) *miss.frame = PlaceOf(miss.row).at;
-  for (const Miss& miss : misses) replacement_.Pin(*miss.frame, use);
+  for (const Miss& miss : misses) policy_.Pin(*miss.frame, use);
   return fetched;
 }
 
@@ -141,11 +141,11 @@ void RowCache::MakeRoom(int64_t rows, const Workers& workers) {
   if (wanted <= 0) return;
   std::vector<Row> victims;
   victims.reserve(wanted);
-  replacement_.TakeVictims(wanted, rows, victims);
+  policy_.TakeVictims(wanted, rows, victims);
   try {
     WriteOut(victims, workers);
   } catch (...) {
-    for (const Row frame : victims) replacement_.Enter(frame, /*returning=*/false);
+    for (const Row frame : victims) policy_.Enter(frame, /*returning=*/false);
     throw;
   }
 }
@@ -161,10 +161,9 @@ void RowCache::WriteOut(const std::vector<Row>& frames, const Workers& workers) 
     if (i + 2 * kAhead < frames.size()) PrefetchLine(&RowIn(frames[i + 2 * kAhead]));
     if (i + kAhead < frames.size()) {
       PrefetchLine(&PlaceOf(RowIn(frames[i + kAhead])));
-      replacement_.Prefetch(frames[i + kAhead]);
+      policy_.Prefetch(frames[i + kAhead]);
     }
-    PlaceOf(RowIn(frames[i])) = {slots[i],
-                                 replacement_.WasUsed(frames[i]) ? ghost : uint16_t{kOnDisk}};
+    PlaceOf(RowIn(frames[i])) = {slots[i], policy_.WasUsed(frames[i]) ? ghost : uint16_t{kOnDisk}};
     Free(frames[i]);
   }
   departures_ += frames.size();
@@ -179,7 +178,7 @@ void RowCache::Load(const std::vector<Row>& rows, const Workers& workers) {
   };
   memory_.Reserve(frames_after);
   row_in_.Reserve(frames_after);
-  replacement_.Reserve(frames_after);
+  policy_.Reserve(frames_after);
   if (static_cast<int64_t>(free_frames_.capacity()) < std::min(capacity_, frames_after)) {
     free_frames_.reserve(std::min(capacity_, 2 * frames_after));
   }
@@ -203,12 +202,12 @@ void RowCache::Load(const std::vector<Row>& rows, const Workers& workers) {
     if (i + kAhead < rows.size()) {
       PrefetchLine(&PlaceOf(rows[i + kAhead]));
       PrefetchLine(&RowIn(frame_for(i + kAhead)));
-      replacement_.Prefetch(frame_for(i + kAhead));
+      policy_.Prefetch(frame_for(i + kAhead));
     }
     const Row frame = frame_for(i);
     const Place old = std::exchange(PlaceOf(rows[i]), Place{frame, kInRam});
     RowIn(frame) = rows[i];
-    if (frame < capacity_) replacement_.Enter(frame, LeftRecently(old));
+    if (frame < capacity_) policy_.Enter(frame, LeftRecently(old));
   }
   free_frames_.resize(free_frames_.size() - reused);
   frames_ = frames_after;

@@ -83,7 +83,7 @@ class RowCache {
   RowMemory& memory_;
   const int64_t capacity_;
   SlotFiles files_;
-  Replacement replacement_;
+  S3Fifo policy_;
   SlabArray places_{sizeof(Place)};
   SlabArray row_in_{sizeof(Row)};  // for each frame; kNoRow in a free one
   std::vector<Row> free_frames_;   // never borrowed ones

@@ -2,13 +2,13 @@
 
 namespace mxrec {
 
-void Replacement::Push(Queue& queue, Row frame) {
+void S3Fifo::Push(Queue& queue, Row frame) {
   (queue.size++ == 0 ? queue.head : At(queue.tail).next) = frame;
   queue.tail = frame;
   At(frame).queued = true;
 }
 
-Row Replacement::Pop(Queue& queue) {
+Row S3Fifo::Pop(Queue& queue) {
   const Row frame = queue.head;
   queue.head = At(frame).next;
   --queue.size;
@@ -16,7 +16,7 @@ Row Replacement::Pop(Queue& queue) {
   return frame;
 }
 
-void Replacement::Enter(Row frame, bool returning) {
+void S3Fifo::Enter(Row frame, bool returning) {
   Frame& f = At(frame);
   f.call = call_ - 1;
   f.uses = 0;
@@ -25,7 +25,7 @@ void Replacement::Enter(Row frame, bool returning) {
   if (!f.queued) Push(returning ? main_ : probation_, frame);
 }
 
-void Replacement::TakeVictims(size_t count, int64_t arriving, std::vector<Row>& victims) {
+void S3Fifo::TakeVictims(size_t count, int64_t arriving, std::vector<Row>& victims) {
   Queue pinned_on_probation, pinned_in_main;
   while (victims.size() < count && probation_.size + main_.size > 0) {
     const bool crowded = 10 * (probation_.size + pinned_on_probation.size + arriving) > capacity_;

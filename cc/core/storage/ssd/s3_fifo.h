@@ -9,14 +9,14 @@
 
 namespace mxrec {
 
-// Chooses which frames of a RAM tier give up their rows, in the manner of S3-FIFO.
+// Chooses which frames of a RAM tier give up their rows, by a variant of S3-FIFO.
 //
 // A row arrives on probation, in a queue that is held to a tenth of the frames. It joins the main
 // queue if a second lookup uses it there, or if it returns soon after leaving. Victims come from
 // the main queue only while probation is within its share, so a scan of cold keys cannot flush it.
-class Replacement {
+class S3Fifo {
  public:
-  explicit Replacement(int64_t capacity) : capacity_(capacity) {}
+  explicit S3Fifo(int64_t capacity) : capacity_(capacity) {}
 
   // Throws std::bad_alloc. No other method throws.
   void Reserve(int64_t frames) { frames_.Reserve(frames); }
