@@ -1,4 +1,5 @@
 // Bag reduction over an ordinary matrix, and the ops that read its side outputs.
+#include "cc/core/pooling/pool_gradient.h"
 #include "cc/ops/matrix_bag_kernels.h"
 #include "tensorflow/core/framework/op.h"
 

@@ -1,11 +1,10 @@
-// The backward pass of a bag reduction, for matrices and tables alike.
+// What the backward pass of a bag reduction starts from, for matrices and tables alike.
 #pragma once
 
 #include <cstdint>
 
 #include "cc/core/bags/bag_rules.h"
 #include "cc/core/base/error.h"
-#include "cc/core/base/workers.h"
 
 namespace mxrec {
 
@@ -29,20 +28,5 @@ struct BagGradient {
 [[noreturn]] inline void FailStrayRow(int64_t rows) {
   FailInvalid("The gradient names a row past the last, ", rows - 1, ".");
 }
-
-// Whether everything that would reach a row is finite.
-// `finite_upstream` says that all of `upstream` is known to be.
-bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream = false);
-
-// Whether every term, and the factor that it is made with, is at most `limit` in magnitude. It may
-// say no where they are.
-bool TermsAreWithin(const BagGradient<float>& gradient, int dim, float limit,
-                    const Workers& workers);
-
-// Writes the gradient of each id's weight. `gathered` is what Pool read, so the result holds even
-// if the rows have been updated since.
-template <class A>
-void WeightsGradient(const BagGradient<A>& gradient, const A* gathered, int dim, A* out,
-                     const Workers& workers);
 
 }  // namespace mxrec

@@ -5,7 +5,7 @@
 
 namespace mxrec::gpu {
 
-// The functions of matrix_bag.h and bag_gradient.h on a GPU, with the same results and errors.
+// The functions of matrix_bag.h and pool_gradient.h on a GPU, with the same results and errors.
 //
 // Every array is in device memory, but for the bags' offsets, which were checked on the host. A
 // method may return before its work is done. Scratch memory is held until this object dies:

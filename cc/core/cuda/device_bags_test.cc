@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "cc/core/cuda/emulated_device.h"
+#include "cc/core/pooling/pool_gradient.h"
 #include "cc/core/testing/bag_twins.h"
 #include "cc/core/testing/test.h"
 

@@ -28,4 +28,8 @@ Optimizer MakeOptimizer(const std::string& name, const Hyperparameters& hyperpar
   return Find<0>(name, hyperparameters);
 }
 
+const char* NameOf(const Optimizer& optimizer) {
+  return std::visit([](const auto& rule) { return rule.kName; }, optimizer);
+}
+
 }  // namespace mxrec

@@ -1,7 +1,7 @@
 // The update rules, with Keras's formulas, each for one row.
 //
 // To add one, write a struct like those below and list it in `Optimizer`. It declares:
-//   kName      the name that mxrec/_optimizer_spec.py asks for, also written into saved tables
+//   kName      the name that the Python package asks for, also written into saved tables
 //   kVectors   how many dim-wide vectors of state follow the row's values
 //   kScalars   how many single floats of state a row has
 //   Initial    the starting value of state vector (or, after those, scalar) `slot`
@@ -213,5 +213,6 @@ using Optimizer =
     std::variant<Sgd, Momentum, Adagrad, RowwiseAdagrad, AdamRule<false>, AdamRule<true>, Ftrl>;
 
 Optimizer MakeOptimizer(const std::string& name, const Hyperparameters& hyperparameters);
+const char* NameOf(const Optimizer& optimizer);
 
 }  // namespace mxrec

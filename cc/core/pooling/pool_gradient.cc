@@ -1,8 +1,9 @@
+#include "cc/core/pooling/pool_gradient.h"
+
 #include <atomic>
 #include <cmath>
 #include <vector>
 
-#include "cc/core/bags/bag_gradient.h"
 #include "cc/core/kernels/kernels.h"
 
 namespace mxrec {

@@ -1,6 +1,7 @@
+#include "cc/core/pooling/pool_gradient.h"
+
 #include <cmath>
 
-#include "cc/core/bags/bag_gradient.h"
 #include "cc/core/pooling/matrix_bag.h"
 #include "cc/core/testing/bag_twins.h"
 #include "cc/core/testing/every_way.h"

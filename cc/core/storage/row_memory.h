@@ -8,11 +8,17 @@
 
 namespace mxrec {
 
+// The two parts of one row, in a frame or in a record. RowLayout says what they hold.
+template <class Float>
+struct RowView {
+  Float* floats;
+  Float* scalars;
+};
+
 // The RAM that rows lie in, as numbered *frames* that never move.
 //
-// A frame is `floats` floats: values, then state vectors. Its `scalars` floats of state lie in a
-// second array, where they cannot push frames off cache-line boundaries. A *record* is both,
-// packed.
+// A frame is `floats` floats. Its `scalars` lie in a second array, where they cannot push frames
+// off cache-line boundaries. A *record* is both, packed.
 class RowMemory {
  public:
   RowMemory(int floats, int scalars)
@@ -36,6 +42,10 @@ class RowMemory {
   float* Floats(Row frame) const { return floats_.At<float>(frame); }
   // Null if there are none.
   float* Scalars(Row frame) const { return scalar_count_ ? scalars_.At<float>(frame) : nullptr; }
+  RowView<float> InFrame(Row frame) const { return {Floats(frame), Scalars(frame)}; }
+  RowView<const float> InRecord(const float* record) const {
+    return {record, record + float_count_};
+  }
   SlabArray::View floats() const { return floats_.view(); }
   SlabArray::View scalars() const { return scalars_.view(); }
   int float_count() const { return float_count_; }

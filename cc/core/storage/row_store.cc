@@ -43,24 +43,24 @@ bool RowStore::Erase(int64_t key) {
 
 void RowStore::Visit(const std::vector<Row>& rows, const Visitor& visit,
                      const Workers& workers) const {
-  workers.ForRanges(rows.size(), RowsPerTask(memory_.float_count()),
-                    [&](int64_t begin, int64_t end) {
-                      std::vector<Row> frames(&rows[begin], &rows[begin] + (end - begin)), on_disk;
-                      std::vector<int64_t> places;
-                      if (cache_) cache_->Locate({&rows[begin], end - begin}, frames.data());
-                      for (int64_t i = begin; i < end; ++i) {
-                        if (const Row frame = frames[i - begin]; frame != kNoRow) {
-                          visit(i, memory_.Floats(frame), memory_.Scalars(frame));
-                        } else {
-                          on_disk.push_back(rows[i]);
-                          places.push_back(i);
-                        }
-                      }
-                      const auto show = [&](int64_t i, const float* record) {
-                        visit(places[i], record, record + memory_.float_count());
-                      };
-                      if (cache_) cache_->Read(on_disk, show, {});
-                    });
+  const int64_t grain = RowsPerTask(memory_.float_count());
+  workers.ForRanges(rows.size(), grain, [&](int64_t begin, int64_t end) {
+    std::vector<Row> frames(&rows[begin], &rows[begin] + (end - begin)), on_disk;
+    std::vector<int64_t> places;
+    if (cache_) cache_->Locate({&rows[begin], end - begin}, frames.data());
+    for (int64_t i = begin; i < end; ++i) {
+      if (const Row frame = frames[i - begin]; frame != kNoRow) {
+        visit(i, {memory_.Floats(frame), memory_.Scalars(frame)});
+      } else {
+        on_disk.push_back(rows[i]);
+        places.push_back(i);
+      }
+    }
+    const auto show = [&](int64_t i, const float* record) {
+      visit(places[i], memory_.InRecord(record));
+    };
+    if (cache_) cache_->Read(on_disk, show, {});
+  });
 }
 
 PinnedRows::PinnedRows(const RowStore& store, std::vector<RowList> lists, bool use,

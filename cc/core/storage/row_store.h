@@ -41,7 +41,7 @@ class RowStore {
   RowCache* cache() const { return cache_.get(); }
 
   // Shows live rows where they are, in any order and from many threads. `i` indexes `rows`.
-  using Visitor = std::function<void(int64_t i, const float* floats, const float* scalars)>;
+  using Visitor = std::function<void(int64_t i, RowView<const float> row)>;
   void Visit(const std::vector<Row>& rows, const Visitor& visit, const Workers& workers) const;
 
  private:

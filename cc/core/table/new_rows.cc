@@ -93,10 +93,11 @@ void Table::NewRows::Initialize(const Row* frames, bool with_values, const Worke
   const int64_t grain = 16 * RowsPerTask(table_.dim());
   workers.ForRanges(created_.size(), grain, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      table_.WriteState(frames[i], table_.layout_.initial_state.data());
+      const RowView<float> row = store_.memory().InFrame(frames[i]);
+      table_.layout_.WriteState(table_.layout_.initial_state(), row);
       if (!with_values) continue;
       table_.options_.initializer.Fill(table_.counters_.seed, store_.Key(created_[i]), table_.dim(),
-                                       store_.memory().Floats(frames[i]));
+                                       row.floats);
     }
   });
 }

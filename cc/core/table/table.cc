@@ -28,16 +28,7 @@ TableOptions Checked(TableOptions options) {
 
 Table::Table(TableOptions options)
     : options_(Checked(std::move(options))),
-      layout_(std::visit(
-          [this](const auto& rule) {
-            Layout layout{rule.kName, rule.kVectors, rule.kScalars, {}};
-            for (int slot = 0; slot < rule.kVectors + rule.kScalars; ++slot) {
-              layout.initial_state.insert(layout.initial_state.end(),
-                                          slot < rule.kVectors ? dim() : 1, rule.Initial(slot));
-            }
-            return layout;
-          },
-          options_.optimizer)),
+      layout_(dim(), options_.optimizer),
       padding_(options_.padding_idx, options_.padding_keys),
       store_(NewStore(options_.eviction_threshold.has_value())) {
   counters_.seed = options_.seed;
@@ -45,7 +36,7 @@ Table::Table(TableOptions options)
 }
 
 std::unique_ptr<RowStore> Table::NewStore(bool timed) const {
-  return std::make_unique<RowStore>(dim() * (1 + layout_.vectors), layout_.scalars, timed,
+  return std::make_unique<RowStore>(layout_.floats(), layout_.scalars(), timed,
                                     DiskOptions{options_.ssd_folders, options_.ram_rows, name()});
 }
 
@@ -85,12 +76,6 @@ void Table::FailFull(int64_t needed) const {
   Fail(Error::Code::kResourceExhausted, "Table '", name(),
        "' is full: ", options_.capacity_argument, "=", options_.capacity, ", and this call needs ",
        needed, " rows. Raise that size, leave it out for a growing table, or remove keys.");
-}
-
-void Table::WriteState(Row frame, const float* state) const {
-  const int vector_floats = layout_.vectors * dim();
-  std::copy_n(state, vector_floats, store_->memory().Floats(frame) + dim());
-  std::copy_n(state + vector_floats, layout_.scalars, store_->memory().Scalars(frame));
 }
 
 }  // namespace mxrec

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "cc/core/pooling/pool.h"
+#include "cc/core/storage/row_layout.h"
 #include "cc/core/storage/row_store.h"
 #include "cc/core/table/change_log.h"
 #include "cc/core/table/padding.h"
@@ -32,8 +33,8 @@ class Table {
   const std::string& name() const { return options_.name; }
   int dim() const { return options_.dim; }
   const Padding& padding() const { return padding_; }
-  const char* optimizer_name() const { return layout_.name; }
-  int state_width() const { return layout_.vectors * dim() + layout_.scalars; }
+  const char* optimizer_name() const { return NameOf(options_.optimizer); }
+  int state_width() const { return layout_.state_width(); }
   TableStats stats() const;
 
   // In table_lookup.cc.
@@ -88,11 +89,6 @@ class Table {
   void Import(const SavedPiece& whole, const Workers& workers);
 
  private:
-  struct Layout {
-    const char* name;
-    int vectors, scalars;
-    std::vector<float> initial_state;
-  };
   class NewRows;
   class Resolution;
   class Step;
@@ -102,14 +98,14 @@ class Table {
 
   std::unique_ptr<RowStore> NewStore(bool timed) const;
   [[noreturn]] void FailFull(int64_t needed) const;
-  void WriteState(Row frame, const float* state) const;
+  EvictionRule eviction() const { return {options_.eviction_threshold, counters_.clock}; }
   void NoteKey(int64_t key) { changes_.NoteKey(key, store_->size() + pending_.size()); }
   // Returns whether the key had a row.
   bool Forget(int64_t key);
   void MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers);
 
   TableOptions options_;  // changed only by Adopt
-  const Layout layout_;
+  const RowLayout layout_;
   const Padding padding_;
   // Of the ids looked up in a table with a disk tier: those with a row, and those not in RAM.
   mutable std::atomic<int64_t> reads_{0}, misses_{0};

@@ -20,7 +20,7 @@ void Table::Assign(const int64_t* keys, int64_t count, const float* values,
   const Row* const frames = pinned.frames(0);
   for (int64_t i = 0; i < count; ++i) {
     if (frames[i] == kLeftOut) continue;
-    std::copy_n(values + i * dim(), dim(), store_->memory().Floats(frames[i]));
+    layout_.WriteValues(values + i * dim(), store_->memory().InFrame(frames[i]));
   }
   new_rows.Commit(counters_.clock.now);
   changes_.NoteRows(rows.data(), count, store_->end());
@@ -43,13 +43,11 @@ void Table::Remove(const int64_t* keys, int64_t count) {
 
 int64_t Table::Evict() {
   const auto lock = WriteLock();
-  if (!options_.eviction_threshold) return 0;
-  // Unsigned, as two timestamps can be further apart than an int64 holds.
-  const auto stale = [now = counters_.clock.now,
-                      limit = *options_.eviction_threshold](int64_t time) {
-    return time <= now && static_cast<uint64_t>(now) - time >= static_cast<uint64_t>(limit);
+  const EvictionRule rule = eviction();
+  if (!rule.threshold) return 0;
+  const auto leaves = [&](int64_t row) {
+    return store_->IsLive(row) && rule.IsStale(store_->Time(row));
   };
-  const auto leaves = [&](int64_t row) { return store_->IsLive(row) && stale(store_->Time(row)); };
   constexpr int64_t kAhead = 32;
   int64_t evicted = 0;
   // From the last row down, so that the free rows are handed out in rising order.
@@ -59,7 +57,7 @@ int64_t Table::Evict() {
       evicted += Forget(store_->Key(row));
   }
   pending_.EraseIf([&](const PendingKeys::Entry& entry) {
-    if (!stale(entry.time)) return false;
+    if (!rule.IsStale(entry.time)) return false;
     NoteKey(entry.key);
     ++version_;
     return true;
@@ -70,7 +68,7 @@ int64_t Table::Evict() {
 
 void Table::SetClock(int64_t now) {
   const auto lock = WriteLock();
-  if (!counters_.clock.follows_timestamps && (now < 0 || now > kMostSteps)) {
+  if (!counters_.clock.CanRead(now)) {
     FailInvalid("Table '", name(), "' has had no timestamps, so its clock counts steps and cannot ",
                 "read ", now, ". Give set_clock a number from 0 to ", kMostSteps, ".");
   }

@@ -64,7 +64,9 @@ class Table::Resolution {
       range.addresses[i] = loaded + on_disk.size() * dim;
       on_disk.push_back(range.rows[i]);
     }
-    const auto copy = [&](int64_t i, const float* row) { std::copy_n(row, dim, loaded + i * dim); };
+    const auto copy = [&](int64_t i, const float* record) {
+      table_.layout_.ReadValues(store_.memory().InRecord(record), loaded + i * dim);
+    };
     store_.cache()->Read(on_disk, copy, {});
     table_.misses_ += misses;
     return rowless;

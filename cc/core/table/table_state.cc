@@ -23,11 +23,11 @@ auto Policy(TableOptions& options) {
 
 void CheckCounters(const Table& table, const TableCounters& counters) {
   const int64_t ticks = counters.clock.follows_timestamps ? 0 : counters.clock.now;
-  if (counters.step < 0 || counters.step > kMostSteps) {
+  if (!IsCount(counters.step)) {
     FailDamaged(table, "its step count is ", counters.step, ".");
   }
   for (const int64_t count : {counters.inserted, counters.evicted, ticks}) {
-    if (count < 0 || count > kMostSteps) FailDamaged(table, "one of its counts is ", count, ".");
+    if (!IsCount(count)) FailDamaged(table, "one of its counts is ", count, ".");
   }
 }
 
@@ -72,14 +72,11 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
   exported.next = at < end ? at : 0;
 
   const ExportArrays out = allocate(rows.size(), store_->timed());
-  const auto write = [&](int64_t i, const float* floats, const float* scalars) {
+  const auto write = [&](int64_t i, RowView<const float> row) {
     out.keys[i] = store_->Key(rows[i]);
-    std::copy_n(floats, dim(), out.values + i * dim());
+    layout_.ReadValues(row, out.values + i * dim());
+    if (out.state != nullptr) layout_.ReadState(row, out.state + i * state_width());
     if (out.times != nullptr) out.times[i] = store_->Time(rows[i]);
-    if (out.state == nullptr) return;
-    std::copy_n(
-        scalars, layout_.scalars,
-        std::copy_n(floats + dim(), layout_.vectors * dim(), out.state + i * state_width()));
   };
   store_->Visit(rows, write, workers);
   return exported;
@@ -141,10 +138,10 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
   const int64_t grain = piece.delta ? rows.size() : 16 * RowsPerTask(dim());
   workers.ForRanges(rows.size(), grain, [&](int64_t first, int64_t last) {
     for (int64_t at = first, i = begin + first; at < last; ++at, ++i) {
-      const Row frame = pinned.frames(0)[at];
-      std::copy_n(saved.values + i * dim(), dim(), store_->memory().Floats(frame));
-      WriteState(frame,
-                 saved.state ? saved.state + i * state_width() : layout_.initial_state.data());
+      const RowView<float> row = store_->memory().InFrame(pinned.frames(0)[at]);
+      layout_.WriteValues(saved.values + i * dim(), row);
+      layout_.WriteState(saved.state ? saved.state + i * state_width() : layout_.initial_state(),
+                         row);
       if (!store_->timed()) continue;
       store_->Time(rows[at]) = saved.times ? saved.times[i] : piece.counters.clock.now;
     }
@@ -153,7 +150,8 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
 
 void Table::Adopt(Table& staged, int64_t checkpoint) {
   const auto shape = [](const Table& table) {
-    return std::tuple(table.dim(), table.layout_.name, table.options_.ssd_folders.empty());
+    return std::tuple(table.dim(), table.options_.optimizer.index(),
+                      table.options_.ssd_folders.empty());
   };
   if (&staged == this || shape(staged) != shape(*this)) {
     FailInvalid("Table '", name(), "' cannot take the contents of table '", staged.name(), "'.");

@@ -6,6 +6,7 @@
 
 #include "cc/core/base/error.h"
 #include "cc/core/base/prefetch.h"
+#include "cc/core/pooling/pool_gradient.h"
 #include "cc/core/pooling/row_groups.h"
 #include "cc/core/pooling/row_sums.h"
 #include "cc/core/table/new_rows.h"
@@ -74,12 +75,12 @@ class Table::Step {
 
  private:
   void CheckTimes(int64_t latest) const {
-    const int64_t now = table_.counters_.clock.now;
-    // A clock that stays below the threshold evicts no key with a date.
-    if (latest <= now || latest <= table_.options_.eviction_threshold.value_or(latest)) return;
-    TimeScales times;
-    for (const KeyGradient& lookup : lookups_) times.Add(lookup.AllTimes());
-    if (!times.LeapFrom(now)) return;
+    const auto all_times = [this] {
+      TimeScales times;
+      for (const KeyGradient& lookup : lookups_) times.Add(lookup.AllTimes());
+      return times;
+    };
+    if (!table_.eviction().Refuses(latest, all_times)) return;
     FailInvalid(
         "Table '", table_.name(), "' refused a step with the timestamp ", latest,
         ", which is over 100 times its clock or others of that step, so that evict() would ",

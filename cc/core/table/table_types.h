@@ -8,9 +8,9 @@
 
 #include "cc/core/bags/bag_gradient.h"
 #include "cc/core/optimizers/optimizers.h"
+#include "cc/core/table/eviction.h"
 #include "cc/core/table/initializer.h"
 #include "cc/core/table/pending_keys.h"
-#include "cc/core/table/time_scales.h"
 
 namespace mxrec {
 
@@ -49,10 +49,6 @@ struct LookupRequest {
   bool before_update = false;
 };
 
-inline constexpr int64_t kNoTimestamp = std::numeric_limits<int64_t>::min();
-// As a key's time: whatever the table's clock reads after the step.
-inline constexpr int64_t kNow = std::numeric_limits<int64_t>::max();
-
 // The gradient of one lookup. Its row numbers are used only if no key has left since
 // `index_version`.
 struct KeyGradient {
@@ -84,20 +80,6 @@ enum class StepOutcome { kApplied, kNothingToApply, kNotFinite, kOverflowed };
 constexpr bool IsSkipped(StepOutcome outcome) {
   return outcome == StepOutcome::kNotFinite || outcome == StepOutcome::kOverflowed;
 }
-
-// Counts steps until a step brings timestamps. From then on it reads the largest of those.
-struct TableClock {
-  int64_t now = 0;
-  bool follows_timestamps = false;
-
-  TableClock After(int64_t latest) const {
-    if (latest != kNoTimestamp) return {follows_timestamps ? std::max(now, latest) : latest, true};
-    return {now + !follows_timestamps, follows_timestamps};
-  }
-};
-
-// No count of steps or keys is beyond this, which leaves each of them room to grow.
-inline constexpr int64_t kMostSteps = int64_t{1} << 62;
 
 // What a table counts, and saves beside its rows.
 struct TableCounters {

@@ -7,6 +7,7 @@
 
 #include "cc/core/base/error.h"
 #include "cc/core/kernels/kernels.h"
+#include "cc/core/pooling/pool_gradient.h"
 
 namespace mxrec {
 namespace {

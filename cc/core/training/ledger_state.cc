@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cc/core/base/error.h"
+#include "cc/core/pooling/pool_gradient.h"
 #include "cc/core/training/ledger.h"
 
 namespace mxrec {
