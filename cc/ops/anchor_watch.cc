@@ -5,7 +5,6 @@
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/resource_mgr.h"
 
 namespace mxrec {
 
@@ -60,10 +59,7 @@ REGISTER_OP("MxrecTableWatchAnchor")
 class WatchAnchorOp : public TableKernel {
   using TableKernel::TableKernel;
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    RequireShape(ctx->input(1), {}, "The anchor's handle");
-    tf::core::RefCountPtr<tf::Var> variable;
-    Check(tf::LookupResource(ctx, *Data<tf::ResourceHandle>(ctx->input(1)), &variable));
-    resource.anchor.Start(std::move(variable));
+    resource.anchor.Start(VariableAt(ctx, 1, "The anchor's handle"));
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableWatchAnchor").Device(tf::DEVICE_CPU), WatchAnchorOp);

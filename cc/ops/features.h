@@ -31,17 +31,6 @@ namespace mxrec {
       .Attr("anchored: list(bool)")                                     \
       .Attr("joined: bool")
 
-// A list attribute, which must have `size` entries. It has that many even if the check fails.
-template <class T>
-std::vector<T> ListAttr(tf::OpKernelConstruction* ctx, const char* name, int size) {
-  std::vector<T> list = Attr<std::vector<T>>(ctx, name);
-  if (static_cast<int>(list.size()) != size) {
-    ctx->CtxFailure(absl::InvalidArgumentError(std::string(name) + " has the wrong length."));
-  }
-  list.resize(size);
-  return list;
-}
-
 // Where an input that is a list starts among the kernel's inputs.
 int InputStart(const tf::OpKernel& kernel, const char* name);
 

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "cc/core/base/slab_array.h"
+#include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/platform/denormal.h"
 #include "tensorflow/core/platform/threadpool.h"
 
@@ -53,6 +54,14 @@ Workers WorkersOf(tf::OpKernelContext* ctx) {
   return Workers(threads->num_threads, [pool = threads->workers](std::function<void()> task) {
     pool->Schedule(std::move(task));
   });
+}
+
+tf::core::RefCountPtr<tf::Var> VariableAt(tf::OpKernelContext* ctx, int input,
+                                          const std::string& name) {
+  RequireShape(ctx->input(input), {}, name);
+  tf::core::RefCountPtr<tf::Var> variable;
+  Check(tf::LookupResource(ctx, *Data<tf::ResourceHandle>(ctx->input(input)), &variable));
+  return variable;
 }
 
 void* AllocateOutput(tf::OpKernelContext* ctx, int output, const tf::TensorShape& shape) {

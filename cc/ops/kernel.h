@@ -3,10 +3,12 @@
 
 #include <initializer_list>
 #include <string>
+#include <vector>
 
 #include "cc/core/base/error.h"
 #include "cc/core/base/workers.h"
 #include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/resource_var.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
 namespace mxrec {
@@ -35,6 +37,17 @@ T Attr(tf::OpKernelConstruction* ctx, const char* name) {
   return value;
 }
 
+// A list attribute, which must have `size` entries. It has that many even if the check fails.
+template <class T>
+std::vector<T> ListAttr(tf::OpKernelConstruction* ctx, const char* name, int size) {
+  std::vector<T> list = Attr<std::vector<T>>(ctx, name);
+  if (static_cast<int>(list.size()) != size) {
+    ctx->CtxFailure(absl::InvalidArgumentError(std::string(name) + " has the wrong length."));
+  }
+  list.resize(size);
+  return list;
+}
+
 // TensorFlow's intra-op pool.
 Workers WorkersOf(tf::OpKernelContext* ctx);
 
@@ -50,10 +63,19 @@ const T* Data(const tf::Tensor& tensor) {
 }
 
 template <class T>
+std::vector<T> ToVector(const tf::Tensor& tensor) {
+  return {Data<T>(tensor), Data<T>(tensor) + tensor.NumElements()};
+}
+
+template <class T>
 T Scalar(tf::OpKernelContext* ctx, int input, const std::string& name) {
   RequireShape(ctx->input(input), {}, name);
   return *Data<T>(ctx->input(input));
 }
+
+// The variable whose handle is this input, which is called `name` in messages.
+tf::core::RefCountPtr<tf::Var> VariableAt(tf::OpKernelContext* ctx, int input,
+                                          const std::string& name);
 
 void* AllocateOutput(tf::OpKernelContext* ctx, int output, const tf::TensorShape& shape);
 

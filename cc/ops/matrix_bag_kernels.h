@@ -11,8 +11,6 @@
 
 #include "cc/core/pooling/matrix_bag.h"
 #include "cc/ops/bag_call.h"
-#include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/framework/resource_var.h"
 
 namespace mxrec {
 
@@ -36,9 +34,7 @@ class BagOp : public Kernel {
  private:
   void Run(tf::OpKernelContext* ctx) override {
     if (ctx->input_dtype(0) != tf::DT_RESOURCE) return RunOn(ctx, ctx->input(0));
-    RequireShape(ctx->input(0), {}, "The variable's handle");
-    tf::core::RefCountPtr<tf::Var> variable;
-    Check(tf::LookupResource(ctx, *Data<tf::ResourceHandle>(ctx->input(0)), &variable));
+    const auto variable = VariableAt(ctx, 0, "The variable's handle");
     const tf::tf_shared_lock lock(*variable->mu());
     RunOn(ctx, *variable->tensor());
   }

@@ -9,8 +9,7 @@ namespace mxrec {
 
 inline RecvBuffer ReadMessages(tf::OpKernelContext* ctx, int input) {
   const tf::Tensor &bytes = ctx->input(input), &splits = ctx->input(input + 1);
-  const int64_t* const first = Data<int64_t>(splits);
-  const RecvBuffer received{Data<uint8_t>(bytes), {first, first + splits.NumElements()}};
+  const RecvBuffer received{Data<uint8_t>(bytes), ToVector<int64_t>(splits)};
   const auto unaligned = [](int64_t split) { return split % 8 != 0; };
   if (received.ranks() < 1 || received.splits[0] != 0 ||
       received.splits.back() != bytes.NumElements() ||

@@ -59,7 +59,7 @@ class RouteOp : public Kernel {
     for (int i = 0; i < count_; ++i) {
       const tf::Tensor& keys = ctx->input(count_ + i);
       features.push_back({&TableAt(ctx, i).table, Data<int64_t>(keys),
-                          Bags::OfWidth(keys.NumElements(), 1).ids(), pooled_[i], send_counts_[i],
+                          CheckedIdCount(keys.NumElements()), pooled_[i], send_counts_[i],
                           Output<int64_t>(ctx, 2 + i, keys.shape())});
     }
     WriteMessages(ctx, [&](const AllocateBytes& allocate) {

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "cc/core/sharding/sharded_update.h"
-#include "cc/ops/features.h"
 #include "cc/ops/message_tensors.h"
+#include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 
@@ -42,7 +42,7 @@ class TicketKernel : public Kernel {
     const float loss_scale = Scalar<float>(ctx, 2 * count_, "The loss scale");
     if (!std::isnormal(loss_scale))
       FailInvalid("No table can divide by the loss scale ", loss_scale, ".");
-    return {0, loss_scale, accumulation_steps_, dynamic_scaler_};
+    return {loss_scale, accumulation_steps_, dynamic_scaler_};
   }
 
   const int count_;
@@ -74,7 +74,7 @@ class Rates {
   std::vector<bool> decays_;
 };
 
-void Report(const Ledger& ledger, Ledger::Outcome outcome) {
+void Report(const Ledger& ledger, StepOutcome outcome) {
   if (!IsSkipped(outcome)) return;
   const int64_t skipped = ledger.skipped_steps();
   if ((skipped & (skipped - 1)) != 0) return;  // not the 1st, 2nd, 4th, 8th...

@@ -87,8 +87,7 @@ class TableCreateOp : public Kernel {
     const Hyperparameters hyperparameters(std::move(named));
 
     TableOptions options = options_;
-    options.padding_keys.assign(Data<int64_t>(padding_keys),
-                                Data<int64_t>(padding_keys) + padding_keys.NumElements());
+    options.padding_keys = ToVector<int64_t>(padding_keys);
     options.initializer.kind = Initializer::ParseKind(initializer_);
     options.optimizer = MakeOptimizer(optimizer_, hyperparameters);
     options.weight_decay = hyperparameters["weight_decay"];
@@ -122,7 +121,7 @@ class TableAssignOp : public TableKernel {
     const tf::Tensor &keys = ctx->input(1), &values = ctx->input(2);
     RequireShape(values, Shape(keys.shape(), {table.dim()}),
                  "The values for table '" + table.name() + "', a row for each key,");
-    const int64_t count = Bags::OfWidth(keys.NumElements(), 1).ids();
+    const int64_t count = CheckedIdCount(keys.NumElements());
     table.Assign(Data<int64_t>(keys), count, Data<float>(values), WorkersOf(ctx));
   }
 };

@@ -1,4 +1,4 @@
-// A table's state as tensors, and back. mxrec/_table_state.py stores them under these names.
+// A table's state as tensors, and back. Checkpoints store them under these names.
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -48,11 +48,6 @@ template <class Values>
 void Write(tf::OpKernelContext* ctx, int output, const Values& values) {
   const int64_t size = values.size();
   std::copy(values.begin(), values.end(), Output<typename Values::value_type>(ctx, output, {size}));
-}
-
-template <class T>
-std::vector<T> Read(const tf::Tensor& tensor) {
-  return {Data<T>(tensor), Data<T>(tensor) + tensor.NumElements()};
 }
 
 class TableSaveOp : public TableKernel {
@@ -125,8 +120,9 @@ class TableRestoreOp : public TableKernel {
     const SavedPiece piece = ReadPiece(ctx, table);
     const auto held = [ctx](int i) -> auto& { return Input(ctx, kHeld + i); };
     resource.ledger.Import(
-        {Read<int64_t>(held(0)), Read<float>(held(1)), Read<int64_t>(held(2)), Read<float>(held(3)),
-         Read<float>(held(4)), Read<int64_t>(held(5)), Read<int64_t>(held(6))},
+        {ToVector<int64_t>(held(0)), ToVector<float>(held(1)), ToVector<int64_t>(held(2)),
+         ToVector<float>(held(3)), ToVector<float>(held(4)), ToVector<int64_t>(held(5)),
+         ToVector<int64_t>(held(6))},
         [&] {
           kind_ == "whole" ? table.Import(piece, WorkersOf(ctx))
                            : table.Merge(piece, WorkersOf(ctx));
@@ -164,7 +160,7 @@ class TableRestoreOp : public TableKernel {
       const uint32_t count = std::clamp<int64_t>(entry[1], 0, UINT32_MAX);
       piece.pending.push_back({entry[0], entry[2], count});
     }
-    piece.removed = Read<int64_t>(Input(ctx, kRemoved));
+    piece.removed = ToVector<int64_t>(Input(ctx, kRemoved));
     return piece;
   }
 

@@ -14,6 +14,8 @@ Bags::Bags(int64_t count, int64_t ids, int64_t width, const int64_t* offsets)
 
 Bags Bags::OfWidth(int64_t count, int64_t width) { return {count, count * width, width, nullptr}; }
 
+int64_t CheckedIdCount(int64_t ids) { return Bags::OfWidth(ids, 1).ids(); }
+
 Bags Bags::FromOffsets(const int64_t* offsets, int64_t size, int64_t ids, bool include_last) {
   if (size == 0 && include_last) {
     FailInvalid("offsets is empty, but include_last_offset needs it to end with the number of ",

@@ -13,6 +13,9 @@ namespace mxrec {
 // Positions within one call are held in 32 bits.
 inline constexpr int64_t kMaxIds = std::numeric_limits<int32_t>::max();
 
+// Returns `ids`, or throws if one call cannot take that many.
+int64_t CheckedIdCount(int64_t ids);
+
 // The number of a row in a matrix or a table, or one of the two marks below.
 using Row = uint32_t;
 inline constexpr Row kNoRow = 0xffffffff;    // the key has no row yet

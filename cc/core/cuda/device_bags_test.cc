@@ -45,10 +45,6 @@ std::vector<T> SmallValues(Random& random, int64_t size) {
   }
 }
 
-Reduction<float> ReductionOf(const Batch& batch) {
-  return {batch.View(), batch.mode, DataOrNull(batch.weights)};
-}
-
 struct Forward {
   Forward(const Batch& batch, int dim)
       : out(batch.bags() * dim, kUnwritten),
@@ -60,7 +56,7 @@ struct Forward {
     return {out.data(), rows.data(), DataOrNull(winners), gathered.data()};
   }
   BagGradient<float> Gradient(const Batch& batch, const float* upstream) const {
-    return {ReductionOf(batch), rows.data(), DataOrNull(winners), upstream};
+    return {batch.Reduce(), rows.data(), DataOrNull(winners), upstream};
   }
 
   std::vector<float> out, gathered;
@@ -73,7 +69,7 @@ Forward PoolOnDevice(const Batch& batch, const Matrix<T>& matrix,
                      ThreadOrder order = ThreadOrder::kDown) {
   Forward forward(batch, matrix.dim);
   const std::vector<Index> indices(batch.ids.begin(), batch.ids.end());
-  Emulated(order).PoolMatrix(matrix, indices.data(), batch.padding.value_or(-1), ReductionOf(batch),
+  Emulated(order).PoolMatrix(matrix, indices.data(), batch.padding.value_or(-1), batch.Reduce(),
                              forward.Outputs());
   return forward;
 }
@@ -81,7 +77,7 @@ Forward PoolOnDevice(const Batch& batch, const Matrix<T>& matrix,
 template <class T>
 Forward PoolOnHost(const Batch& batch, const Matrix<T>& matrix) {
   Forward forward(batch, matrix.dim);
-  PoolMatrix(matrix, batch.ids.data(), batch.padding.value_or(-1), ReductionOf(batch),
+  PoolMatrix(matrix, batch.ids.data(), batch.padding.value_or(-1), batch.Reduce(),
              forward.Outputs(), {});
   return forward;
 }
@@ -160,7 +156,7 @@ void CheckForward() {
     CheckSame(PoolOnDevice<int32_t>(batch, matrix, ThreadOrder::kUp), forward);
 
     std::vector<float> alone(forward.out.size(), kUnwritten);
-    Emulated().PoolMatrix(matrix, batch.ids.data(), batch.padding.value_or(-1), ReductionOf(batch),
+    Emulated().PoolMatrix(matrix, batch.ids.data(), batch.padding.value_or(-1), batch.Reduce(),
                           {alone.data()});
     CHECK_SAME_BITS(alone, forward.out);
   });

@@ -2,7 +2,7 @@
 // So a bag, or a row's gradient, of more than kLongSum terms is summed in blocks of kSumBlock, and
 // the blocks in double. That costs next to nothing, and holds the error to that of one block.
 //
-// mxrec/_stock_ops.py has the same two numbers.
+// The Python package has the same two numbers, for its reductions in stock ops.
 #pragma once
 
 namespace mxrec {

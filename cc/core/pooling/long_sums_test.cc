@@ -28,7 +28,7 @@ TEST(LongBagsAndTheirGradientsMatchTheTwinsAmongShortOnes) {
         std::vector<float> matrix(3 * dim), upstream(batch.bags() * dim);
         for (size_t i = 0; i < matrix.size(); ++i) matrix[i] = 0.1f * (1 + i % 7);
         for (size_t i = 0; i < upstream.size(); ++i) upstream[i] = 0.1f * (1 + i % 11);
-        const Reduction<float> reduction{batch.View(), mode, DataOrNull(batch.weights)};
+        const Reduction<float> reduction = batch.Reduce();
 
         std::vector<Row> rows(batch.size());
         const Numbers pooled = EveryWay([&](const Workers& workers) {

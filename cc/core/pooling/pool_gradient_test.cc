@@ -17,11 +17,8 @@ struct Backward {
       : batch(std::move(input)),
         weights(batch.weights.begin(), batch.weights.end()),
         upstream(std::move(upstream)),
-        winners(std::move(winners)) {
-    for (int64_t i = 0; i < batch.size(); ++i) {
-      rows.push_back(batch.IsPadding(i) ? kLeftOut : batch.ids[i]);
-    }
-  }
+        winners(std::move(winners)),
+        rows(batch.Rows()) {}
 
   BagGradient<A> View() const {
     return {{batch.View(), batch.mode, DataOrNull(weights)},
@@ -39,16 +36,6 @@ struct Backward {
 };
 
 enum class Scaling { kNone, kByFrequency };
-
-// Each row's number and then its gradient, in the order of the rows.
-Numbers Flatten(const std::map<int64_t, Numbers>& sums) {
-  Numbers flat;
-  for (const auto& [row, sum] : sums) {
-    flat.push_back(row);
-    flat.insert(flat.end(), sum.begin(), sum.end());
-  }
-  return flat;
-}
 
 template <class A>
 std::map<int64_t, Numbers> RowGradients(const Backward<A>& backward, int64_t row_count, int dim,

@@ -64,13 +64,9 @@ void CheckAgainstTwin(const Batch& batch, const std::vector<T>& matrix, int dim)
   const Case name(batch.Describe(), ", dim ", dim);
   const Numbers gathered = GatherTwin(batch, matrix, dim);
   const Pooled expected = PoolTwin(batch, gathered, dim);
-  std::vector<Row> rows;
-  for (int64_t i = 0; i < batch.size(); ++i) {
-    rows.push_back(batch.IsPadding(i) ? kLeftOut : batch.ids[i]);
-  }
   const Numbers out = EveryWay([&](const Workers& workers) {
     const auto result = Run(batch, matrix, dim, Outputs::kAll, workers);
-    CHECK_EQ(result.rows, rows);
+    CHECK_EQ(result.rows, batch.Rows());
     CHECK_EQ(result.winners, expected.winners);
     CHECK_SAME_BITS(result.gathered, gathered);
     CHECK_SAME_BITS(Run(batch, matrix, dim, Outputs::kForwardOnly, workers).out, result.out);

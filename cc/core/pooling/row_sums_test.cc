@@ -15,10 +15,7 @@ constexpr float kScale = 0.75;
 // A lookup's gradient, whose upstream lies among other columns, as in a joined one.
 struct Lookup {
   Lookup(Random& random, Batch from, int dim, bool by_width)
-      : batch(std::move(from)), upstream(random.Values(batch.bags() * dim)) {
-    for (int64_t i = 0; i < batch.size(); ++i) {
-      rows.push_back(batch.IsPadding(i) ? kLeftOut : batch.ids[i]);
-    }
+      : batch(std::move(from)), upstream(random.Values(batch.bags() * dim)), rows(batch.Rows()) {
     winners = PoolTwin(batch, GatherTwin(batch, random.Values(kRows * dim), dim), dim).winners;
     const int64_t stride = dim + 5;
     joined.assign(batch.bags() * stride, NAN);
@@ -38,16 +35,6 @@ struct Lookup {
 };
 
 using Sums = std::map<int64_t, Numbers>;
-
-// Each row's number and then its sum.
-Numbers Flat(const Sums& sums) {
-  Numbers flat;
-  for (const auto& [row, sum] : sums) {
-    flat.push_back(row);
-    flat.insert(flat.end(), sum.begin(), sum.end());
-  }
-  return flat;
-}
 
 Sums BySorting(const std::vector<BagGradient<float>>& gradients, int dim) {
   Sums sums;
@@ -78,10 +65,10 @@ void CheckSums(const std::vector<const Lookup*>& lookups, int dim) {
       sums[row].assign(summed.sums() + number * dim, summed.sums() + (number + 1) * dim);
     }
     CHECK_EQ(sums.size(), summed.rows().size());
-    return Flat(sums);
+    return Flatten(sums);
   });
-  CHECK_NEAR(1e-4, actual, Flat(expected));
-  CHECK_SAME_BITS(actual, Flat(BySorting(gradients, dim)));
+  CHECK_NEAR(1e-4, actual, Flatten(expected));
+  CHECK_SAME_BITS(actual, Flatten(BySorting(gradients, dim)));
 }
 
 constexpr int kDims[] = {1, 3, 8, 16, 17, 32, 64, 300};

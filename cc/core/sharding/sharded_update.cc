@@ -53,7 +53,7 @@ class KeySums {
       : table_(step.ledger->table()),
         redeemed_(step.ledger->Take(step.tickets, context)),
         buckets_(step.replicated ? 1 : ranks),
-        distinct_(Ids(redeemed_.gradients)) {
+        distinct_(CheckedIdCount(ids())) {
     for (const KeyGradient& lookup : redeemed_.gradients) {
       distinct_.Add(lookup.keys, lookup.ids(), numbers_.emplace_back(lookup.ids()).data());
       latest_ = std::max(latest_, lookup.latest);
@@ -63,7 +63,7 @@ class KeySums {
                   [&](int64_t key) { return table_.padding().TakesNoGradient(key); }};
   }
 
-  int64_t ids() const { return Ids(redeemed_.gradients); }
+  int64_t ids() const { return CountIds(redeemed_.gradients); }
   int64_t Bytes(int rank) const {
     return GradientMessage<uint8_t>::Bytes(table_, partition_.counts()[rank % buckets_]);
   }
@@ -83,12 +83,6 @@ class KeySums {
   }
 
  private:
-  static int64_t Ids(const std::vector<KeyGradient>& lookups) {
-    int64_t ids = 0;
-    for (const KeyGradient& lookup : lookups) ids += lookup.ids();
-    return Bags::OfWidth(ids, 1).ids();
-  }
-
   void WriteKeys() {
     for (int64_t n = 0; n < distinct_.size(); ++n) {
       const auto [bucket, index] = partition_[n];
@@ -170,10 +164,9 @@ SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext&
   return buffer;
 }
 
-std::vector<Ledger::Outcome> ApplyGradients(const std::vector<TableStep>& steps,
-                                            const RecvBuffer& received, const Workers& workers) {
-  using Outcome = Ledger::Outcome;
-  std::vector<Outcome> outcomes(steps.size(), Outcome::kNothingToApply);
+std::vector<StepOutcome> ApplyGradients(const std::vector<TableStep>& steps,
+                                        const RecvBuffer& received, const Workers& workers) {
+  std::vector<StepOutcome> outcomes(steps.size(), StepOutcome::kNothingToApply);
   std::vector<std::vector<KeyGradient>> gradients(steps.size());
   std::vector<int64_t> ids(steps.size());
   for (int rank = 0; rank < received.ranks(); ++rank) {
@@ -181,9 +174,9 @@ std::vector<Ledger::Outcome> ApplyGradients(const std::vector<TableStep>& steps,
     for (size_t t = 0; t < steps.size(); ++t) {
       const Header header = *cursor.Take<const Header>(1);
       const GradientMessage message(cursor, steps[t].ledger->table(), header.count);
-      for (const Outcome outcome : {Outcome::kApplied, Outcome::kNotFinite}) {
+      for (const StepOutcome outcome : {StepOutcome::kApplied, StepOutcome::kNotFinite}) {
         if (header.outcome != static_cast<int64_t>(outcome)) continue;
-        if (outcomes[t] != Outcome::kNotFinite) outcomes[t] = outcome;
+        if (outcomes[t] != StepOutcome::kNotFinite) outcomes[t] = outcome;
       }
       const BagGradient<float> gradient{{Bags::OfWidth(header.count, 1)},
                                         nullptr,
@@ -198,7 +191,7 @@ std::vector<Ledger::Outcome> ApplyGradients(const std::vector<TableStep>& steps,
   const std::vector<Row> unknown(*std::max_element(ids.begin(), ids.end()), kNoRow);
   std::vector<Table::Update> updates;
   for (size_t t = 0; t < steps.size(); ++t) {
-    if (outcomes[t] != Outcome::kApplied) continue;
+    if (outcomes[t] != StepOutcome::kApplied) continue;
     for (KeyGradient& lookup : gradients[t]) lookup.gradient.rows = unknown.data();
     updates.push_back({&steps[t].ledger->table(), &gradients[t], steps[t].learning_rate,
                        steps[t].decays, &outcomes[t]});

@@ -22,7 +22,7 @@ SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext&
 
 // A table skips the step if its gradient was not finite on any rank. An update that overflows is
 // known only to its row's owner, and spares that row alone, so the ranks stay in step.
-std::vector<Ledger::Outcome> ApplyGradients(const std::vector<TableStep>& steps,
-                                            const RecvBuffer& received, const Workers& workers);
+std::vector<StepOutcome> ApplyGradients(const std::vector<TableStep>& steps,
+                                        const RecvBuffer& received, const Workers& workers);
 
 }  // namespace mxrec

@@ -62,7 +62,7 @@ void TrainAt(Table& table, std::vector<int64_t> keys, const std::vector<int64_t>
   KeyGradient gradient = looked.Gradient();
   gradient.times = times.data();
   gradient.latest = *std::max_element(times.begin(), times.end());
-  table.Apply({gradient}, 1, {});
+  Apply(table, {gradient});
 }
 
 TEST(AStepThatLeapsChangesNothingUntilTheClockIsSet) {

@@ -99,7 +99,7 @@ bool PendingKeys::Erase(int64_t key) {
   return entry != nullptr;
 }
 
-void PendingKeys::EraseIf(const std::function<bool(const Entry&)>& condition) {
+void PendingKeys::EraseIf(const FunctionRef<bool(const Entry&)>& condition) {
   for (Shard& shard : shards_) {
     // Upwards, as an erasure moves entries down: none that is still unseen can slip behind.
     for (size_t slot = 0; slot < shard.slots.size(); ++slot) {

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "cc/core/base/function_ref.h"
@@ -38,7 +37,7 @@ class PendingKeys {
   // Returns whether the key was there.
   bool Erase(int64_t key);
   // Gives memory back too. Never throws.
-  void EraseIf(const std::function<bool(const Entry&)>& condition);
+  void EraseIf(const FunctionRef<bool(const Entry&)>& condition);
 
   void SetTimes(const FunctionRef<int64_t(const Entry&)>& time_of);
   void AppendShard(int shard, std::vector<Entry>& entries) const;

@@ -2,7 +2,8 @@
 //
 //   Table table(options);
 //   const uint64_t version = table.Lookup({keys, reduction, ...}, {out, rows}, workers);
-//   table.Apply({{{reduction, rows, nullptr, upstream}, keys, version}}, learning_rate, workers);
+//   std::vector<KeyGradient> gradients = {{{reduction, rows, nullptr, upstream}, keys, version}};
+//   Table::ApplyAll({{&table, &gradients, learning_rate}}, workers);
 //
 // Every method is thread-safe, and all but Merge are atomic: they lock once, and if they throw the
 // table is unchanged. No method keeps a pointer that it was given.
@@ -47,11 +48,6 @@ class Table {
 
   // In table_step.cc.
 
-  // One optimizer step: creates the rows of the keys that it admits, sums each row's gradients,
-  // and updates it once. A row keeps its values and state if any of them would cease to be finite.
-  void Apply(const std::vector<KeyGradient>& gradients, float learning_rate,
-             const Workers& workers);
-  // The same for distinct tables, of which all step or none does.
   struct Update {
     Table* table;
     const std::vector<KeyGradient>* gradients;
@@ -59,6 +55,9 @@ class Table {
     bool decays = true;              // whether the table's weight decay applies
     StepOutcome* outcome = nullptr;  // unless null, set to kOverflowed if that happens
   };
+  // One optimizer step: creates the rows of the keys that it admits, sums each row's gradients,
+  // and updates it once. A row keeps its values and state if any of them would cease to be finite.
+  // The tables must be distinct, and all step or none does.
   static void ApplyAll(std::vector<Update> updates, const Workers& workers);
 
   // In table_edits.cc.

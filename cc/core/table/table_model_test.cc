@@ -33,7 +33,7 @@ class Comparison {
       if (choice < 8) {
         Lookup();
       } else if (choice < 13) {
-        Apply();
+        Step();
       } else if (choice < 15) {
         AssignSome();
       } else if (choice < 18) {
@@ -124,7 +124,7 @@ class Comparison {
     looked.upstream = random_.Values(looked.out.size());
   }
 
-  void Apply() {
+  void Step() {
     constexpr float kRate = 0.125;
     std::vector<KeyGradient> gradients;
     std::vector<int64_t> keys;
@@ -135,7 +135,7 @@ class Comparison {
       keys.insert(keys.end(), looked.batch.ids.begin(), looked.batch.ids.end());
       AddGradientTwin(looked.batch, looked.winners, looked.upstream, dim_, scale, sums);
     }
-    if (Admit(keys, [&] { table_.Apply(gradients, kRate, workers_); })) {
+    if (Admit(keys, [&] { Apply(table_, gradients, kRate, workers_); })) {
       ++model_.step;
       for (const auto& [key, sum] : sums) {
         scenario_.optimizer.Update(sum, kRate, model_.step, model_.rows.at(key));

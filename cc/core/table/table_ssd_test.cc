@@ -38,7 +38,7 @@ TEST(AnySizeOfRamTierGivesTheSameBits) {
       for (Table* table : {&flat, &tiered}) {
         Looked looked = Look(*table, Batch::Unpooled(keys), request, pool.workers());
         looked.upstream = values;
-        if (choice < 8) table->Apply({looked.Gradient()}, 0.5, pool.workers());
+        if (choice < 8) Apply(*table, {looked.Gradient()}, 0.5, pool.workers());
         if (choice == 8) Assign(*table, keys, values);
         if (choice == 9) Remove(*table, keys);
         if (choice == 10) table->Evict();

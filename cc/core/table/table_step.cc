@@ -27,11 +27,7 @@ class Table::Step {
         weight_decay_(update.decays ? table_.options_.weight_decay : 0),
         outcome_(update.outcome) {}
 
-  int64_t ids() const {
-    int64_t ids = 0;
-    for (const KeyGradient& lookup : lookups_) ids += lookup.ids();
-    return ids;
-  }
+  int64_t ids() const { return CountIds(lookups_); }
 
   void Prepare(const Workers& workers) {
     if (!std::isfinite(learning_rate_)) {
@@ -195,11 +191,6 @@ class Table::Step {
   std::optional<RowGroups<float>> groups_;  // one of these two is set
   std::optional<RowSums> sums_;
 };
-
-void Table::Apply(const std::vector<KeyGradient>& gradients, float learning_rate,
-                  const Workers& workers) {
-  ApplyAll({{this, &gradients, learning_rate}}, workers);
-}
 
 void Table::ApplyAll(std::vector<Update> updates, const Workers& workers) {
   // Locks are taken in the order of their addresses.

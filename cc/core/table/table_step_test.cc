@@ -60,6 +60,13 @@ std::vector<Step> RandomSteps(int count, int64_t ids, int dim) {
   return steps;
 }
 
+Numbers WholeState(const Table& table) {
+  const Saved saved = Save(table);
+  Numbers all = saved.values;
+  all.insert(all.end(), saved.state.begin(), saved.state.end());
+  return all;
+}
+
 void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step>& steps) {
   const Case name(twin.name, " (row ", &twin - kOptimizers.data(), " of the list), dim ", dim);
   TableOptions options = Options(dim, twin);
@@ -69,9 +76,7 @@ void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step
     Table table(options);
     for (const Step& step : steps) Train(table, step.keys, step.upstream, step.rate, workers);
     saved = Save(table, workers);
-    Numbers all = saved.values;
-    all.insert(all.end(), saved.state.begin(), saved.state.end());
-    return all;
+    return WholeState(table);
   });
 
   const Table untrained(options);
@@ -177,18 +182,9 @@ StepOutcome StepOnce(Table& table, Batch batch, std::vector<float> upstream, flo
                      const Workers& workers = {}, float scale = 1) {
   Looked looked = Look(table, std::move(batch));
   looked.upstream = std::move(upstream);
-  std::vector<KeyGradient> gradients = {looked.Gradient()};
-  gradients[0].gradient.scale = scale;
-  StepOutcome outcome = StepOutcome::kApplied;
-  Table::ApplyAll({{&table, &gradients, rate, true, &outcome}}, workers);
-  return outcome;
-}
-
-Numbers WholeState(const Table& table) {
-  const Saved saved = Save(table);
-  Numbers all = saved.values;
-  all.insert(all.end(), saved.state.begin(), saved.state.end());
-  return all;
+  KeyGradient gradient = looked.Gradient();
+  gradient.gradient.scale = scale;
+  return Apply(table, {gradient}, rate, workers);
 }
 
 TEST(ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
@@ -310,7 +306,7 @@ TEST(EachColumnOfALongRunOfMaximaGoesToItsWinner) {
     batch.ids.insert(batch.ids.end(), {0, 1});
     batch.offsets.push_back(batch.size());
   }
-  table.Apply({Look(table, batch).Gradient()}, 1, {});
+  Apply(table, {Look(table, batch).Gradient()});
   CHECK_EQ(Read(table, {0, 1}), expected);
 }
 

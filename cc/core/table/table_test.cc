@@ -43,8 +43,7 @@ TEST(EveryInt64IsAKeyOfItsOwn) {
 
 TEST(TheLookupsOfOneStepAreSummed) {
   Table table(Options(1));
-  table.Apply({Look(table, {{1}, {0, 1}}).Gradient(), Look(table, {{1, 2}, {0, 2}}).Gradient()}, 1,
-              {});
+  Apply(table, {Look(table, {{1}, {0, 1}}).Gradient(), Look(table, {{1, 2}, {0, 2}}).Gradient()});
   CHECK_EQ(Read(table, {1, 2}), {-2, -1});
   CHECK_EQ(table.stats().counters.step, 1);
 }
@@ -64,7 +63,7 @@ TEST(AGradientForARemovedKeyStartsItAfreshAndSparesItsOldRowsNewOwner) {
   Remove(table, {1});
   Assign(table, {2}, {50});
   CHECK_EQ(Look(table, {{2}, {0, 1}}).rows, looked.rows);
-  table.Apply({looked.Gradient()}, 1, {});
+  Apply(table, {looked.Gradient()});
   CHECK_EQ(Read(table, {1, 2}), {-1, 50});
 }
 
@@ -72,7 +71,7 @@ TEST(AGradientFindsARowCreatedSinceItsLookup) {
   Table table(Options(1));
   const Looked looked = Look(table, {{1}, {0, 1}});
   Assign(table, {1}, {50});
-  table.Apply({looked.Gradient()}, 1, {});
+  Apply(table, {looked.Gradient()});
   CHECK_EQ(Save(table).values, {49});
 }
 
@@ -81,7 +80,7 @@ TEST(AGradientFindsItsKeyAfterAnImport) {
   Assign(table, {1, 2}, {0, 0});
   const Looked looked = Look(table, {{1}, {0, 1}});
   Load(table, {{2, 1}, {20, 10}});
-  table.Apply({looked.Gradient()}, 1, {});
+  Apply(table, {looked.Gradient()});
   CHECK_EQ(Read(table, {1, 2}), {9, 20});
 }
 
@@ -94,7 +93,7 @@ TEST(PaddingIdxReadsZerosIsLeftOutOfBagsAndIsNeverStored) {
   CHECK_EQ(Read(table, {0, 2, 5}), {0, 2, 9});
   const Looked looked = Look(table, {{2, 4, 0, 0, 0, 0}, {0, 4, 6}, Mode::kMean});
   CHECK_EQ(looked.out, {3, 0});
-  table.Apply({looked.Gradient()}, 1, {});
+  Apply(table, {looked.Gradient()});
   CHECK_EQ(Save(table).keys, {2, 4});
   CHECK_EQ(Save(table).values, {1.5, 3.5});
 }
@@ -137,7 +136,7 @@ TEST(PaddingKeysAreNeverUpdatedEvenByAnOutdatedLookup) {
   Train(table, {7, 8, -1}, {1, 1, 1});
   const Looked looked = Look(table, {{7, 8, -1}, {0, 3}});
   Remove(table, {1});
-  table.Apply({looked.Gradient()}, 1, {});
+  Apply(table, {looked.Gradient()});
   CHECK_EQ(Save(table).values, {70});
   CHECK_EQ(Save(table).state, {0});
 }
@@ -196,7 +195,7 @@ TEST(AStepThatFailsAfterCreatingRowsTakesThemBack) {
   const Saved before = Save(table);
   Looked looked = Look(table, {{2, 3, 1}, {0, 3}});
   looked.rows[2] = 1000;
-  CHECK_FAILS(Code::kInvalidArgument, "past the last", table.Apply({looked.Gradient()}, 1, {}));
+  CHECK_FAILS(Code::kInvalidArgument, "past the last", Apply(table, {looked.Gradient()}));
   CHECK(Save(table) == before);
   Train(table, {4, 5}, {1, 1});
   CHECK_EQ(Save(table).keys, {1, 4, 5});

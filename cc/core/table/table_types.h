@@ -73,6 +73,12 @@ struct KeyGradient {
   }
 };
 
+inline int64_t CountIds(const std::vector<KeyGradient>& lookups) {
+  int64_t ids = 0;
+  for (const KeyGradient& lookup : lookups) ids += lookup.ids();
+  return ids;
+}
+
 // What became of a step. After kOverflowed, some rows are as they were, since their update was not
 // finite, and the rest have stepped. kNotFinite is a gradient that is not, and changes nothing.
 enum class StepOutcome { kApplied, kNothingToApply, kNotFinite, kOverflowed };

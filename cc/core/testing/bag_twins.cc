@@ -91,6 +91,15 @@ void AddGradientTwin(const Batch& batch, const std::vector<int32_t>& winners,
   }
 }
 
+Numbers Flatten(const std::map<int64_t, Numbers>& sums) {
+  Numbers flat;
+  for (const auto& [row, sum] : sums) {
+    flat.push_back(row);
+    flat.insert(flat.end(), sum.begin(), sum.end());
+  }
+  return flat;
+}
+
 Numbers WeightsGradientTwin(const Batch& batch, const Numbers& gathered, const Numbers& upstream,
                             int dim) {
   constexpr double kStep = 0x1p-20;

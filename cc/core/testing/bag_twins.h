@@ -36,6 +36,9 @@ void AddGradientTwin(const Batch& batch, const std::vector<int32_t>& winners,
                      const Numbers& upstream, int dim, double scale,
                      std::map<int64_t, Numbers>& sums);
 
+// Each row's number and then its sum, in the order of the rows.
+Numbers Flatten(const std::map<int64_t, Numbers>& sums);
+
 // By central differences, so that it shares no algebra with the code under test.
 Numbers WeightsGradientTwin(const Batch& batch, const Numbers& gathered, const Numbers& upstream,
                             int dim);

@@ -26,6 +26,12 @@ Batch Batch::Unpooled(std::vector<int64_t> ids) {
   return {std::move(ids), std::move(offsets)};
 }
 
+std::vector<Row> Batch::Rows() const {
+  std::vector<Row> rows;
+  for (int64_t i = 0; i < size(); ++i) rows.push_back(IsPadding(i) ? kLeftOut : ids[i]);
+  return rows;
+}
+
 std::string Batch::Describe() const {
   constexpr const char* kModes[] = {"sum", "mean", "sqrtn", "max"};
   return Text(kModes[static_cast<int>(mode)], " of ", size(), " ids in ", bags(), " bags",

@@ -18,6 +18,12 @@ struct Batch {
   int64_t size() const { return ids.size(); }
   bool IsPadding(int64_t position) const { return ids[position] == padding; }
   Bags View() const { return Bags::FromOffsets(offsets.data(), offsets.size(), size(), true); }
+  // Borrows this object's arrays.
+  Reduction<float> Reduce() const {
+    return {View(), mode, weights.empty() ? nullptr : weights.data()};
+  }
+  // What pooling a matrix leaves for the gradient: each id as a row, or kLeftOut.
+  std::vector<Row> Rows() const;
   std::string Describe() const;
 
   std::vector<int64_t> ids;

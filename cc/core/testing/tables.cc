@@ -1,13 +1,6 @@
 #include "cc/core/testing/tables.h"
 
 namespace mxrec::testing {
-namespace {
-
-Reduction<float> ReductionOf(const Batch& batch) {
-  return {batch.View(), batch.mode, DataOrNull(batch.weights)};
-}
-
-}  // namespace
 
 TableOptions Options(int dim, const OptimizerTwin& optimizer) {
   TableOptions options;
@@ -19,7 +12,7 @@ TableOptions Options(int dim, const OptimizerTwin& optimizer) {
 }
 
 KeyGradient Looked::Gradient() const {
-  return {{ReductionOf(batch), rows.data(), DataOrNull(winners), upstream.data()},
+  return {{batch.Reduce(), rows.data(), DataOrNull(winners), upstream.data()},
           batch.ids.data(),
           index_version};
 }
@@ -31,7 +24,7 @@ Looked Look(const Table& table, Batch batch, LookupRequest request, const Worker
   looked.rows.resize(batch.size());
   if (batch.mode == Mode::kMax) looked.winners.resize(looked.out.size());
   request.keys = batch.ids.data();
-  request.reduction = ReductionOf(batch);
+  request.reduction = batch.Reduce();
   looked.index_version = table.Lookup(
       request, {looked.out.data(), looked.rows.data(), DataOrNull(looked.winners)}, workers);
   looked.batch = std::move(batch);
@@ -44,13 +37,20 @@ std::vector<float> Read(const Table& table, std::vector<int64_t> keys) {
   return Look(table, Batch::Unpooled(std::move(keys)), request).out;
 }
 
+StepOutcome Apply(Table& table, const std::vector<KeyGradient>& gradients, float rate,
+                  const Workers& workers) {
+  StepOutcome outcome = StepOutcome::kApplied;
+  Table::ApplyAll({{&table, &gradients, rate, /*decays=*/true, &outcome}}, workers);
+  return outcome;
+}
+
 void Train(Table& table, std::vector<int64_t> keys, std::vector<float> upstream, float rate,
            const Workers& workers) {
   LookupRequest request;
   request.pooled = false;
   Looked looked = Look(table, Batch::Unpooled(std::move(keys)), request, workers);
   looked.upstream = std::move(upstream);
-  table.Apply({looked.Gradient()}, rate, workers);
+  Apply(table, {looked.Gradient()}, rate, workers);
 }
 
 void Assign(Table& table, const std::vector<int64_t>& keys, const std::vector<float>& values) {

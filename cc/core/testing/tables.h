@@ -29,6 +29,9 @@ struct Looked {
 Looked Look(const Table& table, Batch batch, LookupRequest request = {},
             const Workers& workers = {});
 std::vector<float> Read(const Table& table, std::vector<int64_t> keys);
+// A step of this table alone.
+StepOutcome Apply(Table& table, const std::vector<KeyGradient>& gradients, float rate = 1,
+                  const Workers& workers = {});
 // A lookup and a step. `upstream` is [keys, dim].
 void Train(Table& table, std::vector<int64_t> keys, std::vector<float> upstream, float rate = 1,
            const Workers& workers = {});

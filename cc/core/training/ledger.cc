@@ -92,13 +92,8 @@ void Ledger::FailUnknownTicket() const {
        " bytes; mxrec.init(max_pending_bytes=...) raises the last.");
 }
 
-Ledger::Outcome Ledger::Redeem(const float* tickets, const StepContext& context,
-                               const Workers& workers) {
-  return RedeemAll({{this, tickets, context.learning_rate}}, context, workers)[0];
-}
-
-std::vector<Ledger::Outcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
-                                               const StepContext& context, const Workers& workers) {
+std::vector<StepOutcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
+                                           const StepContext& context, const Workers& workers) {
   // Locks are taken in the order of their addresses.
   std::map<Ledger*, std::unique_lock<std::mutex>> locks;
   for (const Claim& claim : claims) locks[claim.ledger];
@@ -108,10 +103,10 @@ std::vector<Ledger::Outcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
   std::vector<Redeemed> matches;
   for (const Claim& claim : claims) matches.push_back(claim.ledger->Match(claim.tickets, context));
   std::vector<Table::Update> updates;
-  std::vector<Outcome> outcomes(claims.size());
+  std::vector<StepOutcome> outcomes(claims.size());
   for (size_t i = 0; i < claims.size(); ++i) {
     outcomes[i] = matches[i].outcome;
-    if (outcomes[i] != Outcome::kApplied) continue;
+    if (outcomes[i] != StepOutcome::kApplied) continue;
     updates.push_back({&claims[i].ledger->table_, &matches[i].gradients, claims[i].learning_rate,
                        claims[i].decays, &outcomes[i]});
   }
@@ -130,13 +125,13 @@ Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) 
   return redeemed;
 }
 
-void Ledger::Count(Outcome outcome) {
+void Ledger::Count(StepOutcome outcome) {
   const std::lock_guard lock(mutex_);
   skipped_ += IsSkipped(outcome);
 }
 
 Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context) {
-  if (!ActiveKernels().all_finite(tickets, kTicketSize)) return {Outcome::kNotFinite};
+  if (!ActiveKernels().all_finite(tickets, kTicketSize)) return {StepOutcome::kNotFinite};
 
   struct Named {
     int slot;
@@ -164,13 +159,13 @@ Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context)
       entry.loss_scale = context.loss_scale;
       entry.dynamic_scaler = context.dynamic_scaler;
     }
-    return {Outcome::kNothingToApply};
+    return {StepOutcome::kNothingToApply};
   }
 
   // Slots wrap around, so it is the order of parking that makes sums reproducible.
   std::sort(named.begin(), named.end(),
             [](const Named& a, const Named& b) { return a.entry->serial < b.entry->serial; });
-  Redeemed redeemed{Outcome::kApplied};
+  Redeemed redeemed{StepOutcome::kApplied};
   for (const auto& [slot, entry, weight] : named) {
     double loss_scale = context.loss_scale;
     if (context.dynamic_scaler != 0 && entry->loss_scale != 0) {
@@ -190,7 +185,7 @@ Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context)
 }
 
 void Ledger::Settle(const Redeemed& redeemed) {
-  if (redeemed.outcome != Outcome::kApplied) return;
+  if (redeemed.outcome != StepOutcome::kApplied) return;
   ++applied_;
   for (const int slot : redeemed.slots) Drop(slot);
   for (auto next = entries_.begin(); next != entries_.end();) {

@@ -24,7 +24,6 @@ namespace mxrec {
 
 // What the model's optimizer is doing in the step that redeems tickets.
 struct StepContext {
-  float learning_rate = 0;
   float loss_scale = 1;
   int accumulation_steps = 1;
   // Names the optimizer if it accumulates under a loss scale that may change between its steps;
@@ -58,28 +57,28 @@ class Ledger {
   void Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
             float* ticket, bool finite_upstream = false);
 
-  using Outcome = StepOutcome;
-  // Applies the gradients that a sum of tickets names, as one step, and forgets them.
-  Outcome Redeem(const float* tickets, const StepContext& context, const Workers& workers);
-  // The same for distinct ledgers, whose tables all step or none does. Each has its own rate.
+  // A sum of one ledger's tickets, and how to step its table.
   struct Claim {
     Ledger* ledger;
     const float* tickets;
     float learning_rate;
     bool decays = true;  // see Table::Update
   };
-  static std::vector<Outcome> RedeemAll(const std::vector<Claim>& claims,
-                                        const StepContext& context, const Workers& workers);
+  // Applies the gradients that each claim names, as one step, and forgets them. The ledgers must be
+  // distinct, and their tables all step or none does.
+  static std::vector<StepOutcome> RedeemAll(const std::vector<Claim>& claims,
+                                            const StepContext& context, const Workers& workers);
 
   struct Redeemed {
-    Outcome outcome;
+    StepOutcome outcome;
     std::vector<KeyGradient> gradients = {};  // scaled, and in the order parked
     std::vector<std::shared_ptr<const void>> owners = {};
     std::vector<int> slots = {};
   };
-  // The same, but hands the gradients to a caller that will apply them, and then count the outcome.
+  // The same for one ledger, but hands the gradients to a caller that will apply them, and then
+  // count the outcome.
   Redeemed Take(const float* tickets, const StepContext& context);
-  void Count(Outcome outcome);
+  void Count(StepOutcome outcome);
 
   Table& table() const { return table_; }
   int64_t bytes() const;

@@ -8,8 +8,6 @@
 namespace mxrec::testing {
 namespace {
 
-using Outcome = Ledger::Outcome;
-
 struct Ticket {
   std::vector<float> floats = std::vector<float>(Ledger::kTicketSize);
 };
@@ -30,7 +28,7 @@ Ticket Maximum(const Ticket& a, const Ticket& b) {
 }
 
 constexpr int64_t kEntryBytes = 100;
-constexpr StepContext kAccumulating = {/*learning_rate=*/1, /*loss_scale=*/1,
+constexpr StepContext kAccumulating = {/*loss_scale=*/1,
                                        /*accumulation_steps=*/2};
 
 // A table under SGD at rate 1, so that each row is minus the sum of its gradients.
@@ -50,8 +48,8 @@ struct Books {
     return Park(Batch::Unpooled({key}), {gradient}, bytes);
   }
 
-  Outcome Redeem(const Ticket& ticket, const StepContext& context = {1}) {
-    return ledger.Redeem(ticket.floats.data(), context, {});
+  StepOutcome Redeem(const Ticket& ticket, const StepContext& context = {}, float rate = 1) {
+    return Ledger::RedeemAll({{&ledger, ticket.floats.data(), rate}}, context, {})[0];
   }
 
   void CheckRefused(const Ticket& ticket) {
@@ -73,7 +71,7 @@ TEST(AGradientIsHeldUntilItsTicketIsRedeemed) {
   CHECK_EQ(books.table.stats().keys, 0);
   CHECK_EQ(books.ledger.bytes(), kEntryBytes);
   CHECK(!books.newest.expired());
-  CHECK_EQ(books.Redeem(ticket, {0.5}), Outcome::kApplied);
+  CHECK_EQ(books.Redeem(ticket, {}, /*rate=*/0.5), StepOutcome::kApplied);
   CHECK_EQ(Read(books.table, {1}), {-1.5});
   CHECK_EQ(books.ledger.bytes(), 0);
   CHECK(books.newest.expired());
@@ -126,9 +124,9 @@ TEST(GradientsAreSummedInTheOrderOfParkingWhereverTheSlotsWrap) {
 TEST(ZerosAreNoStep) {
   Books books;
   const Ticket ticket = books.Park(1);
-  CHECK_EQ(books.Redeem(0 * ticket), Outcome::kNothingToApply);
+  CHECK_EQ(books.Redeem(0 * ticket), StepOutcome::kNothingToApply);
   CHECK_EQ(books.table.stats().counters.step, 0);
-  CHECK_EQ(books.Redeem(ticket), Outcome::kApplied);
+  CHECK_EQ(books.Redeem(ticket), StepOutcome::kApplied);
 }
 
 TEST(AUsedTicketIsRefusedAndSpoilsNoOther) {
@@ -150,7 +148,7 @@ TEST(AStaleTicketNeverNamesALaterGradientInItsSlot) {
     CHECK(stale.floats[0] != 0 && latest.floats[0] != 0);
     books.CheckRefused(stale);
     books.CheckRefused(stale + latest);
-    CHECK_EQ(books.Redeem(latest), Outcome::kApplied);
+    CHECK_EQ(books.Redeem(latest), StepOutcome::kApplied);
   }
 }
 
@@ -181,7 +179,7 @@ TEST(AGradientExpiresOnceTheTableHasTakenEnoughStepsWithoutIt) {
   Books books;
   const Ticket in_time = books.Park(1), late = books.Park(2);
   for (int step = 1; step < Ledger::kMaxAge; ++step) books.Redeem(books.Park(3));
-  CHECK_EQ(books.Redeem(in_time), Outcome::kApplied);
+  CHECK_EQ(books.Redeem(in_time), StepOutcome::kApplied);
   CHECK_EQ(books.ledger.bytes(), 0);
   books.CheckRefused(late);
 }
@@ -212,7 +210,7 @@ TEST(TheNewestGradientStaysHoweverLargeItIs) {
   Books books(Options(1), kEntryBytes);
   const Ticket small = books.Park(1), huge = books.Park(2, 1, 50 * kEntryBytes);
   books.CheckRefused(small);
-  CHECK_EQ(books.Redeem(huge), Outcome::kApplied);
+  CHECK_EQ(books.Redeem(huge), StepOutcome::kApplied);
 }
 
 TEST(ANonFiniteGradientOrTicketSkipsTheWholeStep) {
@@ -221,8 +219,8 @@ TEST(ANonFiniteGradientOrTicketSkipsTheWholeStep) {
   for (const float bad : {NAN, INFINITY, -INFINITY}) {
     const Ticket ticket = books.Park(2, bad);
     CHECK(std::isnan(ticket.floats[0]) && books.newest.expired());
-    CHECK_EQ(books.Redeem(good + ticket), Outcome::kNotFinite);
-    CHECK_EQ(books.Redeem(bad * good), Outcome::kNotFinite);
+    CHECK_EQ(books.Redeem(good + ticket), StepOutcome::kNotFinite);
+    CHECK_EQ(books.Redeem(bad * good), StepOutcome::kNotFinite);
   }
   CHECK_EQ(books.ledger.skipped_steps(), 6);
   CHECK(Save(books.table) == Saved());
@@ -242,14 +240,14 @@ TEST(AStepThatTheTableRefusesKeepsItsGradients) {
 
 TEST(GradientsAreDividedByTheLossScaleAndTheAccumulatedSteps) {
   Books books;
-  const StepContext context = {1, /*loss_scale=*/1024, /*accumulation_steps=*/2};
+  const StepContext context = {/*loss_scale=*/1024, /*accumulation_steps=*/2};
   const Ticket first = books.Park(1, 1024);
-  CHECK_EQ(books.Redeem(Ticket(), context), Outcome::kNothingToApply);
+  CHECK_EQ(books.Redeem(Ticket(), context), StepOutcome::kNothingToApply);
   books.Redeem(first + books.Park(1, 2048), context);
   CHECK_EQ(Read(books.table, {1}), {-1.5});
 }
 
-StepContext Dynamic(float loss_scale, int64_t scaler = 1) { return {1, loss_scale, 3, scaler}; }
+StepContext Dynamic(float loss_scale, int64_t scaler = 1) { return {loss_scale, 3, scaler}; }
 
 TEST(UnderADynamicScaleEachGradientIsDividedByThatOfItsOwnStep) {
   Books books;
@@ -397,7 +395,7 @@ TEST(TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
         const auto looked = std::make_shared<Looked>(Look(table, batch));
         ledger.Park(looked->Gradient(), looked, 1, ticket.data());
         Remove(table, {-t});
-        ledger.Redeem(ticket.data(), {1}, {});
+        Ledger::RedeemAll({{&ledger, ticket.data(), 1}}, {}, {});
       }
     });
   }
