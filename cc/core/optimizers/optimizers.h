@@ -1,6 +1,7 @@
 // The update rules, with Keras's formulas, each for one row.
 //
-// To add one, write a struct like those below and list it in `Optimizer`. It declares:
+// To add one, write a struct like those below and list it in `Optimizer`. For the tests, add
+// its formula and its settings to testing/optimizer_twin.cc. The struct declares:
 //   kName      the name that the Python package asks for, also written into saved tables
 //   kVectors   how many dim-wide vectors of state follow the row's values
 //   kScalars   how many single floats of state a row has

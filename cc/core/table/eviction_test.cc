@@ -1,7 +1,5 @@
 #include "cc/core/table/eviction.h"
 
-#include <algorithm>
-
 #include "cc/core/testing/tables.h"
 #include "cc/core/testing/test.h"
 
@@ -58,11 +56,9 @@ TableOptions Evicting() {
 }
 
 void TrainAt(Table& table, std::vector<int64_t> keys, const std::vector<int64_t>& times) {
-  const Looked looked = Look(table, Batch::Unpooled(std::move(keys)));
-  KeyGradient gradient = looked.Gradient();
-  gradient.times = times.data();
-  gradient.latest = *std::max_element(times.begin(), times.end());
-  Apply(table, {gradient});
+  Looked looked = Look(table, Batch::Unpooled(std::move(keys)));
+  looked.times = times;
+  Apply(table, {looked.Gradient()});
 }
 
 TEST(AStepThatLeapsChangesNothingUntilTheClockIsSet) {

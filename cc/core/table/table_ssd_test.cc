@@ -1,6 +1,5 @@
 // A table with a disk tier, against one that is all in RAM.
 #include <atomic>
-#include <cstdlib>
 #include <thread>
 
 #include "cc/core/testing/tables.h"
@@ -9,13 +8,6 @@
 
 namespace mxrec::testing {
 namespace {
-
-TableOptions OnDisk(TableOptions options, int64_t ram_rows) {
-  const char* const folder = std::getenv("TEST_TMPDIR");
-  options.ssd_folders = {folder != nullptr ? folder : "/tmp"};
-  options.ram_rows = ram_rows;
-  return options;
-}
 
 TEST(AnySizeOfRamTierGivesTheSameBits) {
   TableOptions options =

@@ -1,7 +1,5 @@
-#include <set>
-
+// Whole steps, through the kernels, under every rule.
 #include "cc/core/kernels/kernels.h"
-#include "cc/core/optimizers/optimizers.h"
 #include "cc/core/pooling/row_sums.h"
 #include "cc/core/testing/bag_twins.h"
 #include "cc/core/testing/every_way.h"
@@ -10,35 +8,6 @@
 
 namespace mxrec::testing {
 namespace {
-
-OptimizerTwin FtrlWith(double power, double l1, double l2, double shrinkage, double beta) {
-  return {"ftrl",
-          {{"initial_accumulator_value", 0.1},
-           {"learning_rate_power", power},
-           {"l1_regularization_strength", l1},
-           {"l2_regularization_strength", l2},
-           {"l2_shrinkage_regularization_strength", shrinkage},
-           {"beta", beta}}};
-}
-
-const OptimizerTwin kAdam = {"adam", {{"beta_1", 0.9}, {"beta_2", 0.999}, {"epsilon", 1e-7}}};
-
-// The large epsilons show whether one stands inside or outside its square root.
-const std::vector<OptimizerTwin> kOptimizers = {
-    {"sgd"},
-    {"sgd", {}, /*weight_decay=*/0.1},
-    {"momentum", {{"momentum", 0.9}, {"nesterov", 0}}},
-    {"momentum", {{"momentum", 0.8}, {"nesterov", 1}}},
-    {"adagrad", {{"initial_accumulator_value", 0.1}, {"epsilon", 0.05}}},
-    {"rowwise_adagrad", {{"initial_accumulator_value", 0.1}, {"epsilon", 0.05}}},
-    kAdam,
-    {"adam", {{"beta_1", 0.8}, {"beta_2", 0.9}, {"epsilon", 0.05}}, /*weight_decay=*/0.1},
-    {"amsgrad", {{"beta_1", 0.9}, {"beta_2", 0.5}, {"epsilon", 0.05}}},
-    FtrlWith(-0.5, 0, 0, 0, 0),
-    FtrlWith(-0.5, 0.5, 0.2, 0.1, 0.3),
-    FtrlWith(-0.3, 0.5, 0.2, 0.1, 0.3),
-    FtrlWith(0, 0.5, 0, 0, 0),
-};
 
 struct Step {
   std::vector<int64_t> keys;
@@ -68,7 +37,7 @@ Numbers WholeState(const Table& table) {
 }
 
 void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step>& steps) {
-  const Case name(twin.name, " (row ", &twin - kOptimizers.data(), " of the list), dim ", dim);
+  const Case name(twin.name, " (row ", &twin - EveryOptimizer().data(), " of the list), dim ", dim);
   TableOptions options = Options(dim, twin);
   options.initializer = {Initializer::Kind::kUniform, -1, 2};
   Saved saved;
@@ -100,19 +69,10 @@ void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step
   CHECK_NEAR(5e-5, saved.state, state);
 }
 
-TEST(EveryOptimizerHasATwin) {
-  std::set<size_t> covered;
-  for (const OptimizerTwin& twin : kOptimizers) {
-    covered.insert(MakeOptimizer(twin.name, twin.settings).index());
-    CHECK_EQ(twin.name, Table(Options(1, twin)).optimizer_name());
-  }
-  CHECK_EQ(covered.size(), std::variant_size_v<Optimizer>);
-}
-
 TEST(EveryOptimizerFollowsKerasFormulas) {
   for (const int dim : {1, 3, 8, 15, 16, 17, 32, 64, 65, 128, 133}) {
     const std::vector<Step> steps = RandomSteps(5, 20, dim);
-    for (const OptimizerTwin& twin : kOptimizers) CheckAgainstTwin(twin, dim, steps);
+    for (const OptimizerTwin& twin : EveryOptimizer()) CheckAgainstTwin(twin, dim, steps);
   }
 }
 
@@ -120,7 +80,7 @@ TEST(AStepOfManyTasksFollowsTheSameFormulas) {
   for (const int tasks : {5, 14}) {
     CHECK_EQ(RowSums::Suits(tasks * RowsPerTask(3), 3), tasks == 5);
     const std::vector<Step> steps = RandomSteps(2, tasks * RowsPerTask(3), 3);
-    for (const OptimizerTwin& twin : kOptimizers) {
+    for (const OptimizerTwin& twin : EveryOptimizer()) {
       if (twin.name == "rowwise_adagrad" || twin.name == "amsgrad")
         CheckAgainstTwin(twin, 3, steps);
     }
@@ -133,7 +93,7 @@ TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
     Step padded = small;
     while (RowSums::Suits(padded.keys.size(), dim)) padded.keys.push_back(-1);
     padded.upstream.resize(padded.keys.size() * dim, 1);
-    for (const OptimizerTwin& twin : kOptimizers) {
+    for (const OptimizerTwin& twin : EveryOptimizer()) {
       const Case name(twin.name, ", dim ", dim);
       TableOptions options = Options(dim, twin);
       options.padding_idx = -1;
@@ -150,7 +110,7 @@ TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
 
 TEST(TheWidestRowFollowsTheSameFormulas) {
   const std::vector<Step> steps = RandomSteps(2, 2, kMaxTableDim);
-  for (const OptimizerTwin& twin : kOptimizers) CheckAgainstTwin(twin, kMaxTableDim, steps);
+  for (const OptimizerTwin& twin : EveryOptimizer()) CheckAgainstTwin(twin, kMaxTableDim, steps);
 }
 
 TEST(GradientsAreSummedBeforeANonLinearUpdate) {
@@ -161,7 +121,8 @@ TEST(GradientsAreSummedBeforeANonLinearUpdate) {
 }
 
 TEST(AnUntouchedRowKeepsItsValuesAndMoments) {
-  TableOptions options = Options(1, kAdam);
+  TableOptions options =
+      Options(1, {"adam", {{"beta_1", 0.9}, {"beta_2", 0.999}, {"epsilon", 1e-7}}});
   options.weight_decay = 0.5;
   Table table(options);
   Train(table, {1}, {1});
@@ -170,12 +131,6 @@ TEST(AnUntouchedRowKeepsItsValuesAndMoments) {
   Remove(table, {2});
   CHECK_EQ(Save(table).values, before.values);
   CHECK_EQ(Save(table).state, before.state);
-}
-
-TEST(AnUnknownOptimizerOrAMissingSettingIsNamed) {
-  CHECK_FAILS(Code::kInvalidArgument, "'lion'", MakeOptimizer("lion", kAdam.settings));
-  CHECK_FAILS(Code::kInvalidArgument, "'initial_accumulator_value'",
-              MakeOptimizer("adagrad", kAdam.settings));
 }
 
 StepOutcome StepOnce(Table& table, Batch batch, std::vector<float> upstream, float rate,
@@ -188,7 +143,7 @@ StepOutcome StepOnce(Table& table, Batch batch, std::vector<float> upstream, flo
 }
 
 TEST(ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
-  for (const OptimizerTwin& optimizer : kOptimizers) {
+  for (const OptimizerTwin& optimizer : EveryOptimizer()) {
     for (const int dim : {1, 3, 8, 21, 64}) {
       const Case name(optimizer.name, ", dim ", dim);
       EveryWay([&](const Workers& workers) {
@@ -209,7 +164,7 @@ TEST(ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
 }
 
 TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
-  std::vector<OptimizerTwin> optimizers = kOptimizers;
+  std::vector<OptimizerTwin> optimizers = EveryOptimizer();
   optimizers.push_back({"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}});
   optimizers.push_back({"adam", {{"beta_1", 0.9}, {"beta_2", 0}, {"epsilon", 1e-12}}});
   optimizers.push_back({"momentum", {{"momentum", 1}, {"nesterov", 1}}});
@@ -246,7 +201,7 @@ TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
 
 TEST(AVelocityLeftByAHugeStepCannotOverflowAnOrdinaryOneEvenAfterALoad) {
   for (const bool load : {false, true}) {
-    Table table(Options(1, kOptimizers[2]));
+    Table table(Options(1, {"momentum", {{"momentum", 0.9}, {"nesterov", 0}}}));
     CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {2e38}, 1), StepOutcome::kApplied);
     if (load) Load(table, Save(table));
     CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {1}, 1), StepOutcome::kOverflowed);

@@ -5,6 +5,39 @@
 #include <numeric>
 
 namespace mxrec::testing {
+namespace {
+
+OptimizerTwin FtrlWith(double power, double l1, double l2, double shrinkage, double beta) {
+  return {"ftrl",
+          {{"initial_accumulator_value", 0.1},
+           {"learning_rate_power", power},
+           {"l1_regularization_strength", l1},
+           {"l2_regularization_strength", l2},
+           {"l2_shrinkage_regularization_strength", shrinkage},
+           {"beta", beta}}};
+}
+
+}  // namespace
+
+const std::vector<OptimizerTwin>& EveryOptimizer() {
+  // The large epsilons show whether one stands inside or outside its square root.
+  static const std::vector<OptimizerTwin> all = {
+      {"sgd"},
+      {"sgd", {}, /*weight_decay=*/0.1},
+      {"momentum", {{"momentum", 0.9}, {"nesterov", 0}}},
+      {"momentum", {{"momentum", 0.8}, {"nesterov", 1}}},
+      {"adagrad", {{"initial_accumulator_value", 0.1}, {"epsilon", 0.05}}},
+      {"rowwise_adagrad", {{"initial_accumulator_value", 0.1}, {"epsilon", 0.05}}},
+      {"adam", {{"beta_1", 0.9}, {"beta_2", 0.999}, {"epsilon", 1e-7}}},
+      {"adam", {{"beta_1", 0.8}, {"beta_2", 0.9}, {"epsilon", 0.05}}, /*weight_decay=*/0.1},
+      {"amsgrad", {{"beta_1", 0.9}, {"beta_2", 0.5}, {"epsilon", 0.05}}},
+      FtrlWith(-0.5, 0, 0, 0, 0),
+      FtrlWith(-0.5, 0.5, 0.2, 0.1, 0.3),
+      FtrlWith(-0.3, 0.5, 0.2, 0.1, 0.3),
+      FtrlWith(0, 0.5, 0, 0, 0),
+  };
+  return all;
+}
 
 Numbers OptimizerTwin::InitialState(int dim) const {
   const std::map<std::string, int> widths = {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "cc/core/testing/test.h"
 
@@ -22,5 +23,8 @@ struct OptimizerTwin {
   std::map<std::string, double> settings = {};
   double weight_decay = 0;
 };
+
+// Every rule, under one or more settings. The tests of rules and of steps run them all.
+const std::vector<OptimizerTwin>& EveryOptimizer();
 
 }  // namespace mxrec::testing

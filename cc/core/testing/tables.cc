@@ -1,5 +1,8 @@
 #include "cc/core/testing/tables.h"
 
+#include <algorithm>
+#include <cstdlib>
+
 namespace mxrec::testing {
 
 TableOptions Options(int dim, const OptimizerTwin& optimizer) {
@@ -11,23 +14,37 @@ TableOptions Options(int dim, const OptimizerTwin& optimizer) {
   return options;
 }
 
-KeyGradient Looked::Gradient() const {
-  return {{batch.Reduce(), rows.data(), DataOrNull(winners), upstream.data()},
-          batch.ids.data(),
-          index_version};
+TableOptions OnDisk(TableOptions options, int64_t ram_rows) {
+  const char* const folder = std::getenv("TEST_TMPDIR");
+  options.ssd_folders = {folder != nullptr ? folder : "/tmp"};
+  options.ram_rows = ram_rows;
+  return options;
 }
 
-Looked Look(const Table& table, Batch batch, LookupRequest request, const Workers& workers) {
+Looked Looked::Before(Batch batch, int dim) {
   Looked looked;
-  looked.out.assign(batch.bags() * table.dim(), NAN);
+  looked.out.assign(batch.bags() * dim, NAN);
   looked.upstream.assign(looked.out.size(), 1);
   looked.rows.resize(batch.size());
   if (batch.mode == Mode::kMax) looked.winners.resize(looked.out.size());
-  request.keys = batch.ids.data();
-  request.reduction = batch.Reduce();
-  looked.index_version = table.Lookup(
-      request, {looked.out.data(), looked.rows.data(), DataOrNull(looked.winners)}, workers);
   looked.batch = std::move(batch);
+  return looked;
+}
+
+KeyGradient Looked::Gradient() const {
+  const auto latest = std::max_element(times.begin(), times.end());
+  return {{batch.Reduce(), rows.data(), DataOrNull(winners), upstream.data()},
+          batch.ids.data(),
+          index_version,
+          DataOrNull(times),
+          times.empty() ? kNoTimestamp : *latest};
+}
+
+Looked Look(const Table& table, Batch batch, LookupRequest request, const Workers& workers) {
+  Looked looked = Looked::Before(std::move(batch), table.dim());
+  request.keys = looked.batch.ids.data();
+  request.reduction = looked.batch.Reduce();
+  looked.index_version = table.Lookup(request, looked.Outputs(), workers);
   return looked;
 }
 
@@ -67,21 +84,46 @@ bool Saved::operator==(const Saved& other) const {
          counters.inserted == other.counters.inserted;
 }
 
-Saved Save(const Table& table, const Workers& workers) {
+SavedPiece Saved::Piece(bool delta) const {
+  const ImportArrays rows{keys.data(), values.data(), DataOrNull(state), DataOrNull(times)};
+  return {rows, static_cast<int64_t>(keys.size()), counters, pending, removed, delta};
+}
+
+Saved Save(const Table& table, const Workers& workers, const ExportRange& range) {
   Saved saved;
-  const auto allocate = [&](int64_t count, bool) {
+  const auto allocate = [&](int64_t count, bool timed) {
     saved.keys.resize(count);
     saved.values.resize(count * table.dim());
     saved.state.resize(count * table.state_width());
-    return ExportArrays{saved.keys.data(), saved.values.data(), DataOrNull(saved.state)};
+    saved.times.resize(timed ? count : 0);
+    return ExportArrays{saved.keys.data(), saved.values.data(), DataOrNull(saved.state),
+                        DataOrNull(saved.times)};
   };
-  saved.counters = table.Export({}, allocate, workers).counters;
+  Exported rest = table.Export(range, allocate, workers);
+  saved.counters = rest.counters;
+  saved.pending = std::move(rest.pending);
+  saved.removed = std::move(rest.removed);
+  saved.next = rest.next;
   return saved;
 }
 
 void Load(Table& table, const Saved& saved, const Workers& workers) {
-  const ImportArrays rows{saved.keys.data(), saved.values.data(), DataOrNull(saved.state)};
-  table.Import({rows, static_cast<int64_t>(saved.keys.size()), saved.counters}, workers);
+  table.Import(saved.Piece(/*delta=*/false), workers);
+}
+
+Contents ContentsOf(const Table& table) {
+  const Saved saved = Save(table);
+  Contents contents;
+  for (size_t i = 0; i < saved.keys.size(); ++i) {
+    const auto row = std::back_inserter(contents.rows[saved.keys[i]]);
+    std::copy_n(saved.values.begin() + i * table.dim(), table.dim(), row);
+    std::copy_n(saved.state.begin() + i * table.state_width(), table.state_width(), row);
+    if (!saved.times.empty()) contents.rows[saved.keys[i]].push_back(saved.times[i]);
+  }
+  for (const PendingKeys::Entry& entry : saved.pending) {
+    contents.pending[int64_t{entry.key}] = {1.0 * entry.count, 1.0 * entry.time};
+  }
+  return contents;
 }
 
 }  // namespace mxrec::testing

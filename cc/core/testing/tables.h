@@ -1,6 +1,7 @@
 // Calls on a Table, with arrays that own themselves.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "cc/core/table/table.h"
@@ -11,10 +12,15 @@ namespace mxrec::testing {
 
 // A table named "items" whose rows start at zero.
 TableOptions Options(int dim, const OptimizerTwin& optimizer = {"sgd"});
+// The same table, with all but `ram_rows` rows in the test's scratch folder.
+TableOptions OnDisk(TableOptions options, int64_t ram_rows);
 
 // A lookup, and all that its gradient needs.
 struct Looked {
-  // Borrows this object's arrays.
+  // With room for the outputs of a lookup that has yet to be made.
+  static Looked Before(Batch batch, int dim);
+  // These two borrow this object's arrays.
+  PoolOutputs<float> Outputs() { return {out.data(), rows.data(), DataOrNull(winners)}; }
   KeyGradient Gradient() const;
 
   Batch batch;
@@ -23,6 +29,7 @@ struct Looked {
   std::vector<int32_t> winners;
   uint64_t index_version = 0;
   std::vector<float> upstream;  // ones, until the test sets it
+  std::vector<int64_t> times;   // none, until the test sets one for each id
 };
 
 // The keys and the reduction of `request` are taken from `batch`.
@@ -38,17 +45,30 @@ void Train(Table& table, std::vector<int64_t> keys, std::vector<float> upstream,
 void Assign(Table& table, const std::vector<int64_t>& keys, const std::vector<float>& values);
 void Remove(Table& table, const std::vector<int64_t>& keys);
 
-// A table's whole state.
+// A table's whole state, or a piece of it.
 struct Saved {
   bool operator==(const Saved& other) const;
+  // Borrows this object's arrays.
+  SavedPiece Piece(bool delta) const;
 
   std::vector<int64_t> keys;
   std::vector<float> values;
   std::vector<float> state = {};  // empty to import none
   TableCounters counters = {};
+  std::vector<int64_t> times = {};
+  std::vector<PendingKeys::Entry> pending = {};
+  std::vector<int64_t> removed = {};
+  int64_t next = 0;
 };
 
-Saved Save(const Table& table, const Workers& workers = {});
+Saved Save(const Table& table, const Workers& workers = {}, const ExportRange& range = {});
 void Load(Table& table, const Saved& saved, const Workers& workers = {});
+
+// What a table holds, by key and so in no order of its own.
+struct Contents {
+  std::map<int64_t, Numbers> rows;     // values, state and, if the table keeps one, time
+  std::map<int64_t, Numbers> pending;  // count and time
+};
+Contents ContentsOf(const Table& table);
 
 }  // namespace mxrec::testing

@@ -1,0 +1,61 @@
+#include "cc/core/optimizers/optimizers.h"
+
+#include <set>
+
+#include "cc/core/testing/optimizer_twin.h"
+#include "cc/core/testing/random.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+TEST(EveryRuleHasATwin) {
+  std::set<size_t> covered;
+  for (const OptimizerTwin& twin : EveryOptimizer()) {
+    const Optimizer optimizer = MakeOptimizer(twin.name, twin.settings);
+    covered.insert(optimizer.index());
+    CHECK_EQ(twin.name, NameOf(optimizer));
+  }
+  CHECK_EQ(covered.size(), std::variant_size_v<Optimizer>);
+}
+
+template <class Rule>
+void CheckAgainstTwin(Rule rule, const OptimizerTwin& twin, int dim) {
+  const Case name(twin.name, ", dim ", dim);
+  Random random(dim);
+  std::vector<float> values = random.Values(dim), state;
+  for (int slot = 0; slot < Rule::kVectors + Rule::kScalars; ++slot) {
+    state.insert(state.end(), slot < Rule::kVectors ? dim : 1, rule.Initial(slot));
+  }
+  RowTwin expected{values, twin.InitialState(dim)};
+  for (int step = 1; step <= 5; ++step) {
+    const std::vector<float> gradient = random.Values(dim);
+    const float rate = 0.05f * step;
+    rule.Prepare(rate, step);
+    rule.Update(
+        {dim, gradient.data(), values.data(), state.data(), state.data() + Rule::kVectors * dim});
+    twin.Update(gradient, rate, step, expected);
+    CHECK_NEAR(5e-5, values, expected.values);
+    CHECK_NEAR(5e-5, state, expected.state);
+  }
+}
+
+TEST(EveryRuleFollowsKerasFormulas) {
+  for (OptimizerTwin twin : EveryOptimizer()) {
+    twin.weight_decay = 0;  // The update kernel applies it, before any rule.
+    for (const int dim : {1, 16, 37}) {
+      std::visit([&](auto rule) { CheckAgainstTwin(rule, twin, dim); },
+                 MakeOptimizer(twin.name, twin.settings));
+    }
+  }
+}
+
+TEST(AnUnknownRuleOrAMissingSettingIsNamed) {
+  const Hyperparameters settings({{"epsilon", 1e-7}});
+  CHECK_FAILS(Code::kInvalidArgument, "'lion'", MakeOptimizer("lion", settings));
+  CHECK_FAILS(Code::kInvalidArgument, "'initial_accumulator_value'",
+              MakeOptimizer("adagrad", settings));
+}
+
+}  // namespace
+}  // namespace mxrec::testing

@@ -1,0 +1,367 @@
+// Ranks that are simulated in one process, against whole tables that see every rank's batch.
+#include <deque>
+
+#include "cc/core/pooling/row_sums.h"
+#include "cc/core/sharding/key_partition.h"
+#include "cc/core/sharding/sharded_lookup.h"
+#include "cc/core/sharding/sharded_update.h"
+#include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/tables.h"
+#include "cc/core/testing/test.h"
+#include "cc/core/testing/thread_pool.h"
+
+namespace mxrec::testing {
+namespace {
+
+// Indexed by rank, and then by table.
+template <class T>
+using Grid = std::vector<std::vector<T>>;
+
+// Stands in for MPI, and owns every message.
+class Network {
+ public:
+  // Not zeros, so that a byte left unwritten shows.
+  AllocateBytes allocator() {
+    return [this](int64_t bytes) { return memory_.emplace_back(bytes, 0xab).data(); };
+  }
+
+  // Runs `send` on each rank, and returns what each receives.
+  std::vector<RecvBuffer> AllToAll(int ranks, const std::function<SendBuffer(int)>& send) {
+    std::vector<SendBuffer> sent;
+    for (int rank = 0; rank < ranks; ++rank) sent.push_back(send(rank));
+    std::vector<RecvBuffer> received(ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
+      std::vector<uint8_t>& bytes = memory_.emplace_back();
+      for (const SendBuffer& from : sent) {
+        bytes.insert(bytes.end(), from.bytes + from.splits[rank],
+                     from.bytes + from.splits[rank + 1]);
+        received[rank].splits.push_back(bytes.size());
+      }
+      received[rank].bytes = bytes.data();
+    }
+    return received;
+  }
+
+ private:
+  std::deque<std::vector<uint8_t>> memory_;
+};
+
+// Each table is split among the ranks or, if `replicated`, whole on every one.
+class Cluster {
+ public:
+  Cluster(int ranks, const std::vector<TableOptions>& tables, bool replicated = false)
+      : ranks_(ranks), tables_(tables.size()), replicated_(replicated), shards_(ranks) {
+    for (auto& shards : shards_) {
+      for (const TableOptions& options : tables) shards.push_back(std::make_unique<Shard>(options));
+    }
+  }
+
+  Table& table(int rank, int t = 0) { return shards_[rank][t]->table; }
+  Ledger& ledger(int rank, int t = 0) { return shards_[rank][t]->ledger; }
+
+  // Each rank looks one batch up in each table.
+  Grid<Looked> LookUp(const Grid<Batch>& batches, LookupRequest request = {}) {
+    Grid<std::vector<int64_t>> places(ranks_);
+    Network network;
+    const auto requests = network.AllToAll(ranks_, [&](int rank) {
+      std::vector<RoutedFeature> features;
+      for (int t = 0; t < tables_; ++t) {
+        const Batch& batch = batches[rank][t];
+        features.push_back({&table(rank, t), batch.ids.data(), batch.size(), request.pooled,
+                            request.send_count, places[rank].emplace_back(batch.size()).data()});
+      }
+      return Route(features, ranks_, network.allocator(), workers_);
+    });
+    const auto replies = network.AllToAll(ranks_, [&](int rank) {
+      std::vector<ServedFeature> features;
+      for (int t = 0; t < tables_; ++t)
+        features.push_back({&table(rank, t), request.default_row, request.before_update});
+      return Serve(features, requests[rank], network.allocator(), workers_);
+    });
+
+    Grid<Looked> all(ranks_);
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Replies floats{reinterpret_cast<const float*>(replies[rank].bytes),
+                           replies[rank].splits.back() / 4};
+      for (int t = 0; t < tables_; ++t) {
+        Looked& looked =
+            all[rank].emplace_back(Looked::Before(batches[rank][t], table(rank, t).dim()));
+        request.keys = looked.batch.ids.data();
+        request.reduction = looked.batch.Reduce();
+        PoolReplies(table(rank, t), request, places[rank][t].data(), floats, looked.Outputs(),
+                    workers_);
+      }
+    }
+    return all;
+  }
+
+  // One step over the gradients of all these lookups. Returns each table's outcome on each rank.
+  Grid<StepOutcome> Step(const std::vector<Grid<Looked>>& lookups, float rate) {
+    Grid<TableStep> steps(ranks_);
+    std::deque<std::vector<float>> sums;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      for (int t = 0; t < tables_; ++t) {
+        std::vector<float>& sum = sums.emplace_back(Ledger::kTicketSize);
+        std::vector<float> ticket(sum.size());
+        for (const Grid<Looked>& looked : lookups) {
+          if (looked[rank].empty()) continue;
+          ledger(rank, t).Park(looked[rank][t].Gradient(), nullptr, 1, ticket.data());
+          for (size_t i = 0; i < sum.size(); ++i) sum[i] += ticket[i];
+        }
+        steps[rank].push_back({{&ledger(rank, t), sum.data(), rate}, replicated_});
+      }
+    }
+    Network network;
+    const auto received = network.AllToAll(ranks_, [&](int rank) {
+      return SendGradients(steps[rank], {}, ranks_, network.allocator(), workers_);
+    });
+    Grid<StepOutcome> outcomes;
+    for (int rank = 0; rank < ranks_; ++rank)
+      outcomes.push_back(ApplyGradients(steps[rank], received[rank], workers_));
+    return outcomes;
+  }
+
+  // Checks that each key of table `t` is where it belongs, and that together they are `whole`'s.
+  void CheckHolds(int t, const Table& whole) {
+    Contents all;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Contents own = ContentsOf(table(rank, t));
+      for (const auto part : {&Contents::rows, &Contents::pending}) {
+        if (replicated_ && rank > 0) CHECK_SAME_BITS(Flatten(own.*part), Flatten(all.*part));
+        for (const auto& [key, numbers] : own.*part) {
+          CHECK(replicated_ || OwnerOf(key, ranks_) == rank);
+          (all.*part)[key] = numbers;
+        }
+      }
+      const TableCounters ours = table(rank, t).stats().counters, theirs = whole.stats().counters;
+      CHECK_EQ(ours.step, theirs.step);
+      CHECK_EQ(ours.clock.now, theirs.clock.now);
+    }
+    // A rank sums its own gradients first, so the last bits differ.
+    CHECK_NEAR(1e-4, Flatten(all.rows), Flatten(ContentsOf(whole).rows));
+    CHECK_SAME_BITS(Flatten(all.pending), Flatten(ContentsOf(whole).pending));
+  }
+
+ private:
+  struct Shard {
+    explicit Shard(const TableOptions& options) : table(options), ledger(table, INT64_MAX) {}
+    Table table;
+    Ledger ledger;
+  };
+
+  const int ranks_, tables_;
+  const bool replicated_;
+  Grid<std::unique_ptr<Shard>> shards_;
+  ThreadPool pool_{2};
+  const Workers workers_ = pool_.workers();
+};
+
+constexpr int64_t kKeys = 200;
+
+// Their odd widths leave gaps in a message, and only the second sends times and occurrences.
+std::vector<TableOptions> TwoTables() {
+  TableOptions plain =
+      Options(3, {"adam", {{"beta_1", 0.8}, {"beta_2", 0.9}, {"epsilon", 0.05}}, 0.1});
+  plain.padding_idx = 0;
+  plain.padding_keys = {5, 6};
+  TableOptions filtered =
+      Options(5, {"rowwise_adagrad", {{"initial_accumulator_value", 1}, {"epsilon", 0}}});
+  filtered.access_threshold = 3;
+  filtered.eviction_threshold = 4;
+  plain.initializer = filtered.initializer = {Initializer::Kind::kUniform, -1, 2};
+  return {plain, filtered};
+}
+
+// Of any kind, and now and then without ids.
+Grid<Batch> RandomBatches(Random& random, int ranks, int64_t most_bags) {
+  Grid<Batch> batches(ranks);
+  for (std::vector<Batch>& own : batches) {
+    for (int t = 0; t < 2; ++t) {
+      const auto kinds = EveryKindOfBatch(random, random.Below(most_bags), kKeys);
+      own.push_back(kinds[random.Below(kinds.size())]);
+    }
+  }
+  return batches;
+}
+
+TEST(ALookupOverAnyNumberOfRanksGivesTheBitsOfOneTable) {
+  const std::vector<TableOptions> options = TwoTables();
+  Random random(1);
+  const std::vector<float> default_row = random.Values(5);
+  for (const int ranks : {1, 2, 3, 8}) {
+    Cluster cluster(ranks, options);
+    Table wholes[] = {Table(options[0]), Table(options[1])};
+    for (int t = 0; t < 2; ++t) {
+      for (int64_t key = 1; key < kKeys; key += 2) {
+        const std::vector<float> values = random.Values(options[t].dim);
+        Assign(wholes[t], {key}, values);
+        Assign(cluster.table(OwnerOf(key, ranks), t), {key}, values);
+      }
+    }
+    for (int call = 0; call < 40; ++call) {
+      LookupRequest request;
+      request.pooled = call % 4 != 0;
+      request.default_row = call % 3 == 0 ? default_row.data() : nullptr;
+      Grid<Batch> batches = RandomBatches(random, ranks, 20);
+      for (std::vector<Batch>& own : batches) {
+        for (Batch& batch : own) batch = request.pooled ? batch : Batch::Unpooled(batch.ids);
+      }
+      const Grid<Looked> looked = cluster.LookUp(batches, request);
+      for (int rank = 0; rank < ranks; ++rank) {
+        for (int t = 0; t < 2; ++t) {
+          const Case name(ranks, " ranks, call ", call, ", rank ", rank, ", table ", t);
+          Looked expected = Look(wholes[t], batches[rank][t], request);
+          CHECK_SAME_BITS(looked[rank][t].out, expected.out);
+          CHECK_EQ(looked[rank][t].winners, expected.winners);
+          for (Row& row : expected.rows) row = row == kLeftOut ? kLeftOut : kNoRow;
+          CHECK_EQ(looked[rank][t].rows, expected.rows);
+        }
+      }
+    }
+  }
+}
+
+void CheckTraining(int ranks, bool replicated) {
+  const std::vector<TableOptions> options = TwoTables();
+  Cluster cluster(ranks, options, replicated);
+  Table wholes[] = {Table(options[0]), Table(options[1])};
+  Random random(ranks);
+  for (int step = 0; step < 30; ++step) {
+    const Case name(ranks, " ranks, step ", step);
+    std::vector<Grid<Looked>> lookups;
+    std::deque<Looked> whole_lookups;
+    std::vector<KeyGradient> whole_gradients[2];
+    for (int64_t left = 1 + random.Below(2); left > 0; --left) {
+      const Grid<Batch> batches = RandomBatches(random, ranks, 10);
+      Grid<Looked>& all = lookups.emplace_back(cluster.LookUp(batches));
+      for (int rank = 0; rank < ranks; ++rank) {
+        for (int t = 0; t < 2; ++t) {
+          Looked &looked = all[rank][t],
+                 &whole = whole_lookups.emplace_back(Look(wholes[t], batches[rank][t]));
+          if (replicated) looked = Look(cluster.table(rank, t), batches[rank][t]);
+          CHECK_NEAR(1e-4, looked.out, whole.out);
+          // The clock counts steps at first, and then follows timestamps.
+          for (int64_t i = 0; step >= 15 && i < looked.batch.size(); ++i) {
+            looked.times.push_back(100 + step - random.Below(3));
+          }
+          whole.times = looked.times;
+          whole.upstream = looked.upstream = random.Values(looked.out.size());
+          whole_gradients[t].emplace_back(whole.Gradient()).gradient.scale = 1.0f / ranks;
+        }
+      }
+    }
+    cluster.Step(lookups, 0.25);
+    for (int t = 0; t < 2; ++t) {
+      Apply(wholes[t], whole_gradients[t], 0.25);
+      for (int rank = 0; step % 4 == 3 && rank < ranks; ++rank) cluster.table(rank, t).Evict();
+      if (step % 4 == 3) wholes[t].Evict();
+      cluster.CheckHolds(t, wholes[t]);
+    }
+  }
+  CHECK(wholes[1].stats().counters.evicted > 0 && wholes[1].stats().pending_keys > 0);
+}
+
+TEST(ShardsTrainAdmitAndEvictLikeOneTableGivenTheMeanGradient) {
+  for (const int ranks : {1, 2, 3, 8}) CheckTraining(ranks, /*replicated=*/false);
+}
+
+TEST(SoDoReplicasWhichKeepTheSameBits) { CheckTraining(3, /*replicated=*/true); }
+
+// One id for each of these keys, on every rank and in every table.
+Grid<Batch> Everywhere(int ranks, int tables, const std::vector<int64_t>& keys) {
+  return Grid<Batch>(ranks, std::vector(tables, Batch::Unpooled(keys)));
+}
+
+TEST(AStepTooLargeToSumAtOnceReachesEveryOwner) {
+  constexpr int kDim = 64, kRepeats = 40;
+  std::vector<int64_t> keys;
+  for (int64_t i = 0; i < kRepeats * kKeys; ++i) keys.push_back(i % kKeys);
+  CHECK(!RowSums::Suits(keys.size(), kDim));
+  Cluster cluster(3, {Options(kDim)});
+  Grid<Looked> looked = cluster.LookUp(Everywhere(3, 1, keys));
+  for (auto& own : looked) {
+    for (size_t i = 0; i < own[0].upstream.size(); ++i) own[0].upstream[i] = keys[i / kDim];
+  }
+  cluster.Step({looked}, 1);
+  for (int64_t key = 0; key < kKeys; ++key) {
+    CHECK_NEAR(1e-6, Read(cluster.table(OwnerOf(key, 3)), {key}), Numbers(kDim, -kRepeats * key));
+  }
+}
+
+TEST(ARankWithoutAGradientStepsWithTheRestButNoGradientAtAllIsNoStep) {
+  Cluster cluster(2, {Options(1)});
+  Grid<Looked> looked = cluster.LookUp(Everywhere(2, 1, KeyRange(0, 10)));
+  looked[1].clear();
+  for (const auto& outcomes : cluster.Step({looked}, 1))
+    CHECK_EQ(outcomes[0], StepOutcome::kApplied);
+  for (const auto& outcomes : cluster.Step({}, 1))
+    CHECK_EQ(outcomes[0], StepOutcome::kNothingToApply);
+  Table whole(Options(1));
+  Train(whole, KeyRange(0, 10), std::vector(10, 0.5f));
+  cluster.CheckHolds(0, whole);
+}
+
+TEST(ANanOnOneRankSkipsItsTableOnAllAndNoOtherTable) {
+  for (int bad = 0; bad < 3; ++bad) {
+    Cluster cluster(3, {Options(1), Options(1)});
+    Grid<Looked> looked = cluster.LookUp(Everywhere(3, 2, KeyRange(0, 20)));
+    looked[bad][0].upstream[7] = NAN;
+    const Grid<StepOutcome> outcomes = cluster.Step({looked}, 1);
+    for (int rank = 0; rank < 3; ++rank) {
+      CHECK(outcomes[rank] == std::vector{StepOutcome::kNotFinite, StepOutcome::kApplied});
+      CHECK_EQ(cluster.ledger(rank).skipped_steps(), 1);
+      CHECK(Save(cluster.table(rank)) == Saved());
+    }
+  }
+}
+
+TEST(ATimestampInAnotherUnitIsRefusedEvenByARankThatIsSentNoKey) {
+  constexpr int64_t kSeconds = 1'700'000'000;
+  TableOptions options = Options(1);
+  options.eviction_threshold = 1000;
+  int64_t key = 0;
+  while (OwnerOf(key, 2) == 0) ++key;
+  Cluster cluster(2, {options});
+  Grid<Looked> looked = cluster.LookUp(Everywhere(2, 1, {key, key}));
+  looked[0].clear();
+  looked[1][0].times = {kSeconds, 1000 * kSeconds};
+  CHECK_FAILS(Code::kInvalidArgument, "set_clock", cluster.Step({looked}, 1));
+  // Rank 0 goes first, so it would have stepped if only rank 1 had refused.
+  CHECK_EQ(cluster.table(0).stats().counters.step, 0);
+}
+
+TEST(SendCountLimitsTheDistinctKeysForEachOwner) {
+  int64_t owned[2] = {};
+  std::vector<int64_t> keys;
+  for (int64_t key = 0; key < 30; ++key) {
+    ++owned[OwnerOf(key, 2)];
+    keys.insert(keys.end(), 2, key);
+  }
+  Cluster cluster(2, {Options(1)});
+  LookupRequest request;
+  const int64_t needed = request.send_count = std::max(owned[0], owned[1]);
+  cluster.LookUp(Everywhere(2, 1, keys), request);
+  --request.send_count;
+  CHECK_FAILS(Code::kInvalidArgument, Text("send_count to at least ", needed),
+              cluster.LookUp(Everywhere(2, 1, keys), request));
+}
+
+TEST(AMessageThatIsCutShortIsRefused) {
+  Table table(Options(2));
+  Ledger ledger(table, 1);
+  const int64_t words[] = {5, 1};  // a count of five keys, and one of them
+  const RecvBuffer received{reinterpret_cast<const uint8_t*>(words), {0, sizeof words}};
+  Network network;
+  CHECK_FAILS(Code::kInvalidArgument, "does not fit",
+              Serve({{&table, nullptr, false}}, received, network.allocator(), {}));
+  CHECK_FAILS(Code::kInvalidArgument, "does not fit",
+              ApplyGradients({{{&ledger, nullptr, 1}}}, received, {}));
+
+  float floats[3] = {}, out[2];
+  const int64_t place = 2;
+  CHECK_FAILS(Code::kInvalidArgument, "too few",
+              PoolReplies(table, {words, {Bags::OfWidth(1, 1)}}, &place, {floats, 3}, {out}, {}));
+}
+
+}  // namespace
+}  // namespace mxrec::testing

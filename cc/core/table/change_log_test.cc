@@ -1,0 +1,65 @@
+#include "cc/core/table/change_log.h"
+
+#include <set>
+
+#include "cc/core/testing/random.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+std::vector<int64_t> NotedRows(const ChangeLog& log, int64_t end) {
+  std::vector<int64_t> rows;
+  for (int64_t row = log.NextRow(0, end); row < end; row = log.NextRow(row + 1, end)) {
+    rows.push_back(row);
+  }
+  return rows;
+}
+
+TEST(ALogNotesNothingWithoutABaseAndARestartEmptiesIt) {
+  ChangeLog log;
+  const Row row = 3;
+  for (const int64_t base : {0, 7, 8}) {
+    log.Restart(base);
+    CHECK_EQ(log.bytes(), 0);
+    log.NoteRows(&row, 1, 10);
+    log.NoteKey(5, 10);
+    CHECK_EQ(log.base(), base);
+    CHECK_EQ(NotedRows(log, 10).size(), base != 0);
+    CHECK_EQ(log.keys().size(), base != 0);
+  }
+}
+
+TEST(ALogHoldsTheRowsAndKeysOfASetWhileItsTableGrows) {
+  ChangeLog log;
+  log.Restart(1);
+  std::set<int64_t> rows, keys;
+  Random random(1);
+  for (int64_t end = 1; end < 2000; end += random.Below(64)) {
+    const Row noted[] = {kNoRow, Row(random.Below(end)), kLeftOut, Row(end - 1)};
+    log.NoteRows(noted, 4, end);
+    rows.insert({noted[1], noted[3]});
+    const int64_t key = random.Below(40) - 20;
+    log.NoteKey(key, end);
+    keys.insert(key);
+
+    const int64_t stop = random.Below(end + 100);
+    CHECK_EQ(NotedRows(log, stop), {rows.begin(), rows.lower_bound(stop)});
+  }
+  log.DropRepeatedKeys();
+  CHECK_EQ(std::vector(log.keys().begin(), log.keys().end()), {keys.begin(), keys.end()});
+}
+
+TEST(ALogForgetsItsBaseOnceItsKeysOutnumberAMillionAndTheTables) {
+  for (const int64_t table_size : {10, 1'200'000}) {
+    ChangeLog log;
+    log.Restart(1);
+    int64_t noted = 0;
+    while (log.base() != 0 && noted < 2'000'000) log.NoteKey(noted++, table_size);
+    CHECK_EQ(noted - 1, std::max<int64_t>(1 << 20, table_size));
+    CHECK_EQ(log.bytes(), 0);
+  }
+}
+
+}  // namespace
+}  // namespace mxrec::testing

@@ -1,0 +1,178 @@
+// A copy that is given a table's deltas must stay like it, and a delta must hold no more than that
+// takes.
+#include <algorithm>
+#include <set>
+
+#include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/tables.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+using Keys = std::set<int64_t>;
+
+// The keys that a delta names, in rising order.
+struct Delta {
+  std::vector<int64_t> rows, pending, removed;
+};
+
+// Merges the table's delta into the copy, in pieces of about `max_bytes`, and starts the next.
+Delta CatchUp(Table& table, Table& copy, int64_t max_bytes = INT64_MAX) {
+  const TableStats stats = table.stats();
+  Delta delta;
+  ExportRange range{/*delta=*/true, 0, max_bytes, stats.version};
+  do {
+    const Saved piece = Save(table, {}, range);
+    copy.Merge(piece.Piece(/*delta=*/true), {});
+    delta.rows.insert(delta.rows.end(), piece.keys.begin(), piece.keys.end());
+    delta.removed.insert(delta.removed.end(), piece.removed.begin(), piece.removed.end());
+    for (const auto& entry : piece.pending) delta.pending.push_back(int64_t{entry.key});
+    range.start = piece.next;
+  } while (range.start != 0);
+  table.MarkSaved(stats.delta_base + 1, stats.version);
+  std::sort(delta.rows.begin(), delta.rows.end());
+  return delta;
+}
+
+void StartDeltas(Table& table) { table.MarkSaved(1, table.stats().version); }
+
+std::vector<int64_t> CountersOf(const Table& table) {
+  const TableCounters counters = table.stats().counters;
+  return {counters.step, counters.inserted, counters.evicted, counters.clock.now};
+}
+
+void CheckAlike(const Table& copy, const Table& table) {
+  const Contents ours = ContentsOf(copy), theirs = ContentsOf(table);
+  CHECK_SAME_BITS(Flatten(ours.rows), Flatten(theirs.rows));
+  CHECK_SAME_BITS(Flatten(ours.pending), Flatten(theirs.pending));
+  CHECK_EQ(CountersOf(copy), CountersOf(table));
+}
+
+// Makes one random call. Adds the keys whose rows or counts it may have written to `written`.
+void Change(Table& table, Random& random, Keys& written) {
+  std::vector<int64_t> keys(random.Below(40));
+  for (int64_t& key : keys) key = random.Below(300) - 100;
+  const std::vector<float> values = random.Values(keys.size() * table.dim());
+  const int64_t choice = random.Below(12);
+  if (choice < 8) written.insert(keys.begin(), keys.end());
+  if (choice < 7) {
+    Train(table, keys, values, 0.5);
+  } else if (choice < 8) {
+    Assign(table, keys, values);
+  } else if (choice < 10) {
+    Remove(table, keys);
+  } else if (choice < 11) {
+    table.Evict();
+  } else {
+    const int64_t now = std::max<int64_t>(0, table.stats().counters.clock.now - random.Below(3));
+    const Saved saved = Save(table);
+    for (size_t i = 0; i < saved.times.size(); ++i) {
+      if (saved.times[i] > now) written.insert(saved.keys[i]);
+    }
+    for (const auto& entry : saved.pending) {
+      if (entry.time > now) written.insert(int64_t{entry.key});
+    }
+    table.SetClock(now);
+  }
+}
+
+std::vector<int64_t> Among(const Keys& keys, const std::map<int64_t, Numbers>& held) {
+  std::vector<int64_t> both;
+  std::copy_if(keys.begin(), keys.end(), std::back_inserter(both),
+               [&](int64_t key) { return held.count(key) > 0; });
+  return both;
+}
+
+void CheckRandomDeltas(const TableOptions& options) {
+  Table table(options), copy(options);
+  Random random(1);
+  StartDeltas(table);
+  size_t removed = 0;
+  for (int round = 0; round < 150; ++round) {
+    const Case name("round ", round);
+    Keys written;
+    for (int64_t calls = random.Below(6); calls > 0; --calls) Change(table, random, written);
+    const Delta delta = CatchUp(table, copy, random.OneIn(2) ? random.Below(300) : INT64_MAX);
+    CheckAlike(copy, table);
+
+    const Contents now = ContentsOf(table);
+    CHECK_EQ(delta.rows, Among(written, now.rows));
+    CHECK_EQ(delta.pending, Among(written, now.pending));
+    for (const int64_t key : delta.removed)
+      CHECK(now.rows.count(key) + now.pending.count(key) == 0);
+    removed += delta.removed.size();
+  }
+  CHECK(removed > 100);
+}
+
+const OptimizerTwin kRowwise = {"rowwise_adagrad",
+                                {{"initial_accumulator_value", 1}, {"epsilon", 0}}};
+
+TEST(DeltasCarryStepsAssignmentsAndRemovals) {
+  TableOptions options = Options(3, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}});
+  options.initializer = {Initializer::Kind::kUniform, -1, 2};
+  options.padding_idx = 0;
+  CheckRandomDeltas(options);
+}
+
+TEST(DeltasCarryAdmissionEvictionAndTheClockFromEitherTier) {
+  TableOptions options = Options(2, kRowwise);
+  options.access_threshold = 2;
+  options.eviction_threshold = 9;
+  CheckRandomDeltas(options);
+  CheckRandomDeltas(OnDisk(options, /*ram_rows=*/20));
+}
+
+TEST(AFullCopyGivesUpItsOldKeysBeforeItTakesNewOnes) {
+  TableOptions options = Options(1);
+  options.capacity = 2;
+  Table table(options), copy(options);
+  StartDeltas(table);
+  Assign(table, {1, 2}, {1, 2});
+  CatchUp(table, copy);
+  Remove(table, {1, 2});
+  Assign(table, {3, 4}, {3, 4});
+  CHECK_EQ(CatchUp(table, copy, /*max_bytes=*/1).removed, {1, 2});
+  CheckAlike(copy, table);
+}
+
+TEST(NoDeltaComesFromATableWithoutABaseOrOneThatChangedMeanwhile) {
+  Table table(Options(1));
+  CHECK_FAILS(Code::kFailedPrecondition, "changed while", Save(table, {}, {/*delta=*/true}));
+  StartDeltas(table);
+  const uint64_t version = table.stats().version;
+  Train(table, {1}, {1});
+  CHECK_FAILS(Code::kFailedPrecondition, "changed while", Save(table, {}, {true, 0, 1, version}));
+  table.MarkSaved(2, version);
+  CHECK_EQ(table.stats().delta_base, 0);
+}
+
+TEST(TheFirstTimestampsChangeEveryKeysTimeAndSoEndTheBase) {
+  TableOptions options = Options(1);
+  options.eviction_threshold = 9;
+  Table table(options);
+  Train(table, {1}, {1});
+  for (const int64_t base : {0, 1}) {
+    StartDeltas(table);
+    Looked looked = Look(table, Batch::Unpooled({2}));
+    looked.times = {1000};
+    Apply(table, {looked.Gradient()});
+    CHECK_EQ(table.stats().delta_base, base);
+  }
+}
+
+TEST(AnAdoptedCheckpointIsTheBaseOfTheNextDelta) {
+  Table table(Options(1)), staged(Options(1)), copy(Options(1));
+  StartDeltas(table);
+  Assign(table, {8, 9}, {8, 9});
+  for (Table* const restored : {&staged, &copy}) Load(*restored, {{1, 2}, {1, 2}});
+  table.Adopt(staged, 5);
+  CHECK_EQ(table.stats().delta_base, 5);
+  Train(table, {2}, {1});
+  CHECK_EQ(CatchUp(table, copy).rows, {2});
+  CheckAlike(copy, table);
+}
+
+}  // namespace
+}  // namespace mxrec::testing
