@@ -41,8 +41,7 @@ struct Replies {
   int64_t size;
 };
 
-// Stands in for table.Lookup. The gradient's rows are kNoRow or kLeftOut, and its index version is
-// 0.
+// Stands in for table.Lookup. The gradient's rows are kNoRow or kLeftOut, at index version 0.
 void PoolReplies(const Table& table, const LookupRequest& request, const int64_t* places,
                  const Replies& replies, const PoolOutputs<float>& outputs, const Workers& workers);
 

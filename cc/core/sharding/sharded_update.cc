@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "cc/core/pooling/row_groups.h"
 #include "cc/core/pooling/row_sums.h"

@@ -2,7 +2,6 @@
 // which averages them over the ranks and updates each row once.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "cc/core/sharding/message_buffer.h"

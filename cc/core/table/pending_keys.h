@@ -13,7 +13,7 @@ namespace mxrec {
 // Not thread-safe for writers.
 //
 // Most keys of a stream never get further than this, so it spends probes to save memory: 20-byte
-// entries at 73-87% load. It is split into shards, which grow and shrink one at a time.
+// entries at 73-87% load. It is split into segments, which grow and shrink one at a time.
 class PendingKeys {
  public:
   struct [[gnu::packed]] Entry {
@@ -21,7 +21,7 @@ class PendingKeys {
     int64_t time;
     uint32_t count;  // 0 in a free slot
   };
-  static constexpr int kShards = 256;
+  static constexpr int kSegments = 256;
 
   int64_t size() const { return size_; }
   int64_t bytes() const;
@@ -40,25 +40,25 @@ class PendingKeys {
   void EraseIf(const FunctionRef<bool(const Entry&)>& condition);
 
   void SetTimes(const FunctionRef<int64_t(const Entry&)>& time_of);
-  void AppendShard(int shard, std::vector<Entry>& entries) const;
+  void AppendSegment(int segment, std::vector<Entry>& entries) const;
 
  private:
-  struct Shard {
+  struct Segment {
     std::vector<Entry> slots;
     int64_t size = 0;
   };
 
-  int ShardOf(int64_t key) const { return Mix64(key ^ salt_) % kShards; }
-  size_t Home(const Shard& shard, int64_t key) const {
-    return (Mix64(key ^ salt_) >> 32) * shard.slots.size() >> 32;
+  int SegmentOf(int64_t key) const { return Mix64(key ^ salt_) % kSegments; }
+  size_t Home(const Segment& segment, int64_t key) const {
+    return (Mix64(key ^ salt_) >> 32) * segment.slots.size() >> 32;
   }
   // The key's slot, or else the free one where it belongs.
-  size_t Probe(const Shard& shard, int64_t key) const;
-  void EraseAt(Shard& shard, size_t slot);
-  void Resize(Shard& shard, int64_t entries) const;
+  size_t Probe(const Segment& segment, int64_t key) const;
+  void EraseAt(Segment& segment, size_t slot);
+  void Resize(Segment& segment, int64_t entries) const;
 
   uint64_t salt_ = NewSalt();
-  std::array<Shard, kShards> shards_;
+  std::array<Segment, kSegments> segments_;
   int64_t size_ = 0;
 };
 

@@ -1,8 +1,9 @@
 // A collision-free embedding table for any int64 key, with its optimizer built in.
 //
 //   Table table(options);
-//   const uint64_t version = table.Lookup({keys, reduction, ...}, {out, rows}, workers);
-//   std::vector<KeyGradient> gradients = {{{reduction, rows, nullptr, upstream}, keys, version}};
+//   const uint64_t index_version = table.Lookup({keys, reduction, ...}, {out, rows}, workers);
+//   const BagGradient<float> gradient{reduction, rows, nullptr, upstream};
+//   const std::vector<KeyGradient> gradients = {{gradient, keys, index_version}};
 //   Table::ApplyAll({{&table, &gradients, learning_rate}}, workers);
 //
 // Every method is thread-safe, and all but Merge are atomic: they lock once, and if they throw the

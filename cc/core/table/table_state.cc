@@ -33,7 +33,7 @@ void CheckCounters(const Table& table, const TableCounters& counters) {
 
 }  // namespace
 
-// A position counts through the pending keys' shards or, in a delta, the keys in the change log,
+// A position counts through the pending keys' segments or, in a delta, the keys in the change log,
 // and then on through the row numbers. So a restore makes room before it adds rows.
 Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
                        const Workers& workers) const {
@@ -47,7 +47,7 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
          "saved. Save between training steps, not from another thread.");
   }
   Exported exported{{}, {}, counters_};
-  const int64_t first_row = range.delta ? changes_.keys().size() : PendingKeys::kShards;
+  const int64_t first_row = range.delta ? changes_.keys().size() : PendingKeys::kSegments;
   const int64_t end = first_row + store_->end();
   const int64_t row_bytes = 2 * sizeof(int64_t) + store_->memory().record_bytes();
   std::vector<Row> rows;
@@ -62,7 +62,7 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
       if (range.delta) at = first_row + changes_.NextRow(at - first_row, store_->end());
       if (at < end && store_->IsLive(at - first_row)) rows.push_back(at - first_row);
     } else if (!range.delta) {
-      pending_.AppendShard(at, exported.pending);
+      pending_.AppendSegment(at, exported.pending);
     } else if (const int64_t key = changes_.keys()[at]; pending_.Find(key) != nullptr) {
       exported.pending.push_back(*pending_.Find(key));
     } else if (store_->index().Find(key) == kNoRow) {
