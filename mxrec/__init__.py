@@ -3,18 +3,20 @@
 The names below are the public interface. Modules that start with an underscore are private.
 """
 
-from mxrec import _gradients, callbacks, distributed, optimizers, profiler, validation  # noqa: F401
-from mxrec._bag import embedding_bag, embedding_bag_with_indices, embedding_lookup
-from mxrec._checkpoints.restoring import restore_checkpoint
-from mxrec._checkpoints.saving import save_checkpoint
-from mxrec._collection import SparseEmbeddingCollection
-from mxrec._explicit_step import apply_table_gradients
-from mxrec._export import export_model
-from mxrec._feature_spec import FeatureSpec
-from mxrec._layer import SparseEmbedding
-from mxrec._lifecycle import freeze, init, terminate
-from mxrec._recsdk import create_table, sparse_lookup
-from mxrec._summary import summary
+from mxrec import callbacks, distributed, optimizers, profiler
+from mxrec._bags.matrix_bag import embedding_bag, embedding_bag_with_indices, embedding_lookup
+from mxrec._config import validation
+from mxrec._config.feature_spec import FeatureSpec
+from mxrec._config.lifecycle import freeze, init, terminate
+from mxrec._layers.collection import SparseEmbeddingCollection
+from mxrec._layers.embedding import SparseEmbedding
+from mxrec._layers.summary import summary
+from mxrec._recsdk.calls import create_table, sparse_lookup
+from mxrec._saving.export import export_model
+from mxrec._saving.restore import restore_checkpoint
+from mxrec._saving.save import save_checkpoint
+from mxrec._tf import gradients as _gradients  # noqa: F401
+from mxrec._training.explicit_step import apply_table_gradients
 
 __version__ = "0.2.0"
 

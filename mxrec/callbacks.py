@@ -10,11 +10,14 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from mxrec import _arguments, _files, _internals, profiler
-from mxrec._anchor import tables_of
-from mxrec._checkpoints.saving import check_max_to_keep, save_checkpoint
-from mxrec.distributed import _together
-from mxrec.distributed._callback import Distributed
+from mxrec import profiler
+from mxrec._base import arguments as _arguments
+from mxrec._comm import together as _together
+from mxrec._saving.save import check_max_to_keep, save_checkpoint
+from mxrec._tf import files as _files
+from mxrec._tf import keras_internals as _internals
+from mxrec._training.anchor import tables_of
+from mxrec._training.distributed_callback import Distributed
 
 __all__ = ["Checkpoint", "Distributed", "Evict", "Profile", "TableStats"]
 

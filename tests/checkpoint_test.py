@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from mxrec._checkpoints import staging
+from mxrec._saving import staging
 
 from helpers import (
     assert_close,

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import mxrec
-from mxrec import _cli
+from mxrec._cli import main as _cli
 
 from helpers import COMMAND, process_environment, sgd_layer
 from profiles import link

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from mxrec import _cli
+from mxrec._cli import main as _cli
 from mxrec.demo import model, synthetic
 
 import helpers

@@ -27,8 +27,9 @@ import numpy as np
 import tensorflow as tf
 
 import mxrec
-from mxrec import _files, _publishing
-from mxrec._checkpoints import manifest
+from mxrec._saving import manifest
+from mxrec._saving import publishing as _publishing
+from mxrec._tf import files as _files
 
 from helpers import process_environment, rows, sgd_layer
 
@@ -167,7 +168,7 @@ def saving(sweep, delta):
     table, tried = model.users.table, set()
 
     def prepare():
-        mxrec._library.ops.mxrec_table_mark_saved(
+        mxrec._tf.library.ops.mxrec_table_mark_saved(
             table.resource_handle, base, table._stats().version
         )
         model.become(4)

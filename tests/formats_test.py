@@ -44,7 +44,8 @@ def test_version_1(way):
 def test_keys_keep_their_owners():
     expected = json.loads((FOLDER / "expected.json").read_text())["owners"]
     assert (
-        mxrec._library.ops.mxrec_key_owners(np.arange(-8, 8), ranks=7).numpy().tolist() == expected
+        mxrec._tf.library.ops.mxrec_key_owners(np.arange(-8, 8), ranks=7).numpy().tolist()
+        == expected
     )
 
 

@@ -10,7 +10,7 @@ from tensorflow.python.framework import kernels, op_def_registry
 import mxrec
 
 KERNELS = [k for k in kernels.get_all_registered_kernels().kernel if k.op.startswith("Mxrec")]
-OPS = {name for name in dir(mxrec._library.ops) if name.startswith("Mxrec")}
+OPS = {name for name in dir(mxrec._tf.library.ops) if name.startswith("Mxrec")}
 BAG_OPS = {name for name in OPS if name.startswith(("MxrecBag", "MxrecDescribeBags"))}
 GPU_KERNELS = [kernel for kernel in KERNELS if kernel.device_type == "GPU"]
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 
-from mxrec import _cli
+from mxrec._cli import main as _cli
 
 
 def command(*arguments):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from mxrec._library import ops
+from mxrec._tf.library import ops
 
 from helpers import assert_close, numbered_layer, on_disk, rows, sgd_layer, step, whole_state
 

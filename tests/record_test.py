@@ -17,7 +17,7 @@ IMPORTS = """
 import os, resource, signal, sys, time
 import numpy as np
 from mxrec import profiler
-from mxrec.distributed import _world
+from mxrec._comm import world as _world
 world = _world.current()
 rank, folder = world.rank, sys.argv[1]
 """

@@ -41,7 +41,7 @@ def signatures():
 
 
 def op_definitions():
-    names = [name for name in dir(mxrec._library.ops) if name.startswith("Mxrec")]
+    names = [name for name in dir(mxrec._tf.library.ops) if name.startswith("Mxrec")]
     return {name: json_format.MessageToDict(op_def_registry.get(name)) for name in names}
 
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from mxrec.distributed import _world
+from mxrec._comm import world as _world
 
 from helpers import run_python
 from mpi import mpirun, without_tensorflow
@@ -12,8 +12,8 @@ from mpi import mpirun, without_tensorflow
 IMPORTS = """
 import os, signal, sys, threading, time
 import numpy as np
-from mxrec import _runtime
-from mxrec.distributed import _world
+from mxrec._base import runtime as _runtime
+from mxrec._comm import world as _world
 rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
 """
 
@@ -125,7 +125,8 @@ def test_a_message_may_be_over_2_gib():
 def test_mpi_may_start_on_a_tensorflow_thread():
     code = """
         import numpy as np, tensorflow as tf
-        from mxrec.distributed import _world, get_rank_id
+        from mxrec._comm import world as _world
+        from mxrec.distributed import get_rank_id
 
         @tf.function
         def total(x):

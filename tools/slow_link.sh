@@ -68,7 +68,7 @@ import sys
 import numpy as np
 
 from mxrec import profiler
-from mxrec.distributed import _world
+from mxrec._comm import world as _world
 
 world = _world.current()
 with profiler.record(sys.argv[1]) as recording:

@@ -24,7 +24,7 @@ _TRANSPORTS = {"SHM": "self,sm", "TCP": "self,tcp"}
 def _time_steps(rounds: int, seconds: float, directory: Path) -> None:
     """Runs on each rank. Rank 0 prints, for each size, each round's median off and on."""
     from mxrec import profiler
-    from mxrec.distributed import _world
+    from mxrec._comm import world as _world
 
     world = _world.current()
     assert world is not None

@@ -24,7 +24,8 @@ def _on_each_rank(shrink: int) -> None:
     import tensorflow as tf
 
     from benchmarks.contenders._tensorflow import CLICK_STEPS, call_times, training_step
-    from mxrec.distributed import _together, _world
+    from mxrec._comm import together as _together
+    from mxrec._comm import world as _world
 
     (rank, ranks), world = _together.rank_and_size(), _world.current()
 

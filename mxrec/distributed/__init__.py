@@ -1,8 +1,6 @@
 """Training on many ranks under `mpirun`."""
 
-from mxrec.distributed._averaging import DistributedOptimizer, broadcast_weights
-from mxrec.distributed._join import join
-from mxrec.distributed._ranks import (
+from mxrec._comm.ranks import (
     get_device_id,
     get_local_rank_size,
     get_min_device_id,
@@ -10,6 +8,8 @@ from mxrec.distributed._ranks import (
     get_rank_size,
     get_rank_to_device_dict,
 )
+from mxrec._training.averaging import DistributedOptimizer, broadcast_weights
+from mxrec.distributed._join import join
 
 __all__ = [
     "DistributedOptimizer",

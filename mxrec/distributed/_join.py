@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from mxrec.distributed import _world
+from mxrec._comm import world as _world
 
 
 def join(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from mxrec import _arguments
+from mxrec._base import arguments as _arguments
 
 Id = int | str
 _NO_ITERATION = -1

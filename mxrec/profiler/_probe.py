@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mxrec.distributed._pairwise import Exchange
-from mxrec.distributed._world import World
+from mxrec._comm.pairwise import Exchange
+from mxrec._comm.world import World
 
 _OP = "profiler probe"
 _SIZES = [2**power for power in range(12, 24)]

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from mxrec.distributed import _world
-from mxrec.distributed._pairwise import Exchange
+from mxrec._comm import world as _world
+from mxrec._comm.pairwise import Exchange
 from mxrec.profiler import _probe, _trace
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxrec.distributed._pairwise import Exchange
+from mxrec._comm.pairwise import Exchange
 
 FORMAT = "mxrec trace"
 VERSION = 1

@@ -1,0 +1,1 @@
+"""Ids and bags in every form, and their reduction over an ordinary matrix."""

@@ -1,1 +1,0 @@
-"""`save_checkpoint` and `restore_checkpoint`. The format is described in docs/saving.md."""

@@ -1,0 +1,1 @@
+"""The `mxrec` command, with a module for each subcommand."""

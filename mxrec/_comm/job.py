@@ -1,0 +1,101 @@
+"""Joining the MPI job, and ending all of it when this rank cannot go on."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mxrec._base import runtime as _runtime
+from mxrec._comm import ranks as _ranks
+
+
+def was_launched() -> bool:
+    """Whether mpirun started this process as one of several."""
+    return "PMIX_RANK" in os.environ and _runtime.rank_size() > 1
+
+
+def join() -> Any:
+    """Starts MPI together with the other ranks, and returns a communicator for mxrec alone."""
+    try:
+        import mpi4py
+    except ImportError as error:
+        raise ImportError(
+            "Running under mpirun needs mpi4py. Install the extra `mpi`: pip install 'mxrec[mpi]'"
+        ) from error
+    # mpi4py holds the GIL while it starts MPI, and the deadline's thread needs it. ctypes does not.
+    mpi4py.rc.initialize = False
+    from mpi4py import MPI
+
+    with _start_up_deadline():
+        if not MPI.Is_initialized():
+            level = ctypes.byref(ctypes.c_int())
+            if ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level):
+                abort("MPI failed to start")
+        communicator = MPI.COMM_WORLD.Dup()
+
+    # Once glibc has freed a mapped block, of up to 32 MiB, it keeps smaller ones for reuse. Without
+    # that, page faults in each new receive buffer made exchanges of 500 kB four times as slow.
+    np.empty(31 * 2**20, np.uint8)
+
+    print_traceback = sys.excepthook
+
+    def end_job(*exception: Any) -> None:
+        print_traceback(*exception)
+        abort("an exception was not caught")
+
+    sys.excepthook = end_job
+    return communicator
+
+
+def abort(cause: str) -> NoReturn:
+    """Ends every rank. An exception would not do: it can be caught while the others wait."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write(f"mxrec: rank {os.environ['PMIX_RANK']} ends the job: {cause}.\n")
+        sys.stderr.flush()
+    # mpirun ends a job when a rank fails. Unlike MPI_Abort, this works during MPI's start too.
+    os._exit(1)
+
+
+def abort_overdue(op: str, missing: Iterable[int]) -> NoReturn:
+    ranks = ", ".join(map(str, sorted(set(missing))))
+    who = f"rank{'s' * (',' in ranks)} {ranks}" if ranks else "a rank"
+    abort(
+        f"it waited {_runtime.current.settings.timeout:g} s for {who} in exchange {op!r}. "
+        "If that is no fault, raise `timeout` in mxrec.init()"
+    )
+
+
+@contextlib.contextmanager
+def _start_up_deadline() -> Iterator[None]:
+    """MPI's start waits for every rank without limit, and does not tell which is late.
+
+    So ranks sign in at the folder that mpirun keeps for the job on each host.
+    """
+    rank, size = _ranks.get_rank_id(), _ranks.get_rank_size()
+    folder = os.environ.get("PMIX_SERVER_TMPDIR")
+    marks = []
+    if folder and _ranks.get_local_rank_size() == size:
+        job = os.environ.get("PMIX_NAMESPACE", "")
+        marks = [Path(folder, f"mxrec.{job}.{peer}") for peer in range(size)]
+        try:
+            marks[rank].touch()
+        except OSError:
+            marks = []
+
+    missing = (peer for peer, mark in enumerate(marks) if not mark.exists())
+    timeout = min(_runtime.current.settings.timeout, threading.TIMEOUT_MAX)
+    timer = threading.Timer(timeout, abort_overdue, ("start-up", missing))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

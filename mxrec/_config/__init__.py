@@ -1,0 +1,1 @@
+"""A table's arguments, checked and normalised, and the rules that its setup must meet."""

@@ -1,0 +1,227 @@
+"""The arguments of `SparseEmbedding` that describe its table, checked and normalised."""
+
+import dataclasses
+import os
+import random
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec._bags import ids as _ids
+from mxrec._base import arguments as _arguments
+from mxrec._base import runtime as _runtime
+from mxrec._config import initializer_spec as _initializer_spec
+from mxrec._config import optimizer_spec as _optimizer_spec
+from mxrec._config import validation
+from mxrec._config.thresholds import Thresholds
+
+MAX_DIM = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class TableConfig:
+    name: str
+    dim: int
+    optimizer: _optimizer_spec.OptimizerSpec
+    initializer: _initializer_spec.InitializerSpec
+    seed: int
+    seed_was_drawn: bool
+    default_value: float | list[float]
+    padding_idx: int | None
+    padding_keys: list[int]
+    padding_keys_len: int | None
+    device_vocabulary_size: int | None
+    host_vocabulary_size: int
+    ssd_vocabulary_size: int
+    ssd_data_path: list[str]
+    thresholds: Thresholds
+    send_count: Any  # checked on lookup, and only in static mode
+    is_dp: bool
+    is_grad: bool
+    is_save: bool
+    settings: _runtime.Settings  # as they were at creation
+
+    @classmethod
+    def parse(
+        cls,
+        name: str,
+        dim: Any,
+        *,
+        optimizer: Any,
+        embeddings_initializer: Any,
+        seed: Any,
+        default_value: Any,
+        padding_idx: Any,
+        padding_keys: Any,
+        padding_keys_mask: Any,
+        padding_keys_len: Any,
+        device_vocabulary_size: Any,
+        host_vocabulary_size: Any,
+        ssd_vocabulary_size: Any,
+        ssd_data_path: Any,
+        thresholds: Thresholds,
+        send_count: Any,
+        is_dp: Any,
+        is_grad: Any,
+        is_save: Any,
+    ) -> "TableConfig":
+        host_size = _arguments.integer("host_vocabulary_size", host_vocabulary_size, low=0)
+        shape = _dim_as_shape(dim)
+        validation.check_emb_init_params(host_size == 0, shape)
+        dim = _arguments.integer("dim", shape[0], 1, MAX_DIM)
+        padding_keys = validation.check_and_format_emb_padding_keys(
+            padding_keys, padding_keys_mask, padding_keys_len
+        )
+        ssd_size = _arguments.integer("ssd_vocabulary_size", ssd_vocabulary_size, low=0)
+        initializer = _initializer_spec.parse(embeddings_initializer)
+        seed = initializer.seed if seed is None else seed
+        config = cls(
+            name=name,
+            dim=dim,
+            optimizer=_optimizer_spec.parse(optimizer),
+            initializer=initializer,
+            seed=_seed(seed),
+            seed_was_drawn=seed is None,
+            default_value=_default_value(default_value, dim),
+            padding_idx=_padding_key(padding_idx),
+            padding_keys=padding_keys,
+            padding_keys_len=_plain(padding_keys_len),
+            device_vocabulary_size=_arguments.optional_integer(
+                "device_vocabulary_size", device_vocabulary_size, low=1
+            ),
+            host_vocabulary_size=host_size,
+            ssd_vocabulary_size=ssd_size,
+            ssd_data_path=_ssd_folders(ssd_data_path, ssd_size, host_size),
+            thresholds=thresholds,
+            send_count=_plain(send_count),
+            is_dp=_arguments.boolean("is_dp", is_dp),
+            is_grad=_arguments.boolean("is_grad", is_grad),
+            is_save=_arguments.boolean("is_save", is_save),
+            settings=_runtime.current.settings,
+        )
+        validation._check_padding_keys_of(config.traits)
+        return config
+
+    def layer_arguments(self) -> dict[str, Any]:
+        """The arguments that `parse` turns back into this, less the seed and the optimizer."""
+        return {
+            "dim": self.dim,
+            "embeddings_initializer": self.initializer.config,
+            "default_value": self.default_value,
+            "padding_idx": self.padding_idx,
+            "padding_keys": list(self.padding_keys) or None,
+            "padding_keys_mask": bool(self.padding_keys),
+            "padding_keys_len": self.padding_keys_len,
+            "device_vocabulary_size": self.device_vocabulary_size,
+            "host_vocabulary_size": self.host_vocabulary_size,
+            "ssd_vocabulary_size": self.ssd_vocabulary_size,
+            "ssd_data_path": list(self.ssd_data_path) or None,
+            **dataclasses.asdict(self.thresholds),
+            "send_count": self.send_count,
+            "is_dp": self.is_dp,
+            "is_grad": self.is_grad,
+            "is_save": self.is_save,
+        }
+
+    @property
+    def padding(self) -> list[int]:
+        """Every key that is masked."""
+        return self.padding_keys + ([] if self.padding_idx is None else [self.padding_idx])
+
+    @property
+    def traits(self) -> _runtime.TableTraits:
+        return _runtime.TableTraits(self.name, bool(self.padding_keys), self.is_dp, self.is_grad)
+
+    @property
+    def mode(self) -> str:
+        return "SSD" if self.ssd_vocabulary_size else "DDR" if self.host_vocabulary_size else "HBM"
+
+    @property
+    def capacity(self) -> tuple[int, str]:
+        """The most rows, and the argument that sets it; 0 for a growing table."""
+        if self.ssd_vocabulary_size:
+            rows = min(self.host_vocabulary_size + self.ssd_vocabulary_size, _arguments.INT64_MAX)
+            return rows, "host_vocabulary_size + ssd_vocabulary_size"
+        if self.host_vocabulary_size:
+            return self.host_vocabulary_size, "host_vocabulary_size"
+        if self.device_vocabulary_size and not self.settings.use_dynamic_expansion:
+            return self.device_vocabulary_size, "device_vocabulary_size"
+        return 0, ""
+
+    def check_lookup(self, feature: Any, send_count: Any, training: bool) -> int:
+        """Runs the rules of one lookup. Returns the limit on its distinct keys, or 0 for none."""
+        if send_count is None:
+            send_count = self.send_count
+        if send_count is None and self.padding_keys:
+            send_count = self.padding_keys_len
+        ranks = 1 if self.is_dp else _runtime.rank_size()
+        device = self.device_vocabulary_size
+        table_params = {
+            "table_name": self.name,
+            "is_hbm": self.host_vocabulary_size == 0,
+            "slice_device_vocabulary_size": None if device is None else -(-device // ranks),
+            "slice_host_vocabulary_size": -(-self.host_vocabulary_size // ranks),
+        }
+        validation.check_emb_lookup_params(table_params, feature, send_count, training)
+        if _runtime.current.settings.use_dynamic:
+            return 0
+        return min(int(send_count), _arguments.INT64_MAX)
+
+
+def _plain(value: Any) -> Any:
+    return int(value) if _arguments.is_integer(value) else value
+
+
+def _dim_as_shape(dim: Any) -> tf.TensorShape:
+    if isinstance(dim, tf.TensorShape):
+        return dim
+    sizes = dim if isinstance(dim, list | tuple) or np.ndim(dim) else [dim]
+    return tf.TensorShape([_arguments.integer("dim", size, 1, MAX_DIM) for size in sizes])
+
+
+def _ssd_folders(given: Any, ssd_size: int, host_size: int) -> list[str]:
+    if ssd_size and not host_size:
+        raise ValueError(
+            f"ssd_vocabulary_size={ssd_size} needs rows in RAM too. Set `host_vocabulary_size` to "
+            "the number of rows to keep there."
+        )
+    folders = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(isinstance(folder, str | os.PathLike) for folder in folders):
+        raise TypeError(
+            f"`ssd_data_path` must be a folder or a list of them. Received: ssd_data_path={given!r}"
+        )
+    names = [os.path.expanduser(folder) for folder in folders]
+    if bool(names) != bool(ssd_size):
+        raise ValueError(
+            "`ssd_data_path` and a positive `ssd_vocabulary_size` go together: give both or "
+            f"neither. Received: ssd_data_path={given!r}, ssd_vocabulary_size={ssd_size}"
+        )
+    if any(not name or "://" in name or "\0" in name for name in names):
+        raise ValueError(
+            f"`ssd_data_path` must name local folders. Received: ssd_data_path={given!r}"
+        )
+    return names
+
+
+def _seed(seed: Any) -> int:
+    if seed is None:
+        # Keras draws its own default seeds from `random`, which set_random_seed seeds.
+        return random.getrandbits(53)
+    return _arguments.integer("seed", seed)
+
+
+def _padding_key(padding_idx: Any) -> int | None:
+    if isinstance(padding_idx, str | bytes):
+        return int(_ids.as_keys(tf.constant(padding_idx)))
+    return _arguments.optional_integer("padding_idx", padding_idx)
+
+
+def _default_value(value: Any, dim: int) -> float | list[float]:
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or array.shape not in ((), (dim,)):
+        raise ValueError(
+            f"`default_value` must be a number, or a list of dim={dim} numbers. "
+            f"Received: default_value={value!r}"
+        )
+    return array.astype(float).tolist()

@@ -1,0 +1,42 @@
+"""The arguments that set admission and eviction, of a layer or a `FeatureSpec`."""
+
+import dataclasses
+from typing import Any
+
+from mxrec._base import arguments as _arguments
+
+_MAX_COUNT = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Thresholds:
+    access_threshold: int | None
+    eviction_threshold: int | None
+    faae_coefficient: int
+
+    @classmethod
+    def parse(cls, access: Any, eviction: Any, coefficient: Any) -> "Thresholds":
+        if access is not None:
+            access = _arguments.integer("access_threshold", access, 0, _MAX_COUNT)
+        coefficient = _arguments.integer("faae_coefficient", coefficient, 1, _MAX_COUNT)
+        if access is None and coefficient != 1:
+            raise ValueError(
+                f"faae_coefficient={coefficient} weighs a key's count towards `access_threshold`. "
+                "Give that too, or leave it out."
+            )
+        eviction = _arguments.optional_integer("eviction_threshold", eviction, low=0)
+        return cls(access, eviction, coefficient)
+
+    def joined(self, theirs: "Thresholds", spec_name: str, table_name: str) -> "Thresholds":
+        """A table's thresholds, with those that it lacks taken from a spec's."""
+        result = self
+        for names in (("access_threshold", "faae_coefficient"), ("eviction_threshold",)):
+            ours, given = ({name: getattr(of, name) for name in names} for of in (self, theirs))
+            if ours[names[0]] is None:
+                result = dataclasses.replace(result, **given)
+            elif given[names[0]] is not None and given != ours:
+                raise ValueError(
+                    f"FeatureSpec '{spec_name}' has {given}, but table '{table_name}' already has "
+                    f"{ours}. Give a table and all of its specs the same thresholds."
+                )
+        return result

@@ -1,0 +1,1 @@
+"""The Keras layers, and their place in Keras's files and summaries."""

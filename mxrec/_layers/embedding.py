@@ -1,0 +1,332 @@
+"""`SparseEmbedding`."""
+
+import dataclasses
+import warnings
+import weakref
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mxrec._bags import ids as _ids
+from mxrec._bags import stock_ops as _stock_ops
+from mxrec._bags.mask import PaddingMask
+from mxrec._base import arguments as _arguments
+from mxrec._base import runtime as _runtime
+from mxrec._config import validation
+from mxrec._config.table_config import TableConfig
+from mxrec._config.thresholds import Thresholds
+from mxrec._layers import weight_files as _weight_files
+from mxrec._table import lookup as _lookup
+from mxrec._table.distributed import new_table
+from mxrec._tf import keras_internals as _internals
+from mxrec._tf import tapes as _tapes
+from mxrec._tf.library import ops
+from mxrec._training import stepping as _stepping
+from mxrec._training.anchor import Anchor, dense_variables
+
+# No string's key is likely to be smaller.
+_LEAST_HASH = 2**32
+
+
+class _GrowingCount(int):
+    """Keeps `model.summary()` from showing a young table as a small one."""
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) + (" (grows)" if spec == "," else "")
+
+
+@keras.saving.register_keras_serializable(package="mxrec")
+class SparseEmbedding(keras.layers.Layer):
+    """An embedding for any int64 id or string, with no vocabulary and no collisions.
+
+    A key gets its row when a gradient is first applied to it. The table has its own optimizer,
+    which runs whenever the model's optimizer steps.
+
+    >>> layer = mxrec.SparseEmbedding(4, combiner="mean")
+    >>> layer(tf.ragged.constant([[2**62, -7], [], [5]])).shape
+    TensorShape([3, 4])
+
+    Args:
+        dim: The width of a row, 1 to 8192.
+        combiner: None gives a row for each id. `"sum"`, `"mean"`, `"max"` or `"sqrtn"` reduces
+            the ids' last axis; 1-D ids are then one id a sample.
+        optimizer: `"sgd"`, `"adagrad"`, `"adam"`, `"adamw"`, `"ftrl"` or `"rowwise_adagrad"`, or an
+            object of that kind. Only the rows that a step touches are updated.
+        embeddings_initializer: Zeros, ones, constant, uniform, normal or truncated normal, by Keras
+            name or object. A key's initial row depends on the seed and the key alone.
+        seed: Defaults to the initializer's seed, or else is drawn from Keras's global seed.
+        default_value: What a key without a row reads outside training: a number, or `dim` of them.
+        padding_idx: A key (or string) that means "nothing": it reads zeros, is left out of bags,
+            is masked, and is never stored.
+        padding_keys: Keys whose rows are never updated. They are masked and left out of bags.
+        padding_keys_mask: Must be True exactly when there are `padding_keys`.
+        padding_keys_len: With `padding_keys`, the number of ids in a batch.
+        device_vocabulary_size: The most rows that the table may hold. None lets it grow.
+        host_vocabulary_size: If positive, the most rows in RAM instead.
+        ssd_vocabulary_size: How many more rows may lie in files.
+        ssd_data_path: The folder for those files, or a list of folders.
+        send_count: In static mode, the most distinct keys that one lookup sends to one rank.
+        is_dp: If True, every rank keeps the whole table. Otherwise each keeps a share.
+        is_grad: If False, no lookup gives the table a gradient.
+        is_save: If False, saved models and weights leave the table out.
+        access_threshold: A key gets its row only once its count reaches this.
+        eviction_threshold: `table.evict()` removes keys not trained for this many steps or, if
+            training brings `timestamps`, this much time.
+        faae_coefficient: What each occurrence adds to a key's count.
+        name: The name of the layer and its table.
+        **layer_kwargs: The arguments of every Keras layer. Rows are float32 under any `dtype`.
+
+    Call arguments:
+        ids: Integers or strings: a dense tensor, `tf.RaggedTensor` or `tf.SparseTensor`.
+        weights: With a combiner other than `"max"`, a weight for each id, in the same structure.
+        timestamps: An integer for each sample: when it happened.
+        training: If True, a key without a row reads its initial value, not `default_value`,
+            unless the table is frozen. None stands for whether a tape takes the lookup's gradient.
+
+    Attributes:
+        table: Direct access to the rows.
+    """
+
+    def __init__(
+        self,
+        dim: Any,
+        *,
+        combiner: str | None = None,
+        optimizer: Any = "adam",
+        embeddings_initializer: Any = "uniform",
+        seed: int | None = None,
+        default_value: Any = 0.0,
+        padding_idx: int | str | None = None,
+        padding_keys: Any = None,
+        padding_keys_mask: bool = False,
+        padding_keys_len: int | None = None,
+        device_vocabulary_size: int | None = None,
+        host_vocabulary_size: int = 0,
+        ssd_vocabulary_size: int = 0,
+        ssd_data_path: Any = None,
+        send_count: int | None = None,
+        is_dp: bool = False,
+        is_grad: bool = True,
+        is_save: bool = True,
+        access_threshold: int | None = None,
+        eviction_threshold: int | None = None,
+        faae_coefficient: int = 1,
+        name: str | None = None,
+        **layer_kwargs: Any,
+    ) -> None:
+        if "input_dim" in layer_kwargs:
+            raise ValueError(
+                "SparseEmbedding has no vocabulary, so it takes no `input_dim`. Leave it out, or "
+                "bound the table with `device_vocabulary_size`."
+            )
+        # Weights stay float32 under mixed precision; only the output is cast.
+        super().__init__(name=name, **{"autocast": False, **layer_kwargs})
+        _stepping.check_strategy(self.name)
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            raise RuntimeError(
+                f"Table '{self.name}' cannot be created in a tf.Graph. Create it eagerly, and use "
+                "tf.function. To run a model in a Session, load the result of model.export there."
+            )
+        self._combiner = None if combiner is None else _arguments.mode("combiner", combiner)
+        with _internals.creating_state():
+            config = TableConfig.parse(
+                self.name,
+                dim,
+                optimizer=optimizer,
+                embeddings_initializer=embeddings_initializer,
+                seed=seed,
+                default_value=default_value,
+                padding_idx=padding_idx,
+                padding_keys=padding_keys,
+                padding_keys_mask=padding_keys_mask,
+                padding_keys_len=padding_keys_len,
+                device_vocabulary_size=device_vocabulary_size,
+                host_vocabulary_size=host_vocabulary_size,
+                ssd_vocabulary_size=ssd_vocabulary_size,
+                ssd_data_path=ssd_data_path,
+                thresholds=Thresholds.parse(access_threshold, eviction_threshold, faae_coefficient),
+                send_count=send_count,
+                is_dp=is_dp,
+                is_grad=is_grad,
+                is_save=is_save,
+            )
+            self.table = new_table(config)
+            if not _internals.is_automatic(self.name, type(self)):
+                self.table._labels["name"].add(self.name)
+            with keras.name_scope(self.name):
+                self._anchor = Anchor(self.table, trainable=config.is_grad)
+        self._anchor.trainable = config.is_grad and self.trainable
+        self._lookups_by_graph: weakref.WeakKeyDictionary[tf.Graph, int] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._integer_padding = next((key for key in config.padding if key < _LEAST_HASH), None)
+        _internals.forgo_rematerialization(self)
+        self.supports_jit = False
+        self.supports_masking = self._combiner is None
+        self.built = True
+        _runtime.current.tables[self.table] = config.traits
+
+    @property
+    def dim(self) -> int:
+        return self.table._config.dim
+
+    @property
+    def combiner(self) -> str | None:
+        return self._combiner
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(
+        self,
+        ids: Any,
+        weights: Any = None,
+        timestamps: Any = None,
+        training: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        # Keras refuses lists, and its own conversion could change an array's type.
+        if weights is not None:
+            kwargs["weights"] = self._as_weights(weights)
+        if timestamps is not None:
+            kwargs["timestamps"] = _ids.as_tensor(timestamps, tf.int64)
+        if training is not None:
+            kwargs["training"] = training
+        return super().__call__(self._as_ids(ids), **kwargs)
+
+    def call(
+        self,
+        ids: Any,
+        weights: Any = None,
+        timestamps: Any = None,
+        training: bool | None = None,
+        *,
+        # Private: what `sparse_lookup` sets for one lookup.
+        _send_count: Any = None,
+        _is_grad: bool = True,
+        _default_value: Any = None,
+    ) -> Any:
+        feature = self._feature(ids, weights, timestamps, bool(training), _send_count, _is_grad)
+        feature = dataclasses.replace(feature, default_value=_default_value)
+        return _lookup.look_up([feature], training if training is None else bool(training))[0]
+
+    def _as_ids(self, ids: Any) -> Any:
+        ids = self.table._as_ids(ids)
+        if ids.dtype == "string" and self._integer_padding is not None:
+            raise ValueError(
+                f"Table '{self.name}' pads with the integer {self._integer_padding}, which no "
+                'string id equals. Give the string that means "nothing", such as padding_idx="".'
+            )
+        return ids
+
+    def _as_weights(self, weights: Any) -> Any:
+        if self._combiner in (None, "max"):
+            raise ValueError(
+                f"Table '{self.name}' has combiner={self._combiner!r}, which takes no `weights`. "
+                "Use 'sum', 'mean' or 'sqrtn'."
+            )
+        return _ids.as_tensor(weights, tf.float32)
+
+    def _feature(
+        self,
+        ids: Any,
+        weights: Any,
+        timestamps: Any,
+        training: bool,
+        send_count: Any = None,
+        is_grad: bool = True,
+    ) -> _lookup.Feature:
+        ids = self._as_ids(ids)  # Some of Keras's wrappers go straight to `call`.
+        bags = _ids.divide(ids, weights, pooled=self._combiner is not None)
+        trains = is_grad and self._anchor.trainable and not _stock_ops.are_required()
+        anchor = self._anchor_value() if trains or _internals.stateless_scope() else None
+        timed = trains and timestamps is not None
+        return _lookup.Feature(
+            self.table,
+            bags,
+            self._combiner,
+            anchor=anchor if trains else None,
+            times=_ids.times_of(timestamps, ids, bags) if timed else None,
+            send_count=self._check_lookup(ids, send_count, training),
+            dtype=self.compute_dtype,
+        )
+
+    def _anchor_value(self) -> tf.Tensor:
+        value = self._anchor.value
+        if value is self._anchor._value:
+            return _tapes.read(value)
+        value = tf.convert_to_tensor(value)
+        if not _internals.is_wiring():
+            ops.mxrec_table_check_anchor(self.table.resource_handle, value)
+        return value
+
+    def _check_lookup(self, ids: Any, send_count: Any, training: bool) -> int:
+        if _internals.is_wiring() or _stock_ops.are_required():
+            return 0
+        _stepping.check_strategy(self.name)
+        limit = self.table._config.check_lookup(ids, send_count, training)
+        if not tf.executing_eagerly():
+            graph = tf.compat.v1.get_default_graph()
+            self._lookups_by_graph[graph] = self._lookups_by_graph.get(graph, 0) + 1
+            validation.check_emb_multi_lookup_times(self._lookups_by_graph[graph], self.name)
+        validation.check_padding_keys_global_params()
+        return limit
+
+    def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
+        reduces = self._combiner is not None and len(ids_shape) > 1
+        return (*(ids_shape[:-1] if reduces else ids_shape), self.dim)
+
+    def compute_output_spec(self, ids: keras.KerasTensor, *_: Any, **__: Any) -> keras.KerasTensor:
+        shape = self.compute_output_shape(ids.shape)
+        ragged = isinstance(ids, tf.RaggedTensor) or getattr(ids, "ragged", False)
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged and len(shape) > 2)
+
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
+        if self._combiner is not None:
+            return None
+        ids, padding = self.table._as_ids(ids), self.table._config.padding
+        if not (padding or isinstance(ids, tf.SparseTensor) or getattr(ids, "sparse", False)):
+            return previous_mask
+        mask = PaddingMask(padding)(ids)
+        return mask if previous_mask is None else keras.ops.logical_and(mask, previous_mask)
+
+    def count_params(self) -> int:
+        """The values in the table's rows so far."""
+        with tf.init_scope():
+            return _GrowingCount(int(self.table.size()) * self.dim)
+
+    def save_own_variables(self, store: Any) -> None:
+        _weight_files.save(self.table, store)
+        for name, variable in self._dense_variables().items():
+            store[name] = variable
+
+    def load_own_variables(self, store: Any) -> None:
+        _weight_files.load(self.table, store, type(self))
+        for name, variable in self._dense_variables().items():
+            if name in store:
+                variable.assign(store[name])
+            else:
+                warnings.warn(
+                    f"The file has no '{variable.path}', which stays as it is.", stacklevel=2
+                )
+
+    def _dense_variables(self) -> dict[str, keras.Variable]:
+        """Those that a subclass has added, by their names in a file."""
+        own = dense_variables([*self._trainable_variables, *self._non_trainable_variables])
+        return {f"dense_{number}": variable for number, variable in enumerate(own)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
+        layer = super().from_config(config)
+        # Version 0.1 saved models that pad strings with an integer, and -1 may be create_table's.
+        if _internals.is_loading_keras_file() or layer._integer_padding == -1:
+            layer._integer_padding = None
+        return layer
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            **self.table._config.layer_arguments(),
+            "combiner": self._combiner,
+            "optimizer": _internals.serialize_as_shared(self.table.optimizer),
+            "seed": self.table._seed(),
+        }

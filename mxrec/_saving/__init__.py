@@ -1,0 +1,1 @@
+"""Checkpoints and exports. The formats are described in docs/saving.md."""

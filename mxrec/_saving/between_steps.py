@@ -1,0 +1,104 @@
+"""Notices another thread that trains a model while it is saved, exported or restored.
+
+A step changes tables, dense weights and counters one after another, under no common lock, and may
+stall between them for any time. So values alone cannot show that they are of one step. They are
+if no thread was inside a step at the start or at the end, and no whole step came between.
+"""
+
+import sys
+import threading
+import zlib
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mxrec._base import stack as _stack
+from mxrec._tf import keras_internals as _internals
+from mxrec._tf import tf_internals as _saving_internals
+from mxrec._training.anchor import dense_variables, tables_of
+
+_STEP_OPS = "MxrecTableStep", "MxrecTableApplyGradients"
+_UPDATE_OPS = "Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply"
+
+
+class Watch:
+    """Raises FailedPreconditionError, when made or checked, unless the model has stood still."""
+
+    def __init__(self, model: keras.Layer, doing: str) -> None:
+        self._model, self._doing = model, doing
+        # One of these changes with each step, whichever optimizer takes it.
+        optimizer = getattr(model, "optimizer", None)
+        counters = [v for v in getattr(optimizer, "variables", ()) if v.name == "iteration"]
+        self._variables = counters + dense_variables(model.trainable_variables)
+        self._tables = tables_of(model)
+        self._seen = self._progress()
+        if is_stepping(model):
+            raise self.refusal()
+
+    def check(self) -> None:
+        if is_stepping(self._model) or self._progress() != self._seen:
+            raise self.refusal()
+
+    def refusal(self, outcome: str = "") -> tf.errors.FailedPreconditionError:
+        names = [table._config.name for table in self._tables]
+        return tf.errors.FailedPreconditionError(
+            None,
+            None,
+            f"'{self._model.name}', with the tables {names}, changed while it was being "
+            f"{self._doing}: another thread is training it. {outcome}Do this between steps, in the "
+            "thread that trains, as a Keras callback does.",
+        )
+
+    def _progress(self) -> list[Any]:
+        return [
+            *(int(table._stats().version) for table in self._tables),
+            *(zlib.crc32(variable.numpy().tobytes()) for variable in self._variables),
+        ]
+
+
+def is_stepping(model: keras.Layer) -> bool:
+    """Whether another thread is inside a training step that changes the model."""
+    variables = set(map(id, model.variables))
+    for frame in _frames_of_other_threads():
+        if (graph := _saving_internals.running_graph(frame)) is not None:
+            if _trains(graph, model):
+                return True
+        elif frame.f_code.co_name in ("apply", "train_step"):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, keras.optimizers.Optimizer):
+                trained = _saving_internals.variables_trained_by(owner)
+            else:
+                trained = owner.variables if isinstance(owner, keras.Model) else []
+            if not variables.isdisjoint(map(id, trained)):
+                return True
+    return False
+
+
+def _frames_of_other_threads() -> Iterator[FrameType]:
+    # Keeping this thread's own frame in a local would make a cycle that holds the model.
+    others = [
+        top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
+    ]
+    for top in others:
+        yield from _stack.frames(top)
+
+
+def _trains(graph: tf.Graph, model: keras.Layer) -> bool:
+    """A function that only serves or evaluates the model does not."""
+    used = {id(outer) for outer, _ in graph.captures}
+    trainable = dense_variables(model.trainable_variables)
+    weights = used & {id(_internals.uncast_value(weight).handle) for weight in trainable}
+    tables = used & {id(table.resource_handle) for table in tables_of(model)}
+    if not weights and not tables:
+        return False
+    definition = graph.as_graph_def()
+    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
+    ops = {node.op for body in bodies for node in body}
+    if tables and not ops.isdisjoint(_STEP_OPS):
+        return True
+    # TensorFlow takes any op that it does not know, such as that of a bag, for a write.
+    updates = any(op.startswith(_UPDATE_OPS) for op in ops)
+    return updates and not weights.isdisjoint(_saving_internals.written_captures(graph))

@@ -1,0 +1,223 @@
+"""`save_checkpoint`."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import secrets
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mxrec._base import arguments as _arguments
+from mxrec._comm import together as _together
+from mxrec._saving import between_steps as _between_steps
+from mxrec._saving import blocks, dense, manifest, naming, parent
+from mxrec._saving import folder_lock as _folder_lock
+from mxrec._saving.dense import optimizer_of
+from mxrec._saving.directory import Directory, State, shard_name
+from mxrec._saving.manifest import Manifest, SavedTable, Shard
+from mxrec._table import table_state as _table_state
+from mxrec._table.table import Table
+from mxrec._tf import files as _files
+from mxrec._tf import keras_internals as _internals
+from mxrec._tf.library import ops
+from mxrec._training import averaging as _averaging
+from mxrec._training.anchor import tables_of
+
+# A restore reads every delta since the last full checkpoint, and none of them can be deleted.
+MOST_DELTAS = 64
+
+_OP = "save_checkpoint"
+
+
+def save_checkpoint(
+    model: keras.Layer,
+    directory: str | os.PathLike[str],
+    *,
+    delta: bool = False,
+    max_to_keep: int | None = 3,
+) -> str:
+    """Saves a model's tables, dense weights and optimizer, in bounded memory and atomically.
+
+    Under mpirun every rank calls it, with a directory that all of them share.
+
+    Args:
+        model: A built model or layer.
+        directory: Where the checkpoints lie: local, or on any file system that TensorFlow has.
+        delta: Save only the rows changed and the keys removed since the directory's newest
+            checkpoint. The save is a full one if this model did not save or restore that
+            checkpoint last, if that one is damaged, and after 64 deltas in a row.
+        max_to_keep: How many of the newest checkpoints stay, with those that they build on. None
+            keeps all.
+
+    Returns:
+        The new checkpoint's folder.
+
+    Raises:
+        tf.errors.AbortedError: If another process is saving to the directory.
+        tf.errors.FailedPreconditionError: If another thread trains the model meanwhile.
+    """
+    delta, max_to_keep = _arguments.boolean("delta", delta), check_max_to_keep(max_to_keep)
+    store = Directory(_files.path_of(directory))
+    if _together.rank_and_size()[1] > 1 and _internals.is_accumulating(optimizer_of(model)):
+        raise RuntimeError(
+            "Under mpirun a checkpoint cannot be saved in the middle of a gradient accumulation. "
+            "Save after a multiple of gradient_accumulation_steps, as the Checkpoint callback does."
+        )
+    tables = saved_tables(model)
+    watch = _together.on_every_rank(_OP, lambda: _between_steps.Watch(model, "saved"))
+    _averaging.check_model(model)
+    with contextlib.ExitStack() as lock:
+        save = _Save(model, tables, store, max_to_keep)
+        _together.on_first_rank(_OP, lambda: save.begin(lock))
+        save.name, save.id = _together.gather(_OP, [save.name, save.id])[0]
+        try:
+            save.write(delta, watch)
+        except Exception as error:
+            # Gives the space back now. Whatever is left, the next save clears away.
+            if _together.rank_and_size()[0] == 0:
+                with contextlib.suppress(tf.errors.OpError):
+                    store.delete(save.name)
+            if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError):
+                way_out = "Earlier checkpoints are whole. Make room, and save again."
+                message = f"{error.message}. {way_out}"
+                raise tf.errors.ResourceExhaustedError(None, None, message) from error
+            raise
+        _together.on_first_rank(_OP, save.prune)
+    return store.folder(save.name)
+
+
+def check_max_to_keep(value: Any) -> int | None:
+    return _arguments.optional_integer("max_to_keep", value, low=1)
+
+
+def saved_tables(model: keras.Layer) -> list[Table]:
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer. Received: {model!r}")
+    if not tf.executing_eagerly():
+        raise RuntimeError("Checkpoints are saved and restored eagerly, outside tf.function.")
+    return [table for table in tables_of(model) if table._config.is_save]
+
+
+class _Save:
+    """The stages of one save. Only rank 0 looks at the directory and changes what else is in it."""
+
+    def __init__(
+        self, model: keras.Layer, tables: list[Table], store: Directory, max_to_keep: int | None
+    ) -> None:
+        self._model, self._tables, self._store, self._keep = model, tables, store, max_to_keep
+        self._paths = naming.table_paths(model, tables)
+        self._stats = [table._stats() for table in tables]
+        self.name, self.id = "", 1 + secrets.randbits(52)
+        self._older: dict[str, State] = {}
+        self._surplus: list[str] = []
+
+    def begin(self, lock: contextlib.ExitStack) -> None:
+        alone = lock.enter_context(_folder_lock.held(self._store.path))
+        self.name, self._older = self._store.begin(self.id, alone)
+
+    def write(self, delta: bool, watch: _between_steps.Watch) -> None:
+        folder, own = self._store.folder(self.name), list(enumerate(self._tables))
+        follows = self._parent() if delta else None
+
+        def write_shards() -> list[Any]:
+            shards = [_write_shard(folder, i, t, self._stats[i], bool(follows)) for i, t in own]
+            if _together.rank_and_size()[0] > 0:
+                watch.check()
+            return shards
+
+        def commit() -> None:
+            saved = [
+                _describe(t, self._stats[i], self._paths[i], [s[i] for s in shards[: t._shards]])
+                for i, t in own
+            ]
+            variables = dense.write(folder, self._model, self._tables)
+            optimizer = optimizer_of(self._model)
+            step = max((table.steps for table in saved), default=0)
+            if optimizer is not None and optimizer.built:
+                step = int(optimizer.iterations)
+            watch.check()
+            if follows is None:
+                self._plan(None)
+            name, number = follows or (None, None)
+            self._store.commit(self.name, Manifest(self.id, step, name, number, saved, *variables))
+
+        shards = _together.gather(_OP, _together.on_every_rank(_OP, write_shards))
+        _together.on_first_rank(_OP, commit)
+        for table, stats in zip(self._tables, self._stats, strict=True):
+            ops.mxrec_table_mark_saved(table.resource_handle, self.id, stats.version)
+
+    def _parent(self) -> tuple[str, int] | None:
+        """The name and id of the checkpoint that a delta can follow."""
+        gathered = _together.gather(_OP, [int(each.delta_base) for each in self._stats])
+        bases = {base for rank in gathered for base in rank}
+        if len(bases) != 1 or not (base := bases.pop()):
+            return None
+        found = _together.on_first_rank(_OP, lambda: self._candidate(base))
+        return (found[0], base) if found and parent.are_whole(_OP, found[1]) else None
+
+    def _candidate(self, base: int) -> list[Any] | None:
+        """The newest checkpoint's name and its files in doubt, if the tables are as it has them."""
+        name = next((n for n, state in self._older.items() if state is not State.FOREIGN), None)
+        if name is None or self._older[name] is State.UNFINISHED:
+            return None
+        try:
+            chain = self._store.chain(name)
+        except tf.errors.DataLossError as error:
+            parent.warn_of(error)
+            return None
+        newest = chain[-1].manifest
+        same = len(newest.tables) == len(self._tables) and all(
+            saved.name == table._config.name and saved.path in (None, path)
+            for saved, table, path in zip(newest.tables, self._tables, self._paths, strict=True)
+        )
+        if not same or newest.id != base or len(chain) > MOST_DELTAS:
+            return None
+        self._plan(name)
+        return [name, parent.files_in_doubt(chain, replaces_others=bool(self._surplus))]
+
+    def _plan(self, follows: str | None) -> None:
+        if self._keep is not None:
+            finished = [name for name, state in self._older.items() if state is State.FINISHED]
+            self._surplus = self._store.surplus(finished, self._keep - 1, follows)
+
+    def prune(self) -> None:
+        try:
+            self._store.clear_unfinished(
+                name for name, state in self._older.items() if state is State.UNFINISHED
+            )
+            for name in self._surplus:
+                self._store.delete(name)
+        except tf.errors.OpError as error:
+            message = (
+                f"{self._store.folder(self.name)} is saved, but an older checkpoint could not be "
+                f"deleted: {error.message}. The next save tries again."
+            )
+            raise type(error)(None, None, message) from error
+
+
+def _write_shard(folder: str, number: int, table: Table, stats: Any, delta: bool) -> Any:
+    rank = _together.rank_and_size()[0]
+    if rank >= table._shards:
+        return None
+    if _files.status(folder) is None:
+        raise ValueError(f"Rank {rank} cannot see {folder}. Use a directory that all ranks share.")
+    pieces = _table_state.pieces(table.resource_handle, delta=delta, version=int(stats.version))
+    file = blocks.write(folder, shard_name(number, rank), pieces)
+    return dataclasses.asdict(Shard(file, int(stats.keys), int(stats.pending_keys)))
+
+
+def _describe(table: Table, stats: Any, path: str, shards: list[Any]) -> SavedTable:
+    config = table._config
+    rate = float(_table_state.learning_rate(config))
+    return SavedTable(
+        config.name,
+        config.dim,
+        config.optimizer.rule,
+        rate if math.isfinite(rate) else None,
+        int(stats.steps),
+        manifest.parse(list[Shard], shards),
+        path,
+    )

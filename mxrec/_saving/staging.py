@@ -1,0 +1,133 @@
+"""Replays a chain of checkpoints into a new table."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mxrec._saving import blocks
+from mxrec._saving.directory import Checkpoint
+from mxrec._saving.manifest import Shard
+from mxrec._table import table_state as _table_state
+from mxrec._table.table import Table
+from mxrec._tf import files as _files
+
+# The most departures that are held in memory at a time, at 12 bytes each, and twice while sorting.
+MOST_DEPARTURES = 1 << 22
+
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Departures:
+    """The keys from `low` to `high` whose rows a delta may take away, sorted."""
+
+    low: int
+    high: int
+    keys: np.ndarray
+    last: np.ndarray  # for each, the last such delta's place in the chain
+
+    def lasting(self, piece: dict[str, Any], place: int) -> dict[str, Any]:
+        """The piece's part in this range of keys, less the rows that a later delta removes."""
+        keys = piece["keys"]
+        kept = self._within(keys)
+        if len(self.keys):
+            at = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            kept &= (self.keys[at] != keys) | (self.last[at] <= place)
+        return {
+            **piece,
+            # A table that evicts nothing saves no times.
+            **{name: piece[name][kept[: len(piece[name])]] for name in _table_state.ROW_FIELDS},
+            "pending": piece["pending"][self._within(piece["pending"][:, 0])],
+            "removed": piece["removed"][self._within(piece["removed"])],
+        }
+
+    def _within(self, keys: np.ndarray) -> np.ndarray:
+        return (self.low <= keys) & (keys <= self.high)
+
+    def plus(self, more: list[tuple[np.ndarray, int]]) -> "_Departures":
+        """`more` is keys, each lot with its place. The range shrinks to hold no more than fit."""
+        keys = np.concatenate([self.keys, *(lot for lot, _ in more)])[::-1]
+        last = np.concatenate([self.last, *(np.full(len(x), at, np.int32) for x, at in more)])[::-1]
+        within = self._within(keys)
+        keys, first = np.unique(keys[within], return_index=True)
+        high = int(keys[MOST_DEPARTURES]) - 1 if len(keys) > MOST_DEPARTURES else self.high
+        kept = slice(MOST_DEPARTURES)
+        return _Departures(self.low, high, keys[kept], last[within][first[kept]])
+
+
+def stage(table: Table, chain: list[Checkpoint], number: int) -> Table:
+    """A table like `table` that holds this rank's part of the chain's table `number`."""
+    staged = type(table)(table._config)
+    if not _may_overflow(table, chain, number):
+        _replay(staged, chain, number, None)
+        return staged
+    # With no row that leaves again, the table only grows: it fits on the way if it does at the end.
+    low = _LOWEST
+    while low <= _HIGHEST:
+        departures = _departures(staged, chain, number, low)
+        _replay(staged, chain, number, departures)
+        low = departures.high + 1
+    return staged
+
+
+def _may_overflow(table: Table, chain: list[Checkpoint], number: int) -> bool:
+    """Whether the table could be over its cap at some time before the chain's end."""
+    (shard, shards), (capacity, _) = table._shard(), table._config.capacity
+    if not capacity or len(chain) == 1:
+        return False
+    saved = [checkpoint.manifest.tables[number].shards for checkpoint in chain]
+    return any(len(each) != shards or each[shard].keys > capacity // shards for each in saved)
+
+
+def _own_shards(table: Table, checkpoint: Checkpoint, number: int) -> tuple[list[Shard], bool]:
+    """The shards that hold keys of this rank, and whether they hold those of others too."""
+    (shard, shards), saved = table._shard(), checkpoint.manifest.tables[number].shards
+    return (saved, True) if len(saved) != shards else ([saved[shard]], False)
+
+
+def _pieces(checkpoint: Checkpoint, shard: Shard) -> Iterator[dict[str, Any]]:
+    piece: dict[str, Any] = {}
+    for piece in blocks.read(checkpoint.folder, shard.file):
+        if piece.keys() != set(_table_state.FIELDS):
+            break
+        yield piece
+    if piece.keys() != set(_table_state.FIELDS):
+        raise _files.damaged(f"{checkpoint.folder}/{shard.file.name}", "holds no table")
+
+
+def _departures(table: Table, chain: list[Checkpoint], number: int, low: int) -> _Departures:
+    found = _Departures(low, _HIGHEST, np.zeros(0, np.int64), np.zeros(0, np.int32))
+    more: list[tuple[np.ndarray, int]] = []
+    for place, checkpoint in enumerate(chain[1:], 1):
+        for shard in _own_shards(table, checkpoint, number)[0]:
+            for piece in _pieces(checkpoint, shard):
+                # A key that lost its row and was then seen again is pending, and not removed.
+                keys = np.concatenate([piece["removed"], piece["pending"][:, 0]])
+                more.append((keys[table._owns(keys)], place))
+                if sum(len(lot) for lot, _ in more) > MOST_DEPARTURES:
+                    found, more = found.plus(more), []
+    return found.plus(more)
+
+
+def _replay(
+    staged: Table, chain: list[Checkpoint], number: int, departures: _Departures | None
+) -> None:
+    for place, checkpoint in enumerate(chain):
+        shards, resharded = _own_shards(staged, checkpoint, number)
+        kind = "piece" if checkpoint.manifest.parent is None else "delta"
+        counted = np.zeros(2, np.int64)
+        for shard in shards:
+            for piece in _pieces(checkpoint, shard):
+                own: Any = piece if departures is None else departures.lasting(piece, place)
+                if resharded:
+                    own = staged._own_part(own)
+                if checkpoint is not chain[-1]:
+                    own = _table_state.without_gradients(own)
+                _table_state.merge(staged.resource_handle, own, kind)
+            counted += piece["counters"][_table_state.SHARD_COUNTERS]
+        if resharded:
+            # What all shards have counted goes to the first, so that the sums stay true.
+            first = staged._shard()[0] == 0
+            _table_state.set_shard_counters(staged.resource_handle, piece, counted * first)

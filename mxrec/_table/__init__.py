@@ -1,0 +1,1 @@
+"""A table as Python sees it: its resource, lookups, stored state and shards."""

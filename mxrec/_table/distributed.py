@@ -1,0 +1,113 @@
+"""A table under mpirun: divided among the ranks or, with `is_dp`, whole on each."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec._comm import world as _world
+from mxrec._config.table_config import TableConfig
+from mxrec._table import exchanges as _exchanges
+from mxrec._table.table import Table
+from mxrec._table.table_state import ROW_FIELDS, SHARD_COUNTERS
+from mxrec._tf.library import ops
+
+
+def new_table(config: TableConfig) -> Table:
+    world = _world.current()
+    return Table(config) if world is None else SharedTable(_agreed(config, world))
+
+
+def _agreed(config: TableConfig, world: _world.World) -> TableConfig:
+    """Checks that every rank creates this table, and gives them rank 0's seed if none was set."""
+    settings = {
+        "name": config.name,
+        **config.layer_arguments(),
+        "ssd_data_path": bool(config.ssd_data_path),
+        "seed": None if config.seed_was_drawn else config.seed,
+        "optimizer": (config.optimizer.rule, config.optimizer.hyperparameters),
+        "learning_rate": config.optimizer.source.get_config()["learning_rate"],
+        "mxrec.init's use_dynamic": config.settings.use_dynamic,
+        "mxrec.init's use_dynamic_expansion": config.settings.use_dynamic_expansion,
+    }
+    texts = {name: repr(value) for name, value in settings.items()}
+    (seed, first), *others = world.gather("creating a table", (config.seed, texts))
+    for rank, (_, theirs) in enumerate(others, 1):
+        for name in (name for name in first if first[name] != theirs[name]):
+            raise ValueError(
+                f"Table '{config.name}' differs between ranks: {name} is {first[name]} on rank 0, "
+                f"but {theirs[name]} on rank {rank}. Create the same tables, in the same order, "
+                "on every rank."
+            )
+    return dataclasses.replace(config, seed=seed)
+
+
+class SharedTable(Table):
+    """`lookup`, `assign` and `remove` reach the whole table, and every rank must call them.
+
+    Every other method speaks of this rank's share.
+    """
+
+    def __init__(self, config: TableConfig) -> None:
+        self._shards = 1 if config.is_dp else _exchanges.world().size
+        super().__init__(config)
+
+    def _shard(self) -> tuple[int, int]:
+        return _exchanges.world().rank % self._shards, self._shards
+
+    def _owners(self, keys: Any) -> tf.Tensor:
+        return ops.mxrec_key_owners(keys, ranks=self._shards)
+
+    def _owns(self, keys: Any) -> Any:
+        return self._owners(keys).numpy() == self._shard()[0]
+
+    def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._shards == 1:
+            return state
+        own = dict(state)
+        # What the whole table has counted goes to the first shard, so that the sums stay true.
+        kept = np.ones(6, np.int64)
+        kept[SHARD_COUNTERS] = self._shard()[0] == 0
+        own["counters"] = tf.convert_to_tensor(state["counters"]) * kept
+        for keys, names in [
+            (state["keys"], ROW_FIELDS),
+            (tf.convert_to_tensor(state["pending"])[:, 0], ("pending",)),
+            (state["removed"], ("removed",)),
+        ]:
+            places = tf.where(self._owners(keys) == self._shard()[0])[:, 0]
+            for name in names:
+                # A table that evicts nothing saves no times.
+                own[name] = tf.gather(state[name], places[: tf.shape(state[name], tf.int64)[0]])
+        return own
+
+    def _to_owners(self, op: str, keys: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
+        def send(owners: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+            chosen = [owners == rank % self._shards for rank in range(_exchanges.world().size)]
+            name = f"{op}: {self._config.name}"
+            return [_exchanges.send_rows(name, array, chosen) for array in arrays]
+
+        tensors = [tf.reshape(keys, [-1]), *more]
+        inputs = [self._owners(tensors[0]), *tensors]
+        return _exchanges.in_turn(send, inputs, [tensor.dtype for tensor in tensors])
+
+    def _assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
+        dim = self._config.dim
+        message = f"The values for table '{self._config.name}' must be a row for each key."
+        expected = tf.concat([tf.shape(keys), [dim]], 0)
+        with tf.control_dependencies(
+            [tf.debugging.assert_equal(tf.shape(values), expected, message)]
+        ):
+            rows = tf.reshape(values, [-1, dim])
+        super()._assign(*self._to_owners("assign", keys, rows))
+
+    def _remove(self, keys: tf.Tensor) -> None:
+        super()._remove(*self._to_owners("remove", keys))
+
+    def _check_whole(self) -> None:
+        if self._shards > 1 and self._config.is_save:
+            raise RuntimeError(
+                f"Table '{self._config.name}' is divided among {self._shards} ranks, so no file "
+                "of one rank can hold it. Use mxrec.save_checkpoint or mxrec.export_model."
+            )

@@ -1,0 +1,170 @@
+"""Reads a table that Ascend RecSDK saved.
+
+Each kind of array has a folder. A rank writes `slice_R.data` there, and RecSDK may then join those
+into `slice.data`, which alone has its shape in `slice.attribute`.
+"""
+
+import contextlib
+import dataclasses
+import os
+import posixpath
+import re
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec._base.arguments import INT64_MAX
+from mxrec._table import table_state as _table_state
+from mxrec._tf import files as _files
+from mxrec._tf.library import ops
+
+if TYPE_CHECKING:
+    from mxrec._table.table import Table
+
+_CHUNK_BYTES = 8 << 20
+_JOINED = "slice.data"
+_SLICE = re.compile(r"slice(?:_(\d+))?\.data")
+_SSD_FOLDER = re.compile(r"ssd_sparse_model_rank_\d+")
+# For each rule, the folders of its state vectors, in the order of cc/core/optimizers.h.
+_STATE_FOLDERS = {
+    "adagrad": ["Adagrad_accumulator"],
+    "adam": ["LazyAdam_momentum", "LazyAdam_velocity"],
+    "ftrl": ["ftrl_accum", "ftrl_linear"],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slice:
+    count: int
+    keys: str
+    matrices: list[str]  # the rows, and then each vector of optimizer state
+
+
+def import_into(table: "Table", directory: str | os.PathLike[str]) -> None:
+    folder, config = _files.path_of(directory).rstrip("/"), table._config
+    entries = _files.entries(folder)
+    state = _STATE_FOLDERS.get(config.optimizer.rule, [])
+    kinds = ["key", "embedding", *(state if set(state) <= set(entries) else [])]
+    files = {kind: _files.entries(f"{folder}/{kind}") for kind in kinds}
+    matches = filter(
+        None, map(_SLICE.fullmatch, {name for each in files.values() for name in each})
+    )
+    names = [match[0] for match in sorted(matches, key=lambda match: int(match[1] or -1))]
+    slices = [_slice(folder, kinds, name, config.name, config.dim) for name in names or [_JOINED]]
+
+    staged = table._copy(config)
+    for each in slices:
+        for keys, values, *vectors in _chunks(each, config.dim):
+            own = np.arange(len(keys))[table._owns(keys)]
+            own = own[keys[own] != config.padding_idx]
+            ops.mxrec_table_assign(staged.resource_handle, keys[own], values[own])
+            if vectors:
+                _set_state(staged, keys[own], values[own], np.hstack(vectors)[own])
+
+    left_out = sorted(set(entries) - set(kinds)) + [
+        f"{kind}/{name}"
+        for kind in kinds
+        for name in sorted(files[kind])
+        if name.replace(".attribute", ".data") not in names
+    ]
+    _warn(table, folder, [name for name in left_out if not _SSD_FOLDER.fullmatch(name)])
+    table._adopt(staged)
+
+
+def _slice(folder: str, kinds: list[str], name: str, table_name: str, dim: int) -> _Slice:
+    """Checks that the files of one name hold as many rows as keys."""
+    keys, *matrices = (f"{folder}/{kind}/{name}" for kind in kinds)
+    if name == _JOINED:
+        count = _attributes(keys, fields=2, item_bytes=8)[0]
+    else:
+        count, rest = divmod(_files.required(keys).bytes, 8)
+        if rest:
+            raise _files.damaged(keys, "does not hold a whole number of int64 keys")
+    for path in matrices:
+        if name == _JOINED:
+            rows, saved_dim, _ = _attributes(path, fields=3, item_bytes=4)
+            if rows != count:
+                raise _files.damaged(path, f"has {rows} rows, but {keys} has {count} keys")
+        else:
+            size = _files.required(path).bytes
+            saved_dim = size // (4 * count) if count else dim
+            if size != 4 * count * saved_dim or not saved_dim:
+                raise _files.damaged(path, f"has {size} bytes, but {keys} has {count} keys")
+        if saved_dim != dim:
+            raise ValueError(
+                f"Table '{table_name}' has dim={dim}, but {path} has dim={saved_dim}. Create the "
+                "layer with the saved dim."
+            )
+    return _Slice(count, keys, matrices)
+
+
+def _attributes(data: str, fields: int, item_bytes: int) -> list[int]:
+    """A data file's shape, and then the bytes of an item."""
+    path = data.removesuffix("data") + "attribute"
+    if (size := _files.required(path).bytes) != 8 * fields:
+        raise _files.damaged(
+            path, f"has {size} bytes, where {fields} int64 values take {8 * fields}"
+        )
+    with _files.reading(path) as file:
+        attributes = np.frombuffer(file.read(), "<i8").tolist()
+    if attributes[-1] != item_bytes or min(attributes) < 0:
+        raise _files.damaged(path, f"holds {attributes}, not a shape followed by {item_bytes}")
+    if (size := _files.required(data).bytes) != np.prod(attributes, dtype=object):
+        raise _files.damaged(data, f"has {size} bytes, but {path} gives the sizes {attributes}")
+    return attributes
+
+
+def _chunks(part: _Slice, dim: int) -> Iterator[list[np.ndarray]]:
+    """Keys, and their rows of each matrix."""
+    step = 1 + _CHUNK_BYTES // (8 + 4 * dim * len(part.matrices))
+    with contextlib.ExitStack() as stack:
+        keys, *matrices = (
+            stack.enter_context(_files.reading(path)) for path in (part.keys, *part.matrices)
+        )
+        for start in range(0, part.count, step):
+            rows = min(step, part.count - start)
+            yield [
+                np.frombuffer(keys.read(8 * rows), "<i8"),
+                *(
+                    np.frombuffer(f.read(4 * dim * rows), "<f4").reshape(rows, dim)
+                    for f in matrices
+                ),
+            ]
+
+
+def _set_state(table: "Table", keys: np.ndarray, values: np.ndarray, state: np.ndarray) -> None:
+    # The piece past the table's end has no rows, and brings the counters back unchanged.
+    piece = ops.mxrec_table_save(table.resource_handle, INT64_MAX, 1, 0, delta=False)._asdict()
+    rows = {"keys": keys, "values": values, "optimizer_state": state}
+    _table_state.merge(table.resource_handle, piece | rows, "delta")
+
+
+def _ssd_folders(folder: str) -> list[str]:
+    """They lie in `ssd_data_path`, by default the job's working directory, so often above."""
+    folder, found = os.path.abspath(name) if (name := _files.local(folder)) else folder, set()
+    for _ in ("table", "save", "directory of saves", "its parent"):
+        with contextlib.suppress(tf.errors.OpError):  # The user may not be able to list a parent.
+            names = filter(_SSD_FOLDER.fullmatch, _files.entries(folder))
+            found |= {posixpath.join(folder, name) for name in names}
+        folder = posixpath.dirname(folder)
+    return sorted(found)
+
+
+def _warn(table: "Table", folder: str, left_out: list[str]) -> None:
+    config, parts = table._config, []
+    if left_out:
+        rules = "; ".join(f"{' and '.join(x)} by {rule}" for rule, x in _STATE_FOLDERS.items())
+        parts.append(
+            f"{', '.join(left_out)} in {folder}. The table's optimizer is {config.optimizer.rule}, "
+            f"and optimizer state is read only by its own rule: {rules}."
+        )
+    if on_ssd := _ssd_folders(folder):
+        parts.append(
+            f"{', '.join(on_ssd)}, where RecSDK keeps rows that were on SSD. The table lacks any "
+            "such keys: add them with `assign`."
+        )
+    for part in parts:
+        warnings.warn(f"Table '{config.name}' was imported without {part}", stacklevel=4)

@@ -1,0 +1,73 @@
+"""A table's rows as ordinary variables, read with stock ops."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec._bags import mask as _mask
+from mxrec._config.table_config import TableConfig
+
+QUANTIZATIONS = (None, "float16", "int8")
+
+_CHUNK_VALUES = 1 << 22
+
+
+class FrozenTable:
+    """Keys are sorted and found by binary search.
+
+    Variables are saved beside the graph and not in it, so they escape its limit of 2 GB.
+    """
+
+    def __init__(
+        self, config: TableConfig, keys: np.ndarray, values: np.ndarray, quantize: str | None
+    ) -> None:
+        self._config = config
+        self._size = len(keys)
+        order = np.argsort(keys)
+        # A last, spare entry is where the search for a key beyond all others ends.
+        stored = np.zeros((self._size + 1, config.dim), quantize or np.float32)
+        ranges = np.zeros((len(stored) if quantize == "int8" else 0, 2), np.float32)
+        step = 1 + _CHUNK_VALUES // config.dim
+        for start in range(0, self._size, step):
+            part = slice(start, min(start + step, self._size))
+            rows = values[order[part]]
+            if quantize:
+                self._check_range(rows, quantize)
+            if quantize == "int8":
+                rows, ranges[part] = _to_int8(rows)
+            stored[part] = rows
+        with tf.device("CPU"):
+            self._keys = tf.Variable(np.append(keys[order], 0), False, name="keys")
+            self._values = tf.Variable(stored, False, name="values")
+            self._ranges = tf.Variable(ranges, False, name="ranges") if len(ranges) else None
+
+    def _check_range(self, rows: np.ndarray, quantize: str) -> None:
+        largest = np.abs(rows).max()
+        if not largest <= np.finfo(np.float16 if quantize == "float16" else np.float32).max:
+            raise ValueError(
+                f"Table '{self._config.name}' holds the value {largest}, which "
+                f"quantize={quantize!r} cannot store. Leave `quantize` out."
+            )
+
+    def read(self, keys: tf.Tensor, default_row: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        """For 1-D keys: their rows, and whether each is read at all."""
+        known = tf.convert_to_tensor(self._keys)
+        places = tf.searchsorted(known[: self._size], keys, out_type=tf.int64)
+        found = (places < self._size) & tf.equal(tf.gather(known, places), keys)
+        rows = tf.cast(tf.gather(self._values, places), tf.float32)
+        if self._ranges is not None:
+            ranges = tf.gather(self._ranges, places)
+            rows = rows * ranges[:, :1] + ranges[:, 1:]
+        config = self._config
+        unread = [] if config.padding_idx is None else [config.padding_idx]
+        kept = _mask.is_none_of(keys, sorted(unread + (config.padding_keys if pooled else [])))
+        return tf.where(found[:, None], rows, default_row), kept
+
+
+def _to_int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Spreads each row over -127 to 127. Returns that, and each row's step and centre."""
+    low, high = rows.min(1, keepdims=True) / 2, rows.max(1, keepdims=True) / 2
+    centre, step = low + high, (high - low) / 127
+    levels = np.divide(rows - centre, step, out=np.zeros_like(rows), where=step > 0)
+    return np.clip(np.rint(levels), -127, 127), np.hstack([step, centre])

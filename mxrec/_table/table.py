@@ -1,0 +1,243 @@
+"""The Python side of one C++ table."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mxrec._bags import ids as _ids
+from mxrec._bags import wiring as _wiring
+from mxrec._config.table_config import TableConfig
+from mxrec._config.thresholds import Thresholds
+from mxrec._table import lookup as _lookup
+from mxrec._table import recsdk_files as _recsdk_files
+from mxrec._table import table_state as _table_state
+from mxrec._tf.library import ops
+
+_PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base"
+
+
+class Table(tf.saved_model.experimental.TrackableResource):
+    """The rows behind a `SparseEmbedding`, reached as `layer.table`.
+
+    Every method works eagerly and in `tf.function`, and from any thread. Keys are integers or
+    strings, as in the layer.
+
+    >>> table = mxrec.SparseEmbedding(2).table
+    >>> table.assign([7], [[1.0, 2.0]])
+    >>> table.lookup([7, 8]).numpy().tolist()
+    [[1.0, 2.0], [0.0, 0.0]]
+    """
+
+    # The number of ranks over which the rows are divided. See mxrec/distributed/_shared_table.py.
+    _shards = 1
+
+    def __init__(self, config: TableConfig) -> None:
+        super().__init__(device="CPU")
+        self._config = config
+        # What the user calls it: a name that Keras did not make up, and its features.
+        self._labels: dict[str, set[str]] = {"name": set(), "features": set()}
+        # TensorFlow keeps an eager op's kernel for ever, one for each set of attributes, and no two
+        # tables have the same. A function's goes with the function.
+        with tf.device("CPU"):
+            create = tf.function(lambda: self._create(awaits_rows=False), autograph=False)
+            self._resource_handle = create.get_concrete_function()()
+
+    def __repr__(self) -> str:
+        return f"<mxrec table '{self._config.name}'>"
+
+    @property
+    def optimizer(self) -> keras.optimizers.Optimizer:
+        """The object that gives the table its learning rate at each step."""
+        return self._config.optimizer.source
+
+    @tf.autograph.experimental.do_not_convert
+    def size(self) -> tf.Tensor:
+        """The number of keys that have a row."""
+        return self._stats().keys
+
+    @tf.autograph.experimental.do_not_convert
+    def lookup(self, keys: Any) -> Any:
+        """The keys' rows, as the layer reads them in inference without a combiner."""
+        bags = _ids.divide(self._as_ids(keys), None, pooled=False)
+        return _lookup.look_up([_lookup.Feature(self, bags)])[0]
+
+    @tf.autograph.experimental.do_not_convert
+    def assign(self, keys: Any, values: Any) -> None:
+        """Sets rows. `values` has the shape of `keys` plus `[dim]`.
+
+        A key that has a row keeps its optimizer state. A repeated key takes its last values, and
+        `padding_idx`, which is never stored, is passed over.
+        """
+        values = tf.cast(_ids.as_tensor(values, tf.float32), tf.float32)
+        self._assign(_ids.as_keys(self._as_ids(keys)), values)
+
+    @tf.autograph.experimental.do_not_convert
+    def remove(self, keys: Any) -> None:
+        """Forgets keys, with their optimizer state and counts. Absent keys are passed over."""
+        self._remove(_ids.as_keys(self._as_ids(keys)))
+
+    @tf.autograph.experimental.do_not_convert
+    def export(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Every key, `[size]`, and its row, `[size, dim]`."""
+        keys, values = ops.mxrec_table_export(self.resource_handle, dim=self._config.dim)
+        return keys, values
+
+    @tf.autograph.experimental.do_not_convert
+    def evict(self) -> tf.Tensor:
+        """Removes each key not trained for `eviction_threshold`. Returns how many had a row."""
+        return ops.mxrec_table_evict(self.resource_handle)
+
+    @tf.autograph.experimental.do_not_convert
+    def set_clock(self, now: Any) -> None:
+        """Sets the clock that eviction reads, to repair it or to let it take a long jump.
+
+        Keys last trained after `now` then count from `now`.
+        """
+        ops.mxrec_table_set_clock(self.resource_handle, now)
+
+    @tf.autograph.experimental.do_not_convert
+    def stats(self) -> dict[str, Any]:
+        """Counts that describe the table: Python numbers eagerly, tensors in a graph."""
+        counts = self._stats()
+        stats = {name: n for name, n in counts._asdict().items() if name not in _PRIVATE_STATS}
+        stats["cache_hit_rate"] = 1 - counts.misses / tf.maximum(counts.reads, 1)
+        if tf.executing_eagerly():
+            return {name: value.numpy().item() for name, value in stats.items()}
+        return stats
+
+    def import_recsdk(self, directory: str | os.PathLike[str]) -> None:
+        """Assigns the rows of a table that Ascend RecSDK saved. It runs eagerly.
+
+        `directory` holds the folders `key` and `embedding`. Every slice is read, with any state of
+        a matching optimizer. A warning names whatever is left out.
+        """
+        with tf.init_scope():
+            _recsdk_files.import_into(self, directory)
+
+    def _assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
+        ops.mxrec_table_assign(self.resource_handle, keys, values)
+
+    def _remove(self, keys: tf.Tensor) -> None:
+        ops.mxrec_table_remove(self.resource_handle, keys)
+
+    def _shard(self) -> tuple[int, int]:
+        """Which shard this rank holds, and of how many."""
+        return 0, 1
+
+    def _owns(self, keys: Any) -> Any:
+        """Which of these keys belong on this rank, as an index into them."""
+        return slice(None)
+
+    def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What belongs on this rank of a saved table, or of a piece of one."""
+        return state
+
+    def _copy(self, config: TableConfig) -> "Table":
+        """New contents are staged in another table, so that a failure leaves this one as it is."""
+        staged = type(self)(config)
+        for piece in _table_state.pieces(self.resource_handle):
+            _table_state.merge(staged.resource_handle, piece, "piece")
+        return staged
+
+    def _adopt(self, staged: "Table", checkpoint: int = 0) -> None:
+        ops.mxrec_table_adopt(self.resource_handle, staged.resource_handle, checkpoint)
+        self._config = staged._config
+
+    def _set_thresholds(self, thresholds: Thresholds) -> None:
+        if thresholds != self._config.thresholds:
+            with tf.init_scope():
+                self._adopt(self._copy(dataclasses.replace(self._config, thresholds=thresholds)))
+
+    def _snapshot(self) -> dict[str, tf.Tensor]:
+        """This rank's whole state."""
+        return _table_state.save(self.resource_handle, self._config)
+
+    def _stats(self) -> Any:
+        return ops.mxrec_table_stats(self.resource_handle)
+
+    def _seed(self) -> int:
+        """Read from the table, since loading weights replaces it."""
+        with tf.init_scope():
+            return int(self._stats().table_seed)
+
+    def _check_whole(self) -> None:
+        """Raises unless one process's file can hold the table."""
+
+    def _as_ids(self, ids: Any) -> Any:
+        return _wiring.checked_ids(_ids.as_tensor(ids, tf.int64), self._config.name)
+
+    # A copy of the attributes would share the C++ table. That is only what TensorFlow wants of a
+    # shallow one.
+
+    def __copy__(self) -> "Table":
+        copied = object.__new__(type(self))
+        copied.__dict__.update(vars(self))
+        return copied
+
+    def __deepcopy__(self, _memo: Any) -> "Table":
+        return self._copy(self._config)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"Table '{self._config.name}' cannot be pickled apart from its layer. Pickle the "
+            "layer, or the result of its get_weights()."
+        )
+
+    # The rest is what TensorFlow asks of a resource that it can checkpoint and export.
+
+    def _create_resource(self) -> tf.Tensor:
+        return self._create(awaits_rows=self._config.is_save)
+
+    def _create(self, awaits_rows: bool) -> tf.Tensor:
+        config = self._config
+        capacity, capacity_argument = config.capacity
+        if self._shards > 1 and capacity:
+            capacity_argument = f"this rank's slice of {capacity_argument}"
+        hyperparameters, thresholds = config.optimizer.hyperparameters, config.thresholds
+        eviction = thresholds.eviction_threshold
+        return ops.mxrec_table_create(
+            np.array(config.padding_keys, np.int64),
+            np.array(list(hyperparameters.values()), np.float64),
+            table_name=config.name,
+            dim=config.dim,
+            capacity=-(-capacity // self._shards),
+            capacity_argument=capacity_argument,
+            padding_idx=[] if config.padding_idx is None else [config.padding_idx],
+            initializer=config.initializer.kind,
+            initializer_offset=config.initializer.offset,
+            initializer_scale=config.initializer.scale,
+            table_seed=config.seed,
+            optimizer=config.optimizer.rule,
+            hyperparameter_names=list(hyperparameters),
+            max_pending_bytes=config.settings.max_pending_bytes,
+            ssd_folders=config.ssd_data_path,
+            ram_rows=-(-config.host_vocabulary_size // self._shards),
+            access_threshold=thresholds.access_threshold or 0,
+            count_weight=thresholds.faae_coefficient,
+            eviction_threshold=[] if eviction is None else [eviction],
+            awaits_rows=awaits_rows,
+        )
+
+    @tf.autograph.experimental.do_not_convert
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        """An asynchronous checkpoint writes this copy, while training goes on."""
+        self._check_whole()
+        if self not in object_map:
+            with tf.init_scope():
+                object_map[self] = type(self)(self._config)
+        if self._config.is_save:
+            _table_state.merge(object_map[self].resource_handle, self._snapshot(), "whole")
+
+    @tf.autograph.experimental.do_not_convert
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        self._check_whole()
+        return self._snapshot()
+
+    @tf.autograph.experimental.do_not_convert
+    def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
+        _table_state.restore(self.resource_handle, self._config, restored_tensors, self._own_part)

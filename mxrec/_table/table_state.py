@@ -1,0 +1,175 @@
+"""A table's whole state as named arrays: the stored format described in docs/saving.md."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mxrec._base.arguments import INT64_MAX
+from mxrec._config.table_config import TableConfig
+from mxrec._tf import keras_internals as _internals
+from mxrec._tf.library import ops
+
+FORMAT_VERSION = 1
+NO_RATE = float("nan")
+
+# The arrays that MxrecTableSave returns and MxrecTableRestore takes.
+FIELDS = (
+    "keys",
+    "values",
+    "optimizer_state",
+    "last_seen",
+    "pending",
+    "removed",
+    "optimizer",
+    "counters",
+    "held_entries",
+    "held_loss_scales",
+    "held_keys",
+    "held_shares",
+    "held_upstream",
+    "held_times",
+    "held_latest",
+)
+# Those with an entry for each row.
+ROW_FIELDS = FIELDS[:4]
+# Where "counters" holds the two that differ between the shards of a table.
+SHARD_COUNTERS = slice(2, 4)
+
+_PIECE_BYTES = 8 << 20
+
+
+def _rate_variable(config: TableConfig) -> keras.Variable | None:
+    """The learning rate is state only where a callback can set it, and SavedModels need none."""
+    rate = _internals.learning_rate_source(config.optimizer.source)
+    return rate if isinstance(rate, keras.Variable) and not _internals.is_exporting() else None
+
+
+def learning_rate(config: TableConfig) -> tf.Tensor:
+    rate = _rate_variable(config)
+    return tf.cast(NO_RATE if rate is None else tf.convert_to_tensor(rate), tf.float32)
+
+
+def set_learning_rate(config: TableConfig, saved: Any) -> None:
+    rate = _rate_variable(config)
+    if rate is None:
+        return
+    saved = tf.cast(saved, rate.dtype)
+    if not tf.executing_eagerly():
+        rate.assign(tf.where(tf.math.is_nan(saved), rate.value, saved))
+        return
+    if np.isnan(saved):
+        return
+    # An optimizer that is made while a function is traced has no rate yet.
+    if np.size(rate.numpy()) and np.float32(saved) != np.float32(rate.numpy()):
+        warnings.warn(
+            f"Table '{config.name}' had the learning rate {float(rate):.7g}, and now has the saved "
+            f"one, {float(saved):.7g}. To keep the new rate, set "
+            f"layer.table.optimizer.learning_rate = {float(rate):.7g} after loading.",
+            stacklevel=2,
+        )
+    rate.assign(saved)
+
+
+def pieces(
+    handle: tf.Tensor, *, delta: bool = False, version: int = 0, max_bytes: int = _PIECE_BYTES
+) -> Iterator[dict[str, tf.Tensor]]:
+    """The state in pieces of about `max_bytes`. See ExportRange in cc/core/table_types.h."""
+    start = 0
+    while True:
+        piece = ops.mxrec_table_save(handle, start, max_bytes, version, delta=delta)._asdict()
+        start = piece.pop("next")
+        yield piece
+        if not start:
+            return
+
+
+def merge(handle: tf.Tensor, piece: Mapping[str, Any], kind: str) -> None:
+    """`kind` is that of MxrecTableRestore."""
+    ops.mxrec_table_restore(handle, *(piece[name] for name in FIELDS), kind=kind)
+
+
+def without_gradients(piece: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: array[:0] if name.startswith("held_") else array for name, array in piece.items()}
+
+
+def set_shard_counters(handle: tf.Tensor, last: Mapping[str, Any], counted: np.ndarray) -> None:
+    """`last` is the piece that was merged last."""
+    counters = last["counters"].copy()
+    counters[SHARD_COUNTERS] = counted
+    nothing = {name: array[:0] for name, array in last.items() if name != "optimizer"}
+    merge(handle, {**last, **nothing, "counters": counters}, "delta")
+
+
+def header(config: TableConfig) -> dict[str, tf.Tensor]:
+    """What is stored beside FIELDS."""
+    version = tf.constant(FORMAT_VERSION, tf.int64)
+    return {"format_version": version, "learning_rate": learning_rate(config)}
+
+
+def save(handle: tf.Tensor, config: TableConfig) -> dict[str, tf.Tensor]:
+    if not config.is_save:
+        return {}
+    whole = ops.mxrec_table_save(handle, 0, INT64_MAX, 0, delta=False)._asdict()
+    return header(config) | {name: whole[name] for name in FIELDS}
+
+
+def restore(
+    handle: tf.Tensor,
+    config: TableConfig,
+    saved: Mapping[str, Any],
+    select: Callable[[Mapping[str, Any]], Mapping[str, Any]],
+) -> None:
+    """`select` keeps the part of the state that belongs in this table."""
+    if not config.is_save:
+        return
+    if tf.executing_eagerly():
+        saved = _checked(config, saved)
+    merge(handle, select(saved), "whole")
+    set_learning_rate(config, saved["learning_rate"])
+
+
+def check_dim(config: TableConfig, shape: tuple[int, ...]) -> None:
+    """`shape` is that of one saved row."""
+    if shape != (config.dim,):
+        raise ValueError(
+            f"Table '{config.name}' has dim={config.dim}, but the saved rows have shape {shape}. "
+            "Create the layer with the saved dim."
+        )
+
+
+def has_optimizer(config: TableConfig, rule: str) -> bool:
+    """Whether state saved under `rule` is of use to the table. Warns if not."""
+    if rule != config.optimizer.rule:
+        warnings.warn(
+            f"Table '{config.name}' uses {config.optimizer.rule}, but was saved with {rule}. Its "
+            "rows are restored, and its optimizer starts afresh.",
+            stacklevel=2,
+        )
+    return rule == config.optimizer.rule
+
+
+def _checked(config: TableConfig, store: Mapping[str, Any]) -> dict[str, Any]:
+    def read(name: str) -> Any:
+        try:
+            return store[name]
+        except KeyError:
+            raise ValueError(
+                f"The saved weights hold no '{name}' for table '{config.name}'. They come from "
+                "another model, or from a layer with is_save=False; use the same setting here."
+            ) from None
+
+    version = int(read("format_version"))
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"Table '{config.name}' was saved in format version {version}, but this mxrec reads "
+            f"version {FORMAT_VERSION}. Upgrade mxrec."
+        )
+    saved = {name: read(name) for name in (*FIELDS, "learning_rate")}
+    check_dim(config, tuple(saved["values"].shape[1:]))
+    if not has_optimizer(config, np.asarray(saved["optimizer"]).tobytes().decode(errors="replace")):
+        saved["learning_rate"] = NO_RATE
+    return saved

@@ -1,0 +1,246 @@
+"""Every use of a private part or habit of TensorFlow or Keras. None has a public twin."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from tensorflow.python.eager import record
+from tensorflow.python.framework import kernels
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
+
+from mxrec._base import stack as _stack
+
+
+def is_wiring() -> bool:
+    """Whether Keras is tracing a layer only to learn its output shapes."""
+    return in_symbolic_scope()
+
+
+def stateless_scope() -> keras.StatelessScope | None:
+    return global_state.get_global_attribute("stateless_scope")
+
+
+def is_tracing_spare_signature() -> bool:
+    """Whether Keras is tracing a model's default signature for an export that has others.
+
+    It does so for every model, and guesses that a subclassed one takes floats.
+    """
+    frames = list(_stack.frames())
+    is_default = "keras.src.backend.tensorflow.layer" in map(_stack.module_of, frames)
+    return is_default and all(each.f_code.co_name != "find_function_to_export" for each in frames)
+
+
+def is_model_input(tensor: keras.KerasTensor) -> bool:
+    history = getattr(tensor, "_keras_history", None)
+    return history is None or isinstance(history.operation, keras.layers.InputLayer)
+
+
+def sequential_without_input(frame: FrameType) -> keras.Sequential | None:
+    """The model, if this is the `build` of a Sequential that has just made up its Input."""
+    if frame.f_code is keras.Sequential.build.__code__ and "dtype" in frame.f_locals:
+        return frame.f_locals["self"]
+    return None
+
+
+def sequential_argument(frame: FrameType) -> Any:
+    """If a Sequential is being built here for its first call: what it was called on."""
+    if _stack.module_of(frame) == "keras.src.layers.layer" and isinstance(
+        _stack.owner_of(frame), keras.Sequential
+    ):
+        return getattr(frame.f_locals.get("call_spec"), "first_arg", None)
+    return None
+
+
+class _Uncast(keras.KerasTensor):
+    """An input that has a type for all who ask, but the model that would cast its values to it."""
+
+    @property
+    def dtype(self) -> str | None:
+        casts = _stack.caller().f_code.co_name == "_convert_inputs_to_tensors"
+        return None if casts else self._dtype
+
+
+def declare_without_cast(model: keras.Sequential, dtype: str | None) -> None:
+    """Gives a model's input another type, unless that is None, and lets values of any type in."""
+    layer = model._layers[0]
+    layer._dtype = layer.output._dtype = dtype or layer.dtype
+    layer.output.__class__ = _Uncast
+    model.autocast = False
+
+
+@contextlib.contextmanager
+def _without_keras_scope(name: str) -> Iterator[None]:
+    scope = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, scope)
+
+
+@contextlib.contextmanager
+def creating_state() -> Iterator[None]:
+    """Makes real variables and resources, even in a `build` that runs while tracing."""
+    with tf.init_scope(), _without_keras_scope("stateless_scope"), tf.device("CPU"):
+        yield
+
+
+def uncast_value(variable: keras.Variable) -> Any:
+    """A Keras variable's storage. Under mixed precision its `value` is a full, cast copy."""
+    with _without_keras_scope("autocast_scope"):
+        return variable.value
+
+
+def watched_handle(variable: tf.Variable) -> tf.Tensor:
+    """A variable's handle, with tapes told of the access as they are by a read."""
+    resource_variable_ops.variable_accessed(variable)
+    return variable.handle
+
+
+@functools.cache
+def has_gpu_kernel(op: str) -> bool:
+    return any(k.device_type == "GPU" for k in kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:
+    """Whether the next op could be differentiated (with respect to `tensor`, if given).
+
+    Any graph could be; there the kernel skips the outputs that nothing reads.
+    """
+    if not tf.executing_eagerly():
+        return True
+    if tensor is None:
+        return record.could_possibly_record()
+    return record.should_record_backprop([tensor])
+
+
+def is_recorded(tensors: list[tf.Tensor]) -> bool:
+    """Whether a tape is recording what is computed from any of these."""
+    return record.should_record_backprop(tensors)
+
+
+def excludes_from_weight_decay(
+    optimizer: keras.optimizers.Optimizer, variable: Any, names: Sequence[str]
+) -> bool:
+    """Whether `exclude_from_weight_decay` was given the variable, or a part of one of its names."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    listed = optimizer._var_key(variable) in getattr(optimizer, "_exclude_from_weight_decay", ())
+    return listed or (pattern is not None and any(map(pattern.search, names)))
+
+
+def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
+    """The variable, schedule or callable behind an optimizer's `learning_rate`."""
+    return optimizer._learning_rate
+
+
+def refuse_xla() -> None:
+    if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
+        raise ValueError(
+            "XLA cannot compile mxrec's lookups. Set jit_compile=False, or look the ids up "
+            "outside the compiled function and pass it the result."
+        )
+
+
+def is_accumulating(optimizer: Any) -> bool:
+    """Whether a model's optimizer, if it has one, holds gradients that it has yet to apply."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    steps = getattr(inner, "gradient_accumulation_steps", None)
+    return bool(steps and int(inner._iterations.numpy()) % steps)
+
+
+def drop_accumulation(optimizer: Any) -> None:
+    """Takes the optimizer back to the start of its unfinished accumulation."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    for total in inner._accumulated_gradients:
+        total.assign(tf.zeros_like(total.value))
+    inner._iterations.assign_sub(inner._iterations.value % inner.gradient_accumulation_steps)
+
+
+def is_automatic(name: str, kind: type) -> bool:
+    """Whether Keras made this name up from the class. Its numbers differ between builds."""
+    stem = re.sub(r"_\d+$", "", name)
+    return stem.replace("_", "") == re.sub(r"[\W_]", "", kind.__name__).lower()
+
+
+def forgo_rematerialization(layer: keras.Layer) -> None:
+    """Under a RematScope. A lookup keeps little for its gradient, and Keras could not redo it."""
+    layer._remat_mode = None
+
+
+def layers_of(model: keras.Layer, kind: type) -> list[Any]:
+    return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
+
+
+def refresh_constants(model: keras.Layer) -> bool:
+    """After variables are assigned: a Normalization layer reads copies of its own. True if any."""
+    layers = [layer for layer in layers_of(model, keras.layers.Normalization) if layer.built]
+    for layer in layers:
+        layer.finalize_state()
+    return bool(layers)
+
+
+def serialize_as_shared(part: Any) -> dict[str, Any]:
+    """A config that loads as one object, however many parts of a saved model hold it."""
+    # Keras marks an object as shared from its second serialisation on.
+    keras.saving.serialize_keras_object(part)
+    return keras.saving.serialize_keras_object(part)
+
+
+def h5_group(store: Any) -> Any:
+    """The HDF5 group behind what Keras gives `save_own_variables` or its twin, if there is one."""
+    group = getattr(store, "_h5_entry_group", None)
+    return group if hasattr(group, "attrs") else None
+
+
+def is_sharded(store: Any) -> bool:
+    """Whether Keras spreads this store over several files, and so must see every write."""
+    return hasattr(store, "max_shard_size")
+
+
+def other_shards(store: Any) -> set[Any]:
+    """The paths of the files that a store is read from, if there are several."""
+    places = store.sharding_config["weight_map"].values() if is_sharded(store) else ()
+    return {store.path.with_name(name) for name in tf.nest.flatten(list(places))}
+
+
+def is_loading_keras_file() -> bool:
+    return "keras.src.saving.saving_lib" in map(_stack.module_of, _stack.frames())
+
+
+@dataclasses.dataclass(frozen=True)
+class Restore:
+    """How tf.train.Checkpoint has matched its file with objects, before it restores any."""
+
+    nodes: Any
+    objects: Any  # by the number of their node
+
+    def has_values_for(self, part: Any) -> bool:
+        return any(each is part and self.nodes[n].attributes for n, each in self.objects.items())
+
+    def is_misplaced(self, edge: str, part: Any) -> bool:
+        """Whether the file has an edge of this name, but not to what `part` gets."""
+        edges = (each for node in self.nodes for each in node.children)
+        given = [self.objects.get(each.node_id) for each in edges if each.local_name == edge]
+        return bool(given) and not any(each is part for each in given)
+
+
+def current_restore() -> Restore | None:
+    for frame in _stack.frames():
+        if frame.f_code.co_name == "restore_saveables":
+            owner = frame.f_locals["self"]
+            return Restore(owner.object_graph_proto.nodes, owner.object_by_proto_id)
+    return None
+
+
+def is_exporting() -> bool:
+    """Whether TensorFlow is writing a SavedModel."""
+    return save_context.in_save_context()

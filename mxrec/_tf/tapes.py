@@ -1,0 +1,80 @@
+"""What the gradient tapes around a lookup want of it."""
+
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from mxrec._base import stack as _stack
+from mxrec._tf import keras_internals as _internals
+
+_TRACING = "tensorflow.python.eager.polymorphic_function"
+_VECTORIZING = "tensorflow.python.ops.parallel_for"
+_TAPE = "tensorflow.python.eager.imperative_grad"
+# These build a gradient for one call of a tape. tf.function keeps its own for later ones.
+_FOR_ONE_CALL = (
+    "mxrec.",
+    "tensorflow.python.eager.backprop",
+    "tensorflow.python.framework.func_graph",
+    "tensorflow.python.ops.cond_v2",
+    "tensorflow.python.ops.gradients_util",
+    "tensorflow.python.ops.while_v2",
+)
+
+
+def is_recorded(tensors: list[tf.Tensor]) -> bool | None:
+    """Whether a tape records an op on one of these tensors, or None if only its kernel can tell.
+
+    A function that is traced under a tape may be called later without one, and the other way round.
+    """
+    recorded = _internals.is_recorded(tensors)
+    if tf.executing_eagerly():
+        return recorded
+    # It traces anew for each call, and makes a kernel take every output for one that is read.
+    if any(_stack.module_of(frame).startswith(_VECTORIZING) for frame in _stack.frames()):
+        return recorded
+    traced = itertools.takewhile(
+        lambda f: not _stack.module_of(f).startswith(_TRACING), _stack.frames()
+    )
+    values = (value for frame in traced for value in list(frame.f_locals.values()))
+    own_tapes = (type(value) is tf.GradientTape and value._recording for value in values)
+    return True if recorded and any(own_tapes) else None
+
+
+def read(variable: tf.Variable) -> tf.Tensor:
+    """The variable's value, which `unwanted` can trace back to it."""
+    value = tf.convert_to_tensor(variable)
+    value._mxrec_handle = variable.handle
+    return value
+
+
+def marked(ticket: tf.Tensor) -> tf.Tensor:
+    """Lets `is_marked` tell a lookup's own gradient from anything computed from it."""
+    ticket._mxrec_ticket = True
+    return ticket
+
+
+def is_marked(gradient: Any) -> bool:
+    return hasattr(gradient, "_mxrec_ticket")
+
+
+def unwanted(values: list[tf.Tensor]) -> list[bool]:
+    """In a gradient function: for each value, whether the tape is sure to discard its gradient.
+
+    A tape takes the gradient of every variable that it watched, whichever it was asked for.
+    """
+    sources = _sources()
+    if sources is None:
+        return [False] * len(values)
+    asked = {id(source) for source in sources}
+    handles = (getattr(value, "_mxrec_handle", None) for value in values)
+    return [handle is not None and id(handle) not in asked for handle in handles]
+
+
+def _sources() -> Any:
+    for frame in _stack.frames():
+        if _stack.module_of(frame) == _TAPE:
+            return frame.f_locals.get("sources")
+        if not _stack.module_of(frame).startswith(_FOR_ONE_CALL):
+            break
+    return None
