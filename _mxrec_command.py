@@ -26,12 +26,12 @@ def main() -> int:
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
     try:
         with _stderr_discarded() if quiet else contextlib.nullcontext():
-            from mxrec._cli import main as _cli
+            from mxrec._cli.main import main as run
     except ImportError as error:
         print(f"mxrec: {error}", file=sys.stderr)
         return 1
 
-    return _cli.main()
+    return run()
 
 
 @contextlib.contextmanager

@@ -3,9 +3,8 @@
 The names below are the public interface. Modules that start with an underscore are private.
 """
 
-from mxrec import callbacks, distributed, optimizers, profiler
+from mxrec import _moved, callbacks, distributed, optimizers, profiler, validation  # noqa: F401
 from mxrec._bags.matrix_bag import embedding_bag, embedding_bag_with_indices, embedding_lookup
-from mxrec._config import validation
 from mxrec._config.feature_spec import FeatureSpec
 from mxrec._config.lifecycle import freeze, init, terminate
 from mxrec._layers.collection import SparseEmbeddingCollection

@@ -11,11 +11,10 @@ import keras
 import tensorflow as tf
 
 from mxrec import profiler
-from mxrec._base import arguments as _arguments
-from mxrec._comm import together as _together
+from mxrec._base import arguments
+from mxrec._comm import together
 from mxrec._saving.save import check_max_to_keep, save_checkpoint
-from mxrec._tf import files as _files
-from mxrec._tf import keras_internals as _internals
+from mxrec._tf import files, keras_internals
 from mxrec._training.anchor import tables_of
 from mxrec._training.distributed_callback import Distributed
 
@@ -29,9 +28,9 @@ class _Periodic(keras.callbacks.Callback):
 
     def __init__(self, every_steps: int | None, every_seconds: float | None) -> None:
         super().__init__()
-        self._every_steps = _arguments.optional_integer("every_steps", every_steps, low=1)
+        self._every_steps = arguments.optional_integer("every_steps", every_steps, low=1)
         if every_seconds is not None:
-            every_seconds = _arguments.positive_number("every_seconds", every_seconds)
+            every_seconds = arguments.positive_number("every_seconds", every_seconds)
         self._every_seconds = every_seconds
         self._restart()
         self._batches_seen = 0
@@ -57,7 +56,7 @@ class _Periodic(keras.callbacks.Callback):
         self._due |= self._every_steps is not None and self._steps >= self._every_steps
         if self._every_seconds is not None:
             elapsed = time.monotonic() - self._since
-            self._due |= _together.gather("timing a callback", elapsed)[0] >= self._every_seconds
+            self._due |= together.all_gather("timing a callback", elapsed)[0] >= self._every_seconds
         self._act_if_due()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -101,12 +100,14 @@ class Checkpoint(_Periodic):
         max_to_keep: int | None = 3,
     ) -> None:
         super().__init__(every_steps, every_seconds)
-        self._directory = _files.path_of(directory)
-        self._delta = _arguments.boolean("delta", delta)
+        self._directory = files.path_of(directory)
+        self._delta = arguments.boolean("delta", delta)
         self._max_to_keep = check_max_to_keep(max_to_keep)
 
     def _act(self) -> bool:
-        if _together.rank_and_size()[1] > 1 and _internals.is_accumulating(self.model.optimizer):
+        if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(
+            self.model.optimizer
+        ):
             return False
         save_checkpoint(
             self.model, self._directory, delta=self._delta, max_to_keep=self._max_to_keep
@@ -116,7 +117,7 @@ class Checkpoint(_Periodic):
     def on_train_end(self, logs: Any = None) -> None:
         if (self._due or self._steps > 0) and not self._act():
             warnings.warn("The last checkpoint drops an unfinished accumulation.", stacklevel=2)
-            _internals.drop_accumulation(self.model.optimizer)
+            keras_internals.drop_accumulation(self.model.optimizer)
             self._act()
         self._restart()
 
@@ -132,19 +133,19 @@ class TableStats(keras.callbacks.Callback):
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
-        self._log_dir = None if log_dir is None else _files.path_of(log_dir)
+        self._log_dir = None if log_dir is None else files.path_of(log_dir)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         figures = {}
         for table in tables_of(self.model):
-            shards = _together.gather("table statistics", table.stats())[: table._shards]
+            shards = together.all_gather("table statistics", table.stats())[: table._shards]
             for name in shards[0]:
                 total = sum(shard[name] for shard in shards)
                 averaged = name in self._NOT_SUMMED and len(shards) > 1
                 figures[f"{table._config.name}/{name}"] = total / len(shards) if averaged else total
         if logs is not None:
             logs.update(figures)
-        if self._log_dir is not None and _together.rank_and_size()[0] == 0:
+        if self._log_dir is not None and together.rank_and_size()[0] == 0:
             writer = tf.summary.create_file_writer(self._log_dir)
             with contextlib.closing(writer), writer.as_default():
                 for name, value in figures.items():

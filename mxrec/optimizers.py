@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 __all__ = ["RowwiseAdagrad"]
 
@@ -58,7 +57,8 @@ class RowwiseAdagrad(keras.optimizers.Optimizer):
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         # Made dense, so that the slices of a repeated index are summed before they are squared.
-        gradient = keras.ops.cast(tf.convert_to_tensor(gradient), variable.dtype)
+        gradient = keras.ops.add(keras.ops.zeros(variable.shape, gradient.dtype), gradient)
+        gradient = keras.ops.cast(gradient, variable.dtype)
         squares = keras.ops.square(gradient)
         if len(variable.shape):
             squares = keras.ops.mean(squares, axis=-1, keepdims=True)

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from mxrec._saving import folder_lock as _folder_lock
+from mxrec._saving import folder_lock
 
 from helpers import rows, run_python, sgd_layer, step
 
@@ -131,11 +131,11 @@ def test_two_processes_that_save_at_once_leave_a_checkpoint_with_locks_or_withou
 
 def test_a_second_writer_is_refused_and_the_lock_of_a_dead_one_blocks_nobody(tmp_path):
     model = small_model()
-    with _folder_lock.held(str(tmp_path)):
+    with folder_lock.held(str(tmp_path)):
         for write in (mxrec.save_checkpoint, mxrec.export_model):
             with pytest.raises(tf.errors.AbortedError, match="directory of its own"):
                 write(model, tmp_path)
-    (tmp_path / _folder_lock.NAME).touch()
+    (tmp_path / folder_lock.NAME).touch()
     mxrec.save_checkpoint(model, tmp_path)
     assert names(tmp_path) == ["checkpoint-000001"]
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import mxrec
-from mxrec._cli import main as _cli
+from mxrec._cli.main import main
 
 from helpers import COMMAND, process_environment, sgd_layer
 from profiles import link
@@ -34,7 +34,7 @@ def commands(tmp_path):
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_full_or_closed_output_is_one_line(commands, capsys, name, closed):
     with open("/dev/full", "w") as full, contextlib.redirect_stdout(None if closed else full):
-        assert _cli.main(commands[name]) == 1
+        assert main(commands[name]) == 1
     cause = "it is closed" if closed else "No space left on device"
     expected = f"mxrec {commands[name][0]}: cannot write to standard output: {cause}\n"
     assert capsys.readouterr().err == expected
@@ -43,7 +43,7 @@ def test_a_full_or_closed_output_is_one_line(commands, capsys, name, closed):
 @pytest.mark.parametrize("name", ["profile", "inspect"])
 def test_an_ascii_output_gets_the_report_and_one_line(commands, capsys, name):
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as output:
-        assert _cli.main(commands[name]) == 0
+        assert main(commands[name]) == 0
     assert b"??" in output.buffer.getvalue()
     (line,) = capsys.readouterr().err.splitlines()
     assert "PYTHONIOENCODING=utf-8" in line

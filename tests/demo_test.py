@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from mxrec._cli import main as _cli
+from mxrec._cli.main import main
 from mxrec.demo import model, synthetic
 
 import helpers
@@ -107,7 +107,7 @@ def test_bad_input_ends_the_process_with_one_line(tmp_path):
 )
 def test_a_bad_flag_is_named_in_one_line(arguments, cause, capsys):
     with pytest.raises(SystemExit, match="2"):
-        _cli.main(arguments)
+        main(arguments)
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
 
@@ -118,7 +118,7 @@ def test_a_bad_flag_is_named_in_one_line(arguments, cause, capsys):
 )
 def test_ratings_that_cannot_be_used_are_named_in_one_line(ratings, cause, tmp_path, capsys):
     write_ratings(tmp_path, ratings)
-    assert _cli.main(["demo", "--movielens", str(tmp_path)]) == 1
+    assert main(["demo", "--movielens", str(tmp_path)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"mxrec demo: {tmp_path / 'ratings.csv'}")
     assert cause in line
@@ -128,7 +128,7 @@ def test_the_seed_decides_the_result(tmp_path, capsys):
     write_ratings(tmp_path, np.random.default_rng(0).integers(1, 6, 2000))
 
     def auc(seed):
-        _cli.main(["demo", "--movielens", str(tmp_path), "--epochs=2", f"--seed={seed}"])
+        main(["demo", "--movielens", str(tmp_path), "--epochs=2", f"--seed={seed}"])
         return re.search(r"AUC: +(\S+)", capsys.readouterr().out)[1]
 
     assert auc(1) == auc(1) != auc(2)

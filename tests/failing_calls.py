@@ -27,9 +27,8 @@ import numpy as np
 import tensorflow as tf
 
 import mxrec
-from mxrec._saving import manifest
-from mxrec._saving import publishing as _publishing
-from mxrec._tf import files as _files
+from mxrec._saving import manifest, publishing
+from mxrec._tf import files
 
 from helpers import process_environment, rows, sgd_layer
 
@@ -76,9 +75,9 @@ class Sweep:
         self.place.mkdir(parents=True)
 
     def _attempt(self, action, *fault):
-        local = _files.local
+        local = files.local
         if self.remote:
-            _files.local = lambda path: None
+            files.local = lambda path: None
         self._library.watch(bytes(self.place), *fault)
         try:
             action()
@@ -86,7 +85,7 @@ class Sweep:
             return error
         finally:
             self._library.watch(b"", 0, 0, 0)
-            _files.local = local
+            files.local = local
         return None
 
     def _names(self):
@@ -244,10 +243,10 @@ def exporting(sweep, whole):
     (sweep.place / "assets.extra" / "warmup").write_text("mine")
 
     def publish(files):
-        with _publishing.staged(str(sweep.place)) as stage:
+        with publishing.staged(str(sweep.place)) as stage:
             for name, data in files.items():
-                _files.make_folder(os.path.dirname(f"{stage}/{name}"))
-                with _files.writing(f"{stage}/{name}") as file:
+                files.make_folder(os.path.dirname(f"{stage}/{name}"))
+                with files.writing(f"{stage}/{name}") as file:
                     file.write(data)
 
     def visible():
@@ -264,10 +263,10 @@ def exporting(sweep, whole):
             if found != old:
                 # Without links there is a time with no graph. Nothing is lost in it.
                 assert sweep.remote and fault[1] != ONCE and found["saved_model.pb"] is None
-                assert fault[0] == "ENOENT" or _publishing.STAGE in error.__notes__[0]
+                assert fault[0] == "ENOENT" or publishing.STAGE in error.__notes__[0]
                 found = old
         if not whole:
-            with contextlib.suppress(KeyboardInterrupt), _publishing.staged(str(sweep.place)):
+            with contextlib.suppress(KeyboardInterrupt), publishing.staged(str(sweep.place)):
                 raise KeyboardInterrupt
             assert contents(sweep.place) == found | {"assets.extra/warmup": b"mine"}
             assert not any(path.is_symlink() for path in sweep.place.rglob("*"))

@@ -18,19 +18,18 @@ _TRANSPORTS = {
 }
 _OPTIONS = "--oversubscribe --bind-to none --mca pml ob1"
 
-_BARE_PACKAGES = """\
+_BARE_PACKAGE = """\
 import importlib.util, sys
-for name in "mxrec", "mxrec.distributed":
-    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+sys.modules["mxrec"] = importlib.util.module_from_spec(importlib.util.find_spec("mxrec"))
 """
 
 
 def without_tensorflow(code):
-    """Lets code import mxrec's communication modules without the packages' `__init__` files.
+    """Lets code import mxrec's communication modules without the package's `__init__` file.
 
-    Those import TensorFlow, which takes each rank about five seconds.
+    That imports TensorFlow, which takes each rank about five seconds.
     """
-    return _BARE_PACKAGES + textwrap.dedent(code)
+    return _BARE_PACKAGE + textwrap.dedent(code)
 
 
 @functools.cache

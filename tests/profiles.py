@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 
-from mxrec._cli import main as _cli
+from mxrec._cli.main import main
 
 
 def command(*arguments):
@@ -14,7 +14,7 @@ def command(*arguments):
         contextlib.redirect_stderr(io.StringIO()) as errors,
     ):
         try:
-            status = _cli.main(["profile", *map(str, arguments)])
+            status = main(["profile", *map(str, arguments)])
         except SystemExit as stop:
             status = stop.code
     return status, output.getvalue(), errors.getvalue()

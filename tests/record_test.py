@@ -17,8 +17,8 @@ IMPORTS = """
 import os, resource, signal, sys, time
 import numpy as np
 from mxrec import profiler
-from mxrec._comm import world as _world
-world = _world.current()
+from mxrec._comm.world import current_world
+world = current_world()
 rank, folder = world.rank, sys.argv[1]
 """
 
@@ -45,9 +45,9 @@ def test_every_byte_is_recorded_on_its_link_and_results_do_not_change(transport,
         def step():
             for op, capacity in ("keys", None), ("rows:user", 3000):
                 outgoing = [message(rank, peer) for peer in range(3)]
-                for peer, data in enumerate(world.exchange(op, outgoing, capacity=capacity)):
+                for peer, data in enumerate(world.all_to_all(op, outgoing, capacity=capacity)):
                     assert np.array_equal(data, message(peer, rank))
-            assert (world.sum("dense all-reduce", np.full(30_000, rank, "f4")) == 3).all()
+            assert (world.all_reduce("dense all-reduce", np.full(30_000, rank, "f4")) == 3).all()
 
         step()
         with profiler.record(folder) as recording:
@@ -83,7 +83,7 @@ def test_the_rank_that_sleeps_is_named_whichever_it_is(tmp_path):
                     if rank == sleeper:
                         time.sleep(0.15)
                     for op in "keys", "rows":
-                        world.exchange(op, [np.ones(10_000, np.uint8)] * 3)
+                        world.all_to_all(op, [np.ones(10_000, np.uint8)] * 3)
     """
     job(3, code, tmp_path)
     for sleeper in range(3):
@@ -97,7 +97,7 @@ def test_a_long_recording_wraps_its_task_ids_and_holds_no_memory(tmp_path):
         with profiler.record(folder):
             before = sys.getallocatedblocks()
             for index in range(66_000):
-                world.exchange("keys", [data[:0], data[: 1 + index % 1000 if rank == 0 else 0]])
+                world.all_to_all("keys", [data[:0], data[: 1 + index % 1000 if rank == 0 else 0]])
             assert sys.getallocatedblocks() - before < 1000
     """
     job(2, code, tmp_path)
@@ -116,7 +116,7 @@ def test_a_crash_leaves_what_was_recorded(tmp_path):
     code = """
         with profiler.record(folder):
             for _ in range(5):
-                world.exchange("keys", [np.ones(1000, np.uint8)] * 2)
+                world.all_to_all("keys", [np.ones(1000, np.uint8)] * 2)
             if rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(9999)
@@ -133,10 +133,10 @@ def test_training_goes_on_when_a_trace_cannot(tmp_path):
 
         def train():
             for index in range(200):
-                assert world.sum("dense", np.array(index)) == 2 * index
+                assert world.all_reduce("dense", np.array(index)) == 2 * index
 
         with profiler.record(f"{folder}/early"):
-            world.gather("together", 0)
+            world.all_gather("together", 0)
             if rank == 0:
                 train()
         if rank == 1:

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from mxrec._comm import world as _world
+from mxrec._comm.world import current_world
 
 from helpers import run_python
 from mpi import mpirun, without_tensorflow
@@ -12,8 +12,8 @@ from mpi import mpirun, without_tensorflow
 IMPORTS = """
 import os, signal, sys, threading, time
 import numpy as np
-from mxrec._base import runtime as _runtime
-from mxrec._comm import world as _world
+from mxrec._base import runtime
+from mxrec._comm.world import current_world
 rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
 """
 
@@ -31,15 +31,15 @@ def failure(ranks, code, **options):
 def test_a_process_that_mpirun_did_not_start_is_one_rank(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "1")
-    assert _world.current() is None
+    assert current_world() is None
 
 
 def test_a_job_of_one_rank_needs_no_mpi():
-    job(1, "assert _world.current() is None and 'mpi4py' not in sys.modules")
+    job(1, "assert current_world() is None and 'mpi4py' not in sys.modules")
 
 
 def test_missing_mpi4py_names_the_extra():
-    code = IMPORTS + "sys.modules['mpi4py'] = None; _world.current()"
+    code = IMPORTS + "sys.modules['mpi4py'] = None; current_world()"
     launched = {"PMIX_RANK": "0", "OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
     error = run_python(without_tensorflow(code), check=False, **launched).stderr.splitlines()[-1]
     assert error.startswith("ImportError") and "mxrec[mpi]" in error
@@ -48,7 +48,7 @@ def test_missing_mpi4py_names_the_extra():
 @pytest.mark.parametrize(("ranks", "transport"), [(2, "shm"), (3, "shm"), (3, "tcp"), (5, "tcp")])
 def test_collectives_give_what_each_rank_works_out_alone(ranks, transport):
     code = """
-        world = _world.current()
+        world = current_world()
         size = world.size
         assert (world.rank, size) == (rank, int(os.environ["OMPI_COMM_WORLD_SIZE"]))
 
@@ -60,7 +60,7 @@ def test_collectives_give_what_each_rank_works_out_alone(ranks, transport):
             for capacity in None, 3 * scale:
                 before = world.bytes_sent
                 outgoing = [message(rank, peer, scale) for peer in range(size)]
-                incoming = world.exchange("keys:a", outgoing, capacity=capacity)
+                incoming = world.all_to_all("keys:a", outgoing, capacity=capacity)
                 assert world.bytes_sent - before == sum(map(len, outgoing)) - len(outgoing[rank])
                 for peer in range(size):
                     assert np.array_equal(incoming[peer], message(peer, rank, scale))
@@ -74,7 +74,7 @@ def test_collectives_give_what_each_rank_works_out_alone(ranks, transport):
                     for peer in range(size)
                 ]
                 before = world.bytes_sent
-                total = world.sum("dense all-reduce", terms[rank])
+                total = world.all_reduce("dense all-reduce", terms[rank])
                 assert (total.shape, total.dtype) == (shape, dtype)
                 assert total.tobytes() == sum(terms[1:], terms[0]).tobytes()
                 if total.size > 100_000:
@@ -82,12 +82,14 @@ def test_collectives_give_what_each_rank_works_out_alone(ranks, transport):
                     assert world.bytes_sent - before <= ring
                 first = world.broadcast("weights", terms[rank])
                 assert first.dtype == dtype and np.array_equal(first, terms[0])
-        assert world.sum("strided", np.arange(6)[::2]).tolist() == [0, 2 * size, 4 * size]
+        assert world.all_reduce("strided", np.arange(6)[::2]).tolist() == [0, 2 * size, 4 * size]
 
         values = [{"rank": peer, "text": "é" * peer} for peer in range(size)]
         seen = []
         for _ in range(3):
-            thread = threading.Thread(target=lambda: seen.append(world.gather("g", values[rank])))
+            def gather():
+                seen.append(world.all_gather("g", values[rank]))
+            thread = threading.Thread(target=gather)
             thread.start()
             thread.join()
         assert seen == [values] * 3
@@ -95,28 +97,28 @@ def test_collectives_give_what_each_rank_works_out_alone(ranks, transport):
         fine = [np.zeros(4, np.uint8)] * size
         for outgoing, capacity in (fine[1:], None), ([np.zeros(4)] * size, None), (fine, 3):
             try:
-                world.exchange("keys", outgoing, capacity=capacity)
+                world.all_to_all("keys", outgoing, capacity=capacity)
                 sys.exit("a bad argument was accepted")
             except ValueError:
                 pass
-        assert world.gather("still in step", rank) == list(range(size))
+        assert world.all_gather("still in step", rank) == list(range(size))
     """
     job(ranks, code, transport=transport)
 
 
 def test_a_message_may_be_over_2_gib():
     code = """
-        world = _world.current()
+        world = current_world()
         length = 2**31 + 9
         marks = [0, 2**30 - 1, 2**30, 2**31, length - 1]
         # Pages that are never written take no memory.
         outgoing = [np.zeros(0, np.uint8), np.zeros(length if rank == 0 else 0, np.uint8)]
         if rank == 0:
             outgoing[1][marks] = [1, 2, 3, 4, 5]
-        data = world.exchange("rows", outgoing)[0]
+        data = world.all_to_all("rows", outgoing)[0]
         if rank == 1:
             assert len(data) == length and data[marks].tolist() == [1, 2, 3, 4, 5]
-        small = world.exchange("rows", [np.full(3, rank, np.uint8)] * 2, capacity=length)
+        small = world.all_to_all("rows", [np.full(3, rank, np.uint8)] * 2, capacity=length)
         assert [part.tolist() for part in small] == [[0] * 3, [1] * 3]
     """
     job(2, code)
@@ -125,12 +127,12 @@ def test_a_message_may_be_over_2_gib():
 def test_mpi_may_start_on_a_tensorflow_thread():
     code = """
         import numpy as np, tensorflow as tf
-        from mxrec._comm import world as _world
+        from mxrec._comm.world import current_world
         from mxrec.distributed import get_rank_id
 
         @tf.function
         def total(x):
-            return tf.numpy_function(lambda x: _world.current().sum("sum", x), [x], x.dtype)
+            return tf.numpy_function(lambda x: current_world().all_reduce("sum", x), [x], x.dtype)
 
         for dtype in tf.float32, tf.bfloat16:
             assert total(tf.constant([get_rank_id() + 1], dtype)).numpy() == [3]
@@ -141,11 +143,11 @@ def test_mpi_may_start_on_a_tensorflow_thread():
 @pytest.mark.parametrize(
     ("call", "first", "second"),
     [
-        ("gather(['keys:user', 'rows:item'][rank], 0)", "'keys:user'", "'rows:item'"),
-        ("gather('x' * 2000 + str(rank), 0)", "rank 0 is in exchange", "rank 1 is in exchange"),
-        ("sum('dense', np.zeros(3 + rank))", "float64 (3,)", "float64 (4,)"),
+        ("all_gather(['keys:user', 'rows:item'][rank], 0)", "'keys:user'", "'rows:item'"),
+        ("all_gather('x' * 2000 + str(rank), 0)", "rank 0 is in exchange", "rank 1 is in exchange"),
+        ("all_reduce('dense', np.zeros(3 + rank))", "float64 (3,)", "float64 (4,)"),
         (
-            "exchange('keys', [np.zeros(9**5 * rank, 'u1')] * 2, capacity=1 + 9**5 * rank)",
+            "all_to_all('keys', [np.zeros(9**5 * rank, 'u1')] * 2, capacity=1 + 9**5 * rank)",
             "up to 1 bytes",
             "up to 59050 bytes",
         ),
@@ -153,27 +155,27 @@ def test_mpi_may_start_on_a_tensorflow_thread():
     ids=["names", "long names", "shapes", "capacities"],
 )
 def test_different_exchanges_end_the_job_and_are_both_named(call, first, second):
-    lines = failure(2, f"_world.current().{call}").splitlines()
+    lines = failure(2, f"current_world().{call}").splitlines()
     assert any(first in line and second in line for line in lines)
 
 
 def test_ranks_that_never_arrive_are_named():
     code = """
-        world = _world.current()
-        _runtime.current.settings = _runtime.Settings(timeout=0.5)
+        world = current_world()
+        runtime.current.settings = runtime.Settings(timeout=0.5)
         if rank in (1, 3):
             time.sleep(9999)
-        world.gather("gradients:user", 0)
+        world.all_gather("gradients:user", 0)
     """
     assert "waited 0.5 s for ranks 1, 3 in exchange 'gradients:user'" in failure(4, code)
 
 
 def test_a_rank_that_never_starts_mpi_is_named():
     code = """
-        _runtime.current.settings = _runtime.Settings(timeout=0.5)
+        runtime.current.settings = runtime.Settings(timeout=0.5)
         if rank == 1:
             time.sleep(9999)
-        _world.current()
+        current_world()
     """
     assert "for rank 1 in exchange 'start-up'" in failure(2, code)
 
@@ -192,13 +194,13 @@ def test_a_rank_that_never_starts_mpi_is_named():
 def test_a_rank_that_stops_ends_the_job_with_the_cause(fault, causes, transport):
     # Rank 2 is busy for longer than the test waits, so the job cannot end through it.
     code = f"""
-        world = _world.current()
-        world.gather("keys", 0)
+        world = current_world()
+        world.all_gather("keys", 0)
         if rank == 1:
             {fault}
         if rank == 2:
             time.sleep(9999)
-        world.gather("rows", 0)
+        world.all_gather("rows", 0)
     """
     errors = failure(3, code, transport=transport)
     # Over TCP, a peer's Open MPI may report the broken connection before mpirun sees the signal.
@@ -208,9 +210,9 @@ def test_a_rank_that_stops_ends_the_job_with_the_cause(fault, causes, transport)
 
 def test_one_rank_may_work_on_alone_past_the_timeout(tmp_path):
     code = """
-        world = _world.current()
-        world.gather("keys", 0)
-        _runtime.current.settings = _runtime.Settings(timeout=0.1)
+        world = current_world()
+        world.all_gather("keys", 0)
+        runtime.current.settings = runtime.Settings(timeout=0.1)
         if rank == 0:
             time.sleep(1)
             print("exported")
@@ -225,7 +227,7 @@ def test_a_program_may_use_mpi4py_itself():
     code = """
         from mpi4py import MPI
         request = MPI.COMM_WORLD.isend("theirs", 1 - rank)
-        assert _world.current().gather("ours", rank) == [0, 1]
+        assert current_world().all_gather("ours", rank) == [0, 1]
         assert MPI.COMM_WORLD.recv() == "theirs"
         request.wait()
     """

@@ -68,14 +68,14 @@ import sys
 import numpy as np
 
 from mxrec import profiler
-from mxrec._comm import world as _world
+from mxrec._comm.world import current_world
 
-world = _world.current()
+world = current_world()
 with profiler.record(sys.argv[1]) as recording:
     for _ in range(20):
         recording.next_step()
         for op, size in ("keys", 50_000), ("rows", 1_600_000), ("gradients", 1_600_000):
-            world.exchange(op, [np.ones(size, np.uint8)] * world.size)
+            world.all_to_all(op, [np.ones(size, np.uint8)] * world.size)
 END
 
 PYTHONPATH=$PWD "$mpirun" --allow-run-as-root --bind-to none -x PYTHONPATH \

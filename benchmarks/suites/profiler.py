@@ -24,9 +24,9 @@ _TRANSPORTS = {"SHM": "self,sm", "TCP": "self,tcp"}
 def _time_steps(rounds: int, seconds: float, directory: Path) -> None:
     """Runs on each rank. Rank 0 prints, for each size, each round's median off and on."""
     from mxrec import profiler
-    from mxrec._comm import world as _world
+    from mxrec._comm.world import current_world
 
-    world = _world.current()
+    world = current_world()
     assert world is not None
     dense = np.ones(_DENSE_WEIGHTS, np.float32)
 
@@ -37,13 +37,13 @@ def _time_steps(rounds: int, seconds: float, directory: Path) -> None:
         for _ in range(steps):
             start = time.perf_counter()
             for op, outgoing in messages.items():
-                world.exchange(op, outgoing)
-            world.sum("dense all-reduce", dense)
+                world.all_to_all(op, outgoing)
+            world.all_reduce("dense all-reduce", dense)
             times.append(time.perf_counter() - start)
         return 1e3 * statistics.median(times)
 
     for keys in _KEYS_A_PEER:
-        steps = world.gather("steps", max(5, round(1e3 * seconds / median_ms(keys, 5))))[0]
+        steps = world.all_gather("steps", max(5, round(1e3 * seconds / median_ms(keys, 5))))[0]
         off: list[float] = []
         on: list[float] = []
         for _ in range(rounds):

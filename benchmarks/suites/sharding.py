@@ -24,10 +24,10 @@ def _on_each_rank(shrink: int) -> None:
     import tensorflow as tf
 
     from benchmarks.contenders._tensorflow import CLICK_STEPS, call_times, training_step
-    from mxrec._comm import together as _together
-    from mxrec._comm import world as _world
+    from mxrec._comm import together
+    from mxrec._comm.world import current_world
 
-    (rank, ranks), world = _together.rank_and_size(), _world.current()
+    (rank, ranks), world = together.rank_and_size(), current_world()
 
     def sent() -> int:
         return world.bytes_sent if world else 0
@@ -44,7 +44,7 @@ def _on_each_rank(shrink: int) -> None:
     figures: dict[str, Any] = {
         "a": [statistics.median(times), (sent() - before) / len(times)],
         "distinct": statistics.mean(len(tf.unique(tf.reshape(b, [-1])).y) for b in batches),
-        "bytes": _together.gather("bytes", layer.table.stats()["bytes"]),
+        "bytes": together.all_gather("bytes", layer.table.stats()["bytes"]),
     }
     del layer, call
     fit = ours.click_model_fit(shrink, rank, ranks)

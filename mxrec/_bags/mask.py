@@ -5,7 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._bags import ids as _ids
+from mxrec._bags.bags import AnyTensor
+from mxrec._bags.ids import as_keys
 
 
 def is_none_of(keys: tf.Tensor, sorted_keys: list[int]) -> tf.Tensor:
@@ -32,7 +33,7 @@ class PaddingMask(keras.Operation):
     def compute_output_spec(self, ids: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(ids.shape, "bool", ragged=ids.ragged)
 
-    def call(self, ids: _ids.AnyTensor) -> _ids.AnyTensor:
+    def call(self, ids: AnyTensor) -> AnyTensor:
         if isinstance(ids, tf.RaggedTensor):
             return ids.with_flat_values(self._is_real(ids.flat_values))
         if isinstance(ids, tf.SparseTensor):
@@ -41,7 +42,7 @@ class PaddingMask(keras.Operation):
         return self._is_real(ids)
 
     def _is_real(self, ids: tf.Tensor) -> tf.Tensor:
-        return is_none_of(_ids.as_keys(ids), self._padding)
+        return is_none_of(as_keys(ids), self._padding)
 
     def get_config(self) -> dict[str, Any]:
         return {"padding": self._padding, "name": self.name}

@@ -7,10 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import ids as _ids
-from mxrec._bags import stock_ops as _stock_ops
-from mxrec._base import arguments as _arguments
-from mxrec._tf import keras_internals as _internals
+from mxrec._bags import stock_ops
+from mxrec._bags.bags import Bags
+from mxrec._bags.ids import as_bags, as_tensor
+from mxrec._base import arguments
+from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.library import ops
 
 _WEIGHT_DTYPES = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
@@ -75,14 +76,14 @@ def embedding_bag_with_indices(
         padding; and the row behind each output value, -1 in an empty bag, of shape `[0, dim]`
         unless `mode` is `"max"`. They are int64 if `indices` or `offsets` is, else int32.
     """
-    if _stock_ops.are_required():
+    if stock_ops.are_required():
         raise ValueError(
             "export_model cannot export embedding_bag_with_indices. Use embedding_bag."
         )
     bags = _bags(indices, offsets, per_sample_weights, include_last_offset)
     reduction = _Reduction(weight, bags, mode, padding_idx, scale_grad_by_freq, sparse)
     output, sides = reduction.run(keep_rows=True)
-    mode = _arguments.mode("mode", mode)
+    mode = arguments.mode("mode", mode)
     described = ops.mxrec_describe_bags(
         sides.rows,
         _offsets(bags),
@@ -112,13 +113,13 @@ def embedding_lookup(weight: Any, indices: Any, *, padding_idx: int | None = Non
     >>> mxrec.embedding_lookup([[1.0], [2.0]], [1, 0], padding_idx=0).numpy().tolist()
     [[2.0], [0.0]]
     """
-    bags = _ids.divide(_index_tensor("indices", indices), None, pooled=False)
+    bags = as_bags(_index_tensor("indices", indices), None, pooled=False)
     return bags.restructure(_Reduction(weight, bags, "sum", padding_idx, False, True).run()[0])
 
 
 def _index_tensor(name: str, value: Any) -> Any:
     # Python integers become int32 where they fit, as elsewhere in TensorFlow; [] has no type.
-    tensor = _ids.as_tensor(value)
+    tensor = as_tensor(value)
     if isinstance(value, list | tuple) and tensor.shape.num_elements() == 0:
         tensor = tf.cast(tensor, tf.int32)
     if isinstance(tensor, tf.SparseTensor):
@@ -128,10 +129,10 @@ def _index_tensor(name: str, value: Any) -> Any:
     return tensor
 
 
-def _bags(indices: Any, offsets: Any, weights: Any, include_last_offset: bool) -> _ids.Bags:
+def _bags(indices: Any, offsets: Any, weights: Any, include_last_offset: bool) -> Bags:
     indices = _index_tensor("indices", indices)
-    weights = None if weights is None else _ids.as_tensor(weights, tf.float64)
-    include_last_offset = _arguments.boolean("include_last_offset", include_last_offset)
+    weights = None if weights is None else as_tensor(weights, tf.float64)
+    include_last_offset = arguments.boolean("include_last_offset", include_last_offset)
     if offsets is None:
         if indices.shape.rank not in (2, None):
             raise ValueError(
@@ -140,7 +141,7 @@ def _bags(indices: Any, offsets: Any, weights: Any, include_last_offset: bool) -
             )
         if isinstance(indices, tf.Tensor) and indices.shape.rank is None:
             indices = tf.ensure_shape(indices, [None, None])
-        return _ids.divide(indices, weights, pooled=True)
+        return as_bags(indices, weights, pooled=True)
     offsets = _index_tensor("offsets", offsets)
     if indices.shape.rank not in (1, None) or offsets.shape.rank not in (1, None):
         raise ValueError(
@@ -148,16 +149,16 @@ def _bags(indices: Any, offsets: Any, weights: Any, include_last_offset: bool) -
             f"{offsets.shape}. With 2-D or ragged indices, leave `offsets` out."
         )
     layout = "splits" if include_last_offset else "starts"
-    return dataclasses.replace(_ids.divide(indices, weights, True), layout=layout, offsets=offsets)
+    return dataclasses.replace(as_bags(indices, weights, True), layout=layout, offsets=offsets)
 
 
-def _offsets(bags: _ids.Bags) -> Any:
+def _offsets(bags: Bags) -> Any:
     return np.zeros(0, np.int64) if bags.offsets is None else tf.cast(bags.offsets, tf.int64)
 
 
 def _matrix(weight: Any) -> tf.Tensor | tf.Variable:
     if isinstance(weight, keras.Variable):
-        weight = _internals.uncast_value(weight)
+        weight = keras_internals.uncast_value(weight)
     if not isinstance(weight, tf.Variable):
         weight = tf.convert_to_tensor(weight)
     if weight.dtype not in _WEIGHT_DTYPES:
@@ -175,7 +176,7 @@ def _is_read_in_place(weight: Any) -> bool:
         return False
     if tf.DeviceSpec.from_string(weight.device).device_type in (None, "CPU"):
         return True
-    return weight.dtype != tf.float64 and _internals.has_gpu_kernel("MxrecBag")
+    return weight.dtype != tf.float64 and tf_internals.has_gpu_kernel("MxrecBag")
 
 
 def _keep_before_writes(read: tf.Tensor, handle: tf.Tensor) -> None:
@@ -191,7 +192,7 @@ def _keep_before_writes(read: tf.Tensor, handle: tf.Tensor) -> None:
 @dataclasses.dataclass(frozen=True)
 class _Reduction:
     weight: Any
-    bags: _ids.Bags
+    bags: Bags
     mode: str | int
     padding_idx: int | None
     scale_grad_by_freq: bool
@@ -200,24 +201,24 @@ class _Reduction:
     def run(self, keep_rows: bool = False) -> tuple[tf.Tensor, Any]:
         """Returns the output, and all of the op's outputs."""
         weight = _matrix(self.weight)
-        mode = _arguments.mode("mode", self.mode)
-        by_frequency = _arguments.boolean("scale_grad_by_freq", self.scale_grad_by_freq)
+        mode = arguments.mode("mode", self.mode)
+        by_frequency = arguments.boolean("scale_grad_by_freq", self.scale_grad_by_freq)
         if mode == "max" and (by_frequency or self.bags.weights is not None):
             option = "scale_grad_by_freq" if by_frequency else "per_sample_weights"
             raise ValueError(f"mode='max' cannot take `{option}`. Leave it out, or change `mode`.")
         padding = []
         if self.padding_idx is not None:
             rows = weight.shape.with_rank(2)[0]
-            rows = _arguments.INT64_MAX if rows is None else rows
-            padding = [_arguments.integer("padding_idx", self.padding_idx, -rows, rows - 1)]
+            rows = arguments.INT64_MAX if rows is None else rows
+            padding = [arguments.integer("padding_idx", self.padding_idx, -rows, rows - 1)]
         sum_dtype = tf.float64 if weight.dtype == tf.float64 else tf.float32
-        if _stock_ops.are_required():
-            output = _stock_ops.reduce_matrix(weight, self.bags, mode, padding, sum_dtype)
+        if stock_ops.are_required():
+            output = stock_ops.reduce_matrix(weight, self.bags, mode, padding, sum_dtype)
             return tf.cast(output, weight.dtype), None
-        _internals.refuse_xla()
+        tf_internals.refuse_xla()
         weighted = self.bags.weights is not None
         weights = tf.cast(self.bags.weights, sum_dtype) if weighted else tf.constant([], sum_dtype)
-        source = _internals.watched_handle(weight) if _is_read_in_place(weight) else weight
+        source = tf_internals.watched_handle(weight) if _is_read_in_place(weight) else weight
         outputs = ops.mxrec_bag(
             source,
             self.bags.ids,
@@ -228,10 +229,10 @@ class _Reduction:
             mode=mode,
             padding_idx=padding,
             scale_grad_by_freq=by_frequency,
-            sparse=_arguments.boolean("sparse", self.sparse),
+            sparse=arguments.boolean("sparse", self.sparse),
             dtype=weight.dtype,
-            keep_rows=keep_rows or _internals.may_take_gradient(),
-            keep_values=weighted and _internals.may_take_gradient(weights),
+            keep_rows=keep_rows or tf_internals.may_take_gradient(),
+            keep_values=weighted and tf_internals.may_take_gradient(weights),
         )
         if source.dtype == tf.resource and not tf.executing_eagerly():
             _keep_before_writes(outputs.out, source)

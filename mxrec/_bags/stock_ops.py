@@ -1,64 +1,46 @@
-"""Lookups written in stock TensorFlow ops, for a model that will be served without mxrec."""
+"""Bag reductions written in stock TensorFlow ops, for a model that will be served without mxrec."""
 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
-if TYPE_CHECKING:
-    from mxrec._bags.ids import Bags
-    from mxrec._table.lookup import Feature
-    from mxrec._table.serving import FrozenTable
-    from mxrec._table.table import Table
+from mxrec._bags.bags import Bags
 
-# As in cc/core/long_sums.h.
+# As in cc/core/bags/long_sums.h.
 _LONG_SUM, _SUM_BLOCK = 4096, 256
 
-_frozen: contextvars.ContextVar["Mapping[Table, FrozenTable] | None"] = contextvars.ContextVar(
-    "frozen tables", default=None
-)
+_required = contextvars.ContextVar("stock ops required", default=False)
 
 
 @contextlib.contextmanager
-def required(frozen: "Mapping[Table, FrozenTable]") -> Iterator[None]:
-    """Within it, this thread's lookups read the frozen tables and use no op of mxrec's."""
-    token = _frozen.set(frozen)
+def required() -> Iterator[None]:
+    """Within it, this thread's lookups and bags use no op of mxrec's."""
+    token = _required.set(True)
     try:
         yield
     finally:
-        _frozen.reset(token)
+        _required.reset(token)
 
 
 def are_required() -> bool:
-    return _frozen.get() is not None
-
-
-def look_up(feature: "Feature", keys: tf.Tensor) -> tf.Tensor:
-    frozen = (_frozen.get() or {}).get(feature.table)
-    if frozen is None:
-        raise ValueError(
-            f"The model looks up table '{feature.table._config.name}', whose layer is not one of "
-            "its own. Store the layer in an attribute of the model."
-        )
-    pooled = feature.combiner is not None
-    rows, kept = frozen.read(tf.reshape(keys, [-1]), feature.default_row(), pooled)
-    return _reduce(rows, kept, feature.bags, feature.combiner or "sum")
+    return _required.get()
 
 
 def reduce_matrix(
-    matrix: Any, bags: "Bags", mode: str, padding: list[int], dtype: tf.DType
+    matrix: Any, bags: Bags, mode: str, padding: list[int], dtype: tf.DType
 ) -> tf.Tensor:
     indices = tf.reshape(tf.cast(bags.ids, tf.int64), [-1])
     kept = tf.ones_like(indices, tf.bool)
     for index in padding:
         kept = tf.not_equal(indices, index % tf.shape(matrix, tf.int64)[0])
-    return _reduce(tf.cast(tf.gather(matrix, indices), dtype), kept, bags, mode)
+    return reduce_rows(tf.cast(tf.gather(matrix, indices), dtype), kept, bags, mode)
 
 
-def _reduce(rows: tf.Tensor, kept: tf.Tensor, bags: "Bags", mode: str) -> tf.Tensor:
+def reduce_rows(rows: tf.Tensor, kept: tf.Tensor, bags: Bags, mode: str) -> tf.Tensor:
     """`rows` is [ids, dim]. Those that are not `kept` are left out."""
     ids, shape, static = tf.size(kept, tf.int64), tf.shape(bags.ids, tf.int64), bags.ids.shape
     width = None  # of a bag, where it is known

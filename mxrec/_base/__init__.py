@@ -1,1 +1,1 @@
-"""What every part needs, with no word of tables: argument checks, settings and the call stack."""
+"""What every part needs: checks on arguments, the settings of the process, and the call stack."""

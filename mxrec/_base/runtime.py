@@ -1,7 +1,6 @@
 """The process's settings, and the registry of its live tables."""
 
 import dataclasses
-import os
 import weakref
 from typing import Any
 
@@ -37,13 +36,3 @@ class Runtime:
 
 
 current = Runtime()
-
-
-def rank_size() -> int:
-    value = os.environ.get("OMPI_COMM_WORLD_SIZE", "1")
-    if not (value.isascii() and value.isdigit() and int(value) >= 1):
-        raise ValueError(
-            f"OMPI_COMM_WORLD_SIZE must be a whole number of at least 1. Received: {value!r}. "
-            "Unset it to run as one rank."
-        )
-    return int(value)

@@ -1,19 +1,59 @@
 """`mxrec demo`: chooses the samples, and hands them to the model."""
 
+import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
 import numpy as np
 
-from mxrec._cli.main import InputError
-from mxrec._comm import together as _together
+from mxrec._cli.errors import InputError
+from mxrec._comm import together
 from mxrec.demo import model, synthetic
 from mxrec.demo.clicks import Clicks
 from mxrec.demo.movielens import find
 from mxrec.demo.movielens import load as load_movielens
 
+SUMMARY = "Train a small click model, and score it on a held-out fifth of the samples."
+
 _BATCH_SIZE = 512
+
+
+def _integer(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if least <= (value := int(text)) <= most:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+
+    return parse
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--movielens",
+        type=Path,
+        metavar="DIR",
+        help="a folder with MovieLens's ratings.csv and movies.csv, each up to 2 GiB; a rating of "
+        "4 or more counts as a click (default: generated clicks)",
+    )
+    parser.add_argument(
+        "--epochs",
+        type=_integer(1, 10_000),
+        default=8,
+        metavar="N",
+        help="passes over the training samples (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--seed",
+        type=_integer(0, 2**32 - 1),
+        default=0,
+        metavar="N",
+        help="fixes the generated clicks, the split and the training (default: %(default)s)",
+    )
 
 
 def run(movielens: Path | None, epochs: int, seed: int) -> None:
@@ -22,7 +62,7 @@ def run(movielens: Path | None, epochs: int, seed: int) -> None:
         source, (training, held_out) = "Generated clicks", synthetic.generate(seed).split(seed)
     else:
         source, (training, held_out) = "MovieLens ratings", _split_movielens(movielens, seed)
-    rank, ranks = _together.rank_and_size()
+    rank, ranks = together.rank_and_size()
     if rank == 0:
         print(f"{source}: {len(training):,} to train on, {len(held_out):,} held out", flush=True)
     # Each rank takes every n-th sample, in batches that together make one of the full size.
@@ -34,7 +74,7 @@ def run(movielens: Path | None, epochs: int, seed: int) -> None:
     built = model.build()
     auc, seconds = model.train(built, *batches, epochs, verbose)
     tables = model.tables_of(built)
-    keys = sum(_together.gather("demo", sum(int(table.size()) for table in tables)))
+    keys = sum(together.all_gather("demo", sum(int(table.size()) for table in tables)))
     if rank == 0:
         print(f"Held-out AUC:     {auc:.4f}")
         print(f"Keys stored:      {keys:,} in {len(tables)} tables")

@@ -1,19 +1,28 @@
 """`mxrec inspect`."""
 
+import argparse
 import os
 
 import tensorflow as tf
 
-from mxrec._cli.main import InputError
-from mxrec._layers.summary import aligned
+from mxrec._base.columns import aligned
+from mxrec._cli.errors import InputError
 from mxrec._saving import blocks, manifest
 from mxrec._saving.directory import Directory, State, locate
-from mxrec._tf import files as _files
+from mxrec._tf import files
+
+SUMMARY = "List the tables, steps and sizes of checkpoints, and verify their checksums."
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", metavar="PATH", help="a directory of checkpoints, or the folder of one"
+    )
 
 
 def run(path: str) -> None:
     try:
-        store, states = _find(_files.path_of(path))
+        store, states = _find(files.path_of(path))
         faults = [fault for name in states if (fault := _inspect(store, name, states))]
     except (ValueError, tf.errors.OpError) as error:
         raise InputError(getattr(error, "message", error)) from error

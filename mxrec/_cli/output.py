@@ -6,9 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-
-class OutputError(Exception):
-    """Not an OSError, which argparse would pass over and a subcommand would blame on its input."""
+from mxrec._cli.errors import OutputError
 
 
 class Output:

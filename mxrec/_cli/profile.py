@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from mxrec._cli.errors import InputError
 from mxrec.profiler import _analysis, _ascend, _inputs, _json, _page, _terminal, _trace
 from mxrec.profiler._text import printable
+
+SUMMARY = "Say which link or rank slows a job, and what to do about it."
 
 
 class _Bandwidths(argparse.Action):
@@ -57,8 +60,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(paths: list[Path], json: bool, html: Path | None, bandwidths: dict[str, float]) -> None:
-    from mxrec._cli.main import InputError  # It imports this module for `add_flags`.
-
     if not paths:
         raise InputError("give a PATH: a recorded directory or a communication_matrix.json")
     try:

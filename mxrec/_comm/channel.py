@@ -12,34 +12,20 @@ import os
 import struct
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mxrec._base import runtime as _runtime
-from mxrec._comm import job as _job
-from mxrec._comm import pairwise as _pairwise
+from mxrec._base import runtime
+from mxrec._comm import job, pairwise
+from mxrec._comm.point_to_point import HEADER_TAG, PointToPoint, Requests
 
-_HEADER_TAG, _PAYLOAD_TAG, _SIGNAL_TAG = range(3)
-# MPI counts in 32 bits.
-_CHUNK_BYTES = 2**30
 # A header is the payload's size, the iteration being recorded, and a label that ends in a zero.
 _NUMBERS = struct.Struct("<Qq")
 _NOT_RECORDING = -1
 _LABEL_BYTES = 1024
 _EXITED = b"\0"
-# Waits shorter than this poll; a sleep would add about 60 microseconds to them.
-_POLL_SECONDS = 5e-4
-_LONGEST_NAP_SECONDS = 2e-3
-# Yielding to a busy process gives it a whole time slice, while a sleeper gets its core back on
-# waking. So for a while after one long yield, polls are spaced by the shortest sleep instead.
-_LONG_YIELD_SECONDS = 1e-3
-_CROWDED_SECONDS = 0.1
-_SPIN_SECONDS = 1e-4
-
-# Requests in flight, each with the rank at its other end.
-Pending = list[tuple[Any, int]]
 # The sender, its payload's size and its iteration.
 _Header = tuple[int, int, int]
 
@@ -58,24 +44,17 @@ def _describe(rank: int, label: bytes | bytearray) -> str:
     return f"rank {rank} is in exchange {text}" if text else f"rank {rank} has exited"
 
 
-class Channel:
-    """This rank's connection to the others. One thread at a time may use it."""
+class Channel(PointToPoint):
+    """Rounds, over this rank's connection to the others."""
 
     def __init__(self, communicator: Any) -> None:
-        from mpi4py import MPI
-
-        self._mpi = MPI
-        self._communicator = communicator
+        super().__init__(communicator)
         self._process = os.getpid()
-        self.rank: int = communicator.Get_rank()
-        self.size: int = communicator.Get_size()
         # Starting from the next rank keeps all from sending to rank 0 first.
         self._peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
         self._headers = [bytearray(_NUMBERS.size + _LABEL_BYTES) for _ in range(self.size)]
-        self._crowded_until = 0.0
-        self.bytes_sent = 0
         # Rounds are measured while every rank has one.
-        self.recorder: _pairwise.Recorder | None = None
+        self.recorder: pairwise.Recorder | None = None
 
     def round(
         self, op: str, detail: str, outgoing: Sequence[np.ndarray], capacity: int | None = None
@@ -89,7 +68,7 @@ class Channel:
         except BaseException:
             # Requests are in flight, so no later round could be trusted.
             traceback.print_exc()
-            _job.abort(f"exchange {op!r} failed")
+            job.abort(f"exchange {op!r} failed")
 
     def leave(self) -> None:
         """Tells the others that this rank has exited, and waits until they all have."""
@@ -101,39 +80,13 @@ class Channel:
         self.wait("exit", sends)
         self._mpi.Finalize()
 
-    def send(self, peer: int, data: np.ndarray, room: int) -> Pending:
-        """Starts a payload to a rank that receives it into a buffer of `room` bytes."""
-        self.bytes_sent += len(data)
-        return [
-            (self._communicator.Isend(data[at : at + _CHUNK_BYTES], peer, _PAYLOAD_TAG), peer)
-            for at in range(0, room, _CHUNK_BYTES)
-        ]
-
-    def receive(self, peer: int, buffer: np.ndarray) -> Pending:
-        return [
-            (self._communicator.Irecv(buffer[at : at + _CHUNK_BYTES], peer, _PAYLOAD_TAG), peer)
-            for at in range(0, len(buffer), _CHUNK_BYTES)
-        ]
-
-    def signal(self, peer: int) -> Pending:
-        """Starts an empty message."""
-        return [(self._communicator.Isend(b"", peer, _SIGNAL_TAG), peer)]
-
-    def expect_signal(self, peer: int) -> Pending:
-        return [(self._communicator.Irecv(bytearray(), peer, _SIGNAL_TAG), peer)]
-
-    def wait(self, op: str, pending: Pending, *, may_sleep: bool = False) -> None:
-        """Completes the requests. A wait for payload takes no naps, as polling moves the data."""
-        for _ in self._completions(op, pending, _runtime.current.settings.timeout, may_sleep):
-            pass
-
     def _round(
         self, op: str, label: bytes, outgoing: Sequence[np.ndarray], capacity: int | None
     ) -> list[np.ndarray]:
         recorder = self.recorder
         iteration = _NOT_RECORDING if recorder is None else recorder.iteration
         arrivals, sends = self._announce(label, [len(data) for data in outgoing], iteration)
-        arrived = self._completions(op, arrivals, _runtime.current.settings.timeout, may_sleep=True)
+        arrived = self._completions(op, arrivals, runtime.current.settings.timeout, may_sleep=True)
         headers: Iterable[_Header] = (self._read_header(peer, label) for peer in arrived)
         if recorder is not None:
             start = time.perf_counter_ns()
@@ -143,10 +96,10 @@ class Channel:
             if _NOT_RECORDING not in iterations:
                 self.wait(op, sends)
                 sizes = {peer: size for peer, size, _ in headers}
-                incoming, transfers, last_wait = _pairwise.move(self, op, outgoing, sizes)
+                incoming, transfers, last_wait = pairwise.move(self, op, outgoing, sizes)
                 # The latest iteration is one that both ends of each transfer agree on.
                 recorder.add(
-                    _pairwise.Exchange(op, max(iterations), first_wait, last_wait, transfers)
+                    pairwise.Exchange(op, max(iterations), first_wait, last_wait, transfers)
                 )
                 return incoming
         return self._move_at_once(op, outgoing, capacity, headers, sends)
@@ -157,7 +110,7 @@ class Channel:
         outgoing: Sequence[np.ndarray],
         capacity: int | None,
         headers: Iterable[_Header],
-        pending: Pending,
+        requests: Requests,
     ) -> list[np.ndarray]:
         """Starts all that it can before it asks for a header, since that waits for the sender."""
         incoming = list(outgoing)
@@ -165,65 +118,38 @@ class Channel:
             data = outgoing[peer]
             if capacity is not None:
                 incoming[peer] = np.empty(capacity, np.uint8)
-                pending += self.receive(peer, incoming[peer])
-            pending += self.send(peer, data, len(data) if capacity is None else capacity)
+                requests += self.receive(peer, incoming[peer])
+            requests += self.send(peer, data, len(data) if capacity is None else capacity)
         incoming[self.rank] = outgoing[self.rank].copy()
 
         for peer, size, _ in headers:
             if capacity is None:
                 incoming[peer] = np.empty(size, np.uint8)
-                pending += self.receive(peer, incoming[peer])
+                requests += self.receive(peer, incoming[peer])
             else:
                 incoming[peer] = incoming[peer][:size]
-        self.wait(op, pending)
+        self.wait(op, requests)
         return incoming
 
     def _announce(
         self, label: bytes, sizes: Sequence[int], iteration: int
-    ) -> tuple[Pending, Pending]:
+    ) -> tuple[Requests, Requests]:
         """Starts to receive and to send the headers."""
         receive, send = self._communicator.Irecv, self._communicator.Isend
         arrivals, sends = [], []
         for peer in self._peers:
             header = _NUMBERS.pack(sizes[peer], iteration) + label
-            arrivals.append((receive(self._headers[peer], peer, _HEADER_TAG), peer))
-            sends.append((send(header, peer, _HEADER_TAG), peer))
+            arrivals.append((receive(self._headers[peer], peer, HEADER_TAG), peer))
+            sends.append((send(header, peer, HEADER_TAG), peer))
         return arrivals, sends
 
     def _read_header(self, peer: int, label: bytes) -> _Header:
         header = self._headers[peer]
         if not header.startswith(label, _NUMBERS.size):
             theirs = _describe(peer, header[_NUMBERS.size :])
-            _job.abort(
+            job.abort(
                 f"{_describe(self.rank, label)}, but {theirs}. "
                 "All ranks must make the same exchanges in the same order"
             )
         size, iteration = _NUMBERS.unpack_from(header)
         return peer, size, iteration
-
-    def _completions(
-        self, op: str, pending: Pending, timeout: float, may_sleep: bool
-    ) -> Iterator[int]:
-        """Yields the peer of each request as it completes."""
-        requests = [request for request, _ in pending]
-        left = len(requests)
-        test = self._mpi.Request.Testsome
-        start = time.monotonic()
-        while left:
-            if done := test(requests):
-                left -= len(done)
-                for index in done:
-                    yield pending[index][1]
-                continue
-            now = time.monotonic()
-            waited = now - start
-            if waited > timeout:
-                _job.abort_overdue(op, (peer for request, peer in pending if request))
-            if may_sleep and waited > _POLL_SECONDS:
-                time.sleep(min(waited / 100, _LONGEST_NAP_SECONDS))
-            elif now >= self._crowded_until:
-                os.sched_yield()
-                if time.monotonic() - now > _LONG_YIELD_SECONDS:
-                    self._crowded_until = now + _CROWDED_SECONDS
-            elif waited > _SPIN_SECONDS:
-                time.sleep(1e-6)

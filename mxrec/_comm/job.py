@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mxrec._base import runtime as _runtime
-from mxrec._comm import ranks as _ranks
+from mxrec._base import runtime
+from mxrec._comm.ranks import get_local_rank_size, get_rank_id, get_rank_size, rank_count
 
 
 def was_launched() -> bool:
     """Whether mpirun started this process as one of several."""
-    return "PMIX_RANK" in os.environ and _runtime.rank_size() > 1
+    return "PMIX_RANK" in os.environ and rank_count() > 1
 
 
 def join() -> Any:
@@ -68,7 +68,7 @@ def abort_overdue(op: str, missing: Iterable[int]) -> NoReturn:
     ranks = ", ".join(map(str, sorted(set(missing))))
     who = f"rank{'s' * (',' in ranks)} {ranks}" if ranks else "a rank"
     abort(
-        f"it waited {_runtime.current.settings.timeout:g} s for {who} in exchange {op!r}. "
+        f"it waited {runtime.current.settings.timeout:g} s for {who} in exchange {op!r}. "
         "If that is no fault, raise `timeout` in mxrec.init()"
     )
 
@@ -79,10 +79,10 @@ def _start_up_deadline() -> Iterator[None]:
 
     So ranks sign in at the folder that mpirun keeps for the job on each host.
     """
-    rank, size = _ranks.get_rank_id(), _ranks.get_rank_size()
+    rank, size = get_rank_id(), get_rank_size()
     folder = os.environ.get("PMIX_SERVER_TMPDIR")
     marks = []
-    if folder and _ranks.get_local_rank_size() == size:
+    if folder and get_local_rank_size() == size:
         job = os.environ.get("PMIX_NAMESPACE", "")
         marks = [Path(folder, f"mxrec.{job}.{peer}") for peer in range(size)]
         try:
@@ -91,7 +91,7 @@ def _start_up_deadline() -> Iterator[None]:
             marks = []
 
     missing = (peer for peer, mark in enumerate(marks) if not mark.exists())
-    timeout = min(_runtime.current.settings.timeout, threading.TIMEOUT_MAX)
+    timeout = min(runtime.current.settings.timeout, threading.TIMEOUT_MAX)
     timer = threading.Timer(timeout, abort_overdue, ("start-up", missing))
     timer.daemon = True
     timer.start()

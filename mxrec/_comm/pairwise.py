@@ -7,12 +7,11 @@ from that "go" to "done". Each span holds the whole movement and needs only one 
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from mxrec._comm.channel import Channel
+from mxrec._comm.point_to_point import PointToPoint
 
 
 class Transfer(NamedTuple):
@@ -42,7 +41,7 @@ class Recorder(Protocol):
 
 
 def move(
-    channel: "Channel", op: str, outgoing: Sequence[np.ndarray], sizes: Mapping[int, int]
+    channel: PointToPoint, op: str, outgoing: Sequence[np.ndarray], sizes: Mapping[int, int]
 ) -> tuple[list[np.ndarray], list[Transfer], int]:
     """Returns what arrived, the transfers that held data, and the wait for all to finish."""
     rank = channel.rank
@@ -74,7 +73,7 @@ def move(
     return incoming, transfers, perf_counter_ns() - start
 
 
-def _send(channel: "Channel", op: str, peer: int, data: np.ndarray) -> Transfer:
+def _send(channel: PointToPoint, op: str, peer: int, data: np.ndarray) -> Transfer:
     start = perf_counter_ns()
     channel.wait(op, channel.expect_signal(peer) + channel.signal(peer), may_sleep=True)
     done = channel.expect_signal(peer)
@@ -83,7 +82,7 @@ def _send(channel: "Channel", op: str, peer: int, data: np.ndarray) -> Transfer:
     return Transfer(peer, True, len(data), go - start, perf_counter_ns() - go)
 
 
-def _receive(channel: "Channel", op: str, peer: int, buffer: np.ndarray) -> Transfer:
+def _receive(channel: PointToPoint, op: str, peer: int, buffer: np.ndarray) -> Transfer:
     start = perf_counter_ns()
     payload = channel.receive(peer, buffer)
     channel.wait(op, channel.expect_signal(peer), may_sleep=True)

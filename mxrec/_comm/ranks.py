@@ -78,6 +78,14 @@ def get_min_device_id() -> int:
     return min(get_rank_to_device_dict().values())
 
 
+def rank_count() -> int:
+    """`get_rank_size()`, or 1 outside mpirun."""
+    try:
+        return _variable("OMPI_COMM_WORLD_SIZE", least=1, default=1)
+    except ValueError as error:
+        raise ValueError(f"{error}. Unset it to run as one rank.") from None
+
+
 def _whole_number(name: str, value: Any, least: int = 0) -> int:
     is_digits = isinstance(value, str) and value.isascii() and value.isdigit()
     if not (is_digits or type(value) is int) or int(value) < least:

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mxrec._comm import world as _world
+from mxrec._comm.world import current_world
 
 T = TypeVar("T")
 
 
 def rank_and_size() -> tuple[int, int]:
-    world = _world.current()
+    world = current_world()
     return (0, 1) if world is None else (world.rank, world.size)
 
 
-def gather(op: str, value: Any) -> list[Any]:
-    world = _world.current()
-    return [value] if world is None else world.gather(op, value)
+def all_gather(op: str, value: Any) -> list[Any]:
+    world = current_world()
+    return [value] if world is None else world.all_gather(op, value)
 
 
 def on_every_rank(op: str, work: Callable[[], T]) -> T:
@@ -23,9 +23,9 @@ def on_every_rank(op: str, work: Callable[[], T]) -> T:
     try:
         result = work()
     except Exception as error:
-        gather(op, f"{type(error).__name__}: {error}")
+        all_gather(op, f"{type(error).__name__}: {error}")
         raise
-    for rank, failure in enumerate(gather(op, None)):
+    for rank, failure in enumerate(all_gather(op, None)):
         if failure is not None:
             raise RuntimeError(f"{op} failed on rank {rank}. {failure}")
     return result
@@ -34,4 +34,4 @@ def on_every_rank(op: str, work: Callable[[], T]) -> T:
 def on_first_rank(op: str, work: Callable[[], Any]) -> Any:
     """Runs `work` on rank 0, and gives every rank its result, which JSON must be able to carry."""
     result = on_every_rank(op, work if rank_and_size()[0] == 0 else lambda: None)
-    return gather(op, result)[0]
+    return all_gather(op, result)[0]

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from mxrec._comm import job as _job
+from mxrec._comm import job
 from mxrec._comm.channel import Channel
 
 _NOTHING = np.empty(0, np.uint8)
-# Up to this many bytes sent, a sum saves a round by sending the whole array to every rank.
-_ONE_ROUND_SUM_BYTES = 2**15
+# Up to this many bytes sent, an all-reduce saves a round by sending everyone the whole array.
+_ONE_ROUND_BYTES = 2**15
 
 
 class World:
@@ -33,7 +33,7 @@ class World:
         """The payload sent to other ranks so far."""
         return self.channel.bytes_sent
 
-    def exchange(
+    def all_to_all(
         self, op: str, outgoing: Sequence[np.ndarray], *, capacity: int | None = None
     ) -> list[np.ndarray]:
         """Sends `outgoing[r]` to rank r, and returns what each rank sent here, 8-byte aligned.
@@ -56,20 +56,21 @@ class World:
         detail = "all-to-all" if capacity is None else f"all-to-all of up to {capacity} bytes"
         return self.channel.round(op, detail, outgoing, capacity)
 
-    def sum(self, op: str, array: np.ndarray) -> np.ndarray:
+    def all_reduce(self, op: str, array: np.ndarray) -> np.ndarray:
         """The sum over ranks, with the same bits on each. Shapes and dtypes must agree."""
         flat = np.ravel(array)
-        detail = f"sum of {flat.dtype.type.__name__} {array.shape}"
-        if self.size == 2 or flat.nbytes * (self.size - 1) <= _ONE_ROUND_SUM_BYTES:
+        detail = f"all-reduce of {flat.dtype.type.__name__} {array.shape}"
+        if self.size == 2 or flat.nbytes * (self.size - 1) <= _ONE_ROUND_BYTES:
             return _add(self._swap(op, detail, [flat] * self.size)).reshape(array.shape)
         # Each rank adds up one slice and shares it, which sends as much as a ring does.
         total = _add(self._swap(op, detail, np.array_split(flat, self.size)))
         return np.concatenate(self._swap(op, detail, [total] * self.size)).reshape(array.shape)
 
-    def gather(self, op: str, value: Any) -> list[Any]:
+    def all_gather(self, op: str, value: Any) -> list[Any]:
         """Every rank's value, in rank order, as JSON carries it."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        return [json.loads(part.tobytes()) for part in self._swap(op, "gather", [text] * self.size)]
+        parts = self._swap(op, "all-gather", [text] * self.size)
+        return [json.loads(part.tobytes()) for part in parts]
 
     def broadcast(self, op: str, array: np.ndarray) -> np.ndarray:
         """Rank 0's array. Shapes and dtypes must agree."""
@@ -101,17 +102,24 @@ _world: World | None = None
 _joining = threading.Lock()
 
 
-def current() -> World | None:
+def current_world() -> World | None:
     """The job, or None unless mpirun started this process as one of several ranks.
 
     Under mpirun the first call waits for that of every other rank. From then on, an uncaught
     exception ends the whole job, and a rank that exits stays until all have.
     """
     global _world
-    if _world is None and _job.was_launched():
+    if _world is None and job.was_launched():
         with _joining:
             if _world is None:
-                channel = Channel(_job.join())
+                channel = Channel(job.join())
                 atexit.register(channel.leave)
                 _world = World(channel)
     return _world
+
+
+def joined_world() -> World:
+    """The job, for code that runs only under mpirun."""
+    world = current_world()
+    assert world is not None
+    return world

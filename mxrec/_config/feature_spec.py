@@ -1,7 +1,9 @@
+"""`FeatureSpec`."""
+
 from collections.abc import Hashable
 from typing import Any
 
-from mxrec._base import runtime as _runtime
+from mxrec._base import runtime
 from mxrec._config.thresholds import Thresholds
 
 
@@ -46,7 +48,7 @@ class FeatureSpec:
         self.pipeline_mode: set[bool] = set()
         self._tensors: dict[bool, Any] = {}
         if is_timestamp:
-            _runtime.current.timestamp_specs[table_name] = self
+            runtime.current.timestamp_specs[table_name] = self
 
     def bind(self, tensor: Any, is_training: bool) -> None:
         """Makes `tensor` the feature's ids for lookups in training, or else in inference."""

@@ -1,4 +1,4 @@
-"""Maps Keras initializers to those of cc/core/initializer.h."""
+"""Maps Keras initializers to those of cc/core/table/initializer.h."""
 
 import dataclasses
 from typing import Any

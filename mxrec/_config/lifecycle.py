@@ -1,7 +1,6 @@
 """`init`, `freeze` and `terminate`."""
 
-from mxrec._base import arguments as _arguments
-from mxrec._base import runtime as _runtime
+from mxrec._base import arguments, runtime
 from mxrec._config import validation
 
 
@@ -9,8 +8,8 @@ def init(
     use_dynamic: bool = True,
     use_dynamic_expansion: bool = False,
     *,
-    timeout: float = _runtime.Settings.timeout,
-    max_pending_bytes: int = _runtime.Settings.max_pending_bytes,
+    timeout: float = runtime.Settings.timeout,
+    max_pending_bytes: int = runtime.Settings.max_pending_bytes,
 ) -> None:
     """Changes the process's settings. It is optional; call it before creating tables.
 
@@ -24,24 +23,24 @@ def init(
     Raises:
         RuntimeError: If called again without `terminate` in between.
     """
-    settings = _runtime.Settings(
-        _arguments.boolean("use_dynamic", use_dynamic),
-        _arguments.boolean("use_dynamic_expansion", use_dynamic_expansion),
-        _arguments.integer("max_pending_bytes", max_pending_bytes, low=1),
-        _arguments.positive_number("timeout", timeout),
+    settings = runtime.Settings(
+        arguments.boolean("use_dynamic", use_dynamic),
+        arguments.boolean("use_dynamic_expansion", use_dynamic_expansion),
+        arguments.integer("max_pending_bytes", max_pending_bytes, low=1),
+        arguments.positive_number("timeout", timeout),
     )
-    if _runtime.current.initialized:
+    if runtime.current.initialized:
         raise RuntimeError("mxrec.init() has been called already. Call mxrec.terminate() first.")
-    _runtime.current.settings = settings
-    _runtime.current.initialized = True
+    runtime.current.settings = settings
+    runtime.current.initialized = True
 
 
 def freeze() -> None:
     """Checks the rules that span all tables and, if they hold, forbids creating more."""
     validation.check_padding_keys_global_params()
-    _runtime.current.frozen = True
+    runtime.current.frozen = True
 
 
 def terminate() -> None:
     """Forgets all settings and tables. Layers that are still referred to keep their rows."""
-    _runtime.current = _runtime.Runtime()
+    runtime.current = runtime.Runtime()

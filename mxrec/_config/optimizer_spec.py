@@ -1,4 +1,4 @@
-"""Maps Keras optimizers to the update rules of cc/core/optimizers.h."""
+"""Maps Keras optimizers to the update rules of cc/core/optimizers/optimizers.h."""
 
 import dataclasses
 import math
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from mxrec.optimizers import RowwiseAdagrad
 
@@ -62,11 +61,11 @@ class OptimizerSpec:
     hyperparameters: dict[str, float]
 
     def check_unchanged(self, table_name: str) -> None:
+        """Call it eagerly: a setting may be a variable."""
         for name in (*self.hyperparameters, *_CLIPPING):
             value = getattr(self.source, name)
-            if tf.is_tensor(value):
-                with tf.init_scope():
-                    value = float(value)
+            if keras.ops.is_tensor(value):
+                value = float(value)
             if float(value or 0) != self.hyperparameters.get(name, 0):
                 raise ValueError(
                     f"The optimizer of table '{table_name}' has had its `{name}` changed to "

@@ -6,14 +6,10 @@ import random
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from mxrec._bags import ids as _ids
-from mxrec._base import arguments as _arguments
-from mxrec._base import runtime as _runtime
-from mxrec._config import initializer_spec as _initializer_spec
-from mxrec._config import optimizer_spec as _optimizer_spec
-from mxrec._config import validation
+from mxrec._base import arguments, runtime
+from mxrec._comm.ranks import rank_count
+from mxrec._config import initializer_spec, optimizer_spec, validation
 from mxrec._config.thresholds import Thresholds
 
 MAX_DIM = 8192
@@ -23,8 +19,8 @@ MAX_DIM = 8192
 class TableConfig:
     name: str
     dim: int
-    optimizer: _optimizer_spec.OptimizerSpec
-    initializer: _initializer_spec.InitializerSpec
+    optimizer: optimizer_spec.OptimizerSpec
+    initializer: initializer_spec.InitializerSpec
     seed: int
     seed_was_drawn: bool
     default_value: float | list[float]
@@ -40,7 +36,7 @@ class TableConfig:
     is_dp: bool
     is_grad: bool
     is_save: bool
-    settings: _runtime.Settings  # as they were at creation
+    settings: runtime.Settings  # as they were at creation
 
     @classmethod
     def parse(
@@ -66,28 +62,28 @@ class TableConfig:
         is_grad: Any,
         is_save: Any,
     ) -> "TableConfig":
-        host_size = _arguments.integer("host_vocabulary_size", host_vocabulary_size, low=0)
+        host_size = arguments.integer("host_vocabulary_size", host_vocabulary_size, low=0)
         shape = _dim_as_shape(dim)
         validation.check_emb_init_params(host_size == 0, shape)
-        dim = _arguments.integer("dim", shape[0], 1, MAX_DIM)
+        dim = arguments.integer("dim", shape[0], 1, MAX_DIM)
         padding_keys = validation.check_and_format_emb_padding_keys(
             padding_keys, padding_keys_mask, padding_keys_len
         )
-        ssd_size = _arguments.integer("ssd_vocabulary_size", ssd_vocabulary_size, low=0)
-        initializer = _initializer_spec.parse(embeddings_initializer)
+        ssd_size = arguments.integer("ssd_vocabulary_size", ssd_vocabulary_size, low=0)
+        initializer = initializer_spec.parse(embeddings_initializer)
         seed = initializer.seed if seed is None else seed
         config = cls(
             name=name,
             dim=dim,
-            optimizer=_optimizer_spec.parse(optimizer),
+            optimizer=optimizer_spec.parse(optimizer),
             initializer=initializer,
             seed=_seed(seed),
             seed_was_drawn=seed is None,
             default_value=_default_value(default_value, dim),
-            padding_idx=_padding_key(padding_idx),
+            padding_idx=arguments.optional_integer("padding_idx", padding_idx),
             padding_keys=padding_keys,
             padding_keys_len=_plain(padding_keys_len),
-            device_vocabulary_size=_arguments.optional_integer(
+            device_vocabulary_size=arguments.optional_integer(
                 "device_vocabulary_size", device_vocabulary_size, low=1
             ),
             host_vocabulary_size=host_size,
@@ -95,12 +91,12 @@ class TableConfig:
             ssd_data_path=_ssd_folders(ssd_data_path, ssd_size, host_size),
             thresholds=thresholds,
             send_count=_plain(send_count),
-            is_dp=_arguments.boolean("is_dp", is_dp),
-            is_grad=_arguments.boolean("is_grad", is_grad),
-            is_save=_arguments.boolean("is_save", is_save),
-            settings=_runtime.current.settings,
+            is_dp=arguments.boolean("is_dp", is_dp),
+            is_grad=arguments.boolean("is_grad", is_grad),
+            is_save=arguments.boolean("is_save", is_save),
+            settings=runtime.current.settings,
         )
-        validation._check_padding_keys_of(config.traits)
+        validation.check_padding_keys_of(config.traits)
         return config
 
     def layer_arguments(self) -> dict[str, Any]:
@@ -130,8 +126,8 @@ class TableConfig:
         return self.padding_keys + ([] if self.padding_idx is None else [self.padding_idx])
 
     @property
-    def traits(self) -> _runtime.TableTraits:
-        return _runtime.TableTraits(self.name, bool(self.padding_keys), self.is_dp, self.is_grad)
+    def traits(self) -> runtime.TableTraits:
+        return runtime.TableTraits(self.name, bool(self.padding_keys), self.is_dp, self.is_grad)
 
     @property
     def mode(self) -> str:
@@ -141,7 +137,7 @@ class TableConfig:
     def capacity(self) -> tuple[int, str]:
         """The most rows, and the argument that sets it; 0 for a growing table."""
         if self.ssd_vocabulary_size:
-            rows = min(self.host_vocabulary_size + self.ssd_vocabulary_size, _arguments.INT64_MAX)
+            rows = min(self.host_vocabulary_size + self.ssd_vocabulary_size, arguments.INT64_MAX)
             return rows, "host_vocabulary_size + ssd_vocabulary_size"
         if self.host_vocabulary_size:
             return self.host_vocabulary_size, "host_vocabulary_size"
@@ -155,7 +151,7 @@ class TableConfig:
             send_count = self.send_count
         if send_count is None and self.padding_keys:
             send_count = self.padding_keys_len
-        ranks = 1 if self.is_dp else _runtime.rank_size()
+        ranks = 1 if self.is_dp else rank_count()
         device = self.device_vocabulary_size
         table_params = {
             "table_name": self.name,
@@ -164,20 +160,20 @@ class TableConfig:
             "slice_host_vocabulary_size": -(-self.host_vocabulary_size // ranks),
         }
         validation.check_emb_lookup_params(table_params, feature, send_count, training)
-        if _runtime.current.settings.use_dynamic:
+        if runtime.current.settings.use_dynamic:
             return 0
-        return min(int(send_count), _arguments.INT64_MAX)
+        return min(int(send_count), arguments.INT64_MAX)
 
 
 def _plain(value: Any) -> Any:
-    return int(value) if _arguments.is_integer(value) else value
+    return int(value) if arguments.is_integer(value) else value
 
 
-def _dim_as_shape(dim: Any) -> tf.TensorShape:
-    if isinstance(dim, tf.TensorShape):
+def _dim_as_shape(dim: Any) -> Any:
+    if hasattr(dim, "rank"):  # a tf.TensorShape
         return dim
     sizes = dim if isinstance(dim, list | tuple) or np.ndim(dim) else [dim]
-    return tf.TensorShape([_arguments.integer("dim", size, 1, MAX_DIM) for size in sizes])
+    return tuple(arguments.integer("dim", size, 1, MAX_DIM) for size in sizes)
 
 
 def _ssd_folders(given: Any, ssd_size: int, host_size: int) -> list[str]:
@@ -208,13 +204,7 @@ def _seed(seed: Any) -> int:
     if seed is None:
         # Keras draws its own default seeds from `random`, which set_random_seed seeds.
         return random.getrandbits(53)
-    return _arguments.integer("seed", seed)
-
-
-def _padding_key(padding_idx: Any) -> int | None:
-    if isinstance(padding_idx, str | bytes):
-        return int(_ids.as_keys(tf.constant(padding_idx)))
-    return _arguments.optional_integer("padding_idx", padding_idx)
+    return arguments.integer("seed", seed)
 
 
 def _default_value(value: Any, dim: int) -> float | list[float]:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from mxrec._base import arguments as _arguments
+from mxrec._base import arguments
 
 _MAX_COUNT = 2**31 - 1
 
@@ -17,14 +17,14 @@ class Thresholds:
     @classmethod
     def parse(cls, access: Any, eviction: Any, coefficient: Any) -> "Thresholds":
         if access is not None:
-            access = _arguments.integer("access_threshold", access, 0, _MAX_COUNT)
-        coefficient = _arguments.integer("faae_coefficient", coefficient, 1, _MAX_COUNT)
+            access = arguments.integer("access_threshold", access, 0, _MAX_COUNT)
+        coefficient = arguments.integer("faae_coefficient", coefficient, 1, _MAX_COUNT)
         if access is None and coefficient != 1:
             raise ValueError(
                 f"faae_coefficient={coefficient} weighs a key's count towards `access_threshold`. "
                 "Give that too, or leave it out."
             )
-        eviction = _arguments.optional_integer("eviction_threshold", eviction, low=0)
+        eviction = arguments.optional_integer("eviction_threshold", eviction, low=0)
         return cls(access, eviction, coefficient)
 
     def joined(self, theirs: "Thresholds", spec_name: str, table_name: str) -> "Thresholds":

@@ -1,54 +1,50 @@
-"""The rules that a table's setup must meet. `SparseEmbedding` runs them itself."""
+"""The rules that a table's setup must meet. `mxrec.validation` is their public name."""
 
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from mxrec._base import arguments as _arguments
-from mxrec._base import runtime as _runtime
+from mxrec._base import arguments, runtime
+from mxrec._comm.ranks import rank_count
 from mxrec._config.feature_spec import FeatureSpec
-
-__all__ = [
-    "MAX_VOCABULARY_SIZE",
-    "MULTI_LOOKUP_TIMES",
-    "check_and_format_emb_padding_keys",
-    "check_emb_init_params",
-    "check_emb_lookup_params",
-    "check_emb_multi_lookup_times",
-    "check_padding_keys_global_params",
-]
 
 MAX_VOCABULARY_SIZE = 1_000_000_000
 MULTI_LOOKUP_TIMES = 128
 _MAX_PADDING_KEYS = 2**31 - 1
 
 
-def check_emb_init_params(is_hbm: bool, embedding_size: tf.TensorShape) -> None:
+def check_emb_init_params(is_hbm: bool, embedding_size: Any) -> None:
     """Runs when a table is created.
 
     Raises:
         OSError: After `mxrec.freeze()`.
         ValueError: If a table with a host tier meets `use_dynamic_expansion`, or
-            `embedding_size` is not 1-D.
+            `embedding_size`, a `tf.TensorShape` or a list of sizes, is not 1-D.
     """
-    if _runtime.current.frozen:
+    if runtime.current.frozen:
         raise OSError(
             "No table can be created after mxrec.freeze(). Create every table first, or call "
             "mxrec.terminate() to start again."
         )
-    if not is_hbm and _runtime.current.settings.use_dynamic_expansion:
+    if not is_hbm and runtime.current.settings.use_dynamic_expansion:
         raise ValueError(
             "use_dynamic_expansion=True works only in HBM mode. Set host_vocabulary_size=0, or "
             "use mxrec.init(use_dynamic_expansion=False)."
         )
-    if tf.TensorShape(embedding_size).rank != 1:
+    if _axes_of(embedding_size) != 1:
         raise ValueError(
             f"The embedding size `dim` must be an integer or a 1-D shape, such as [16]. "
             f"Received: dim={embedding_size}"
         )
+
+
+def _axes_of(shape: Any) -> int | None:
+    if shape is None or hasattr(shape, "rank"):
+        return getattr(shape, "rank", None)
+    return len(shape) if np.ndim(shape) else 1
 
 
 def check_and_format_emb_padding_keys(
@@ -68,7 +64,7 @@ def check_and_format_emb_padding_keys(
             f"Received: padding_keys={reprlib.repr(padding_keys)}, "
             f"padding_keys_mask={padding_keys_mask!r}"
         )
-    if keys and not _arguments.is_positive_integer(padding_keys_len):
+    if keys and not arguments.is_positive_integer(padding_keys_len):
         raise ValueError(
             "With `padding_keys`, `padding_keys_len` must be a positive integer: the number of "
             f"ids in a batch. Received: padding_keys_len={padding_keys_len!r}"
@@ -77,15 +73,15 @@ def check_and_format_emb_padding_keys(
 
 
 def _padding_key_list(given: Any) -> list[int]:
-    keys = np.asarray(given) if isinstance(given, tf.Tensor) else given
+    keys = np.asarray(given) if keras.ops.is_tensor(given) else given
     if isinstance(keys, np.ndarray):
         keys = np.atleast_1d(keys)
-    elif _arguments.is_integer(keys):
+    elif arguments.is_integer(keys):
         keys = [keys]
     # An integer array is known by its type, so a huge one is refused without a pass over it.
     typed = isinstance(keys, np.ndarray) and keys.ndim == 1 and keys.dtype.kind in "iu"
     if not typed and not (
-        isinstance(keys, list | tuple | np.ndarray) and all(map(_arguments.is_integer, keys))
+        isinstance(keys, list | tuple | np.ndarray) and all(map(arguments.is_integer, keys))
     ):
         raise TypeError(
             "`padding_keys` must be None, an integer, or a flat list, tuple or array of integers. "
@@ -96,7 +92,7 @@ def _padding_key_list(given: Any) -> list[int]:
             f"`padding_keys` must hold 1 to {_MAX_PADDING_KEYS} keys, or be None. "
             f"Received {len(keys)} keys."
         )
-    return list(dict.fromkeys(_arguments.integer("padding_keys", key) for key in keys))
+    return list(dict.fromkeys(arguments.integer("padding_keys", key) for key in keys))
 
 
 def check_emb_lookup_params(
@@ -134,17 +130,17 @@ def check_emb_lookup_params(
             f"Table '{name}' has {host_slice} host rows a rank, but at most {MAX_VOCABULARY_SIZE} "
             "are allowed. Lower `host_vocabulary_size`."
         )
-    settings = _runtime.current.settings
+    settings = runtime.current.settings
     if settings.use_dynamic:
         return
-    if send_count is None or not _arguments.is_positive_integer(send_count):
+    if send_count is None or not arguments.is_positive_integer(send_count):
         raise ValueError(
             f"In static mode, table '{name}' needs a positive integer `send_count`. Received: "
             f"send_count={send_count!r}. Give one, or use mxrec.init(use_dynamic=True)."
         )
     if table_params["is_hbm"] or settings.use_dynamic_expansion:
         return
-    ranks = _runtime.rank_size()
+    ranks = rank_count()
     needed = int(send_count) * ranks
     for tier in ("device", "host"):
         size = table_params[f"slice_{tier}_vocabulary_size"]
@@ -176,11 +172,11 @@ def check_padding_keys_global_params() -> None:
         RuntimeError: If a table has padding keys with `is_dp` or `is_grad=False`, or if every
             table has padding keys outside static mode.
     """
-    tables = list(_runtime.current.tables.values())
+    tables = list(runtime.current.tables.values())
     for table in tables:
-        _check_padding_keys_of(table)
+        check_padding_keys_of(table)
     all_padded = tables and all(table.has_padding_keys for table in tables)
-    if all_padded and _runtime.current.settings.use_dynamic:
+    if all_padded and runtime.current.settings.use_dynamic:
         names = ", ".join(f"'{table.name}'" for table in tables)
         raise RuntimeError(
             f"Every table ({names}) has `padding_keys`, which then need static mode. Call "
@@ -188,7 +184,7 @@ def check_padding_keys_global_params() -> None:
         )
 
 
-def _check_padding_keys_of(table: _runtime.TableTraits) -> None:
+def check_padding_keys_of(table: runtime.TableTraits) -> None:
     if table.has_padding_keys and (table.is_dp or not table.is_grad):
         setting = "is_dp=True" if table.is_dp else "is_grad=False"
         raise RuntimeError(

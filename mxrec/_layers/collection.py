@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._bags import ids as _ids
-from mxrec._base import arguments as _arguments
+from mxrec._bags.ids import as_tensor
+from mxrec._base import arguments
 from mxrec._layers.embedding import SparseEmbedding
-from mxrec._table import lookup as _lookup
-from mxrec._tf import keras_internals as _internals
+from mxrec._table.lookup import look_up
+from mxrec._tf import keras_internals
 
 
 @keras.saving.register_keras_serializable(package="mxrec")
@@ -56,7 +56,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
                     f"Layer '{layer.name}' has an activity_regularizer, which a collection does "
                     "not call. Set it on the collection."
                 )
-        self._concatenate = _arguments.boolean("concatenate", concatenate)
+        self._concatenate = arguments.boolean("concatenate", concatenate)
         self._members = list(dict.fromkeys(layers.values()))
         self._names = list(layers)
         self._places = [self._members.index(layer) for layer in layers.values()]
@@ -64,7 +64,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
             layer.table._labels["features"].add(feature)
         if not layer_kwargs.get("trainable", True):
             self.trainable = False  # reaches the members
-        _internals.forgo_rematerialization(self)
+        keras_internals.forgo_rematerialization(self)
         self.supports_jit = False
         self.supports_masking = any(layer.supports_masking for layer in self._members)
         self.built = True
@@ -99,7 +99,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
                 )
             kwargs["weights"] = {name: features[name]._as_weights(w) for name, w in weights.items()}
         if timestamps is not None:
-            kwargs["timestamps"] = _ids.as_tensor(timestamps, tf.int64)
+            kwargs["timestamps"] = as_tensor(timestamps, tf.int64)
         if training is not None:
             kwargs["training"] = training
         tensors = {name: layer._as_ids(ids[name]) for name, layer in features.items()}
@@ -117,7 +117,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
             for name, layer in self.features.items()
         ]
         training = training if training is None else bool(training)
-        outputs = _lookup.look_up(features, training, self._concatenate)
+        outputs = look_up(features, training, self._concatenate)
         return outputs[0] if self._concatenate else dict(zip(self._names, outputs, strict=True))
 
     def compute_output_spec(self, ids: dict[str, Any], *_: Any, **__: Any) -> Any:
@@ -143,10 +143,10 @@ class SparseEmbeddingCollection(keras.layers.Layer):
             return None
         return functools.reduce(keras.ops.logical_or, masks.values())
 
-    def _trackable_children(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+    def _trackable_children(self, *positional: Any, **keywords: Any) -> dict[str, Any]:
         """tf.train.Checkpoint passes over Keras's lists, and finds members here by feature."""
         members = {f"feature {name}": layer for name, layer in self.features.items()}
-        return {**super()._trackable_children(*arguments, **keywords), **members}
+        return {**super()._trackable_children(*positional, **keywords), **members}
 
     def _lookup_dependency(self, name: str, *_: Any, **__: Any) -> Any:
         return self._trackable_children().get(name)
@@ -154,7 +154,7 @@ class SparseEmbeddingCollection(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "members": [_internals.serialize_as_shared(layer) for layer in self._members],
+            "members": [keras_internals.serialize_as_shared(layer) for layer in self._members],
             "names": list(self._names),
             "places": list(self._places),
             "concatenate": self._concatenate,

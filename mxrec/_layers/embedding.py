@@ -8,21 +8,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._bags import ids as _ids
-from mxrec._bags import stock_ops as _stock_ops
+from mxrec._bags import stock_ops
+from mxrec._bags.ids import as_bags, as_keys, as_tensor, times_of
 from mxrec._bags.mask import PaddingMask
-from mxrec._base import arguments as _arguments
-from mxrec._base import runtime as _runtime
+from mxrec._base import arguments, runtime
 from mxrec._config import validation
 from mxrec._config.table_config import TableConfig
 from mxrec._config.thresholds import Thresholds
-from mxrec._layers import weight_files as _weight_files
-from mxrec._table import lookup as _lookup
+from mxrec._layers import weight_files
 from mxrec._table.distributed import new_table
-from mxrec._tf import keras_internals as _internals
-from mxrec._tf import tapes as _tapes
+from mxrec._table.feature import Feature
+from mxrec._table.lookup import look_up
+from mxrec._tf import keras_internals, tapes
 from mxrec._tf.library import ops
-from mxrec._training import stepping as _stepping
+from mxrec._training import stepping
 from mxrec._training.anchor import Anchor, dense_variables
 
 # No string's key is likely to be smaller.
@@ -82,7 +81,7 @@ class SparseEmbedding(keras.layers.Layer):
         weights: With a combiner other than `"max"`, a weight for each id, in the same structure.
         timestamps: An integer for each sample: when it happened.
         training: If True, a key without a row reads its initial value, not `default_value`,
-            unless the table is frozen. None stands for whether a tape takes the lookup's gradient.
+            if the table is trainable. None stands for whether a tape takes the lookup's gradient.
 
     Attributes:
         table: Direct access to the rows.
@@ -122,14 +121,16 @@ class SparseEmbedding(keras.layers.Layer):
             )
         # Weights stay float32 under mixed precision; only the output is cast.
         super().__init__(name=name, **{"autocast": False, **layer_kwargs})
-        _stepping.check_strategy(self.name)
+        stepping.check_strategy(self.name)
         if not tf.compat.v1.executing_eagerly_outside_functions():
             raise RuntimeError(
                 f"Table '{self.name}' cannot be created in a tf.Graph. Create it eagerly, and use "
                 "tf.function. To run a model in a Session, load the result of model.export there."
             )
-        self._combiner = None if combiner is None else _arguments.mode("combiner", combiner)
-        with _internals.creating_state():
+        self._combiner = None if combiner is None else arguments.mode("combiner", combiner)
+        with keras_internals.creating_state():
+            if isinstance(padding_idx, str | bytes):
+                padding_idx = int(as_keys(tf.constant(padding_idx)))
             config = TableConfig.parse(
                 self.name,
                 dim,
@@ -152,7 +153,7 @@ class SparseEmbedding(keras.layers.Layer):
                 is_save=is_save,
             )
             self.table = new_table(config)
-            if not _internals.is_automatic(self.name, type(self)):
+            if not keras_internals.is_automatic(self.name, type(self)):
                 self.table._labels["name"].add(self.name)
             with keras.name_scope(self.name):
                 self._anchor = Anchor(self.table, trainable=config.is_grad)
@@ -161,11 +162,11 @@ class SparseEmbedding(keras.layers.Layer):
             weakref.WeakKeyDictionary()
         )
         self._integer_padding = next((key for key in config.padding if key < _LEAST_HASH), None)
-        _internals.forgo_rematerialization(self)
+        keras_internals.forgo_rematerialization(self)
         self.supports_jit = False
         self.supports_masking = self._combiner is None
         self.built = True
-        _runtime.current.tables[self.table] = config.traits
+        runtime.current.tables[self.table] = config.traits
 
     @property
     def dim(self) -> int:
@@ -188,7 +189,7 @@ class SparseEmbedding(keras.layers.Layer):
         if weights is not None:
             kwargs["weights"] = self._as_weights(weights)
         if timestamps is not None:
-            kwargs["timestamps"] = _ids.as_tensor(timestamps, tf.int64)
+            kwargs["timestamps"] = as_tensor(timestamps, tf.int64)
         if training is not None:
             kwargs["training"] = training
         return super().__call__(self._as_ids(ids), **kwargs)
@@ -207,7 +208,7 @@ class SparseEmbedding(keras.layers.Layer):
     ) -> Any:
         feature = self._feature(ids, weights, timestamps, bool(training), _send_count, _is_grad)
         feature = dataclasses.replace(feature, default_value=_default_value)
-        return _lookup.look_up([feature], training if training is None else bool(training))[0]
+        return look_up([feature], training if training is None else bool(training))[0]
 
     def _as_ids(self, ids: Any) -> Any:
         ids = self.table._as_ids(ids)
@@ -224,7 +225,7 @@ class SparseEmbedding(keras.layers.Layer):
                 f"Table '{self.name}' has combiner={self._combiner!r}, which takes no `weights`. "
                 "Use 'sum', 'mean' or 'sqrtn'."
             )
-        return _ids.as_tensor(weights, tf.float32)
+        return as_tensor(weights, tf.float32)
 
     def _feature(
         self,
@@ -234,18 +235,18 @@ class SparseEmbedding(keras.layers.Layer):
         training: bool,
         send_count: Any = None,
         is_grad: bool = True,
-    ) -> _lookup.Feature:
+    ) -> Feature:
         ids = self._as_ids(ids)  # Some of Keras's wrappers go straight to `call`.
-        bags = _ids.divide(ids, weights, pooled=self._combiner is not None)
-        trains = is_grad and self._anchor.trainable and not _stock_ops.are_required()
-        anchor = self._anchor_value() if trains or _internals.stateless_scope() else None
+        bags = as_bags(ids, weights, pooled=self._combiner is not None)
+        trains = is_grad and self._anchor.trainable and not stock_ops.are_required()
+        anchor = self._anchor_value() if trains or keras_internals.stateless_scope() else None
         timed = trains and timestamps is not None
-        return _lookup.Feature(
+        return Feature(
             self.table,
             bags,
             self._combiner,
             anchor=anchor if trains else None,
-            times=_ids.times_of(timestamps, ids, bags) if timed else None,
+            times=times_of(timestamps, ids, bags) if timed else None,
             send_count=self._check_lookup(ids, send_count, training),
             dtype=self.compute_dtype,
         )
@@ -253,16 +254,16 @@ class SparseEmbedding(keras.layers.Layer):
     def _anchor_value(self) -> tf.Tensor:
         value = self._anchor.value
         if value is self._anchor._value:
-            return _tapes.read(value)
+            return tapes.read(value)
         value = tf.convert_to_tensor(value)
-        if not _internals.is_wiring():
+        if not keras_internals.is_wiring():
             ops.mxrec_table_check_anchor(self.table.resource_handle, value)
         return value
 
     def _check_lookup(self, ids: Any, send_count: Any, training: bool) -> int:
-        if _internals.is_wiring() or _stock_ops.are_required():
+        if keras_internals.is_wiring() or stock_ops.are_required():
             return 0
-        _stepping.check_strategy(self.name)
+        stepping.check_strategy(self.name)
         limit = self.table._config.check_lookup(ids, send_count, training)
         if not tf.executing_eagerly():
             graph = tf.compat.v1.get_default_graph()
@@ -295,12 +296,12 @@ class SparseEmbedding(keras.layers.Layer):
             return _GrowingCount(int(self.table.size()) * self.dim)
 
     def save_own_variables(self, store: Any) -> None:
-        _weight_files.save(self.table, store)
+        weight_files.save(self.table, store)
         for name, variable in self._dense_variables().items():
             store[name] = variable
 
     def load_own_variables(self, store: Any) -> None:
-        _weight_files.load(self.table, store, type(self))
+        weight_files.load(self.table, store, type(self))
         for name, variable in self._dense_variables().items():
             if name in store:
                 variable.assign(store[name])
@@ -318,7 +319,7 @@ class SparseEmbedding(keras.layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
         layer = super().from_config(config)
         # Version 0.1 saved models that pad strings with an integer, and -1 may be create_table's.
-        if _internals.is_loading_keras_file() or layer._integer_padding == -1:
+        if keras_internals.is_loading_keras_file() or layer._integer_padding == -1:
             layer._integer_padding = None
         return layer
 
@@ -327,6 +328,6 @@ class SparseEmbedding(keras.layers.Layer):
             **super().get_config(),
             **self.table._config.layer_arguments(),
             "combiner": self._combiner,
-            "optimizer": _internals.serialize_as_shared(self.table.optimizer),
+            "optimizer": keras_internals.serialize_as_shared(self.table.optimizer),
             "seed": self.table._seed(),
         }

@@ -1,10 +1,11 @@
 """`summary`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from mxrec._base.columns import aligned
 from mxrec._training.anchor import tables_of
 
 
@@ -26,12 +27,3 @@ def summary(model: keras.Layer, print_fn: Callable[[str], Any] = print) -> None:
     total = ["Total", "", "", "", *(sum(row[column] for row in rows) for column in range(4, 8))]
     header = "Table", "Dim", "Optimizer", "Mode", "Keys", "Pending keys", "Bytes in RAM"
     print_fn(aligned([[*header, "Bytes on disk"], *rows, total]))
-
-
-def aligned(rows: Sequence[Sequence[Any]]) -> str:
-    """Columns of text and integers: the first flush left, and the others flush right."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells
-    )

@@ -8,9 +8,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mxrec._table import table_state as _table_state
+from mxrec._table import table_state
 from mxrec._table.table import Table
-from mxrec._tf import keras_internals as _internals
+from mxrec._tf import keras_internals
 
 # The attribute of a layer's group that lists its features. Keras writes the layer's name beside it.
 _FEATURES = "mxrec_features"
@@ -18,10 +18,10 @@ _FEATURES = "mxrec_features"
 
 def save(table: Table, store: Any) -> None:
     table._check_whole()
-    group = _internals.h5_group(store)
+    group = keras_internals.h5_group(store)
     if group is not None and table._labels["features"]:
         group.attrs[_FEATURES] = json.dumps(sorted(table._labels["features"]))
-    if group is None or _internals.is_sharded(store) or not table._config.is_save:
+    if group is None or keras_internals.is_sharded(store) or not table._config.is_save:
         for name, tensor in table._snapshot().items():
             store[name] = np.asarray(memoryview(tensor))
     else:
@@ -31,9 +31,9 @@ def save(table: Table, store: Any) -> None:
 def _write_in_pieces(table: Table, group: h5py.Group) -> None:
     """Through the store, the table would be copied whole, and then once more."""
     stats, written, pending = table._stats(), 0, []
-    for piece in _table_state.pieces(table.resource_handle, version=int(stats.version)):
+    for piece in table_state.pieces(table.resource_handle, version=int(stats.version)):
         arrays = {name: np.asarray(memoryview(tensor)) for name, tensor in piece.items()}
-        for name in (name for name in _table_state.ROW_FIELDS if arrays[name].size):
+        for name in (name for name in table_state.ROW_FIELDS if arrays[name].size):
             rows = arrays[name]
             dataset = group.require_dataset(name, (int(stats.keys), *rows.shape[1:]), rows.dtype)
             dataset[written : written + len(rows)] = rows
@@ -43,22 +43,22 @@ def _write_in_pieces(table: Table, group: h5py.Group) -> None:
     arrays["pending"] = np.concatenate(pending)
     if not arrays["optimizer_state"].shape[1]:
         arrays["optimizer_state"] = np.zeros((written, 0), np.float32)
-    for name, array in (arrays | _table_state.header(table._config)).items():
+    for name, array in (arrays | table_state.header(table._config)).items():
         if name not in group:
             group[name] = array
 
 
 def load(table: Table, store: Any, layer_class: type) -> None:
-    if _internals.h5_group(store) is not None and table._config.is_save:
+    if keras_internals.h5_group(store) is not None and table._config.is_save:
         _check_place(table, store, layer_class)
     table._restore_from_tensors(store)
 
 
 def _check_place(table: Table, store: Any, layer_class: type) -> None:
     """Keras matches layers by their order, and any two tables of one dim would fit each other."""
-    group = _internals.h5_group(store)
+    group = keras_internals.h5_group(store)
     saved = _labels_in(group)
-    saved["name"] = {n for n in saved["name"] if not _internals.is_automatic(n, layer_class)}
+    saved["name"] = {n for n in saved["name"] if not keras_internals.is_automatic(n, layer_class)}
     for kind, ours in table._labels.items():
         if ours & saved[kind]:
             return
@@ -83,8 +83,8 @@ def _labels_in(group: h5py.Group) -> dict[str, set[str]]:
 
 
 def _files_of(store: Any) -> Iterator[h5py.File]:
-    yield _internals.h5_group(store).file
-    for path in _internals.other_shards(store):
+    yield keras_internals.h5_group(store).file
+    for path in keras_internals.other_shards(store):
         with h5py.File(path) as file:
             yield file
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from mxrec._bags import ids as _ids
-from mxrec._base import runtime as _runtime
+from mxrec._bags.ids import check_key_dtype
+from mxrec._base import runtime
 from mxrec._config.feature_spec import FeatureSpec
 from mxrec._layers.embedding import SparseEmbedding
 
@@ -28,7 +28,7 @@ def create_table(
 
     `key_dtype` must be an integer type or string; keys are stored as int64 in every case.
     """
-    _ids.check_key_dtype(key_dtype, name)
+    check_key_dtype(key_dtype, name)
     layer = SparseEmbedding(
         dim,
         name=name,
@@ -104,7 +104,7 @@ def _ids_of(
 
 
 def _timestamps(layer: SparseEmbedding, batch: Any) -> Any:
-    specs = _runtime.current.timestamp_specs
+    specs = runtime.current.timestamp_specs
     spec = specs.get(layer.name, specs.get(None))
     if spec is None or layer.table._config.thresholds.eviction_threshold is None:
         return None

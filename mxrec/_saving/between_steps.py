@@ -15,9 +15,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._base import stack as _stack
-from mxrec._tf import keras_internals as _internals
-from mxrec._tf import tf_internals as _saving_internals
+from mxrec._base import stack
+from mxrec._tf import keras_internals, tf_internals
 from mxrec._training.anchor import dense_variables, tables_of
 
 _STEP_OPS = "MxrecTableStep", "MxrecTableApplyGradients"
@@ -63,13 +62,13 @@ def is_stepping(model: keras.Layer) -> bool:
     """Whether another thread is inside a training step that changes the model."""
     variables = set(map(id, model.variables))
     for frame in _frames_of_other_threads():
-        if (graph := _saving_internals.running_graph(frame)) is not None:
+        if (graph := tf_internals.running_graph(frame)) is not None:
             if _trains(graph, model):
                 return True
         elif frame.f_code.co_name in ("apply", "train_step"):
             owner = frame.f_locals.get("self")
             if isinstance(owner, keras.optimizers.Optimizer):
-                trained = _saving_internals.variables_trained_by(owner)
+                trained = keras_internals.variables_trained_by(owner)
             else:
                 trained = owner.variables if isinstance(owner, keras.Model) else []
             if not variables.isdisjoint(map(id, trained)):
@@ -83,14 +82,14 @@ def _frames_of_other_threads() -> Iterator[FrameType]:
         top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
     ]
     for top in others:
-        yield from _stack.frames(top)
+        yield from stack.frames(top)
 
 
 def _trains(graph: tf.Graph, model: keras.Layer) -> bool:
     """A function that only serves or evaluates the model does not."""
     used = {id(outer) for outer, _ in graph.captures}
     trainable = dense_variables(model.trainable_variables)
-    weights = used & {id(_internals.uncast_value(weight).handle) for weight in trainable}
+    weights = used & {id(keras_internals.uncast_value(weight).handle) for weight in trainable}
     tables = used & {id(table.resource_handle) for table in tables_of(model)}
     if not weights and not tables:
         return False
@@ -101,4 +100,4 @@ def _trains(graph: tf.Graph, model: keras.Layer) -> bool:
         return True
     # TensorFlow takes any op that it does not know, such as that of a bag, for a write.
     updates = any(op.startswith(_UPDATE_OPS) for op in ops)
-    return updates and not weights.isdisjoint(_saving_internals.written_captures(graph))
+    return updates and not weights.isdisjoint(tf_internals.written_captures(graph))

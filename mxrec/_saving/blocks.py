@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec._tf import files as _files
+from mxrec._tf import files
 
 _WORD = struct.Struct("<I")
 _MOST_HEADER_BYTES = 1 << 16
@@ -37,7 +37,7 @@ class File:
 
 def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
     path, size, checksum = f"{folder}/{name}", 0, 0
-    with _files.writing(path) as file, ThreadPoolExecutor(1) as beside:
+    with files.writing(path) as file, ThreadPoolExecutor(1) as beside:
         for block in blocks:
             parts = _encode(block)
             summed = beside.submit(_checksum, parts, checksum)
@@ -72,8 +72,8 @@ def _checksum(parts: Iterable[bytes], start: int) -> int:
 def check_size(folder: str, described: File) -> int:
     """Returns when the file was last written to."""
     path = f"{folder}/{described.name}"
-    if (found := _files.required(path)).bytes != described.bytes:
-        raise _files.damaged(
+    if (found := files.required(path)).bytes != described.bytes:
+        raise files.damaged(
             path, f"has {found.bytes:,} bytes, but was saved with {described.bytes:,}"
         )
     return found.changed
@@ -93,13 +93,11 @@ def read(folder: str, described: File) -> Iterator[dict[str, np.ndarray]]:
         nonlocal left
         data = file.read(count) if 0 < count <= left else b""
         if len(data) != count:
-            raise _files.damaged(
-                path, f"is damaged: a block needs {count:,} bytes of {left:,} left"
-            )
+            raise files.damaged(path, f"is damaged: a block needs {count:,} bytes of {left:,} left")
         left -= count
         return data
 
-    with _files.reading(path) as file:
+    with files.reading(path) as file:
         while left:
             length = take(_WORD.size)
             header = take(min(*_WORD.unpack(length), _MOST_HEADER_BYTES))
@@ -109,7 +107,7 @@ def read(folder: str, described: File) -> Iterator[dict[str, np.ndarray]]:
             if take(_WORD.size) != _WORD.pack(checksum) or (
                 not left and checksum != described.crc32
             ):
-                raise _files.damaged(path, "is damaged: its checksum is wrong")
+                raise files.damaged(path, "is damaged: its checksum is wrong")
             yield {
                 name: np.frombuffer(raw, dtype).reshape(shape)
                 for (name, (dtype, shape)), raw in zip(layout.items(), data, strict=True)
@@ -124,4 +122,4 @@ def _layout(path: str, header: bytes) -> dict[str, tuple[np.dtype, list[int]]]:
         sizes = [size for _, shape in layout.values() for size in shape]
         if all(type(size) is int and 0 <= size < 2**40 for size in sizes):
             return layout
-    raise _files.damaged(path, "is damaged: the header of a block cannot be read")
+    raise files.damaged(path, "is damaged: the header of a block cannot be read")

@@ -17,7 +17,7 @@ _OTHER_MODEL = (
     "in `tables`."
 )
 _OTHER_OPTIMIZER = (
-    "To train on with another optimizer, or with other layers frozen, restore before you compile."
+    "To train on with another optimizer, or other trainable layers, restore before you compile."
 )
 
 

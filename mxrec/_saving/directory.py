@@ -17,10 +17,9 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from mxrec._saving import blocks, manifest
-from mxrec._saving import folder_lock as _folder_lock
+from mxrec._saving import blocks, folder_lock, manifest
 from mxrec._saving.manifest import Manifest
-from mxrec._tf import files as _files
+from mxrec._tf import files
 
 DENSE = "dense.bin"
 
@@ -55,13 +54,13 @@ class State(enum.Enum):
 
 def locate(path: str) -> tuple["Directory", str | None]:
     """The directory at `path` or, if that is one checkpoint's folder, its directory and name."""
-    store, found = Directory(path), _files.entries(path)
+    store, found = Directory(path), files.entries(path)
     is_one = any(name == manifest.NAME or _DATA.fullmatch(name) for name in found)
     if not is_one or any(map(_FOLDER.fullmatch, found)):
         return store, None
     folder = store.path
     # A link such as `best` leads to where a delta's parents are.
-    if (name := _files.local(folder)) and not _FOLDER.fullmatch(os.path.basename(folder)):
+    if (name := files.local(folder)) and not _FOLDER.fullmatch(os.path.basename(folder)):
         folder = os.path.realpath(name)
     parent, name = os.path.split(folder)
     return Directory(parent or "."), name
@@ -76,13 +75,13 @@ class Directory:
 
     def names(self) -> list[str]:
         """Of every numbered folder, newest first."""
-        matches = filter(None, map(_FOLDER.fullmatch, _files.entries(self.path)))
+        matches = filter(None, map(_FOLDER.fullmatch, files.entries(self.path)))
         return [match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
 
     def state(self, name: str) -> State:
-        found = _files.entries(self.folder(name))
+        found = files.entries(self.folder(name))
         # What a link leads to is not this directory's to finish or to clear away.
-        if manifest.NAME in found or _files.is_link(self.folder(name)):
+        if manifest.NAME in found or files.is_link(self.folder(name)):
             return State.FINISHED
         if not found or any(map(_UNFINISHED.fullmatch, found)):
             return State.UNFINISHED
@@ -99,7 +98,7 @@ class Directory:
             parent = Checkpoint.at(self.folder(child.parent))
             tables = [[(t.name, t.dim) for t in each.tables] for each in (child, parent.manifest)]
             if parent.manifest.id != child.parent_id or tables[0] != tables[1] or parent in chain:
-                raise _files.damaged(
+                raise files.damaged(
                     parent.folder, f"is not the one that {chain[-1].folder} follows"
                 )
             chain.append(parent)
@@ -115,22 +114,22 @@ class Directory:
             self.clear_unfinished(names)
         newest = next(iter(names), "checkpoint-0")
         name = f"checkpoint-{int(newest.partition('-')[2]) + 1:06}"
-        _files.make_folder(self.folder(name))
+        files.make_folder(self.folder(name))
         # Of two writers that each add a file and then look, at least one sees the other's.
         marker = self._mark(name, writer, "")
-        if _files.entries(self.folder(name)) == [os.path.basename(marker)]:
+        if files.entries(self.folder(name)) == [os.path.basename(marker)]:
             states = self.states()
             if next(iter(states), None) == name:
                 del states[name]
                 return name, states
-        _files.remove(marker)
-        raise _folder_lock.taken(self.path)
+        files.remove(marker)
+        raise folder_lock.taken(self.path)
 
     def _mark(self, name: str, writer: int, text: str) -> str:
         path = f"{self.folder(name)}/unfinished-{writer}"
-        with _files.writing(path) as file:
+        with files.writing(path) as file:
             file.write(text.encode())
-        _files.make_durable(self.folder(name))
+        files.make_durable(self.folder(name))
         return path
 
     def commit(self, name: str, described: Manifest) -> None:
@@ -139,24 +138,24 @@ class Directory:
         for file in described.files():
             blocks.check_size(folder, file)
         marker = self._mark(name, described.id, manifest.encode(described))
-        _files.rename(marker, f"{folder}/{manifest.NAME}")
+        files.rename(marker, f"{folder}/{manifest.NAME}")
         for each in (folder, self.path):
-            _files.make_durable(each)
+            files.make_durable(each)
 
     def delete(self, name: str) -> None:
         """Only the files of a save go. The folder stays if it holds others."""
         folder = self.folder(name)
-        if _files.is_link(folder):
-            _files.remove(folder)
+        if files.is_link(folder):
+            files.remove(folder)
             return
-        found = set(_files.entries(folder))
+        found = set(files.entries(folder))
         if manifest.NAME in found:
-            _files.rename(f"{folder}/{manifest.NAME}", f"{folder}/unfinished")
+            files.rename(f"{folder}/{manifest.NAME}", f"{folder}/unfinished")
             found.add("unfinished")
         for kind in (_DATA, _UNFINISHED):
             for entry in sorted(filter(kind.fullmatch, found)):
-                _files.remove(f"{folder}/{entry}")
-        _files.remove_empty_folder(folder)
+                files.remove(f"{folder}/{entry}")
+        files.remove_empty_folder(folder)
 
     def clear_unfinished(self, names: Iterable[str]) -> None:
         for name in names:

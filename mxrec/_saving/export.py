@@ -9,15 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import stock_ops as _stock_ops
-from mxrec._comm import together as _together
-from mxrec._saving import between_steps as _between_steps
-from mxrec._saving import publishing as _publishing
-from mxrec._table import exchanges as _exchanges
-from mxrec._table.serving import QUANTIZATIONS, FrozenTable
+from mxrec._comm import together
+from mxrec._saving import between_steps, publishing
+from mxrec._table import exchanges
+from mxrec._table.serving import QUANTIZATIONS, ServingTable, replacing
 from mxrec._table.table import Table
-from mxrec._tf import files as _files
-from mxrec._training import averaging as _averaging
+from mxrec._tf import files
+from mxrec._training import averaging
 from mxrec._training.anchor import tables_of
 
 _SIGNATURES = "serve", "serving_default"
@@ -49,34 +47,34 @@ def export_model(
         raise ValueError(
             f"`quantize` must be one of {QUANTIZATIONS}. Received: quantize={quantize!r}"
         )
-    folder, specs = _files.path_of(path), _input_specs(model, input_signature)
-    watch = _together.on_every_rank("export_model", lambda: _between_steps.Watch(model, "exported"))
-    _averaging.check_model(model)
-    frozen = {table: _freeze(table, quantize) for table in tables_of(model)}
+    folder, specs = files.path_of(path), _input_specs(model, input_signature)
+    watch = together.on_every_rank("export_model", lambda: between_steps.Watch(model, "exported"))
+    averaging.check_model(model)
+    tables = {table: _for_serving(table, quantize) for table in tables_of(model)}
 
     def write() -> None:
-        module, signature = _trace(model, specs, frozen)
-        with _publishing.staged(folder) as stage:
+        module, signature = _trace(model, specs, tables)
+        with publishing.staged(folder) as stage:
             tf.saved_model.save(module, stage, dict.fromkeys(_SIGNATURES, signature))
             watch.check()
 
-    _together.on_first_rank("export_model", write)
+    together.on_first_rank("export_model", write)
 
 
-def _freeze(table: Table, quantize: str | None) -> FrozenTable:
+def _for_serving(table: Table, quantize: str | None) -> ServingTable:
     config = table._config
     keys, values = np.zeros(0, np.int64), np.zeros((0, config.dim), np.float32)
     if config.is_save:
         # A memory view copies nothing.
         keys, values = (np.asarray(memoryview(tensor)) for tensor in table.export())
     if table._shards > 1:
-        keys, values = _exchanges.gather_rows(config.name, keys, values)
+        keys, values = exchanges.gather_rows(config.name, keys, values)
     # A padding key that has no row reads its initial values.
     padding = np.array(config.padding_keys, np.int64)
     initial = table.lookup(padding).numpy()
     if (absent := ~np.isin(padding, keys)).any():
         keys, values = np.append(keys, padding[absent]), np.vstack([values, initial[absent]])
-    return FrozenTable(config, keys, values, quantize)
+    return ServingTable(config, keys, values, quantize)
 
 
 def _input_specs(model: keras.Model, given: Any) -> list[Any]:
@@ -137,13 +135,13 @@ def _names(structure: Any, stem: str) -> list[str]:
 
 
 def _trace(
-    model: keras.Model, specs: list[Any], frozen: dict[Table, FrozenTable]
+    model: keras.Model, specs: list[Any], tables: Mapping[Any, ServingTable]
 ) -> tuple[tf.Module, Any]:
     """What is to be saved, and its signature."""
 
     @tf.function(input_signature=specs)
     def serve(*inputs: Any) -> Any:
-        with _stock_ops.required(frozen):
+        with replacing(tables):
             return model(*inputs, training=False)
 
     def flat(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mxrec._tf import files as _files
+from mxrec._tf import files
 
 NAME = ".mxrec-lock"
 
@@ -32,12 +32,12 @@ def held(folder: str) -> Iterator[bool]:
     The kernel holds the lock, so it ends with its process: a file that a crash leaves blocks
     nobody. NFS locks only what is open for writing, which rules out the folder itself.
     """
-    _files.make_folder(folder)
-    if (path := _files.local(f"{folder}/{NAME}")) is None:
+    files.make_folder(folder)
+    if (path := files.local(f"{folder}/{NAME}")) is None:
         yield False
         return
     with contextlib.ExitStack() as release:
-        with _files.reported(path):
+        with files.reported(path):
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             release.callback(_quietly, os.close, descriptor)
             locked = _lock(descriptor, path, folder)

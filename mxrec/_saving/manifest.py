@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 
 from mxrec._saving.blocks import File
-from mxrec._tf import files as _files
+from mxrec._tf import files
 
 FORMAT = "mxrec checkpoint"
 FORMAT_VERSION = 2
@@ -69,18 +69,16 @@ def encode(manifest: Manifest) -> str:
 
 def read(folder: str) -> Manifest:
     path = f"{folder}/{NAME}"
-    if (size := _files.required(path).bytes) > _MOST_BYTES:
-        raise _files.damaged(
-            path, f"has {size:,} bytes, but a manifest has at most {_MOST_BYTES:,}"
-        )
-    with _files.reading(path) as file:
+    if (size := files.required(path).bytes) > _MOST_BYTES:
+        raise files.damaged(path, f"has {size:,} bytes, but a manifest has at most {_MOST_BYTES:,}")
+    with files.reading(path) as file:
         text = file.read()
     try:
         content = json.loads(text)
         if content["format"] != FORMAT:
             raise ValueError("it is of another format")
         if (version := content["format_version"]) not in range(1, FORMAT_VERSION + 1):
-            raise _files.damaged(
+            raise files.damaged(
                 path,
                 f"has format version {version!r}, but this mxrec reads versions 1 to "
                 f"{FORMAT_VERSION}. Upgrade mxrec",
@@ -97,7 +95,7 @@ def read(folder: str) -> Manifest:
         if not all(table.shards for table in manifest.tables):
             raise ValueError("it has a table with no shard")
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise _files.damaged(path, f"is damaged: {error}") from error
+        raise files.damaged(path, f"is damaged: {error}") from error
     return manifest
 
 

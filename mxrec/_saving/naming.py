@@ -14,8 +14,7 @@ import keras
 from mxrec._layers.collection import SparseEmbeddingCollection
 from mxrec._saving.manifest import SavedVariable
 from mxrec._table.table import Table
-from mxrec._tf import keras_internals as _internals
-from mxrec._tf import tf_internals as _saving_internals
+from mxrec._tf import keras_internals
 from mxrec._training.anchor import Anchor, dense_variables, tables_of
 
 
@@ -25,12 +24,12 @@ def without_numbers(name: str) -> str:
 
 def is_unnamed(part: Any) -> bool:
     """Whether a layer or variable has the name that Keras makes from its class."""
-    return _internals.is_automatic(part.name, type(part))
+    return keras_internals.is_automatic(part.name, type(part))
 
 
 def _named_layers(model: keras.Layer) -> list[keras.Layer]:
     """Outer ones first, in an order that does not depend on how the model lists them."""
-    layers = _internals.layers_of(model, keras.Layer)
+    layers = keras_internals.layers_of(model, keras.Layer)
     sizes = {id(layer): len(set(map(id, layer.variables))) for layer in layers}
     named = [
         layer for layer in layers if sizes[id(layer)] < sizes[id(model)] and not is_unnamed(layer)
@@ -41,7 +40,7 @@ def _named_layers(model: keras.Layer) -> list[keras.Layer]:
 def table_paths(model: keras.Layer, tables: Sequence[Table]) -> list[str]:
     """A collection's features count as names too."""
     holders = [(layer.name, layer) for layer in _named_layers(model)]
-    collected = _internals.layers_of(model, SparseEmbeddingCollection)
+    collected = keras_internals.layers_of(model, SparseEmbeddingCollection)
     features = [item for each in collected for item in each.features.items()]
     paths = collections.defaultdict(list)
     for name, layer in holders + sorted(features, key=lambda item: str(item[0])):
@@ -67,7 +66,7 @@ def optimizer_variables(
     """A slot's owner is numbered among the model's dense variables and then `tables`."""
     parts = [*dense_variables(model.variables), *tables]
     numbers = {id(part): number for number, part in enumerate(parts)}
-    owners, named = _saving_internals.slot_owners(optimizer), []
+    owners, named = keras_internals.slot_owners(optimizer), []
     for slot in optimizer.variables:
         owner: Any = owners.get(id(slot))
         number = numbers.get(id(owner._table if isinstance(owner, Anchor) else owner))

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from mxrec._comm import together as _together
+from mxrec._comm import together
 from mxrec._saving import blocks, manifest
 from mxrec._saving.directory import Checkpoint
-from mxrec._tf import files as _files
+from mxrec._tf import files
 
 # A chain of up to this size takes about as long to read as a save takes to reach the disk.
 _ALWAYS_READ_BYTES = 16 << 20
@@ -21,7 +21,7 @@ def files_in_doubt(chain: list[Checkpoint], replaces_others: bool) -> list[Any]:
     Reading a large base for each delta would cost what deltas save. So it is read when older
     checkpoints are about to be deleted in its favour, and otherwise only if it has been written to.
     """
-    committed = _files.required(f"{chain[-1].folder}/{manifest.NAME}").changed
+    committed = files.required(f"{chain[-1].folder}/{manifest.NAME}").changed
     size = sum(file.bytes for each in chain for file in each.manifest.files())
     return [
         (each.folder, dataclasses.asdict(file))
@@ -31,20 +31,20 @@ def files_in_doubt(chain: list[Checkpoint], replaces_others: bool) -> list[Any]:
     ]
 
 
-def are_whole(op: str, files: list[Any]) -> bool:
+def are_whole(op: str, in_doubt: list[Any]) -> bool:
     """The ranks share the reading."""
-    rank, ranks = _together.rank_and_size()
+    rank, ranks = together.rank_and_size()
 
     def read() -> bool:
         try:
-            for folder, file in files[rank::ranks]:
+            for folder, file in in_doubt[rank::ranks]:
                 blocks.verify(folder, blocks.File(**file))
         except tf.errors.DataLossError as error:
             warn_of(error)
             return False
         return True
 
-    return all(_together.gather(op, _together.on_every_rank(op, read)))
+    return all(together.all_gather(op, together.on_every_rank(op, read)))
 
 
 def warn_of(damage: tf.errors.DataLossError) -> None:

@@ -23,8 +23,8 @@ from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
-from mxrec._saving import folder_lock as _folder_lock
-from mxrec._tf import files as _files
+from mxrec._saving import folder_lock
+from mxrec._tf import files
 
 STAGE = ".mxrec-export"
 
@@ -35,8 +35,8 @@ _NO_LINKS = errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP
 @contextlib.contextmanager
 def staged(folder: str) -> Iterator[str]:
     """A local folder to write a SavedModel to. It is in `folder` when the block ends."""
-    folder, is_local = folder.rstrip("/") or "/", _files.local(folder) is not None
-    with _unmade_if_empty(folder), _folder_lock.held(folder), _files.reported(folder):
+    folder, is_local = folder.rstrip("/") or "/", files.local(folder) is not None
+    with _unmade_if_empty(folder), folder_lock.held(folder), files.reported(folder):
         if is_local:
             folder = os.path.realpath(folder.removeprefix("file://"), strict=True)
         new = f"{folder}/{STAGE}/new"
@@ -50,9 +50,9 @@ def staged(folder: str) -> Iterator[str]:
                 names = _files_in(local)
                 for name in names:
                     if not is_local:
-                        _files.make_folder(posixpath.dirname(f"{new}/{name}"))
+                        files.make_folder(posixpath.dirname(f"{new}/{name}"))
                         tf.io.gfile.copy(f"{local}/{name}", f"{new}/{name}", overwrite=True)
-                    _files.make_folder(posixpath.dirname(f"{folder}/{name}"))
+                    files.make_folder(posixpath.dirname(f"{folder}/{name}"))
             _make_durable(new, names)
             if not (is_local and _switch_links(folder, names)):
                 _move(folder, f"{folder}/{STAGE}/old", _present(folder, names[::-1]))
@@ -72,26 +72,26 @@ def staged(folder: str) -> Iterator[str]:
 @contextlib.contextmanager
 def _unmade_if_empty(folder: str) -> Iterator[None]:
     """A server would take the folder of a failed export for a new version."""
-    is_new = _files.status(folder) is None
+    is_new = files.status(folder) is None
     try:
         yield
     except BaseException:
         if is_new:
-            _files.remove_empty_folder(folder)
+            files.remove_empty_folder(folder)
         raise
 
 
 def _is_folder(path: str) -> bool:
     """For a listed path. An object store may list an empty folder and have no object for it."""
-    if _files.local(path):
-        return not _files.is_link(path) and _files.required(path).is_folder
-    return (found := _files.status(path)) is None or found.is_folder
+    if files.local(path):
+        return not files.is_link(path) and files.required(path).is_folder
+    return (found := files.status(path)) is None or found.is_folder
 
 
 def _files_in(folder: str) -> list[str]:
     """At any depth, with the graph last. A link counts as a file."""
     names = []
-    for name in _files.entries(folder):
+    for name in files.entries(folder):
         path = f"{folder}/{name}"
         if _is_folder(path):
             names += [f"{name}/{inner}" for inner in _files_in(path)]
@@ -102,20 +102,20 @@ def _files_in(folder: str) -> list[str]:
 
 def _present(folder: str, names: Iterable[str]) -> list[str]:
     """By listing, which unlike `stat` is never taken at its word that nothing is there."""
-    entries = functools.cache(_files.entries)
+    entries = functools.cache(files.entries)
     paths = {name: posixpath.split(f"{folder}/{name}") for name in names}
     return [name for name, (parent, entry) in paths.items() if entry in entries(parent)]
 
 
 def _make_durable(folder: str, names: list[str]) -> None:
     for name in {*names, *map(posixpath.dirname, names)}:
-        _files.make_durable(f"{folder}/{name}")
+        files.make_durable(f"{folder}/{name}")
 
 
 def _move(source: str, target: str, names: list[str]) -> None:
     for name in names:
-        _files.make_folder(posixpath.dirname(f"{target}/{name}"))
-        _files.rename(f"{source}/{name}", f"{target}/{name}")
+        files.make_folder(posixpath.dirname(f"{target}/{name}"))
+        files.rename(f"{source}/{name}", f"{target}/{name}")
 
 
 def _through_current(name: str) -> str:
@@ -127,11 +127,11 @@ def _switch_links(folder: str, names: list[str]) -> bool:
     stage, parents = f"{folder}/{STAGE}", set(map(posixpath.dirname, names))
     present = _present(folder, names)
     paths = [f"{folder}/{name}" for name in {*present, *parents} - {""}]
-    if _GRAPH not in present or any(map(_files.is_link, paths)):
+    if _GRAPH not in present or any(map(files.is_link, paths)):
         return False
     try:
         for name in present:
-            _files.make_folder(posixpath.dirname(f"{stage}/kept/{name}"))
+            files.make_folder(posixpath.dirname(f"{stage}/kept/{name}"))
             os.link(f"{folder}/{name}", f"{stage}/kept/{name}")
         os.symlink("kept", f"{stage}/current")
     except OSError as error:
@@ -147,16 +147,16 @@ def _switch_links(folder: str, names: list[str]) -> bool:
     for name in names:
         point(f"{folder}/{name}", _through_current(name))
     for parent in parents:
-        _files.make_durable(f"{folder}/{parent}")
+        files.make_durable(f"{folder}/{parent}")
     point(f"{stage}/current", "new")
-    _files.make_durable(stage)
+    files.make_durable(stage)
     return True
 
 
 def _settle(folder: str) -> None:
     """Leaves one export or none in ordinary files, and then removes the stage."""
     stage = f"{folder}/{STAGE}"
-    if STAGE not in (entries := _files.entries(folder)):
+    if STAGE not in (entries := files.entries(folder)):
         return
     staged = _files_in(stage)
 
@@ -168,7 +168,7 @@ def _settle(folder: str) -> None:
         chosen = os.readlink(f"{stage}/current")
         for name in _present(folder, under("new")):
             path = f"{folder}/{name}"
-            if _files.is_link(path) and os.readlink(path) == _through_current(name):
+            if files.is_link(path) and os.readlink(path) == _through_current(name):
                 if name in under(chosen):
                     os.replace(f"{stage}/{chosen}/{name}", path)
                 else:
@@ -177,16 +177,16 @@ def _settle(folder: str) -> None:
         _move(f"{stage}/old", folder, under("old"))
     # The files must be in their places on the disk before their other names go.
     for parent in {"", *map(posixpath.dirname, under("new"))}:
-        if _files.status(f"{folder}/{parent}"):
-            _files.make_durable(f"{folder}/{parent}")
+        if files.status(f"{folder}/{parent}"):
+            files.make_durable(f"{folder}/{parent}")
     _remove_tree(stage)
 
 
 def _remove_tree(folder: str) -> None:
-    for name in _files.entries(folder):
+    for name in files.entries(folder):
         path = f"{folder}/{name}"
         if _is_folder(path):
             _remove_tree(path)
         else:
-            _files.remove(path)
-    _files.remove_empty_folder(folder)
+            files.remove(path)
+    files.remove_empty_folder(folder)

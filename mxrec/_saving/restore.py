@@ -8,18 +8,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._base import arguments as _arguments
-from mxrec._comm import together as _together
+from mxrec._base import arguments
+from mxrec._comm import together
 from mxrec._layers.embedding import SparseEmbedding
-from mxrec._saving import between_steps as _between_steps
-from mxrec._saving import dense, manifest, naming, staging
+from mxrec._saving import between_steps, dense, manifest, naming, staging
 from mxrec._saving.directory import Directory, State, locate
 from mxrec._saving.manifest import SavedTable
 from mxrec._saving.save import saved_tables
-from mxrec._table import table_state as _table_state
+from mxrec._table import table_state
 from mxrec._table.table import Table
-from mxrec._tf import files as _files
-from mxrec._tf import keras_internals as _internals
+from mxrec._tf import files, keras_internals
 
 _OP = "restore_checkpoint"
 
@@ -52,40 +50,40 @@ def restore_checkpoint(
         tf.errors.FailedPreconditionError: If another thread trains the model meanwhile.
         ValueError: If it does not fit the model.
     """
-    step = _arguments.optional_integer("step", step, low=0)
-    path, own = _files.path_of(directory), saved_tables(model)
-    store, name = _together.on_every_rank(_OP, lambda: _choose(path, step))
-    name = _together.gather(_OP, name)[0]
+    step = arguments.optional_integer("step", step, low=0)
+    path, own = files.path_of(directory), saved_tables(model)
+    store, name = together.on_every_rank(_OP, lambda: _choose(path, step))
+    name = together.all_gather(_OP, name)[0]
 
     def read() -> Any:
         # Tables alone may be replaced at any time, as they may be assigned to.
-        watch = _between_steps.Watch(model, "restored") if tables is None else None
+        watch = between_steps.Watch(model, "restored") if tables is None else None
         chain = store.chain(name)
         newest = chain[-1].manifest
         pairs = _match(model, own, newest.tables, tables)
         for table, number in pairs:
-            _table_state.check_dim(table._config, (newest.tables[number].dim,))
+            table_state.check_dim(table._config, (newest.tables[number].dim,))
         values = dense.read(model, chain[-1], pairs) if tables is None else []
         staged = [(t, newest.tables[n], staging.stage(t, chain, n)) for t, n in pairs]
         if watch is not None:
             watch.check()
         return watch, newest, values, staged
 
-    watch, newest, values, staged = _together.on_every_rank(_OP, read)
+    watch, newest, values, staged = together.on_every_rank(_OP, read)
     steps = [int(contents._stats().steps) for _, _, contents in staged]
     for table, saved, contents in staged:
-        continues = _table_state.has_optimizer(table._config, saved.optimizer)
+        continues = table_state.has_optimizer(table._config, saved.optimizer)
         table._adopt(contents, newest.id if continues and tables is None else 0)
         if continues and tables is None and saved.learning_rate is not None:
-            _table_state.set_learning_rate(table._config, saved.learning_rate)
+            table_state.set_learning_rate(table._config, saved.learning_rate)
     for variable, value in values:
         variable.assign(value)
     if watch is not None and (
-        _between_steps.is_stepping(model)
+        between_steps.is_stepping(model)
         or steps != [int(table._stats().steps) for table, _, _ in staged]
     ):
         raise watch.refusal("It may now hold parts of two steps, so restore it again. ")
-    if values and _internals.refresh_constants(model):
+    if values and keras_internals.refresh_constants(model):
         for kind in ("train", "test", "predict"):
             if getattr(model, f"{kind}_function", None) is not None:
                 getattr(model, f"make_{kind}_function")(force=True)
@@ -113,14 +111,14 @@ def _choose(path: str, step: int | None) -> tuple[Directory, str]:
         raise damage
     if unfinished and not steps:
         missing = f"{store.folder(unfinished[0])}/{manifest.NAME}"
-        raise _files.damaged(missing, "is missing: that save never finished, and there is no other")
+        raise files.damaged(missing, "is missing: that save never finished, and there is no other")
     others = f" of step {step}. It has the steps {sorted(steps)}" if steps else ""
     raise tf.errors.NotFoundError(None, None, f"{path} holds no checkpoint{others}.")
 
 
 def _numbers(model: keras.Layer, own: list[Table], saved: list[SavedTable]) -> list[int | None]:
     """Tables that have one name, or none, are told apart by their paths or else by their order."""
-    unnamed = filter(naming.is_unnamed, _internals.layers_of(model, SparseEmbedding))
+    unnamed = filter(naming.is_unnamed, keras_internals.layers_of(model, SparseEmbedding))
     stems = {"sparse_embedding", *(re.sub(r"_\d+$", "", layer.name) for layer in unnamed)}
 
     def kind(name: str) -> str:

@@ -10,20 +10,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._base import arguments as _arguments
-from mxrec._comm import together as _together
-from mxrec._saving import between_steps as _between_steps
-from mxrec._saving import blocks, dense, manifest, naming, parent
-from mxrec._saving import folder_lock as _folder_lock
+from mxrec._base import arguments
+from mxrec._comm import together
+from mxrec._saving import between_steps, blocks, dense, folder_lock, manifest, naming, parent
 from mxrec._saving.dense import optimizer_of
 from mxrec._saving.directory import Directory, State, shard_name
 from mxrec._saving.manifest import Manifest, SavedTable, Shard
-from mxrec._table import table_state as _table_state
+from mxrec._table import table_state
 from mxrec._table.table import Table
-from mxrec._tf import files as _files
-from mxrec._tf import keras_internals as _internals
+from mxrec._tf import files, keras_internals
 from mxrec._tf.library import ops
-from mxrec._training import averaging as _averaging
+from mxrec._training import averaging
 from mxrec._training.anchor import tables_of
 
 # A restore reads every delta since the last full checkpoint, and none of them can be deleted.
@@ -59,25 +56,25 @@ def save_checkpoint(
         tf.errors.AbortedError: If another process is saving to the directory.
         tf.errors.FailedPreconditionError: If another thread trains the model meanwhile.
     """
-    delta, max_to_keep = _arguments.boolean("delta", delta), check_max_to_keep(max_to_keep)
-    store = Directory(_files.path_of(directory))
-    if _together.rank_and_size()[1] > 1 and _internals.is_accumulating(optimizer_of(model)):
+    delta, max_to_keep = arguments.boolean("delta", delta), check_max_to_keep(max_to_keep)
+    store = Directory(files.path_of(directory))
+    if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(optimizer_of(model)):
         raise RuntimeError(
             "Under mpirun a checkpoint cannot be saved in the middle of a gradient accumulation. "
             "Save after a multiple of gradient_accumulation_steps, as the Checkpoint callback does."
         )
     tables = saved_tables(model)
-    watch = _together.on_every_rank(_OP, lambda: _between_steps.Watch(model, "saved"))
-    _averaging.check_model(model)
+    watch = together.on_every_rank(_OP, lambda: between_steps.Watch(model, "saved"))
+    averaging.check_model(model)
     with contextlib.ExitStack() as lock:
         save = _Save(model, tables, store, max_to_keep)
-        _together.on_first_rank(_OP, lambda: save.begin(lock))
-        save.name, save.id = _together.gather(_OP, [save.name, save.id])[0]
+        together.on_first_rank(_OP, lambda: save.begin(lock))
+        save.name, save.id = together.all_gather(_OP, [save.name, save.id])[0]
         try:
             save.write(delta, watch)
         except Exception as error:
             # Gives the space back now. Whatever is left, the next save clears away.
-            if _together.rank_and_size()[0] == 0:
+            if together.rank_and_size()[0] == 0:
                 with contextlib.suppress(tf.errors.OpError):
                     store.delete(save.name)
             if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError):
@@ -85,12 +82,12 @@ def save_checkpoint(
                 message = f"{error.message}. {way_out}"
                 raise tf.errors.ResourceExhaustedError(None, None, message) from error
             raise
-        _together.on_first_rank(_OP, save.prune)
+        together.on_first_rank(_OP, save.prune)
     return store.folder(save.name)
 
 
 def check_max_to_keep(value: Any) -> int | None:
-    return _arguments.optional_integer("max_to_keep", value, low=1)
+    return arguments.optional_integer("max_to_keep", value, low=1)
 
 
 def saved_tables(model: keras.Layer) -> list[Table]:
@@ -115,16 +112,16 @@ class _Save:
         self._surplus: list[str] = []
 
     def begin(self, lock: contextlib.ExitStack) -> None:
-        alone = lock.enter_context(_folder_lock.held(self._store.path))
+        alone = lock.enter_context(folder_lock.held(self._store.path))
         self.name, self._older = self._store.begin(self.id, alone)
 
-    def write(self, delta: bool, watch: _between_steps.Watch) -> None:
+    def write(self, delta: bool, watch: between_steps.Watch) -> None:
         folder, own = self._store.folder(self.name), list(enumerate(self._tables))
         follows = self._parent() if delta else None
 
         def write_shards() -> list[Any]:
             shards = [_write_shard(folder, i, t, self._stats[i], bool(follows)) for i, t in own]
-            if _together.rank_and_size()[0] > 0:
+            if together.rank_and_size()[0] > 0:
                 watch.check()
             return shards
 
@@ -144,18 +141,18 @@ class _Save:
             name, number = follows or (None, None)
             self._store.commit(self.name, Manifest(self.id, step, name, number, saved, *variables))
 
-        shards = _together.gather(_OP, _together.on_every_rank(_OP, write_shards))
-        _together.on_first_rank(_OP, commit)
+        shards = together.all_gather(_OP, together.on_every_rank(_OP, write_shards))
+        together.on_first_rank(_OP, commit)
         for table, stats in zip(self._tables, self._stats, strict=True):
             ops.mxrec_table_mark_saved(table.resource_handle, self.id, stats.version)
 
     def _parent(self) -> tuple[str, int] | None:
         """The name and id of the checkpoint that a delta can follow."""
-        gathered = _together.gather(_OP, [int(each.delta_base) for each in self._stats])
+        gathered = together.all_gather(_OP, [int(each.delta_base) for each in self._stats])
         bases = {base for rank in gathered for base in rank}
         if len(bases) != 1 or not (base := bases.pop()):
             return None
-        found = _together.on_first_rank(_OP, lambda: self._candidate(base))
+        found = together.on_first_rank(_OP, lambda: self._candidate(base))
         return (found[0], base) if found and parent.are_whole(_OP, found[1]) else None
 
     def _candidate(self, base: int) -> list[Any] | None:
@@ -199,19 +196,19 @@ class _Save:
 
 
 def _write_shard(folder: str, number: int, table: Table, stats: Any, delta: bool) -> Any:
-    rank = _together.rank_and_size()[0]
+    rank = together.rank_and_size()[0]
     if rank >= table._shards:
         return None
-    if _files.status(folder) is None:
+    if files.status(folder) is None:
         raise ValueError(f"Rank {rank} cannot see {folder}. Use a directory that all ranks share.")
-    pieces = _table_state.pieces(table.resource_handle, delta=delta, version=int(stats.version))
+    pieces = table_state.pieces(table.resource_handle, delta=delta, version=int(stats.version))
     file = blocks.write(folder, shard_name(number, rank), pieces)
     return dataclasses.asdict(Shard(file, int(stats.keys), int(stats.pending_keys)))
 
 
 def _describe(table: Table, stats: Any, path: str, shards: list[Any]) -> SavedTable:
     config = table._config
-    rate = float(_table_state.learning_rate(config))
+    rate = float(table_state.learning_rate(config))
     return SavedTable(
         config.name,
         config.dim,

@@ -9,9 +9,9 @@ import numpy as np
 from mxrec._saving import blocks
 from mxrec._saving.directory import Checkpoint
 from mxrec._saving.manifest import Shard
-from mxrec._table import table_state as _table_state
+from mxrec._table import table_state
 from mxrec._table.table import Table
-from mxrec._tf import files as _files
+from mxrec._tf import files
 
 # The most departures that are held in memory at a time, at 12 bytes each, and twice while sorting.
 MOST_DEPARTURES = 1 << 22
@@ -38,7 +38,7 @@ class _Departures:
         return {
             **piece,
             # A table that evicts nothing saves no times.
-            **{name: piece[name][kept[: len(piece[name])]] for name in _table_state.ROW_FIELDS},
+            **{name: piece[name][kept[: len(piece[name])]] for name in table_state.ROW_FIELDS},
             "pending": piece["pending"][self._within(piece["pending"][:, 0])],
             "removed": piece["removed"][self._within(piece["removed"])],
         }
@@ -90,11 +90,11 @@ def _own_shards(table: Table, checkpoint: Checkpoint, number: int) -> tuple[list
 def _pieces(checkpoint: Checkpoint, shard: Shard) -> Iterator[dict[str, Any]]:
     piece: dict[str, Any] = {}
     for piece in blocks.read(checkpoint.folder, shard.file):
-        if piece.keys() != set(_table_state.FIELDS):
+        if piece.keys() != set(table_state.FIELDS):
             break
         yield piece
-    if piece.keys() != set(_table_state.FIELDS):
-        raise _files.damaged(f"{checkpoint.folder}/{shard.file.name}", "holds no table")
+    if piece.keys() != set(table_state.FIELDS):
+        raise files.damaged(f"{checkpoint.folder}/{shard.file.name}", "holds no table")
 
 
 def _departures(table: Table, chain: list[Checkpoint], number: int, low: int) -> _Departures:
@@ -124,10 +124,10 @@ def _replay(
                 if resharded:
                     own = staged._own_part(own)
                 if checkpoint is not chain[-1]:
-                    own = _table_state.without_gradients(own)
-                _table_state.merge(staged.resource_handle, own, kind)
-            counted += piece["counters"][_table_state.SHARD_COUNTERS]
+                    own = table_state.without_gradients(own)
+                table_state.merge(staged.resource_handle, own, kind)
+            counted += piece["counters"][table_state.SHARD_COUNTERS]
         if resharded:
             # What all shards have counted goes to the first, so that the sums stay true.
             first = staged._shard()[0] == 0
-            _table_state.set_shard_counters(staged.resource_handle, piece, counted * first)
+            table_state.set_shard_counters(staged.resource_handle, piece, counted * first)

@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec._comm import world as _world
+from mxrec._comm.world import World, current_world, joined_world
 from mxrec._config.table_config import TableConfig
-from mxrec._table import exchanges as _exchanges
+from mxrec._table import exchanges
 from mxrec._table.table import Table
 from mxrec._table.table_state import ROW_FIELDS, SHARD_COUNTERS
+from mxrec._tf.in_turn import in_turn
 from mxrec._tf.library import ops
 
 
 def new_table(config: TableConfig) -> Table:
-    world = _world.current()
-    return Table(config) if world is None else SharedTable(_agreed(config, world))
+    world = current_world()
+    return Table(config) if world is None else DistributedTable(_agreed(config, world))
 
 
-def _agreed(config: TableConfig, world: _world.World) -> TableConfig:
+def _agreed(config: TableConfig, world: World) -> TableConfig:
     """Checks that every rank creates this table, and gives them rank 0's seed if none was set."""
     settings = {
         "name": config.name,
@@ -33,7 +34,7 @@ def _agreed(config: TableConfig, world: _world.World) -> TableConfig:
         "mxrec.init's use_dynamic_expansion": config.settings.use_dynamic_expansion,
     }
     texts = {name: repr(value) for name, value in settings.items()}
-    (seed, first), *others = world.gather("creating a table", (config.seed, texts))
+    (seed, first), *others = world.all_gather("creating a table", (config.seed, texts))
     for rank, (_, theirs) in enumerate(others, 1):
         for name in (name for name in first if first[name] != theirs[name]):
             raise ValueError(
@@ -44,18 +45,18 @@ def _agreed(config: TableConfig, world: _world.World) -> TableConfig:
     return dataclasses.replace(config, seed=seed)
 
 
-class SharedTable(Table):
+class DistributedTable(Table):
     """`lookup`, `assign` and `remove` reach the whole table, and every rank must call them.
 
     Every other method speaks of this rank's share.
     """
 
     def __init__(self, config: TableConfig) -> None:
-        self._shards = 1 if config.is_dp else _exchanges.world().size
+        self._shards = 1 if config.is_dp else joined_world().size
         super().__init__(config)
 
     def _shard(self) -> tuple[int, int]:
-        return _exchanges.world().rank % self._shards, self._shards
+        return joined_world().rank % self._shards, self._shards
 
     def _owners(self, keys: Any) -> tf.Tensor:
         return ops.mxrec_key_owners(keys, ranks=self._shards)
@@ -84,13 +85,13 @@ class SharedTable(Table):
 
     def _to_owners(self, op: str, keys: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
         def send(owners: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
-            chosen = [owners == rank % self._shards for rank in range(_exchanges.world().size)]
+            chosen = [owners == rank % self._shards for rank in range(joined_world().size)]
             name = f"{op}: {self._config.name}"
-            return [_exchanges.send_rows(name, array, chosen) for array in arrays]
+            return [exchanges.send_rows(name, array, chosen) for array in arrays]
 
         tensors = [tf.reshape(keys, [-1]), *more]
         inputs = [self._owners(tensors[0]), *tensors]
-        return _exchanges.in_turn(send, inputs, [tensor.dtype for tensor in tensors])
+        return in_turn(send, inputs, [tensor.dtype for tensor in tensors])
 
     def _assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
         dim = self._config.dim

@@ -1,44 +1,17 @@
 """Looks any number of features up in their tables, with one op."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import ids as _ids
-from mxrec._bags import stock_ops as _stock_ops
-from mxrec._table import exchanges as _exchanges
-from mxrec._tf import keras_internals as _internals
-from mxrec._tf import tapes as _tapes
+from mxrec._bags import stock_ops
+from mxrec._bags.ids import as_keys
+from mxrec._table import exchanges, serving
+from mxrec._table.feature import Feature, default_rows
+from mxrec._tf import tapes, tf_internals
 from mxrec._tf.library import ops
-
-if TYPE_CHECKING:
-    from mxrec._table.table import Table
-
-
-@dataclasses.dataclass(frozen=True)
-class Feature:
-    table: "Table"
-    bags: _ids.Bags
-    combiner: str | None = None
-    anchor: Any = None  # the value that takes the table's gradient, if it has one
-    times: tuple[tf.Tensor, tf.Tensor] | None = None
-    send_count: int = 0
-    dtype: Any = tf.float32
-    default_value: Any = None  # in place of the table's
-
-    def default_row(self) -> Any:
-        config = self.table._config
-        if self.default_value is None:
-            return np.full(config.dim, config.default_value, np.float32)
-        return tf.broadcast_to(tf.cast(self.default_value, tf.float32), [config.dim])
-
-
-def default_rows(features: Sequence[Feature]) -> Any:
-    rows = [feature.default_row() for feature in features]
-    return tf.concat(rows, 0) if any(map(tf.is_tensor, rows)) else np.concatenate(rows)
 
 
 def look_up(
@@ -48,9 +21,9 @@ def look_up(
 
     `training=None` stands for whether the lookup's gradient is taken.
     """
-    keys = [_ids.as_keys(feature.bags.ids) for feature in features]
-    if _stock_ops.are_required():
-        outputs = [_stock_ops.look_up(*pair) for pair in zip(features, keys, strict=True)]
+    keys = [as_keys(feature.bags.ids) for feature in features]
+    if stock_ops.are_required():
+        outputs = [serving.look_up(*pair) for pair in zip(features, keys, strict=True)]
     else:
         joined = join and all(feature.bags.reshape is None for feature in features)
         outputs = _run(features, keys, training, joined)
@@ -64,20 +37,20 @@ def look_up(
 def _run(
     features: Sequence[Feature], keys: list[tf.Tensor], training: bool | None, joined: bool
 ) -> list[tf.Tensor]:
-    _internals.refuse_xla()
+    tf_internals.refuse_xla()
     bags = [feature.bags for feature in features]
     weights = [None if b.weights is None else tf.cast(b.weights, tf.float32) for b in bags]
     anchors = [feature.anchor for feature in features if feature.anchor is not None]
     if training is None:
-        training = _tapes.is_recorded(anchors)
+        training = tapes.is_recorded(anchors)
     remote = [i for i, feature in enumerate(features) if feature.table._shards > 1]
     places: list[tf.Tensor] = []
     replies = np.zeros(0, np.uint8)
     if remote:
         sharded = [features[i] for i in remote]
         own_keys = [keys[i] for i in remote]
-        places, replies = _exchanges.fetch(sharded, own_keys, default_rows(sharded), bool(training))
-    keep_rows = _internals.may_take_gradient()
+        places, replies = exchanges.fetch(sharded, own_keys, default_rows(sharded), bool(training))
+    keep_rows = tf_internals.may_take_gradient()
     result = ops.mxrec_table_lookup(
         tables=[feature.table.resource_handle for feature in features],
         keys=keys,
@@ -102,7 +75,7 @@ def _run(
         training=bool(training),
         training_if_recorded=training is None,
         keep_rows=keep_rows,
-        keep_values=[w is not None and _internals.may_take_gradient(w) for w in weights],
+        keep_values=[w is not None and tf_internals.may_take_gradient(w) for w in weights],
     )
     if len(result.out) == 1 or not (anchors and keep_rows):
         return result.out

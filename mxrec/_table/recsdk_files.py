@@ -11,24 +11,22 @@ import posixpath
 import re
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
 from mxrec._base.arguments import INT64_MAX
-from mxrec._table import table_state as _table_state
-from mxrec._tf import files as _files
+from mxrec._config.table_config import TableConfig
+from mxrec._table import table_state
+from mxrec._table.resource import TableResource
+from mxrec._tf import files
 from mxrec._tf.library import ops
-
-if TYPE_CHECKING:
-    from mxrec._table.table import Table
 
 _CHUNK_BYTES = 8 << 20
 _JOINED = "slice.data"
 _SLICE = re.compile(r"slice(?:_(\d+))?\.data")
 _SSD_FOLDER = re.compile(r"ssd_sparse_model_rank_\d+")
-# For each rule, the folders of its state vectors, in the order of cc/core/optimizers.h.
+# For each rule, the folders of its state vectors, in the order of cc/core/optimizers/optimizers.h.
 _STATE_FOLDERS = {
     "adagrad": ["Adagrad_accumulator"],
     "adam": ["LazyAdam_momentum", "LazyAdam_velocity"],
@@ -43,35 +41,41 @@ class _Slice:
     matrices: list[str]  # the rows, and then each vector of optimizer state
 
 
-def import_into(table: "Table", directory: str | os.PathLike[str]) -> None:
-    folder, config = _files.path_of(directory).rstrip("/"), table._config
-    entries = _files.entries(folder)
-    state = _STATE_FOLDERS.get(config.optimizer.rule, [])
-    kinds = ["key", "embedding", *(state if set(state) <= set(entries) else [])]
-    files = {kind: _files.entries(f"{folder}/{kind}") for kind in kinds}
-    matches = filter(
-        None, map(_SLICE.fullmatch, {name for each in files.values() for name in each})
-    )
-    names = [match[0] for match in sorted(matches, key=lambda match: int(match[1] or -1))]
-    slices = [_slice(folder, kinds, name, config.name, config.dim) for name in names or [_JOINED]]
+class SavedByRecsdk:
+    """A table's folder, whose files have proved to fit each other and the config."""
 
-    staged = table._copy(config)
-    for each in slices:
-        for keys, values, *vectors in _chunks(each, config.dim):
-            own = np.arange(len(keys))[table._owns(keys)]
-            own = own[keys[own] != config.padding_idx]
-            ops.mxrec_table_assign(staged.resource_handle, keys[own], values[own])
-            if vectors:
-                _set_state(staged, keys[own], values[own], np.hstack(vectors)[own])
+    def __init__(self, directory: str | os.PathLike[str], config: TableConfig) -> None:
+        self._folder = folder = files.path_of(directory).rstrip("/")
+        entries = files.entries(folder)
+        state = _STATE_FOLDERS.get(config.optimizer.rule, [])
+        kinds = ["key", "embedding", *(state if set(state) <= set(entries) else [])]
+        listed = {kind: files.entries(f"{folder}/{kind}") for kind in kinds}
+        matches = filter(None, map(_SLICE.fullmatch, set().union(*listed.values())))
+        names = [match[0] for match in sorted(matches, key=lambda match: int(match[1] or -1))]
+        self._slices = [
+            _slice(folder, kinds, name, config.name, config.dim) for name in names or [_JOINED]
+        ]
+        others = [
+            name for name in sorted(set(entries) - set(kinds)) if not _SSD_FOLDER.fullmatch(name)
+        ]
+        self._left_out = others + [
+            f"{kind}/{name}"
+            for kind in kinds
+            for name in sorted(listed[kind])
+            if name.replace(".attribute", ".data") not in names
+        ]
 
-    left_out = sorted(set(entries) - set(kinds)) + [
-        f"{kind}/{name}"
-        for kind in kinds
-        for name in sorted(files[kind])
-        if name.replace(".attribute", ".data") not in names
-    ]
-    _warn(table, folder, [name for name in left_out if not _SSD_FOLDER.fullmatch(name)])
-    table._adopt(staged)
+    def read_into(self, table: TableResource) -> None:
+        """Assigns the rows that belong on this rank, and warns of what it leaves out."""
+        config = table._config
+        for each in self._slices:
+            for keys, values, *vectors in _chunks(each, config.dim):
+                own = np.arange(len(keys))[table._owns(keys)]
+                own = own[keys[own] != config.padding_idx]
+                ops.mxrec_table_assign(table.resource_handle, keys[own], values[own])
+                if vectors:
+                    _set_state(table, keys[own], values[own], np.hstack(vectors)[own])
+        _warn(config, self._folder, self._left_out)
 
 
 def _slice(folder: str, kinds: list[str], name: str, table_name: str, dim: int) -> _Slice:
@@ -80,19 +84,19 @@ def _slice(folder: str, kinds: list[str], name: str, table_name: str, dim: int) 
     if name == _JOINED:
         count = _attributes(keys, fields=2, item_bytes=8)[0]
     else:
-        count, rest = divmod(_files.required(keys).bytes, 8)
+        count, rest = divmod(files.required(keys).bytes, 8)
         if rest:
-            raise _files.damaged(keys, "does not hold a whole number of int64 keys")
+            raise files.damaged(keys, "does not hold a whole number of int64 keys")
     for path in matrices:
         if name == _JOINED:
             rows, saved_dim, _ = _attributes(path, fields=3, item_bytes=4)
             if rows != count:
-                raise _files.damaged(path, f"has {rows} rows, but {keys} has {count} keys")
+                raise files.damaged(path, f"has {rows} rows, but {keys} has {count} keys")
         else:
-            size = _files.required(path).bytes
+            size = files.required(path).bytes
             saved_dim = size // (4 * count) if count else dim
             if size != 4 * count * saved_dim or not saved_dim:
-                raise _files.damaged(path, f"has {size} bytes, but {keys} has {count} keys")
+                raise files.damaged(path, f"has {size} bytes, but {keys} has {count} keys")
         if saved_dim != dim:
             raise ValueError(
                 f"Table '{table_name}' has dim={dim}, but {path} has dim={saved_dim}. Create the "
@@ -104,16 +108,16 @@ def _slice(folder: str, kinds: list[str], name: str, table_name: str, dim: int) 
 def _attributes(data: str, fields: int, item_bytes: int) -> list[int]:
     """A data file's shape, and then the bytes of an item."""
     path = data.removesuffix("data") + "attribute"
-    if (size := _files.required(path).bytes) != 8 * fields:
-        raise _files.damaged(
+    if (size := files.required(path).bytes) != 8 * fields:
+        raise files.damaged(
             path, f"has {size} bytes, where {fields} int64 values take {8 * fields}"
         )
-    with _files.reading(path) as file:
+    with files.reading(path) as file:
         attributes = np.frombuffer(file.read(), "<i8").tolist()
     if attributes[-1] != item_bytes or min(attributes) < 0:
-        raise _files.damaged(path, f"holds {attributes}, not a shape followed by {item_bytes}")
-    if (size := _files.required(data).bytes) != np.prod(attributes, dtype=object):
-        raise _files.damaged(data, f"has {size} bytes, but {path} gives the sizes {attributes}")
+        raise files.damaged(path, f"holds {attributes}, not a shape followed by {item_bytes}")
+    if (size := files.required(data).bytes) != np.prod(attributes, dtype=object):
+        raise files.damaged(data, f"has {size} bytes, but {path} gives the sizes {attributes}")
     return attributes
 
 
@@ -122,7 +126,7 @@ def _chunks(part: _Slice, dim: int) -> Iterator[list[np.ndarray]]:
     step = 1 + _CHUNK_BYTES // (8 + 4 * dim * len(part.matrices))
     with contextlib.ExitStack() as stack:
         keys, *matrices = (
-            stack.enter_context(_files.reading(path)) for path in (part.keys, *part.matrices)
+            stack.enter_context(files.reading(path)) for path in (part.keys, *part.matrices)
         )
         for start in range(0, part.count, step):
             rows = min(step, part.count - start)
@@ -135,26 +139,28 @@ def _chunks(part: _Slice, dim: int) -> Iterator[list[np.ndarray]]:
             ]
 
 
-def _set_state(table: "Table", keys: np.ndarray, values: np.ndarray, state: np.ndarray) -> None:
+def _set_state(
+    table: TableResource, keys: np.ndarray, values: np.ndarray, state: np.ndarray
+) -> None:
     # The piece past the table's end has no rows, and brings the counters back unchanged.
     piece = ops.mxrec_table_save(table.resource_handle, INT64_MAX, 1, 0, delta=False)._asdict()
     rows = {"keys": keys, "values": values, "optimizer_state": state}
-    _table_state.merge(table.resource_handle, piece | rows, "delta")
+    table_state.merge(table.resource_handle, piece | rows, "delta")
 
 
 def _ssd_folders(folder: str) -> list[str]:
     """They lie in `ssd_data_path`, by default the job's working directory, so often above."""
-    folder, found = os.path.abspath(name) if (name := _files.local(folder)) else folder, set()
+    folder, found = os.path.abspath(name) if (name := files.local(folder)) else folder, set()
     for _ in ("table", "save", "directory of saves", "its parent"):
         with contextlib.suppress(tf.errors.OpError):  # The user may not be able to list a parent.
-            names = filter(_SSD_FOLDER.fullmatch, _files.entries(folder))
+            names = filter(_SSD_FOLDER.fullmatch, files.entries(folder))
             found |= {posixpath.join(folder, name) for name in names}
         folder = posixpath.dirname(folder)
     return sorted(found)
 
 
-def _warn(table: "Table", folder: str, left_out: list[str]) -> None:
-    config, parts = table._config, []
+def _warn(config: TableConfig, folder: str, left_out: list[str]) -> None:
+    parts = []
     if left_out:
         rules = "; ".join(f"{' and '.join(x)} by {rule}" for rule, x in _STATE_FOLDERS.items())
         parts.append(

@@ -1,19 +1,25 @@
-"""A table's rows as ordinary variables, read with stock ops."""
+"""A table's rows as ordinary variables, which an export reads with stock ops."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import mask as _mask
+from mxrec._bags import stock_ops
+from mxrec._bags.mask import is_none_of
 from mxrec._config.table_config import TableConfig
+from mxrec._table.feature import Feature
+from mxrec._table.resource import TableResource
 
 QUANTIZATIONS = (None, "float16", "int8")
 
 _CHUNK_VALUES = 1 << 22
 
 
-class FrozenTable:
+class ServingTable:
     """Keys are sorted and found by binary search.
 
     Variables are saved beside the graph and not in it, so they escape its limit of 2 GB.
@@ -61,8 +67,36 @@ class FrozenTable:
             rows = rows * ranges[:, :1] + ranges[:, 1:]
         config = self._config
         unread = [] if config.padding_idx is None else [config.padding_idx]
-        kept = _mask.is_none_of(keys, sorted(unread + (config.padding_keys if pooled else [])))
+        kept = is_none_of(keys, sorted(unread + (config.padding_keys if pooled else [])))
         return tf.where(found[:, None], rows, default_row), kept
+
+
+_replacements: contextvars.ContextVar[Mapping[TableResource, ServingTable]] = (
+    contextvars.ContextVar("serving tables")
+)
+
+
+@contextlib.contextmanager
+def replacing(tables: Mapping[TableResource, ServingTable]) -> Iterator[None]:
+    """Within it, this thread's lookups read the serving tables and use no op of mxrec's."""
+    token = _replacements.set(tables)
+    try:
+        with stock_ops.required():
+            yield
+    finally:
+        _replacements.reset(token)
+
+
+def look_up(feature: Feature, keys: tf.Tensor) -> tf.Tensor:
+    table = _replacements.get().get(feature.table)
+    if table is None:
+        raise ValueError(
+            f"The model looks up table '{feature.table._config.name}', whose layer is not one of "
+            "its own. Store the layer in an attribute of the model."
+        )
+    pooled = feature.combiner is not None
+    rows, kept = table.read(tf.reshape(keys, [-1]), feature.default_row(), pooled)
+    return stock_ops.reduce_rows(rows, kept, feature.bags, feature.combiner or "sum")
 
 
 def _to_int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

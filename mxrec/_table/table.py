@@ -1,4 +1,4 @@
-"""The Python side of one C++ table."""
+"""`layer.table`."""
 
 import dataclasses
 import os
@@ -6,22 +6,23 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import ids as _ids
-from mxrec._bags import wiring as _wiring
+from mxrec._bags import wiring
+from mxrec._bags.ids import as_bags, as_keys, as_tensor
 from mxrec._config.table_config import TableConfig
 from mxrec._config.thresholds import Thresholds
-from mxrec._table import lookup as _lookup
-from mxrec._table import recsdk_files as _recsdk_files
-from mxrec._table import table_state as _table_state
+from mxrec._table import table_state
+from mxrec._table.feature import Feature
+from mxrec._table.lookup import look_up
+from mxrec._table.recsdk_files import SavedByRecsdk
+from mxrec._table.resource import TableResource
 from mxrec._tf.library import ops
 
 _PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base"
 
 
-class Table(tf.saved_model.experimental.TrackableResource):
+class Table(TableResource):
     """The rows behind a `SparseEmbedding`, reached as `layer.table`.
 
     Every method works eagerly and in `tf.function`, and from any thread. Keys are integers or
@@ -33,22 +34,10 @@ class Table(tf.saved_model.experimental.TrackableResource):
     [[1.0, 2.0], [0.0, 0.0]]
     """
 
-    # The number of ranks over which the rows are divided. See mxrec/distributed/_shared_table.py.
-    _shards = 1
-
     def __init__(self, config: TableConfig) -> None:
-        super().__init__(device="CPU")
-        self._config = config
+        super().__init__(config)
         # What the user calls it: a name that Keras did not make up, and its features.
         self._labels: dict[str, set[str]] = {"name": set(), "features": set()}
-        # TensorFlow keeps an eager op's kernel for ever, one for each set of attributes, and no two
-        # tables have the same. A function's goes with the function.
-        with tf.device("CPU"):
-            create = tf.function(lambda: self._create(awaits_rows=False), autograph=False)
-            self._resource_handle = create.get_concrete_function()()
-
-    def __repr__(self) -> str:
-        return f"<mxrec table '{self._config.name}'>"
 
     @property
     def optimizer(self) -> keras.optimizers.Optimizer:
@@ -63,8 +52,8 @@ class Table(tf.saved_model.experimental.TrackableResource):
     @tf.autograph.experimental.do_not_convert
     def lookup(self, keys: Any) -> Any:
         """The keys' rows, as the layer reads them in inference without a combiner."""
-        bags = _ids.divide(self._as_ids(keys), None, pooled=False)
-        return _lookup.look_up([_lookup.Feature(self, bags)])[0]
+        bags = as_bags(self._as_ids(keys), None, pooled=False)
+        return look_up([Feature(self, bags)])[0]
 
     @tf.autograph.experimental.do_not_convert
     def assign(self, keys: Any, values: Any) -> None:
@@ -73,13 +62,13 @@ class Table(tf.saved_model.experimental.TrackableResource):
         A key that has a row keeps its optimizer state. A repeated key takes its last values, and
         `padding_idx`, which is never stored, is passed over.
         """
-        values = tf.cast(_ids.as_tensor(values, tf.float32), tf.float32)
-        self._assign(_ids.as_keys(self._as_ids(keys)), values)
+        values = tf.cast(as_tensor(values, tf.float32), tf.float32)
+        self._assign(as_keys(self._as_ids(keys)), values)
 
     @tf.autograph.experimental.do_not_convert
     def remove(self, keys: Any) -> None:
         """Forgets keys, with their optimizer state and counts. Absent keys are passed over."""
-        self._remove(_ids.as_keys(self._as_ids(keys)))
+        self._remove(as_keys(self._as_ids(keys)))
 
     @tf.autograph.experimental.do_not_convert
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
@@ -117,21 +106,16 @@ class Table(tf.saved_model.experimental.TrackableResource):
         a matching optimizer. A warning names whatever is left out.
         """
         with tf.init_scope():
-            _recsdk_files.import_into(self, directory)
+            saved = SavedByRecsdk(directory, self._config)
+            staged = self._copy(self._config)
+            saved.read_into(staged)
+            self._adopt(staged)
 
     def _assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
         ops.mxrec_table_assign(self.resource_handle, keys, values)
 
     def _remove(self, keys: tf.Tensor) -> None:
         ops.mxrec_table_remove(self.resource_handle, keys)
-
-    def _shard(self) -> tuple[int, int]:
-        """Which shard this rank holds, and of how many."""
-        return 0, 1
-
-    def _owns(self, keys: Any) -> Any:
-        """Which of these keys belong on this rank, as an index into them."""
-        return slice(None)
 
     def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         """What belongs on this rank of a saved table, or of a piece of one."""
@@ -140,8 +124,8 @@ class Table(tf.saved_model.experimental.TrackableResource):
     def _copy(self, config: TableConfig) -> "Table":
         """New contents are staged in another table, so that a failure leaves this one as it is."""
         staged = type(self)(config)
-        for piece in _table_state.pieces(self.resource_handle):
-            _table_state.merge(staged.resource_handle, piece, "piece")
+        for piece in table_state.pieces(self.resource_handle):
+            table_state.merge(staged.resource_handle, piece, "piece")
         return staged
 
     def _adopt(self, staged: "Table", checkpoint: int = 0) -> None:
@@ -155,7 +139,7 @@ class Table(tf.saved_model.experimental.TrackableResource):
 
     def _snapshot(self) -> dict[str, tf.Tensor]:
         """This rank's whole state."""
-        return _table_state.save(self.resource_handle, self._config)
+        return table_state.save(self.resource_handle, self._config)
 
     def _stats(self) -> Any:
         return ops.mxrec_table_stats(self.resource_handle)
@@ -169,7 +153,7 @@ class Table(tf.saved_model.experimental.TrackableResource):
         """Raises unless one process's file can hold the table."""
 
     def _as_ids(self, ids: Any) -> Any:
-        return _wiring.checked_ids(_ids.as_tensor(ids, tf.int64), self._config.name)
+        return wiring.checked_ids(as_tensor(ids, tf.int64), self._config.name)
 
     # A copy of the attributes would share the C++ table. That is only what TensorFlow wants of a
     # shallow one.
@@ -188,40 +172,7 @@ class Table(tf.saved_model.experimental.TrackableResource):
             "layer, or the result of its get_weights()."
         )
 
-    # The rest is what TensorFlow asks of a resource that it can checkpoint and export.
-
-    def _create_resource(self) -> tf.Tensor:
-        return self._create(awaits_rows=self._config.is_save)
-
-    def _create(self, awaits_rows: bool) -> tf.Tensor:
-        config = self._config
-        capacity, capacity_argument = config.capacity
-        if self._shards > 1 and capacity:
-            capacity_argument = f"this rank's slice of {capacity_argument}"
-        hyperparameters, thresholds = config.optimizer.hyperparameters, config.thresholds
-        eviction = thresholds.eviction_threshold
-        return ops.mxrec_table_create(
-            np.array(config.padding_keys, np.int64),
-            np.array(list(hyperparameters.values()), np.float64),
-            table_name=config.name,
-            dim=config.dim,
-            capacity=-(-capacity // self._shards),
-            capacity_argument=capacity_argument,
-            padding_idx=[] if config.padding_idx is None else [config.padding_idx],
-            initializer=config.initializer.kind,
-            initializer_offset=config.initializer.offset,
-            initializer_scale=config.initializer.scale,
-            table_seed=config.seed,
-            optimizer=config.optimizer.rule,
-            hyperparameter_names=list(hyperparameters),
-            max_pending_bytes=config.settings.max_pending_bytes,
-            ssd_folders=config.ssd_data_path,
-            ram_rows=-(-config.host_vocabulary_size // self._shards),
-            access_threshold=thresholds.access_threshold or 0,
-            count_weight=thresholds.faae_coefficient,
-            eviction_threshold=[] if eviction is None else [eviction],
-            awaits_rows=awaits_rows,
-        )
+    # The rest is what TensorFlow asks of a resource that it can checkpoint.
 
     @tf.autograph.experimental.do_not_convert
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
@@ -231,7 +182,7 @@ class Table(tf.saved_model.experimental.TrackableResource):
             with tf.init_scope():
                 object_map[self] = type(self)(self._config)
         if self._config.is_save:
-            _table_state.merge(object_map[self].resource_handle, self._snapshot(), "whole")
+            table_state.merge(object_map[self].resource_handle, self._snapshot(), "whole")
 
     @tf.autograph.experimental.do_not_convert
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
@@ -240,4 +191,4 @@ class Table(tf.saved_model.experimental.TrackableResource):
 
     @tf.autograph.experimental.do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
-        _table_state.restore(self.resource_handle, self._config, restored_tensors, self._own_part)
+        table_state.restore(self.resource_handle, self._config, restored_tensors, self._own_part)

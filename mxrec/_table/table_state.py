@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mxrec._base.arguments import INT64_MAX
 from mxrec._config.table_config import TableConfig
-from mxrec._tf import keras_internals as _internals
+from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.library import ops
 
 FORMAT_VERSION = 1
@@ -44,8 +44,8 @@ _PIECE_BYTES = 8 << 20
 
 def _rate_variable(config: TableConfig) -> keras.Variable | None:
     """The learning rate is state only where a callback can set it, and SavedModels need none."""
-    rate = _internals.learning_rate_source(config.optimizer.source)
-    return rate if isinstance(rate, keras.Variable) and not _internals.is_exporting() else None
+    rate = keras_internals.learning_rate_source(config.optimizer.source)
+    return rate if isinstance(rate, keras.Variable) and not tf_internals.is_exporting() else None
 
 
 def learning_rate(config: TableConfig) -> tf.Tensor:
@@ -77,7 +77,7 @@ def set_learning_rate(config: TableConfig, saved: Any) -> None:
 def pieces(
     handle: tf.Tensor, *, delta: bool = False, version: int = 0, max_bytes: int = _PIECE_BYTES
 ) -> Iterator[dict[str, tf.Tensor]]:
-    """The state in pieces of about `max_bytes`. See ExportRange in cc/core/table_types.h."""
+    """The state in pieces of about `max_bytes`. See ExportRange in cc/core/table/table_types.h."""
     start = 0
     while True:
         piece = ops.mxrec_table_save(handle, start, max_bytes, version, delta=delta)._asdict()

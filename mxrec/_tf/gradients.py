@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec._tf import tapes as _tapes
+from mxrec._tf import tapes
 from mxrec._tf.library import ops
 
 # The attributes that a table lookup shares with its gradient. See cc/ops/features.h.
@@ -74,7 +74,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
     features = {name: op.get_attr(name) for name in _FEATURE_ATTRIBUTES}
 
     result: list[Any] = [None] * len(op.inputs)
-    unwanted = _tapes.unwanted(anchors)
+    unwanted = tapes.unwanted(anchors)
     wanted = [_is_wanted(op, i) and not no for i, no in zip(anchors_at, unwanted, strict=True)]
     if any(wanted):
         _warn_of_unseen_tape(op)
@@ -89,7 +89,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
             **features,
         )
         for index, ticket in itertools.compress(zip(anchors_at, tickets, strict=True), wanted):
-            result[index] = _tapes.marked(ticket)
+            result[index] = tapes.marked(ticket)
 
     ends = np.cumsum([0, *op.get_attr("dims")])
     for i, layout in enumerate(features["layouts"]):

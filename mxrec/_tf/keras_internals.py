@@ -1,8 +1,9 @@
-"""Every use of a private part or habit of TensorFlow or Keras. None has a public twin."""
+"""Every use of a private part or habit of Keras, but for those of its optimizers' steps.
+
+None has a public twin.
+"""
 
 import contextlib
-import dataclasses
-import functools
 import re
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -12,12 +13,8 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-from tensorflow.python.eager import record
-from tensorflow.python.framework import kernels
-from tensorflow.python.ops import resource_variable_ops
-from tensorflow.python.saved_model import save_context
 
-from mxrec._base import stack as _stack
+from mxrec._base import stack
 
 
 def is_wiring() -> bool:
@@ -34,8 +31,8 @@ def is_tracing_spare_signature() -> bool:
 
     It does so for every model, and guesses that a subclassed one takes floats.
     """
-    frames = list(_stack.frames())
-    is_default = "keras.src.backend.tensorflow.layer" in map(_stack.module_of, frames)
+    frames = list(stack.frames())
+    is_default = "keras.src.backend.tensorflow.layer" in map(stack.module_of, frames)
     return is_default and all(each.f_code.co_name != "find_function_to_export" for each in frames)
 
 
@@ -53,8 +50,8 @@ def sequential_without_input(frame: FrameType) -> keras.Sequential | None:
 
 def sequential_argument(frame: FrameType) -> Any:
     """If a Sequential is being built here for its first call: what it was called on."""
-    if _stack.module_of(frame) == "keras.src.layers.layer" and isinstance(
-        _stack.owner_of(frame), keras.Sequential
+    if stack.module_of(frame) == "keras.src.layers.layer" and isinstance(
+        stack.owner_of(frame), keras.Sequential
     ):
         return getattr(frame.f_locals.get("call_spec"), "first_arg", None)
     return None
@@ -65,7 +62,7 @@ class _Uncast(keras.KerasTensor):
 
     @property
     def dtype(self) -> str | None:
-        casts = _stack.caller().f_code.co_name == "_convert_inputs_to_tensors"
+        casts = stack.caller().f_code.co_name == "_convert_inputs_to_tensors"
         return None if casts else self._dtype
 
 
@@ -100,34 +97,6 @@ def uncast_value(variable: keras.Variable) -> Any:
         return variable.value
 
 
-def watched_handle(variable: tf.Variable) -> tf.Tensor:
-    """A variable's handle, with tapes told of the access as they are by a read."""
-    resource_variable_ops.variable_accessed(variable)
-    return variable.handle
-
-
-@functools.cache
-def has_gpu_kernel(op: str) -> bool:
-    return any(k.device_type == "GPU" for k in kernels.get_registered_kernels_for_op(op).kernel)
-
-
-def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:
-    """Whether the next op could be differentiated (with respect to `tensor`, if given).
-
-    Any graph could be; there the kernel skips the outputs that nothing reads.
-    """
-    if not tf.executing_eagerly():
-        return True
-    if tensor is None:
-        return record.could_possibly_record()
-    return record.should_record_backprop([tensor])
-
-
-def is_recorded(tensors: list[tf.Tensor]) -> bool:
-    """Whether a tape is recording what is computed from any of these."""
-    return record.should_record_backprop(tensors)
-
-
 def excludes_from_weight_decay(
     optimizer: keras.optimizers.Optimizer, variable: Any, names: Sequence[str]
 ) -> bool:
@@ -142,12 +111,26 @@ def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
     return optimizer._learning_rate
 
 
-def refuse_xla() -> None:
-    if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
-        raise ValueError(
-            "XLA cannot compile mxrec's lookups. Set jit_compile=False, or look the ids up "
-            "outside the compiled function and pass it the result."
-        )
+def variables_trained_by(optimizer: Any) -> list[Any]:
+    """Those that it was built for, in the order of their slots."""
+    return list(optimizer._trainable_variables)
+
+
+def slot_owners(optimizer: Any) -> dict[int, Any]:
+    """By the `id` of each slot, the variable that it belongs to.
+
+    An optimizer keeps its slots in lists that have an entry for each variable.
+    """
+    trained = variables_trained_by(optimizer)
+    owners: dict[int, Any] = {}
+    for name, value in vars(optimizer).items():
+        parts = list(value) if isinstance(value, list | tuple) else [value]
+        inner = [part for part in parts if isinstance(part, keras.optimizers.Optimizer)]
+        for each in inner:
+            owners |= slot_owners(each)
+        if isinstance(value, list) and len(parts) == len(trained) and name != "_variables":
+            owners |= zip(map(id, parts), trained, strict=True)
+    return owners
 
 
 def is_accumulating(optimizer: Any) -> bool:
@@ -213,34 +196,4 @@ def other_shards(store: Any) -> set[Any]:
 
 
 def is_loading_keras_file() -> bool:
-    return "keras.src.saving.saving_lib" in map(_stack.module_of, _stack.frames())
-
-
-@dataclasses.dataclass(frozen=True)
-class Restore:
-    """How tf.train.Checkpoint has matched its file with objects, before it restores any."""
-
-    nodes: Any
-    objects: Any  # by the number of their node
-
-    def has_values_for(self, part: Any) -> bool:
-        return any(each is part and self.nodes[n].attributes for n, each in self.objects.items())
-
-    def is_misplaced(self, edge: str, part: Any) -> bool:
-        """Whether the file has an edge of this name, but not to what `part` gets."""
-        edges = (each for node in self.nodes for each in node.children)
-        given = [self.objects.get(each.node_id) for each in edges if each.local_name == edge]
-        return bool(given) and not any(each is part for each in given)
-
-
-def current_restore() -> Restore | None:
-    for frame in _stack.frames():
-        if frame.f_code.co_name == "restore_saveables":
-            owner = frame.f_locals["self"]
-            return Restore(owner.object_graph_proto.nodes, owner.object_by_proto_id)
-    return None
-
-
-def is_exporting() -> bool:
-    """Whether TensorFlow is writing a SavedModel."""
-    return save_context.in_save_context()
+    return "keras.src.saving.saving_lib" in map(stack.module_of, stack.frames())

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from mxrec._base import stack as _stack
-from mxrec._tf import keras_internals as _internals
+from mxrec._base import stack
+from mxrec._tf import tf_internals
 
 _TRACING = "tensorflow.python.eager.polymorphic_function"
 _VECTORIZING = "tensorflow.python.ops.parallel_for"
@@ -27,14 +27,14 @@ def is_recorded(tensors: list[tf.Tensor]) -> bool | None:
 
     A function that is traced under a tape may be called later without one, and the other way round.
     """
-    recorded = _internals.is_recorded(tensors)
+    recorded = tf_internals.is_recorded(tensors)
     if tf.executing_eagerly():
         return recorded
     # It traces anew for each call, and makes a kernel take every output for one that is read.
-    if any(_stack.module_of(frame).startswith(_VECTORIZING) for frame in _stack.frames()):
+    if any(stack.module_of(frame).startswith(_VECTORIZING) for frame in stack.frames()):
         return recorded
     traced = itertools.takewhile(
-        lambda f: not _stack.module_of(f).startswith(_TRACING), _stack.frames()
+        lambda f: not stack.module_of(f).startswith(_TRACING), stack.frames()
     )
     values = (value for frame in traced for value in list(frame.f_locals.values()))
     own_tapes = (type(value) is tf.GradientTape and value._recording for value in values)
@@ -72,9 +72,9 @@ def unwanted(values: list[tf.Tensor]) -> list[bool]:
 
 
 def _sources() -> Any:
-    for frame in _stack.frames():
-        if _stack.module_of(frame) == _TAPE:
+    for frame in stack.frames():
+        if stack.module_of(frame) == _TAPE:
             return frame.f_locals.get("sources")
-        if not _stack.module_of(frame).startswith(_FOR_ONE_CALL):
+        if not stack.module_of(frame).startswith(_FOR_ONE_CALL):
             break
     return None

@@ -1,34 +1,54 @@
-"""The private parts of TensorFlow and Keras that saving needs. None has a public twin."""
+"""Every use of a private part of TensorFlow. None has a public twin."""
 
+import dataclasses
+import functools
 from types import FrameType
 from typing import Any
 
-import keras
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.framework import auto_control_deps_utils, kernels
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
+
+from mxrec._base import stack
 
 
-def variables_trained_by(optimizer: Any) -> list[Any]:
-    """Those that it was built for, in the order of their slots."""
-    return list(optimizer._trainable_variables)
+def watched_handle(variable: tf.Variable) -> tf.Tensor:
+    """A variable's handle, with tapes told of the access as they are by a read."""
+    resource_variable_ops.variable_accessed(variable)
+    return variable.handle
 
 
-def slot_owners(optimizer: Any) -> dict[int, Any]:
-    """By the `id` of each slot, the variable that it belongs to.
+@functools.cache
+def has_gpu_kernel(op: str) -> bool:
+    return any(k.device_type == "GPU" for k in kernels.get_registered_kernels_for_op(op).kernel)
 
-    An optimizer keeps its slots in lists that have an entry for each variable.
+
+def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:
+    """Whether the next op could be differentiated (with respect to `tensor`, if given).
+
+    Any graph could be; there the kernel skips the outputs that nothing reads.
     """
-    trained = variables_trained_by(optimizer)
-    owners: dict[int, Any] = {}
-    for name, value in vars(optimizer).items():
-        parts = list(value) if isinstance(value, list | tuple) else [value]
-        inner = [part for part in parts if isinstance(part, keras.optimizers.Optimizer)]
-        for each in inner:
-            owners |= slot_owners(each)
-        if isinstance(value, list) and len(parts) == len(trained) and name != "_variables":
-            owners |= zip(map(id, parts), trained, strict=True)
-    return owners
+    if not tf.executing_eagerly():
+        return True
+    if tensor is None:
+        return record.could_possibly_record()
+    return record.should_record_backprop([tensor])
+
+
+def is_recorded(tensors: list[tf.Tensor]) -> bool:
+    """Whether a tape is recording what is computed from any of these."""
+    return record.should_record_backprop(tensors)
+
+
+def refuse_xla() -> None:
+    if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
+        raise ValueError(
+            "XLA cannot compile mxrec's lookups. Set jit_compile=False, or look the ids up "
+            "outside the compiled function and pass it the result."
+        )
 
 
 def running_graph(frame: FrameType) -> tf.Graph | None:
@@ -44,3 +64,33 @@ def written_captures(graph: tf.Graph) -> set[int]:
     read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
     only_read = {id(graph.inputs[index]) for index in read}
     return {id(outer) for outer, inner in graph.captures if id(inner) not in only_read}
+
+
+@dataclasses.dataclass(frozen=True)
+class Restore:
+    """How tf.train.Checkpoint has matched its file with objects, before it restores any."""
+
+    nodes: Any
+    objects: Any  # by the number of their node
+
+    def has_values_for(self, part: Any) -> bool:
+        return any(each is part and self.nodes[n].attributes for n, each in self.objects.items())
+
+    def is_misplaced(self, edge: str, part: Any) -> bool:
+        """Whether the file has an edge of this name, but not to what `part` gets."""
+        edges = (each for node in self.nodes for each in node.children)
+        given = [self.objects.get(each.node_id) for each in edges if each.local_name == edge]
+        return bool(given) and not any(each is part for each in given)
+
+
+def current_restore() -> Restore | None:
+    for frame in stack.frames():
+        if frame.f_code.co_name == "restore_saveables":
+            owner = frame.f_locals["self"]
+            return Restore(owner.object_graph_proto.nodes, owner.object_by_proto_id)
+    return None
+
+
+def is_exporting() -> bool:
+    """Whether TensorFlow is writing a SavedModel."""
+    return save_context.in_save_context()

@@ -7,26 +7,20 @@ goes past that, by the table's next op (see cc/ops/anchor_watch.h).
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._base import stack as _stack
-from mxrec._table import table_state as _table_state
+from mxrec._base import stack
+from mxrec._table import table_state
 from mxrec._table.table import Table
-from mxrec._tf import keras_internals as _internals
+from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.library import ops
-from mxrec._training import keras_step as _keras_step
-from mxrec._training import stepping as _stepping
+from mxrec._training import keras_step, stepping
+from mxrec._training.table_weights import HOW_TO_COPY, TICKET_SIZE, TableWeights, refuse_plain
 
-TICKET_SIZE = 4096  # Ledger::kTicketSize
-
-_HOW_TO_COPY = (
-    "To copy a table, pass the unchanged result of get_weights() to set_weights(). To store it, "
-    "pickle that result, or use a .keras or .weights.h5 file or mxrec.save_checkpoint."
-)
 # The modules of Keras that write each weight as one plain array, with what they write.
 _PLAIN_WRITERS = {
     "keras.src.legacy.saving.legacy_h5_format": "A legacy .h5 file",
@@ -35,7 +29,7 @@ _PLAIN_WRITERS = {
 
 
 class Anchor(keras.Variable):
-    """A vector that stays zero, and whose gradients are tickets (see cc/core/ledger.h).
+    """A vector that stays zero, and whose gradients are tickets (see cc/core/training/ledger.h).
 
     Keras hands an `overwrite_with_gradient` variable its gradient through `assign`, once a step.
     Here that call updates the table.
@@ -65,21 +59,21 @@ class Anchor(keras.Variable):
         if self._table._config.is_save:
             warnings.warn(
                 f"An array made of the anchor of table '{self._table._config.name}' holds zeros, "
-                f"and none of its rows. Read those with layer.table.export(). {_HOW_TO_COPY}",
+                f"and none of its rows. Read those with layer.table.export(). {HOW_TO_COPY}",
                 stacklevel=2,
             )
         return super().__array__(*arguments, **keywords)
 
     def _refuse_plain_writers(self) -> None:
         config = self._table._config
-        for module in map(_stack.module_of, _stack.frames()):
+        for module in map(stack.module_of, stack.frames()):
             if module in _PLAIN_WRITERS and config.is_save:
-                _refuse_plain(_PLAIN_WRITERS[module], config.name)
+                refuse_plain(_PLAIN_WRITERS[module], config.name)
 
     @tf.autograph.experimental.do_not_convert
     def _set(self, value: Any) -> None:
         table, name = self._table, self._table._config.name
-        if _internals.stateless_scope() is not None:
+        if keras_internals.stateless_scope() is not None:
             raise ValueError(f"Table '{name}' cannot be set in a StatelessScope. Set it outside.")
         if (source := table_of(value)) is not None:
             if source is not table:
@@ -90,14 +84,14 @@ class Anchor(keras.Variable):
             raise ValueError(
                 f"The anchor of table '{name}' only stands for its rows, and cannot be set to a "
                 "value. Train it with a Keras 3 optimizer, or with mxrec.apply_table_gradients. "
-                + _HOW_TO_COPY
+                + HOW_TO_COPY
             )
 
     def assign(self, value: Any) -> Any:
-        caller = _stack.caller()
-        if _keras_step.hands_over_gradients(caller):
+        caller = stack.caller()
+        if keras_step.hands_over_gradients(caller):
             ticket = tf.convert_to_tensor(value, tf.float32)
-            _stepping.hand_over(caller, _stepping.Claim(self._table, self, ticket))
+            stepping.hand_over(caller, stepping.Claim(self._table, self, ticket))
         else:
             self._set(value)
         return self.value
@@ -110,9 +104,9 @@ class Anchor(keras.Variable):
                 "Move a sharded table with save_checkpoint and restore_checkpoint."
             )
         # As for dense weights, the learning rate is not part of what is set.
-        state = {**state, "learning_rate": _table_state.NO_RATE}
+        state = {**state, "learning_rate": table_state.NO_RATE}
         select = dict if shard == table._shard() else table._own_part
-        _table_state.restore(table.resource_handle, table._config, state, select)
+        table_state.restore(table.resource_handle, table._config, state, select)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("regularizer", "constraint") and value is not None:
@@ -124,7 +118,7 @@ class Anchor(keras.Variable):
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Anchor":
-        with _internals.creating_state():
+        with keras_internals.creating_state():
             copied = Anchor(copy.deepcopy(self._table, memo), self.trainable)
         copied._path = self._path
         return copied
@@ -134,7 +128,7 @@ class Anchor(keras.Variable):
     def _trackable_children(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         children = super()._trackable_children(*arguments, **keywords)
         # A loaded SavedModel restores no child of a variable, so it must reach the table otherwise.
-        return children if _internals.is_exporting() else {**children, self._edge(): self._table}
+        return children if tf_internals.is_exporting() else {**children, self._edge(): self._table}
 
     def _edge(self) -> str:
         """Optimizers and models list their parts by position. This tells the tables apart."""
@@ -146,7 +140,7 @@ class Anchor(keras.Variable):
 
     @tf.autograph.experimental.do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> Any:
-        restore = _internals.current_restore()
+        restore = tf_internals.current_restore()
         if restore and self._edge() != "table " and restore.is_misplaced(self._edge(), self._table):
             raise ValueError(
                 f"The checkpoint holds table '{self._table._config.name}' in another place, and "
@@ -158,10 +152,6 @@ class Anchor(keras.Variable):
             return None
         # The table's next op reports this write, unless it is one that loads the rows.
         return super()._restore_from_tensors(restored_tensors)
-
-
-def _refuse_plain(what: str, table_name: str) -> NoReturn:
-    raise ValueError(f"{what} cannot hold the rows of table '{table_name}'. {_HOW_TO_COPY}")
 
 
 def table_of(variable: Any) -> Table | None:
@@ -178,69 +168,3 @@ def tables_of(model: keras.Layer) -> list[Table]:
 
 def dense_variables(variables: Iterable[Any]) -> list[Any]:
     return [variable for variable in variables if not isinstance(variable, Anchor)]
-
-
-class TableWeights(np.ndarray):
-    """An array of the anchor's shape, with a table's state attached.
-
-    An array computed from it has lost the state, and `Anchor.assign` refuses it. Its first entry is
-    the number of keys.
-    """
-
-    state: dict[str, Any] | None = None
-    shard: tuple[int, int]  # which one, and of how many
-    table_name: str
-
-    @classmethod
-    def of(
-        cls, state: dict[str, Any], shard: tuple[int, int], table_name: str = "?"
-    ) -> "TableWeights":
-        weights = np.zeros(TICKET_SIZE, np.float32).view(cls)
-        weights[0] = len(state.get("keys", ()))
-        weights.state, weights.shard, weights.table_name = state, shard, table_name
-        return weights
-
-    def is_intact(self) -> bool:
-        """False once it has lost its state, or been changed in place."""
-        if self.state is None:
-            return False
-        return np.array_equal(self, TableWeights.of(self.state, self.shard))
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
-        def plain(array: Any) -> Any:
-            return np.asarray(array) if isinstance(array, TableWeights) else array
-
-        for array in keywords.get("out", ()):
-            if isinstance(array, TableWeights):
-                array.state = None
-        if "out" in keywords:
-            keywords["out"] = tuple(map(plain, keywords["out"]))
-        return getattr(ufunc, method)(*map(plain, inputs), **keywords)
-
-    def __setitem__(self, place: Any, value: Any) -> None:
-        self.state = None
-        super().__setitem__(place, value)
-
-    def __array_function__(self, function: Any, *rest: Any) -> Any:
-        if function in (np.save, np.savez, np.savez_compressed, np.savetxt) and self.state:
-            _refuse_plain(f"A file of np.{function.__name__}", self.table_name)
-        return super().__array_function__(function, *rest)
-
-    def __reduce__(self) -> Any:
-        if not self.is_intact():
-            return np.asarray(self).__reduce__()
-        return TableWeights.of, (self.state, self.shard, self.table_name)
-
-    def __reduce_ex__(self, _protocol: Any) -> Any:
-        return self.__reduce__()
-
-    def copy(self, order: Any = "C") -> Any:
-        copied = super().copy(order)
-        vars(copied).update(vars(self))
-        return copied
-
-    def __copy__(self) -> Any:
-        return self.copy()
-
-    def __deepcopy__(self, _memo: Any) -> Any:
-        return self.copy()

@@ -5,10 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from mxrec._comm import world as _world
-from mxrec._table import exchanges as _exchanges
-from mxrec._tf import keras_internals as _internals
-from mxrec._training import averaging as _averaging
+from mxrec._comm.world import current_world, joined_world
+from mxrec._tf import keras_internals
+from mxrec._training import averaging
 from mxrec._training.anchor import dense_variables
 
 
@@ -28,15 +27,15 @@ class Distributed(keras.callbacks.Callback):
         self._combined: list[np.ndarray] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if _world.current() is None:
+        if current_world() is None:
             return
         # A model that is not built yet gets its weights while its first step is traced.
-        if averaging := _averaging.averaging_of(self.model.optimizer):
-            averaging.prepare = lambda _: _averaging.broadcast_weights(self.model)
-        _averaging.broadcast_weights(self.model)
+        if apply := averaging.averaging_of(self.model.optimizer):
+            apply.prepare = lambda _: averaging.broadcast_weights(self.model)
+        averaging.broadcast_weights(self.model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._in_epoch = _world.current() is not None
+        self._in_epoch = current_world() is not None
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._end_training()
@@ -44,7 +43,7 @@ class Distributed(keras.callbacks.Callback):
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         # Keras gives no callback the chance to change the result after the last batch.
-        if _world.current() is not None:
+        if current_world() is not None:
             self._combine_metrics()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -57,16 +56,16 @@ class Distributed(keras.callbacks.Callback):
         if not self._in_epoch:
             return
         self._in_epoch = False
-        _averaging.check_model(self.model)
-        world = _exchanges.world()
+        averaging.check_model(self.model)
+        world = joined_world()
         for weight in dense_variables(self.model.non_trainable_weights):
             own = weight.numpy()
             if keras.backend.is_float_dtype(weight.dtype):
                 # As a difference from rank 0's, so that equal weights stay exactly as they are.
                 first = world.broadcast("dense weights", np.asarray(own))
                 difference = np.where(own == first, 0, own - first).astype(first.dtype)
-                weight.assign(first + world.sum("dense weights", difference) / world.size)
-        for layer in _internals.layers_of(self.model, keras.layers.BatchNormalization):
+                weight.assign(first + world.all_reduce("dense weights", difference) / world.size)
+        for layer in keras_internals.layers_of(self.model, keras.layers.BatchNormalization):
             if np.isnan(layer.moving_mean.numpy()).any():
                 raise RuntimeError(
                     f"Layer '{layer.name}' holds NaN, as it will after the empty batches of join. "
@@ -87,7 +86,7 @@ class Distributed(keras.callbacks.Callback):
         gains = np.concatenate(
             [np.zeros(0), *((a - b).ravel() for a, b in zip(own, before, strict=True))]
         )
-        totals = _exchanges.world().sum("metrics", gains)
+        totals = joined_world().all_reduce("metrics", gains)
         parts = np.split(totals, np.cumsum([values.size for values in own], dtype=int))
         for variable, old, part in zip(variables, before, parts, strict=False):
             variable.assign(old + part.reshape(old.shape))

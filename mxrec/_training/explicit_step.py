@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mxrec._training import stepping as _stepping
+from mxrec._training import stepping
 from mxrec._training.anchor import table_of
 from mxrec._training.keras_step import Scaling
 
@@ -41,7 +41,7 @@ def apply_table_gradients(
         if (table := table_of(variable)) is None:
             others.append((gradient, variable))
         elif gradient is not None:
-            claims.append(_stepping.Claim(table, variable, tf.cast(gradient, tf.float32)))
+            claims.append(stepping.Claim(table, variable, tf.cast(gradient, tf.float32)))
     if claims:
-        _stepping.step(claims, Scaling(tf.cast(loss_scale, tf.float32)))
+        stepping.step(claims, Scaling(tf.cast(loss_scale, tf.float32)))
     return others

@@ -1,4 +1,4 @@
-"""Tries what `_keras_step` assumes on a Keras that the tests have not seen."""
+"""Tries what `keras_step` assumes on a Keras that the tests have not seen."""
 
 import functools
 import math
@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._base import stack as _stack
-from mxrec._training import keras_step as _keras_step
+from mxrec._base import stack
+from mxrec._training import keras_step
 
 TESTED_VERSIONS = ("3.15", "3.16")
 
@@ -24,7 +24,7 @@ def require_known_habits(table_name: str) -> None:
         raise RuntimeError(
             f"Table '{table_name}' cannot follow the optimizers of Keras {keras.__version__}: "
             f"{fault}. Install Keras {TESTED_VERSIONS[-1]}, or a later mxrec. Or else: "
-            + _keras_step.WAY_OUT
+            + keras_step.WAY_OUT
         )
 
 
@@ -81,9 +81,9 @@ class _Row(keras.Variable):
         self._unscaled = np.zeros(len(_GRADIENTS))
 
     def assign(self, value: Any) -> None:
-        if not _keras_step.hands_over_gradients(_stack.caller()):
+        if not keras_step.hands_over_gradients(stack.caller()):
             return
-        scaling = _keras_step.recognise(_stack.caller(), "trial").scaling
+        scaling = keras_step.recognise(stack.caller(), "trial").scaling
         self._unscaled[len(self.parked) - 1] = self.parked[-1] / float(scaling.loss_scale)
         if np.any(value):
             gradient = np.dot(value, self._unscaled) / scaling.accumulation_steps

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer, Optimizer
 
-from mxrec._base import stack as _stack
-from mxrec._tf import tapes as _tapes
+from mxrec._base import stack
+from mxrec._tf import tapes
 
 WAY_OUT = (
     "Step the tables yourself with mxrec.apply_table_gradients(zip(gradients, variables)), and "
@@ -36,7 +36,7 @@ _STOCK_METHODS = {
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """See StepContext in cc/core/ledger.h."""
+    """See StepContext in cc/core/training/ledger.h."""
 
     loss_scale: Any = 1.0
     accumulation_steps: int = 1
@@ -86,7 +86,7 @@ def recognise(frame: FrameType, table_name: str) -> KerasStep:
             f"{cause}. {WAY_OUT}"
         )
 
-    owners = ((each, _stack.owner_of(each)) for each in _stack.frames(frame) if _applies(each))
+    owners = ((each, stack.owner_of(each)) for each in stack.frames(frame) if _applies(each))
     calls = [(each, owner) for each, owner in owners if isinstance(owner, Optimizer)]
     inner, *outers = optimizers = list(dict.fromkeys(owner for _, owner in calls))
     pairs = list(zip(frame.f_locals["grads"], frame.f_locals["vars"], strict=True))
@@ -94,7 +94,7 @@ def recognise(frame: FrameType, table_name: str) -> KerasStep:
         if replaced := _replaced_methods(optimizer):
             refuse(optimizer, f"has its own {replaced[0]}")
     tickets = [g for g, variable in pairs if getattr(variable, "overwrite_with_gradient", False)]
-    custom = [(call, own) for call, own in calls if _stack.module_of(call) not in _KNOWN_MODULES]
+    custom = [(call, own) for call, own in calls if stack.module_of(call) not in _KNOWN_MODULES]
     if custom and not all(_is_untouched(each, [call for call, _ in custom]) for each in tickets):
         refuse(custom[0][1], "may have changed the gradients that it was given")
     if inner.use_ema:
@@ -136,7 +136,7 @@ def _is_untouched(ticket: Any, calls: list[FrameType]) -> bool:
     A ticket only stands for a gradient, so clipping or normalising it is not doing so to the rows'.
     One that is no lookup's own, but a sum, must be found among what a caller holds.
     """
-    if _tapes.is_marked(ticket):
+    if tapes.is_marked(ticket):
         return True
     stores = (call for call in calls if dis.opmap["STORE_SUBSCR"] in call.f_code.co_code[::2])
     changeable = {id(v) for call in stores for v in call.f_locals.values() if isinstance(v, list)}
@@ -146,5 +146,5 @@ def _is_untouched(ticket: Any, calls: list[FrameType]) -> bool:
             return any(holds(part, depth - 1) for part in value)
         return value is ticket
 
-    callers = _stack.frames(calls[-1].f_back) if calls[-1].f_back else ()
+    callers = stack.frames(calls[-1].f_back) if calls[-1].f_back else ()
     return any(holds(value) for frame in callers for value in list(frame.f_locals.values()))

@@ -11,14 +11,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._comm import world as _world
-from mxrec._table import exchanges as _exchanges
+from mxrec._comm.world import current_world
+from mxrec._table import exchanges
 from mxrec._table.table import Table
-from mxrec._tf import keras_internals as _internals
+from mxrec._tf import keras_internals
 from mxrec._tf.library import ops
-from mxrec._training import averaging as _averaging
-from mxrec._training import keras_check as _keras_check
-from mxrec._training import keras_step as _keras_step
+from mxrec._training import averaging, keras_check, keras_step
 from mxrec._training.keras_step import KerasStep, Scaling
 
 
@@ -34,24 +32,25 @@ def step(
 ) -> None:
     """Steps all the tables with one op. `optimizers` are the model's, innermost first."""
     tables = [claim.table for claim in claims]
-    for table in tables:
-        table._config.optimizer.check_unchanged(table._config.name)
+    with tf.init_scope():
+        for table in tables:
+            table._config.optimizer.check_unchanged(table._config.name)
     check_strategy(tables[0]._config.name)
     rates = [tf.cast(_learning_rate(table, scaling, optimizers), tf.float32) for table in tables]
     decays = [_decays(claim, optimizers) for claim in claims]
-    arguments = {
-        "tables": [table.resource_handle for table in tables],
-        "tickets": [claim.ticket for claim in claims],
-        **vars(scaling),
-    }
-    if _world.current() is None:
-        ops.mxrec_table_step(learning_rates=rates, decays=decays, **arguments)
-    else:
-        _exchanges.step(tables, rates, decays, arguments)
+    handles = [table.resource_handle for table in tables]
+    claimed = {"tables": handles, "tickets": [claim.ticket for claim in claims], **vars(scaling)}
+    if (world := current_world()) is None:
+        ops.mxrec_table_step(learning_rates=rates, decays=decays, **claimed)
+        return
+    replicated = [table._shards == 1 for table in tables]
+    outgoing = ops.mxrec_table_send_gradients(replicated=replicated, ranks=world.size, **claimed)
+    incoming = exchanges.all_to_all("gradients", tables, outgoing)
+    ops.mxrec_table_apply_gradients(*incoming, handles, rates, decays=decays)
 
 
 def _learning_rate(table: Table, scaling: Scaling, optimizers: Sequence[Any]) -> Any:
-    rate = _internals.learning_rate_source(table.optimizer)
+    rate = keras_internals.learning_rate_source(table.optimizer)
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     if is_schedule and table.optimizer not in optimizers[:1]:
         # Nothing advances that optimizer's own count, and other tables may share it.
@@ -63,7 +62,7 @@ def _decays(claim: Claim, optimizers: Sequence[Any]) -> bool:
     # The second is what keras.layers.Embedding calls its weight.
     names = "anchor", "embeddings"
     return not claim.table._config.optimizer.hyperparameters["weight_decay"] or not any(
-        _internals.excludes_from_weight_decay(optimizer, claim.anchor, names)
+        keras_internals.excludes_from_weight_decay(optimizer, claim.anchor, names)
         for optimizer in (claim.table.optimizer, *optimizers)
     )
 
@@ -92,12 +91,12 @@ def hand_over(frame: FrameType, claim: Claim) -> None:
 
 
 def _begin(frame: FrameType, first: Claim) -> _Unfinished:
-    _keras_check.require_known_habits(first.table._config.name)
-    found = _keras_step.recognise(frame, first.table._config.name)
+    keras_check.require_known_habits(first.table._config.name)
+    found = keras_step.recognise(frame, first.table._config.name)
     anchors = [variable for _, variable in found.pairs if type(variable) is type(first.anchor)]
     # A loss scale decides whether to step at all, which the ranks must agree on too.
-    if _world.current() and (len(anchors) < len(found.pairs) or len(found.optimizers) > 1):
-        _averaging.require_averaging(found.optimizers[-1])
+    if current_world() and (len(anchors) < len(found.pairs) or len(found.optimizers) > 1):
+        averaging.require_averaging(found.optimizers[-1])
     inner = found.optimizers[0]
     if (clipping := found.clipping()) and inner not in _clipping:
         _clipping.add(inner)

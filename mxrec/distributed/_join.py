@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from mxrec._comm import world as _world
+from mxrec._comm.world import current_world
 
 
 def join(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -14,7 +14,7 @@ def join(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(f"`dataset` must be a batched tf.data.Dataset. Received: {dataset!r}")
-    world = _world.current()
+    world = current_world()
     if world is None:
         return dataset
     empty = tf.nest.map_structure(_no_samples, dataset.element_spec)
@@ -22,7 +22,7 @@ def join(dataset: tf.data.Dataset) -> tf.data.Dataset:
     if count == tf.data.UNKNOWN_CARDINALITY:
         count = int(dataset.reduce(tf.constant(0, tf.int64), lambda total, _: total + 1))
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
-    counts = world.gather("join", count)
+    counts = world.all_gather("join", count)
     if set(counts) == {tf.data.INFINITE_CARDINALITY}:
         return dataset
     most = tf.data.INFINITE_CARDINALITY if tf.data.INFINITE_CARDINALITY in counts else max(counts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from mxrec._base import arguments as _arguments
+from mxrec._base import arguments
 
 Id = int | str
 _NO_ITERATION = -1
@@ -44,7 +44,7 @@ class BatchCounter:
             for iteration, tasks in (static_tasks or {}).items()
             for stream, task in tasks
         }
-        self._parallel = _arguments.boolean("parallel", parallel)
+        self._parallel = arguments.boolean("parallel", parallel)
         self._latest: dict[tuple[int, int], tuple[int, int]] = {}
 
     def calculate_batch(self, stream_id: Id, task_id: Id, iter_id: Id = _NO_ITERATION) -> int:
@@ -69,6 +69,6 @@ def _id(name: str, value: object) -> int:
     if type(value) is int:
         return value
     is_digits = isinstance(value, str) and value.isascii() and value.isdigit()
-    if is_digits or _arguments.is_integer(value):
+    if is_digits or arguments.is_integer(value):
         return int(value)  # type: ignore[call-overload]
     raise ValueError(f"`{name}` must be an integer or a string of digits. Received: {value!r}")

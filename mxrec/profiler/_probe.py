@@ -24,7 +24,7 @@ def find_hosts(world: World) -> list[str | None]:
     setting = os.environ.get("OMPI_MCA_btl") or "^"  # noqa: SIM112 (Open MPI's spelling)
     is_named = not {"sm", "vader"}.isdisjoint(setting.lstrip("^").split(","))
     shares_memory = is_named != setting.startswith("^")
-    return world.gather(_OP, socket.gethostname() if shares_memory else None)
+    return world.all_gather(_OP, socket.gethostname() if shares_memory else None)
 
 
 def transport(hosts: Sequence[str | None], source: int, target: int) -> str:
@@ -72,7 +72,7 @@ def _best_time(world: World, source: int, target: int, size: int) -> int:
     stopwatch = world.channel.recorder = _Stopwatch()
     try:
         for _ in range(_REPEATS):
-            world.exchange(_OP, outgoing)
+            world.all_to_all(_OP, outgoing)
     finally:
         world.channel.recorder = None
-    return min(itertools.chain(*world.gather(_OP, stopwatch.times)))
+    return min(itertools.chain(*world.all_gather(_OP, stopwatch.times)))

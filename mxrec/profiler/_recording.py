@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from mxrec._comm import world as _world
 from mxrec._comm.pairwise import Exchange
+from mxrec._comm.world import World, current_world
 from mxrec.profiler import _probe, _trace
 
 
@@ -18,7 +18,7 @@ class _Recorder:
     def __init__(self, directory: Path) -> None:
         self.iteration = 0
         directory.mkdir(parents=True, exist_ok=True)
-        self._world = _world.current()
+        self._world = current_world()
         header = _describe(self._world)
         if header.rank == 0:
             for rank, path in _trace.find(directory).items():
@@ -49,11 +49,11 @@ class _Recorder:
                 writer.close(end)
 
 
-def _describe(world: _world.World | None) -> _trace.Header:
+def _describe(world: World | None) -> _trace.Header:
     run = uuid.uuid4().hex
     if world is None:
         return _trace.Header(run, 0, ["LOCAL"], {})
-    run = world.gather("profiler start", run)[0]
+    run = world.all_gather("profiler start", run)[0]
     hosts = _probe.find_hosts(world)
     transports = [_probe.transport(hosts, world.rank, peer) for peer in range(world.size)]
     return _trace.Header(run, world.rank, transports, _probe.measure(world, hosts))

@@ -1,0 +1,84 @@
+"""What `get_weights` gives for a table."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+TICKET_SIZE = 4096  # Ledger::kTicketSize
+
+HOW_TO_COPY = (
+    "To copy a table, pass the unchanged result of get_weights() to set_weights(). To store it, "
+    "pickle that result, or use a .keras or .weights.h5 file or mxrec.save_checkpoint."
+)
+
+
+def refuse_plain(what: str, table_name: str) -> NoReturn:
+    raise ValueError(f"{what} cannot hold the rows of table '{table_name}'. {HOW_TO_COPY}")
+
+
+class TableWeights(np.ndarray):
+    """An array of the anchor's shape, with a table's state attached.
+
+    An array computed from it has lost the state, and `Anchor.assign` refuses it. Its first entry is
+    the number of keys.
+    """
+
+    __module__ = "mxrec._anchor"  # as pickles have it; see mxrec/_moved.py
+
+    state: dict[str, Any] | None = None
+    shard: tuple[int, int]  # which one, and of how many
+    table_name: str
+
+    @classmethod
+    def of(
+        cls, state: dict[str, Any], shard: tuple[int, int], table_name: str = "?"
+    ) -> "TableWeights":
+        weights = np.zeros(TICKET_SIZE, np.float32).view(cls)
+        weights[0] = len(state.get("keys", ()))
+        weights.state, weights.shard, weights.table_name = state, shard, table_name
+        return weights
+
+    def is_intact(self) -> bool:
+        """False once it has lost its state, or been changed in place."""
+        if self.state is None:
+            return False
+        return np.array_equal(self, TableWeights.of(self.state, self.shard))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        def plain(array: Any) -> Any:
+            return np.asarray(array) if isinstance(array, TableWeights) else array
+
+        for array in keywords.get("out", ()):
+            if isinstance(array, TableWeights):
+                array.state = None
+        if "out" in keywords:
+            keywords["out"] = tuple(map(plain, keywords["out"]))
+        return getattr(ufunc, method)(*map(plain, inputs), **keywords)
+
+    def __setitem__(self, place: Any, value: Any) -> None:
+        self.state = None
+        super().__setitem__(place, value)
+
+    def __array_function__(self, function: Any, *rest: Any) -> Any:
+        if function in (np.save, np.savez, np.savez_compressed, np.savetxt) and self.state:
+            refuse_plain(f"A file of np.{function.__name__}", self.table_name)
+        return super().__array_function__(function, *rest)
+
+    def __reduce__(self) -> Any:
+        if not self.is_intact():
+            return np.asarray(self).__reduce__()
+        return TableWeights.of, (self.state, self.shard, self.table_name)
+
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        return self.__reduce__()
+
+    def copy(self, order: Any = "C") -> Any:
+        copied = super().copy(order)
+        vars(copied).update(vars(self))
+        return copied
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, _memo: Any) -> Any:
+        return self.copy()
