@@ -7,12 +7,10 @@
     args = ["tests/" + test],
     data = glob(
         [
-            "*.c",
-            "*.py",
+            "**/*.c",
+            "**/*.py",
             "fixtures/**",
-            "twins/*.py",
         ],
-        allow_empty = True,
     ) + [
         "//:docs",
         "//:pyproject.toml",
@@ -20,4 +18,4 @@
     env_inherit = ["MXREC_TEST_DATA"],
     main = "run_pytest.py",
     deps = ["//:package"],
-) for test in glob(["*_test.py"])]
+) for test in glob(["**/*_test.py"])]

@@ -9,8 +9,7 @@ import tensorflow as tf
 
 import mxrec
 from mxrec import callbacks
-
-from helpers import rows, sgd_layer
+from tests.helpers import rows, sgd_layer
 
 
 def fit(layer, callback, steps=6, epochs=1, **compile_arguments):

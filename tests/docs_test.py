@@ -9,8 +9,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-
-from helpers import ROOT
+from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -17,10 +17,9 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-
-import released
-from helpers import FIXTURES, assert_close
-from models import THRESHOLDS, batch, click_model, model_state, train
+from tests import released
+from tests.helpers import FIXTURES, assert_close
+from tests.models import THRESHOLDS, batch, click_model, model_state, train
 
 FOLDER = FIXTURES / "format_1"
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import tensorflow as tf
 
 import mxrec
-
-from helpers import COMMAND, run_python
+from tests.helpers import COMMAND, run_python
 
 
 def copy_without_ops(folder):

@@ -4,8 +4,7 @@ import keras
 import numpy as np
 
 import mxrec
-
-from helpers import whole_state
+from tests.helpers import whole_state
 
 THRESHOLDS = {"access_threshold": 2, "eviction_threshold": 3}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import process_environment
+from tests.helpers import process_environment
 
 _TRANSPORTS = {
     "shm": "--mca btl self,sm",

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-import surface
-from helpers import FIXTURES
+from tests import surface
+from tests.helpers import FIXTURES
 
 RELEASES = sorted(FIXTURES.glob("release_*"))
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"

@@ -17,6 +17,7 @@ install -m 755 bazel-bin/mxrec/_ops_tf2.16.so mxrec/
 
 seaweed=$(.venv/bin/python tools/conda_forge.py seaweedfs 4.18)
 pytest=("$old/bin/pytest" -q --tb=short -p no:cacheprovider)
-PATH="$seaweed/bin:$PATH" "${pytest[@]}" tests/{tensorflow_io,bag,formats,stepping,wiring,session}_test.py &
-"${pytest[@]}" tests/{layer,tape,saving,copies}_test.py
+PATH="$seaweed/bin:$PATH" "${pytest[@]}" tests/formats_test.py \
+  tests/{saving/tensorflow_io,bags/matrix_bag,bags/wiring,training/stepping,layers/session}_test.py &
+"${pytest[@]}" tests/{layers/embedding,layers/weight_files,layers/copies,training/tape}_test.py
 wait $!

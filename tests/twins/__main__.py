@@ -34,7 +34,7 @@ def outcomes(seeds):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m twins", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.twins", description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int, help="how many seeds")
     arguments = parser.parse_args()

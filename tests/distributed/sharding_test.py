@@ -1,0 +1,190 @@
+"""Real ranks under mpirun, against one rank on the joined batches. See sharded_jobs.py."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mxrec
+from tests.distributed import sharded_jobs
+from tests.helpers import assert_close, command
+from tests.models import batch
+from tests.mpi import mpirun
+
+ON_TWO_AND_THREE = pytest.mark.parametrize("ranks", [2, 3])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    """results(ranks, job) is what each rank returned. Two ranks share memory, and three use TCP."""
+    model = sharded_jobs.saved_model()
+    sharded_jobs.train_saved_model(model, range(5))
+    model.save(folder / "whole.keras")
+    found = {}
+    for ranks, transport in [(2, "shm"), (3, "tcp")]:
+        mpirun(
+            ranks,
+            "from tests.distributed.sharded_jobs import main; main()",
+            folder,
+            transport=transport,
+        )
+        found[ranks] = [pickle.loads((folder / f"{ranks}-{r}").read_bytes()) for r in range(ranks)]
+    return lambda ranks, job: [of_rank[job] for of_rank in found[ranks]]
+
+
+@pytest.fixture(scope="module")
+def one_rank(folder):
+    return sharded_jobs.many_tables(folder, static=False)
+
+
+def joined(shards):
+    """The whole table, from shards in which no key appears twice."""
+    keys = np.concatenate([shard["keys"] for shard in shards])
+    assert len(set(keys)) == len(keys)
+    order, whole = np.argsort(keys), {}
+    for name in ("keys", "values", "optimizer_state", "last_seen"):
+        parts = np.concatenate([shard[name] for shard in shards])
+        whole[name] = parts[order[: len(parts)]]
+    counters = np.array([shard["counters"] for shard in shards])
+    whole["counters"] = [*counters[0, [0, 1, 4, 5]], *counters[:, 2:4].sum(0)]
+    return whole | {"pending": sorted(entry for shard in shards for entry in shard["pending"])}
+
+
+def assert_same_model(of_ranks, of_other_ranks, tolerance):
+    for name in of_ranks[0]["tables"]:
+        shards, others = ([r["tables"][name] for r in each] for each in (of_ranks, of_other_ranks))
+        if name.endswith(("_True", "_dp")):
+            np.testing.assert_equal(shards, shards[:1] * len(shards))
+            shards = shards[:1]
+        ours, theirs = joined(shards), joined(others)
+        assert len(theirs["keys"]) > 3
+        for field in ("values", "optimizer_state"):
+            assert_close(ours.pop(field), theirs.pop(field), tolerance)
+        np.testing.assert_equal(ours, theirs, err_msg=name)
+    np.testing.assert_equal([r["dense"] for r in of_ranks], [of_ranks[0]["dense"]] * len(of_ranks))
+    for ours, theirs in zip(of_ranks[0]["dense"], of_other_ranks[0]["dense"], strict=True):
+        assert_close(ours, theirs, tolerance)
+
+
+@ON_TWO_AND_THREE
+@pytest.mark.parametrize("static", [False, True])
+def test_many_ranks_match_one_on_the_joined_batch(results, one_rank, ranks, static):
+    assert_same_model(results(ranks, static), [one_rank], 1e-5)
+    assert one_rank["tables"]["evicting"]["counters"][3] > 0
+    for result in results(ranks, static):
+        assert result["history"].keys() == {"loss", "mae", "val_loss", "val_mae"}
+        for name, values in one_rank["history"].items():
+            assert_close(result["history"][name], values)
+
+
+def test_the_owner_merges_and_averages_a_key_of_two_ranks(results):
+    assert results(2, "same_key_on_two_ranks") == [[-1, -1.5, -1, -1.5]] * 2
+
+
+@ON_TWO_AND_THREE
+def test_uneven_and_empty_batches_finish_and_each_counts_once(results, ranks):
+    batches = {100 + 10 * rank + i: rank for rank in range(ranks) for i in range(3 - rank)}
+    rows = {key: row for own, _ in results(ranks, "uneven_batches") for key, (row,) in own.items()}
+    assert rows == pytest.approx(
+        {7: -sum(range(ranks)) / ranks, **dict.fromkeys(batches, 1 / ranks)}
+    )
+    for _, metric in results(ranks, "uneven_batches"):
+        assert metric == pytest.approx(0.5 * np.mean(list(batches.values())))
+
+
+@ON_TWO_AND_THREE
+def test_an_overflow_on_one_rank_skips_the_step_on_all(results, ranks):
+    assert_close(results(ranks, "overflow_on_one_rank"), [(-1, -1, 4)] * ranks)
+
+
+@ON_TWO_AND_THREE
+def test_exchanges_keep_one_order_through_nested_functions(results, ranks):
+    assert_close(results(ranks, "nested_lookups"), [(-40, -40)] * ranks)
+
+
+@ON_TWO_AND_THREE
+def test_direct_access_reaches_the_owners_and_strided_keys_balance(results, ranks):
+    shares, copies, looked_up, seeded = zip(*results(ranks, "direct_access"), strict=True)
+    assert sum(shares) == 2999
+    assert max(shares) < 1.1 * 2999 / ranks
+    assert (copies, looked_up) == ((2999,) * ranks, ([0, 1, 2],) * ranks)
+    assert len(set(seeded)) == 1
+
+
+def test_what_would_lose_a_shard_or_let_ranks_drift_is_refused(results):
+    assert results(2, "refusals") == [True, True]
+
+
+def test_the_checkpoint_callback_saves_whole_accumulations(results):
+    assert results(2, "callbacks_amid_an_accumulation") == [(1, [[1], [1], [0]])] * 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_checkpoint_of_two_ranks_restores_on_any_number(results, folder, ranks):
+    saved, later = zip(*results(2, "save"), strict=True)
+    resumed = results(ranks, "resume") if ranks > 1 else [sharded_jobs.resume(folder)]
+    assert_same_model([restored for restored, _ in resumed], saved, 0)
+    assert_same_model([trained for _, trained in resumed], later, 0 if ranks == 2 else 1e-5)
+    assert {-5, 0, 7, 2**40} <= {key for state in saved for key in state["tables"]["users"]["keys"]}
+
+
+def test_a_keras_file_of_one_rank_loads_on_three(results, folder):
+    assert_same_model(
+        results(3, "load_one_ranks_file"), [sharded_jobs.load_one_ranks_file(folder)], 0
+    )
+
+
+def test_export_gives_the_whole_model(results, folder):
+    model, inputs = sharded_jobs.saved_model(), batch(0)[0] | {"user": np.arange(16)}
+    mxrec.restore_checkpoint(model, folder / "checkpoints")
+    served = tf.saved_model.load(str(folder / "served"))
+    assert_close(served.serve(inputs), model(inputs), 1e-6)
+
+
+def test_the_profiler_sees_every_exchange_of_a_step(results, folder):
+    report = json.loads(command("profile", folder / "trace", "--json").stdout)
+    names = {op["name"].partition(":")[0] for op in report["ops"]}
+    assert names >= {"keys", "rows", "gradients", "dense all-reduce"}
+    assert len(list((folder / "profile").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("layer(range(99))", "Raise send_count to at least"),
+        ("1 / 0", "ZeroDivisionError"),
+        ("os.kill(os.getpid(), 9)", "signal 9"),
+    ],
+)
+def test_a_fault_on_one_rank_ends_the_job_and_the_checkpoint_restores(tmp_path, fault, cause):
+    code = f"""
+        import os, sys, mxrec
+        from tests.helpers import sgd_layer, step
+        mxrec.init(use_dynamic=False)
+        layer = sgd_layer(send_count=9)
+        for number in range(99):
+            step(layer, lambda: layer(range(9)))
+            if number == 2 and mxrec.distributed.get_rank_id() == 1:
+                {fault}
+            mxrec.save_checkpoint(layer, sys.argv[1], delta=True)
+    """
+    result = mpirun(2, code, tmp_path, check=False)
+    assert result.returncode != 0
+    assert cause in result.stderr + result.stdout
+    layer = sharded_jobs.sgd_layer()
+    assert mxrec.restore_checkpoint(layer, tmp_path) == 2
+    assert_close(layer(range(9)), np.full((9, 1), -2))
+
+
+def test_outside_mpirun_the_helpers_change_nothing():
+    optimizer, data = tf.keras.optimizers.SGD(), tf.data.Dataset.range(3).batch(2)
+    assert mxrec.distributed.DistributedOptimizer(optimizer) is optimizer
+    assert "apply" not in vars(optimizer)
+    assert mxrec.distributed.join(data) is data

@@ -1,0 +1,78 @@
+"""A table goes with its last reference, and a save needs little room."""
+
+import json
+
+import pytest
+
+from tests.helpers import run_python
+
+MEASURING = """
+    import ctypes, gc, json, os, re, sys
+    import keras, numpy as np, mxrec
+    from tests.helpers import on_disk, sgd_layer
+    gc.freeze()
+
+    def status(name):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+    def filled(count, **arguments):
+        layer = sgd_layer(64, **arguments)
+        for keys in np.arange(count).reshape(-1, 4096):
+            layer.table.assign(keys, np.ones((4096, 64), np.float32))
+        return layer
+"""
+
+
+def measured(code, *arguments):
+    return json.loads(run_python(MEASURING + code, *arguments).stdout)
+
+
+def test_memory_and_open_files_stay_flat_over_50_models(tmp_path):
+    code = """
+    def fit_and_drop():
+        features = {"a": filled(2**15), "b": filled(2**12, **on_disk(sys.argv[1], 64))}
+        ids = keras.Input((), dtype="int64")
+        found = mxrec.SparseEmbeddingCollection(features)({"a": ids, "b": ids})
+        model = keras.Model(ids, found["a"] + found["b"])
+        model.compile("sgd", "mse")
+        model.fit(np.arange(8), np.ones((8, 64)), verbose=0)
+
+    def after(count):
+        for _ in range(count):
+            fit_and_drop()
+            keras.backend.clear_session()
+        return status("VmRSS"), len(os.listdir("/proc/self/fd"))
+
+    print(json.dumps([after(10), after(40)]))
+    """
+    (early, early_files), (late, late_files) = measured(code, tmp_path)
+    # Each model's table has 8 MiB.
+    assert late - early < 8 * 2**20
+    assert late_files == early_files
+
+
+def test_dropped_layers_leave_nothing():
+    code = """
+    def after(count):
+        for _ in range(count):
+            mxrec.SparseEmbedding(4)
+        return status("VmRSS")
+
+    start = after(50)
+    print((after(200) - start) / 200)
+    """
+    assert measured(code) < 20_000
+
+
+@pytest.mark.parametrize(("name", "most"), [("m.keras", 1.9), ("m.weights.h5", 0.7)])
+def test_a_save_needs_no_more_room_than_keras_does(tmp_path, name, most):
+    code = """
+    model = keras.Sequential([keras.Input((), dtype="int64"), filled(2**20)])
+    before = status("VmRSS")
+    open("/proc/self/clear_refs", "w").write("5")
+    (model.save if sys.argv[1].endswith(".keras") else model.save_weights)(sys.argv[1])
+    print((status("VmHWM") - before) / 2**28)
+    """
+    assert measured(code, tmp_path / name) < most
