@@ -76,6 +76,19 @@ def test_exports_of_the_first_release(name):
     assert_close(served.serve(released.batch(BUILDERS[name](9), 0)[0]), RECORDED[name])
 
 
+def test_pickled_parts_of_the_first_release():
+    layer, collection, spec, *_ = parts = pickle.loads((RELEASE / "parts.pickle").read_bytes())
+    assert list(map(type, parts)) == list(map(type, released.parts()))
+    assert_close(layer([7]), [[1, 2]])
+    assert_close(collection({"item": [7]})["item"], [[1, 2]])
+    mxrec.sparse_lookup(layer, spec, batch={"item": [7]})
+    assert layer.get_config()["access_threshold"] == 3
+
+
+def test_pickled_weights_name_the_module_that_they_always_have():
+    assert b"mxrec._anchor" in pickle.dumps(released.parts()[0].get_weights())
+
+
 def test_a_delta_chain_of_the_first_release():
     model = released.collection_model(9)
     for step in (2, 1, 3):

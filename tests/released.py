@@ -58,6 +58,19 @@ def reads(model):
     return model(batch(model, 0)[0]).numpy().astype(float).round(7).tolist()
 
 
+def parts():
+    """Objects that a pickle finds by their class's module, and not by Keras's registry."""
+    layer = mxrec.SparseEmbedding(2, optimizer=mxrec.optimizers.RowwiseAdagrad(0.5), name="items")
+    layer.table.assign([7], [[1.0, 2.0]])
+    return [
+        layer,
+        mxrec.SparseEmbeddingCollection({"item": layer}),
+        mxrec.FeatureSpec("item", access_threshold=3),
+        mxrec.callbacks.Distributed(),
+        mxrec.profiler.BatchCounter(),
+    ]
+
+
 def write(folder):
     folder.mkdir()
     expected = {}
@@ -82,6 +95,7 @@ def write(folder):
         expected[f"step {number + 1}"] = reads(model)
     train(model, range(3, 5))
     expected["deltas trained on"] = reads(model)
+    (folder / "parts.pickle").write_bytes(pickle.dumps(parts()))
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
