@@ -19,5 +19,8 @@ py_library(
 
 filegroup(
     name = "docs",
-    srcs = glob(["docs/*"]) + ["README.md"],
+    srcs = glob(["docs/*"]) + [
+        "CONTRIBUTING.md",
+        "README.md",
+    ],
 )

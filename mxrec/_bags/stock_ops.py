@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mxrec._bags.bags import Bags
 
-# As in cc/core/bags/long_sums.h.
+# As in cc/core/kernels/long_sums.h.
 _LONG_SUM, _SUM_BLOCK = 4096, 256
 
 _required = contextvars.ContextVar("stock ops required", default=False)

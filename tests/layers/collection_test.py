@@ -28,7 +28,7 @@ def mixed_layers():
         "history": shared,
         "tags": mxrec.SparseEmbedding(5, combiner="max", optimizer="ftrl", padding_idx=0),
         "query": mxrec.SparseEmbedding(33, combiner="sqrtn", optimizer="rowwise_adagrad"),
-        "frozen": mxrec.SparseEmbedding(2, combiner="sum", is_grad=False),
+        "untrainable": mxrec.SparseEmbedding(2, combiner="sum", is_grad=False),
     }
 
 
@@ -41,7 +41,7 @@ def mixed_batch(seed, size):
         "history": as_kind("ragged", bags, np.int64),
         "tags": tf.constant(rng.integers(0, 9, (size, 3))),
         "query": as_kind("sparse", bags, np.int64),
-        "frozen": tf.constant(rng.integers(0, 9, (size, 2))),
+        "untrainable": tf.constant(rng.integers(0, 9, (size, 2))),
     }
     weights = [rng.uniform(1, 2, len(bag)) for bag in bags]
     kinds = {"history": "ragged", "query": "sparse"}

@@ -57,7 +57,7 @@ FORMS = {
     "collection": lambda _: _functional(_collection),
     "shared": lambda _: _functional(_shared),
     "nested": lambda _: keras.Model(ids := keras.Input((), dtype="int64"), _nested(ids)),
-    "frozen": lambda _: _functional(sgd_layer(2, name="frozen", trainable=False)),
+    "untrainable": lambda _: _functional(sgd_layer(2, name="untrainable", trainable=False)),
     "subclassed layer": lambda _: _functional(OwnLayer(2, optimizer="sgd", name="own")),
     "subclassed model": lambda _: OwnModel(name="model"),
     "on SSD": lambda folder: _functional(sgd_layer(2, name="ssd", **on_disk(folder / "ssd", 1))),

@@ -68,7 +68,7 @@ def numbered(shared):
     return {"a": head("task_1"), "b": head("task_2")}
 
 
-def frozen(shared):
+def untrainable(shared):
     layers = {name: keras.Sequential([head(None), head(None)], name=name) for name in "ab"}
     layers["a"].layers[0].trainable = False
     return layers
@@ -89,7 +89,10 @@ def adam(**arguments):
 @pytest.mark.parametrize(
     ("make_layers", "make_optimizer"),
     [
-        *((each, adam) for each in (nested, subclassed, sharing, numbered, frozen, same_paths)),
+        *(
+            (each, adam)
+            for each in (nested, subclassed, sharing, numbered, untrainable, same_paths)
+        ),
         (nested, lambda: keras.optimizers.LossScaleOptimizer(adam(), dynamic_growth_steps=2)),
         (nested, lambda: keras.optimizers.Adafactor(0.1)),
         (same_paths, lambda: adam(gradient_accumulation_steps=2)),
@@ -135,11 +138,11 @@ def test_a_renamed_layer_matches_in_its_place_only_and_with_a_warning(tmp_path):
     assert [layer.bias.numpy() for layer in layers.values()] == [1, -5]
 
 
-@pytest.mark.parametrize("change", ["optimizer", "frozen layer"])
+@pytest.mark.parametrize("change", ["optimizer", "untrainable layer"])
 def test_slots_of_the_same_shapes_and_another_meaning_are_refused(tmp_path, change):
-    def build(optimizer, frozen):
+    def build(optimizer, untrainable):
         layers = {0: head(None), 1: head(None)}
-        layers[frozen].trainable = False
+        layers[untrainable].trainable = False
         model = side_by_side(layers, [0, 1])
         model.compile(optimizer, ["mse", "mse"])
         model.optimizer.build(model.trainable_variables)

@@ -194,11 +194,16 @@ class Gate:
         return tf.ensure_shape(tf.py_function(wait, [tensor], tensor.dtype), tensor.shape)
 
 
-@pytest.mark.parametrize("loop", ["eager", "traced", "traced, table frozen", "traced, table alone"])
+@pytest.mark.parametrize(
+    "loop", ["eager", "traced", "traced, table untrainable", "traced, table alone"]
+)
 def test_nothing_is_written_or_read_while_a_step_stalls_halfway(tmp_path, loop):
     model, gate = small_model(), Gate()
     mxrec.save_checkpoint(model, tmp_path)
-    model.layers[0].trainable, model.layers[1].trainable = "frozen" not in loop, "alone" not in loop
+    model.layers[0].trainable, model.layers[1].trainable = (
+        "untrainable" not in loop,
+        "alone" not in loop,
+    )
 
     class Stalling(keras.optimizers.SGD):
         def update_step(self, gradient, variable, learning_rate):
@@ -231,10 +236,10 @@ def test_a_thread_that_only_serves_holds_nothing_up(tmp_path):
     assert steps_held(model) == {1}
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_whole_step_in_the_middle_of_a_save_is_noticed(tmp_path, frozen):
+@pytest.mark.parametrize("untrainable", [False, True])
+def test_a_whole_step_in_the_middle_of_a_save_is_noticed(tmp_path, untrainable):
     model = small_model()
-    model.layers[0].trainable = not frozen
+    model.layers[0].trainable = not untrainable
     bias, read = model.layers[1].bias, model.layers[1].bias.numpy
 
     def read_after_a_step():

@@ -28,10 +28,12 @@ def traced_ops(layer):
         layer.table.set_clock(3)
         layer.table._restore_from_tensors(layer.table._serialize_to_tensors())
         tables, one = [layer.table.resource_handle], tf.constant(1.0)
-        *mail, _ = ops.mxrec_table_route(tables, [BAGS.values], [True], [0], ranks=2)
-        ops.mxrec_table_serve(*mail, [0.0, 0.0], tables, anchored=[True], training=True)
-        mail = ops.mxrec_table_send_gradients(tables, [tf.zeros(4096)], one, 1, 0, [False], ranks=2)
-        ops.mxrec_table_apply_gradients(*mail, tables, [one])
+        *messages, _ = ops.mxrec_table_route(tables, [BAGS.values], [True], [0], ranks=2)
+        ops.mxrec_table_serve(*messages, [0.0, 0.0], tables, anchored=[True], training=True)
+        messages = ops.mxrec_table_send_gradients(
+            tables, [tf.zeros(4096)], one, 1, 0, [False], ranks=2
+        )
+        ops.mxrec_table_apply_gradients(*messages, tables, [one])
         graph = tf.compat.v1.get_default_graph()
         found[:] = [op for op in graph.get_operations() if op.type.startswith("Mxrec")]
         return [list(op.inputs) for op in found]
@@ -87,18 +89,18 @@ def test_a_variable_is_not_a_table():
         ops.mxrec_table_stats(tf.Variable(1.0).handle)
 
 
-@pytest.mark.parametrize("through_mail", [False, True])
+@pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(("decays", "expected"), [([], [0.85, 0.85]), ([False, True], [0.9, 0.85])])
-def test_a_step_can_leave_out_one_tables_weight_decay(through_mail, decays, expected):
+def test_a_step_can_leave_out_one_tables_weight_decay(sharded, decays, expected):
     optimizer = tf.keras.optimizers.AdamW(0.1, weight_decay=0.5)
     layers = [sgd_layer(optimizer=optimizer, embeddings_initializer="ones") for _ in range(2)]
     with tf.GradientTape() as tape:
         loss = sum(layer([7], training=True) for layer in layers)
     tickets = tape.gradient(loss, [layer.trainable_variables[0] for layer in layers])
     tables, rates = [layer.table.resource_handle for layer in layers], [0.1, 0.1]
-    if through_mail:
-        mail = ops.mxrec_table_send_gradients(tables, tickets, 1.0, 1, 0, [False] * 2, ranks=1)
-        ops.mxrec_table_apply_gradients(*mail, tables, rates, decays=decays)
+    if sharded:
+        messages = ops.mxrec_table_send_gradients(tables, tickets, 1.0, 1, 0, [False] * 2, ranks=1)
+        ops.mxrec_table_apply_gradients(*messages, tables, rates, decays=decays)
     else:
         ops.mxrec_table_step(tables, tickets, 1.0, rates, 1, 0, decays=decays)
     assert_close([rows(layer)[7][0] for layer in layers], expected)

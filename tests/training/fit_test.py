@@ -170,7 +170,7 @@ def test_two_models_share_a_table():
     assert_close(matrix_of(ours), matrix_of(theirs))
 
 
-def test_trainable_false_freezes_a_table_until_it_is_set_again():
+def test_trainable_false_stops_a_table_until_it_is_set_again():
     def train(embedding):
         model = sequential(embedding)
         embedding.trainable = False

@@ -401,12 +401,15 @@ def test_lookups_that_no_step_follows_read_the_default(tmp_path):
 
 
 @eager_and_traced
-@pytest.mark.parametrize("frozen", [{"trainable": False}, {"is_grad": False}], ids=str)
-def test_a_frozen_table_reads_its_default_in_training_too(run, frozen):
+@pytest.mark.parametrize("untrainable", [{"trainable": False}, {"is_grad": False}], ids=str)
+def test_an_untrainable_table_reads_its_default_in_training_too(run, untrainable):
     arguments = {"embeddings_initializer": "ones", "default_value": 9}
-    features = {"frozen": sgd_layer(**arguments, **frozen), "trained": sgd_layer(**arguments)}
+    features = {
+        "untrainable": sgd_layer(**arguments, **untrainable),
+        "trained": sgd_layer(**arguments),
+    }
     collection = mxrec.SparseEmbeddingCollection(features, concatenate=True)
-    assert run(features["frozen"])([1], training=True) == 9
+    assert run(features["untrainable"])([1], training=True) == 9
     assert_close(run(collection)(dict.fromkeys(features, (1,)), training=True), [[9, 1]])
 
 

@@ -49,7 +49,7 @@ class Table:
     rows: int  # how many of the keys have a row at the start
     combiner: str | None = None
     padding: bool = False
-    frozen: bool = False
+    untrainable: bool = False
     ssd: bool = False
     subclassed: bool = False
     no_decay: bool = False
@@ -103,8 +103,8 @@ class Train:
 
 
 @dataclasses.dataclass(frozen=True)
-class Freeze:
-    """Freezes a table, or unfreezes it if it is frozen."""
+class Toggle:
+    """Makes a table untrainable, or trainable again."""
 
     table: int
 
@@ -141,7 +141,7 @@ class Program:
     model: Model
     optimizer: Optimizer
     explicit: bool  # its loops step the tables themselves
-    actions: tuple[Train | Freeze | Move | Rewind | Checkpoint | Export, ...]
+    actions: tuple[Train | Toggle | Move | Rewind | Checkpoint | Export, ...]
 
 
 class _Dice(random.Random):
@@ -194,7 +194,7 @@ def _table(dice, place, keys, optimizer, pooled):
         rows=len(KEYS[keys]) if combiner == "max" else dice.choice((0, 2, 2, 5)),
         combiner=combiner,
         padding=keys != "strings" and dice.chance(0.35),
-        frozen=dice.chance(0.1),
+        untrainable=dice.chance(0.1),
         ssd=dice.chance(0.2),
         subclassed=dice.chance(0.2),
         no_decay=rule.name == "adamw" and dice.chance(0.5),
@@ -257,7 +257,7 @@ def _actions(dice, model, optimizer, explicit):
         # Under a shared schedule, weights that go back in time would leave two counts to read.
         rewinds = FILE_WAYS + (() if optimizer.shared else SNAPSHOT_WAYS)
         if kind < 0.17:
-            actions.append(Freeze(dice.randrange(len(model.tables))))
+            actions.append(Toggle(dice.randrange(len(model.tables))))
         elif kind < 0.35 and way in rewinds:
             actions.append(Rewind(way, train()))
         else:

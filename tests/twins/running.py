@@ -117,9 +117,9 @@ class _Runner:
         self.ours.train(train, data)
         self.twin.train(train, data)
 
-    def freeze(self, freeze):
-        self.ours.freeze(freeze.table)
-        self.twin.freeze(freeze.table)
+    def toggle(self, toggle):
+        self.ours.toggle(toggle.table)
+        self.twin.toggle(toggle.table)
 
     def move(self, move):
         originals = self.ours.model, self.twin.model

@@ -14,7 +14,7 @@ class Side:
         folder.mkdir()
         self.program, self.twin, self.folder, self.probe = program, twin, folder, probe
         self.variant = models.Variant(twin, str(folder))
-        self.frozen = [table.frozen for table in program.model.tables]
+        self.untrainable = [table.untrainable for table in program.model.tables]
         self.shared = program.optimizer.shared
         self.model = self._build(self.variant, self.shared)
         drawn, rng = program.model, np.random.default_rng(program.seed)
@@ -28,9 +28,9 @@ class Side:
     def train(self, train, data):
         loops.run(self.model, train, data, self.twin)
 
-    def freeze(self, table):
-        self.frozen[table] = not self.frozen[table]
-        self.embeddings[table].trainable = not self.frozen[table]
+    def toggle(self, table):
+        self.untrainable[table] = not self.untrainable[table]
+        self.embeddings[table].trainable = not self.untrainable[table]
         self.recompile()
 
     def recompile(self):
@@ -92,8 +92,8 @@ class Side:
     def _build(self, variant, shared, compiles=True):
         optimizer, inner = optimizers.make(self.program.optimizer, self.twin)
         model = models.build(self.program.model, variant, inner if shared else None)
-        for layer, frozen in zip(models.embeddings_of(model), self.frozen, strict=True):
-            layer.trainable = not frozen
+        for layer, untrainable in zip(models.embeddings_of(model), self.untrainable, strict=True):
+            layer.trainable = not untrainable
         self._exclude_from_decay(model)
         if not model.built:
             model(self.probe)

@@ -53,10 +53,10 @@ WANTED = {
     "training": (None, True),
     "steps_per_execution": (1, 2),
     "way": programs.WAYS + programs.EXPORTS,
-    "kind": (programs.Freeze, programs.Rewind, programs.Checkpoint),
+    "kind": (programs.Toggle, programs.Rewind, programs.Checkpoint),
 } | dict.fromkeys(
     (
-        *("named", "padding", "frozen", "ssd", "subclassed", "no_decay", "joined"),
+        *("named", "padding", "untrainable", "ssd", "subclassed", "no_decay", "joined"),
         *("shared", "clip", "ema", "graph", "overflow", "reorder"),
     ),
     (False, True),
