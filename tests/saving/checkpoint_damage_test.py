@@ -197,5 +197,9 @@ def test_what_an_unreadable_manifest_may_build_on_stays(tmp_path):
 
 
 def test_the_newest_complete_checkpoint_survives_kill_9(tmp_path):
-    code = "import sys, kill_saves; print(kill_saves.run(sys.argv[1], kills=6)['restored'])"
+    code = """
+        import sys
+        from tests.saving import kill_saves
+        print(kill_saves.run(sys.argv[1], kills=6)["restored"])
+    """
     assert run_python(code, tmp_path).stdout == "6\n"

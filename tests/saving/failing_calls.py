@@ -241,9 +241,9 @@ def exporting(sweep, whole):
     (sweep.place / "assets.extra").mkdir()
     (sweep.place / "assets.extra" / "warmup").write_text("mine")
 
-    def publish(files):
+    def publish(contents):
         with publishing.staged(str(sweep.place)) as stage:
-            for name, data in files.items():
+            for name, data in contents.items():
                 files.make_folder(os.path.dirname(f"{stage}/{name}"))
                 with files.writing(f"{stage}/{name}") as file:
                     file.write(data)
