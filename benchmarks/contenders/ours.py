@@ -26,8 +26,10 @@ def version() -> str:
     return f"mxrec {mxrec.__version__}"
 
 
-def new_layer(dim: int, optimizer: str = "adagrad", **arguments: Any) -> mxrec.SparseEmbedding:
-    fused = _OPTIMIZERS[optimizer](LEARNING_RATE)
+def new_layer(
+    dim: int, optimizer: str = "adagrad", clipping: str | None = None, **arguments: Any
+) -> mxrec.SparseEmbedding:
+    fused = _OPTIMIZERS[optimizer](LEARNING_RATE, **({clipping: 1.0} if clipping else {}))
     return mxrec.SparseEmbedding(dim, combiner="sum", optimizer=fused, **arguments)
 
 
@@ -62,7 +64,8 @@ def step(workload: Workload, **arguments: Any) -> Case:
     def read(rows: np.ndarray) -> tf.Tensor:
         return layer.table.lookup(workload.keys[rows])
 
-    call = training_step(workload, layer, layer, keras.optimizers.SGD())
+    optimizer = keras.optimizers.SGD(global_clipnorm=layer.table.optimizer.global_clipnorm)
+    call = training_step(workload, layer, layer, optimizer)
     return Case(lambda batch: tf.constant(workload.keys[batch[0]]), call, read)
 
 

@@ -2,12 +2,6 @@
 
 namespace mxrec {
 
-int InputStart(const tf::OpKernel& kernel, const char* name) {
-  int start = 0, stop = 0;
-  kernel.InputRange(name, &start, &stop).IgnoreError();
-  return start;
-}
-
 std::vector<const float*> DefaultRows(const tf::Tensor& defaults,
                                       const std::vector<const Table*>& tables,
                                       const std::vector<bool>& trained) {

@@ -31,9 +31,6 @@ namespace mxrec {
       .Attr("anchored: list(bool)")                                     \
       .Attr("joined: bool")
 
-// Where an input that is a list starts among the kernel's inputs.
-int InputStart(const tf::OpKernel& kernel, const char* name);
-
 // For each table, what LookupRequest::default_row should be. `defaults` holds a row for each table.
 // A key without a row reads its initial values only where a step is about to give it those.
 std::vector<const float*> DefaultRows(const tf::Tensor& defaults,

@@ -49,6 +49,12 @@ void Check(const absl::Status& status) {
   if (!status.ok()) throw status;
 }
 
+int InputStart(const tf::OpKernel& kernel, const char* name) {
+  int start = 0, stop = 0;
+  kernel.InputRange(name, &start, &stop).IgnoreError();
+  return start;
+}
+
 Workers WorkersOf(tf::OpKernelContext* ctx) {
   const auto* const threads = ctx->device()->tensorflow_cpu_worker_threads();
   return Workers(threads->num_threads, [pool = threads->workers](std::function<void()> task) {

@@ -48,6 +48,9 @@ std::vector<T> ListAttr(tf::OpKernelConstruction* ctx, const char* name, int siz
   return list;
 }
 
+// Where an input that is a list starts among the kernel's inputs.
+int InputStart(const tf::OpKernel& kernel, const char* name);
+
 // TensorFlow's intra-op pool.
 Workers WorkersOf(tf::OpKernelContext* ctx);
 

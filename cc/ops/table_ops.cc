@@ -1,7 +1,8 @@
-// Creating a table, and reading and writing it directly.
+// Creating a table, and changing it directly.
 #include <mutex>
 #include <optional>
 
+#include "cc/ops/string_tensors.h"
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -36,6 +37,8 @@ REGISTER_OP("MxrecTableCreate")
     .Attr("count_weight: int >= 1")
     .Attr("eviction_threshold: list(int)")
     .Attr("awaits_rows: bool = false")
+    .Attr("mask_zero: bool = false")
+    .Attr("keep_strings: bool = false")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -55,6 +58,8 @@ class TableCreateOp : public Kernel {
     for (const int64_t key : Attr<std::vector<int64_t>>(ctx, "padding_idx")) {
       options_.padding_idx = key;
     }
+    options_.masks_zero = Attr<bool>(ctx, "mask_zero");
+    options_.keeps_strings = Attr<bool>(ctx, "keep_strings");
     options_.initializer.offset = Attr<float>(ctx, "initializer_offset");
     options_.initializer.scale = Attr<float>(ctx, "initializer_scale");
     options_.seed = Attr<int64_t>(ctx, "table_seed");
@@ -91,6 +96,8 @@ class TableCreateOp : public Kernel {
     options.initializer.kind = Initializer::ParseKind(initializer_);
     options.optimizer = MakeOptimizer(optimizer_, hyperparameters);
     options.weight_decay = hyperparameters["weight_decay"];
+    options.transform = GradientTransform::From(hyperparameters);
+    options.constraint = Constraint::From(hyperparameters);
     return tf::ResourceHandle::MakeRefCountingHandle(
         new TableResource(std::move(options), max_unapplied_bytes_, awaits_rows_),
         ctx->device()->name());
@@ -113,6 +120,14 @@ REGISTER_OP("MxrecTableAssign")
     .Input("values: float")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
+// `strings` has the shape of `keys`.
+REGISTER_OP("MxrecTableAssignWithStrings")
+    .Input("table: resource")
+    .Input("keys: int64")
+    .Input("values: float")
+    .Input("strings: string")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
 class TableAssignOp : public TableKernel {
   using TableKernel::TableKernel;
   Access access() const override { return Access::kChange; }
@@ -122,10 +137,17 @@ class TableAssignOp : public TableKernel {
     RequireShape(values, Shape(keys.shape(), {table.dim()}),
                  "The values for table '" + table.name() + "', a row for each key,");
     const int64_t count = CheckedIdCount(keys.NumElements());
-    table.Assign(Data<int64_t>(keys), count, Data<float>(values), WorkersOf(ctx));
+    std::vector<std::string_view> strings;
+    if (ctx->num_inputs() > 3) {
+      RequireShape(ctx->input(3), keys.shape(), "strings");
+      strings = StringsFor(table, ctx->input(3));
+    }
+    table.Assign(Data<int64_t>(keys), count, Data<float>(values), WorkersOf(ctx),
+                 strings.empty() ? nullptr : strings.data());
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableAssign").Device(tf::DEVICE_CPU), TableAssignOp);
+REGISTER_KERNEL_BUILDER(Name("MxrecTableAssignWithStrings").Device(tf::DEVICE_CPU), TableAssignOp);
 
 REGISTER_OP("MxrecTableRemove")
     .Input("table: resource")
@@ -169,73 +191,6 @@ class TableSetClockOp : public TableKernel {
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableSetClock").Device(tf::DEVICE_CPU), TableSetClockOp);
-
-REGISTER_OP("MxrecTableExport")
-    .Input("table: resource")
-    .Output("keys: int64")
-    .Output("values: float")
-    .Attr("dim: int >= 1")
-    .SetShapeFn([](InferenceContext* c) {
-      int64_t dim;
-      TF_RETURN_IF_ERROR(c->GetAttr("dim", &dim));
-      const auto count = c->UnknownDim();
-      c->set_output(0, c->Vector(count));
-      c->set_output(1, c->Matrix(count, dim));
-      return absl::OkStatus();
-    });
-
-class TableExportOp : public TableKernel {
-  using TableKernel::TableKernel;
-  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    const auto allocate = [&](int64_t count, bool) {
-      return ExportArrays{Output<int64_t>(ctx, 0, {count}),
-                          Output<float>(ctx, 1, {count, resource.table.dim()}), nullptr};
-    };
-    resource.table.Export({}, allocate, WorkersOf(ctx));
-  }
-};
-REGISTER_KERNEL_BUILDER(Name("MxrecTableExport").Device(tf::DEVICE_CPU), TableExportOp);
-
-REGISTER_OP("MxrecTableStats")
-    .Input("table: resource")
-    .Output("keys: int64")
-    .Output("pending_keys: int64")
-    .Output("disk_keys: int64")
-    .Output("bytes: int64")
-    .Output("disk_bytes: int64")
-    .Output("inserted: int64")
-    .Output("evicted: int64")
-    .Output("steps: int64")
-    .Output("clock: int64")
-    .Output("skipped_steps: int64")
-    .Output("gradient_bytes: int64")
-    .Output("reads: int64")
-    .Output("misses: int64")
-    .Output("table_seed: int64")
-    .Output("version: int64")
-    .Output("delta_base: int64")
-    .SetShapeFn([](InferenceContext* c) {
-      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
-      return absl::OkStatus();
-    });
-
-class TableStatsOp : public TableKernel {
-  using TableKernel::TableKernel;
-  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    const TableStats stats = resource.table.stats();
-    const TableCounters& counters = stats.counters;
-    int output = 0;
-    for (const int64_t value :
-         {stats.keys, stats.pending_keys, stats.disk_keys, stats.bytes, stats.disk_bytes,
-          counters.inserted, counters.evicted, counters.step, counters.clock.now,
-          resource.ledger.skipped_steps(), resource.ledger.bytes(), stats.reads, stats.misses,
-          static_cast<int64_t>(counters.seed), static_cast<int64_t>(stats.version),
-          stats.delta_base}) {
-      *Output<int64_t>(ctx, output++, {}) = value;
-    }
-  }
-};
-REGISTER_KERNEL_BUILDER(Name("MxrecTableStats").Device(tf::DEVICE_CPU), TableStatsOp);
 
 }  // namespace
 }  // namespace mxrec

@@ -26,23 +26,58 @@ namespace {
 enum Field { kKeys, kValues, kState, kLastSeen, kPending, kRemoved, kOptimizer, kCounters, kHeld };
 constexpr int kFields = kHeld + 7;
 
+// The V2 ops have these besides: arrays that only some tables have, by name. The others are there
+// for stored graphs.
+#define MXREC_EXTRAS(Kind) \
+  Kind("extras: extra_types").Attr("extra_types: list(type) >= 0").Attr("extra_names: list(string)")
+
+// Where each extra lies among a kernel's inputs or outputs.
+class Extras {
+ public:
+  Extras(tf::OpKernelConstruction* ctx, int first) {
+    if (!ctx->HasAttr("extra_names")) return;
+    const auto types = Attr<tf::DataTypeVector>(ctx, "extra_types");
+    const auto names = ListAttr<std::string>(ctx, "extra_names", types.size());
+    const std::map<std::string, tf::DataType> known = {{"string_keys", tf::DT_INT64},
+                                                       {"string_lengths", tf::DT_INT64},
+                                                       {"string_bytes", tf::DT_UINT8}};
+    for (size_t i = 0; i < names.size(); ++i) {
+      const bool fresh = places_.emplace(names[i], first + i).second;
+      OP_REQUIRES(ctx, fresh && known.count(names[i]) > 0 && known.at(names[i]) == types[i],
+                  absl::InvalidArgumentError("A table has no such array: " + names[i]));
+    }
+  }
+
+  bool Has(const char* name) const { return places_.count(name) > 0; }
+  int operator[](const char* name) const {
+    if (!Has(name)) FailInvalid("The table's array '", name, "' is missing.");
+    return places_.at(name);
+  }
+
+ private:
+  std::map<std::string, int> places_;
+};
+
+absl::Status SaveShapes(InferenceContext* c) {
+  for (int i = 0; i < c->num_outputs(); ++i) {
+    c->set_output(i, c->UnknownShapeOfRank(i == kValues || i == kState || i == kPending ? 2 : 1));
+  }
+  c->set_output(kFields, c->Scalar());
+  return absl::OkStatus();
+}
+
 // The inputs, `delta` and `next` are those of ExportRange and Exported.
-REGISTER_OP("MxrecTableSave")
-    .Input("table: resource")
-    .Input("start: int64")
-    .Input("max_bytes: int64")
-    .Input("version: int64")
-    .MXREC_FIELDS(Output)
-    .Output("next: int64")
-    .Attr("delta: bool")
-    .SetShapeFn([](InferenceContext* c) {
-      for (int i = 0; i < kFields; ++i) {
-        c->set_output(i,
-                      c->UnknownShapeOfRank(i == kValues || i == kState || i == kPending ? 2 : 1));
-      }
-      c->set_output(kFields, c->Scalar());
-      return absl::OkStatus();
-    });
+#define MXREC_SAVE               \
+  Input("table: resource")       \
+      .Input("start: int64")     \
+      .Input("max_bytes: int64") \
+      .Input("version: int64")   \
+      .MXREC_FIELDS(Output)      \
+      .Output("next: int64")     \
+      .Attr("delta: bool")       \
+      .SetShapeFn(SaveShapes)
+REGISTER_OP("MxrecTableSave").MXREC_SAVE;
+REGISTER_OP("MxrecTableSaveV2").MXREC_SAVE.MXREC_EXTRAS(Output);
 
 template <class Values>
 void Write(tf::OpKernelContext* ctx, int output, const Values& values) {
@@ -53,22 +88,23 @@ void Write(tf::OpKernelContext* ctx, int output, const Values& values) {
 class TableSaveOp : public TableKernel {
  public:
   explicit TableSaveOp(tf::OpKernelConstruction* ctx)
-      : TableKernel(ctx), delta_(Attr<bool>(ctx, "delta")) {}
+      : TableKernel(ctx), delta_(Attr<bool>(ctx, "delta")), extras_(ctx, kFields + 1) {}
 
  private:
   Access access() const override { return Access::kSave; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     const Table& table = resource.table;
-    const ExportRange range{delta_, Scalar<int64_t>(ctx, 1, "start"),
-                            Scalar<int64_t>(ctx, 2, "max_bytes"),
-                            Scalar<uint64_t>(ctx, 3, "version")};
+    const ExportRange range{
+        delta_, Scalar<int64_t>(ctx, 1, "start"), Scalar<int64_t>(ctx, 2, "max_bytes"),
+        Scalar<uint64_t>(ctx, 3, "version"), /*strings=*/extras_.Has("string_keys")};
     const auto allocate = [&](int64_t count, bool timed) {
       int64_t* const times = Output<int64_t>(ctx, kLastSeen, {timed ? count : 0});
       return ExportArrays{
           Output<int64_t>(ctx, kKeys, {count}), Output<float>(ctx, kValues, {count, table.dim()}),
           Output<float>(ctx, kState, {count, table.state_width()}), timed ? times : nullptr};
     };
-    const auto [pending, removed, counters, next] = table.Export(range, allocate, WorkersOf(ctx));
+    auto [pending, removed, counters, next, strings] =
+        table.Export(range, allocate, WorkersOf(ctx));
     int64_t* out = Output<int64_t>(ctx, kPending, {static_cast<int64_t>(pending.size()), 3});
     for (const PendingKeys::Entry& entry : pending) {
       for (const int64_t value : {entry.key, int64_t{entry.count}, entry.time}) *out++ = value;
@@ -89,25 +125,36 @@ class TableSaveOp : public TableKernel {
     Write(ctx, kHeld + 5, held.times);
     Write(ctx, kHeld + 6, held.latest);
     *Output<int64_t>(ctx, kFields, {}) = next;
+    if (range.strings) {
+      held.strings.ForEach(
+          [&all = strings](int64_t key, std::string_view text) { all.Add(key, text); });
+      Write(ctx, extras_["string_keys"], strings.keys);
+      Write(ctx, extras_["string_lengths"], strings.lengths);
+      Write(ctx, extras_["string_bytes"], strings.bytes);
+    }
   }
 
   const bool delta_;
+  const Extras extras_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableSave").Device(tf::DEVICE_CPU), TableSaveOp);
+REGISTER_KERNEL_BUILDER(Name("MxrecTableSaveV2").Device(tf::DEVICE_CPU), TableSaveOp);
 
 // A `whole` replaces the table's state. A `piece` or `delta` is merged into a table that is being
 // staged. If another optimizer wrote the state, the rows are restored and the optimizer starts
 // afresh.
-REGISTER_OP("MxrecTableRestore")
-    .Input("table: resource")
-    .MXREC_FIELDS(Input)
-    .Attr("kind: {'whole', 'piece', 'delta'}")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
+#define MXREC_RESTORE                            \
+  Input("table: resource")                       \
+      .MXREC_FIELDS(Input)                       \
+      .Attr("kind: {'whole', 'piece', 'delta'}") \
+      .SetShapeFn(tf::shape_inference::NoOutputs)
+REGISTER_OP("MxrecTableRestore").MXREC_RESTORE;
+REGISTER_OP("MxrecTableRestoreV2").MXREC_RESTORE.MXREC_EXTRAS(Input);
 
 class TableRestoreOp : public TableKernel {
  public:
   explicit TableRestoreOp(tf::OpKernelConstruction* ctx)
-      : TableKernel(ctx), kind_(Attr<std::string>(ctx, "kind")) {}
+      : TableKernel(ctx), kind_(Attr<std::string>(ctx, "kind")), extras_(ctx, 1 + kFields) {}
 
  private:
   static const tf::Tensor& Input(tf::OpKernelContext* ctx, int field) {
@@ -122,7 +169,7 @@ class TableRestoreOp : public TableKernel {
     resource.ledger.Import(
         {ToVector<int64_t>(held(0)), ToVector<float>(held(1)), ToVector<int64_t>(held(2)),
          ToVector<float>(held(3)), ToVector<float>(held(4)), ToVector<int64_t>(held(5)),
-         ToVector<int64_t>(held(6))},
+         ToVector<int64_t>(held(6)), held(2).NumElements() > 0 ? piece.strings : KeyStrings()},
         [&] {
           kind_ == "whole" ? table.Import(piece, WorkersOf(ctx))
                            : table.Merge(piece, WorkersOf(ctx));
@@ -161,12 +208,19 @@ class TableRestoreOp : public TableKernel {
       piece.pending.push_back({entry[0], entry[2], count});
     }
     piece.removed = ToVector<int64_t>(Input(ctx, kRemoved));
+    if (extras_.Has("string_keys")) {
+      piece.strings = {ToVector<int64_t>(ctx->input(extras_["string_keys"])),
+                       ToVector<int64_t>(ctx->input(extras_["string_lengths"])),
+                       std::string(ctx->input(extras_["string_bytes"]).tensor_data())};
+    }
     return piece;
   }
 
   const std::string kind_;
+  const Extras extras_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableRestore").Device(tf::DEVICE_CPU), TableRestoreOp);
+REGISTER_KERNEL_BUILDER(Name("MxrecTableRestoreV2").Device(tf::DEVICE_CPU), TableRestoreOp);
 
 REGISTER_OP("MxrecTableAdopt")
     .Input("table: resource")

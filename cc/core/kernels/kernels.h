@@ -13,10 +13,13 @@
 #include "cc/core/bags/bag_gradient.h"
 #include "cc/core/bags/bags.h"
 #include "cc/core/base/element_types.h"
+#include "cc/core/base/exact_sum.h"
 #include "cc/core/base/key_spot.h"
 #include "cc/core/base/prefetch.h"
 #include "cc/core/base/slab_array.h"
 #include "cc/core/kernels/long_sums.h"
+#include "cc/core/optimizers/constraint.h"
+#include "cc/core/optimizers/gradient_transform.h"
 #include "cc/core/optimizers/optimizers.h"
 
 namespace mxrec {
@@ -83,8 +86,11 @@ struct UpdateJob {
   float learning_rate;
   SlabArray::View rows;
   SlabArray::View scalars;
-  // Whether to leave a row as it was if the update would make any of it non-finite.
+  // Whether to leave a row as it was if the update would make any of it non-finite. A constraint
+  // needs it.
   bool guarded;
+  GradientTransform transform;
+  Constraint constraint;
 };
 
 inline constexpr int kMaxTableDim = 8192;
@@ -105,6 +111,8 @@ struct Kernels {
   void (*scatter)(const BagGradient<float>&, const uint32_t* numbers, int dim, float* sums);
   // Returns whether every row was updated.
   bool (*update)(const UpdateJob&);
+  // Adds the squared norm of each gradient that the job's rule would be given. Changes no row.
+  void (*add_squares)(const UpdateJob&, ExactSum&);
   // Writes offset + scale * x for each of `count` columns of a stream. x is 24 random bits, as a
   // float in (0, 1).
   void (*uniform)(uint64_t stream, int count, float offset, float scale, float* out);

@@ -48,6 +48,7 @@ constexpr Kernels MakeKernels(const char* name) {
           Gather,
           Scatter,
           Update<kVectorBytes / sizeof(float)>,
+          AddSquares,
           Uniform,
           AllWithin,
           Spots};

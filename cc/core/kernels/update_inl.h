@@ -124,6 +124,45 @@ void Scatter(const BagGradient<float>& gradient, const uint32_t* numbers, int di
   }
 }
 
+// Run r's summed gradient, which is written to `sum` unless the job has it already.
+template <int kDim>
+[[gnu::always_inline]] inline const float* GradientOf(const UpdateJob& job, int64_t r, float* sum) {
+  const int64_t dim = kDim > 0 ? kDim : job.runs.dim;
+  if (job.sums != nullptr) return job.sums + job.runs.runs[r].index * dim;
+  SumRun<kDim>(job.runs, r, sum);
+  return sum;
+}
+
+template <int kDim>
+void AddSquaresOfRows(const UpdateJob job, ExactSum& total) {
+  const Runs<float>& runs = job.runs;
+  const int dim = kDim > 0 ? kDim : runs.dim;
+  const int bytes = std::min<int>(dim * sizeof(float), kMostPrefetchedBytes);
+  alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
+  for (int64_t r = 0; r < runs.count; ++r) {
+    const float* gradient = GradientOf<kDim>(job, r, sum);
+    if (job.transform.penalizes()) {
+      const Row ahead = runs.runs[std::min(r + kRowsAhead, runs.count - 1)].row;
+      PrefetchBytes<kRowCache>(job.rows.At<float>(ahead), bytes);
+      gradient = job.transform.Apply(gradient, job.rows.At<float>(runs.runs[r].row), dim, sum);
+    }
+    total.Add(SumOfSquares(gradient, dim));
+  }
+}
+
+void AddSquares(const UpdateJob& job, ExactSum& total) {
+  switch (job.runs.dim) {
+    case 16:
+      return AddSquaresOfRows<16>(job, total);
+    case 32:
+      return AddSquaresOfRows<32>(job, total);
+    case 64:
+      return AddSquaresOfRows<64>(job, total);
+    default:
+      return AddSquaresOfRows<0>(job, total);
+  }
+}
+
 template <class Rule, int kDim, int kLanes, bool kGuarded>
 bool UpdateRows(const UpdateJob job, const Rule rule) {
   const Runs<float>& runs = job.runs;
@@ -133,6 +172,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
   alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
   const int floats = dim * (1 + Rule::kVectors);
   alignas(kCacheLine) float before[std::size(sum) * (1 + Rule::kVectors) + Rule::kScalars];
+  const bool transforms = job.transform.any();
   bool all = true;
 
   for (int64_t r = -kPagesAhead; r < runs.count; ++r) {
@@ -157,9 +197,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
       PrefetchBytes(job.rows.At<float>(runs.runs[r + kRowsAheadAgain].row), bytes);
     }
 
-    if (job.sums == nullptr) SumRun<kDim>(runs, r, sum);
-    const float* const gradient =
-        job.sums == nullptr ? sum : job.sums + int64_t{runs.runs[r].index} * dim;
+    const float* gradient = GradientOf<kDim>(job, r, sum);
     const Row row = runs.runs[r].row;
     float* const values = job.rows.At<float>(row);
     float* const scalars = Rule::kScalars > 0 ? job.scalars.At<float>(row) : nullptr;
@@ -167,6 +205,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
       CopyRow<kLanes>(values, floats, before);
       for (int i = 0; i < Rule::kScalars; ++i) before[floats + i] = scalars[i];
     }
+    if (transforms) gradient = job.transform.Apply(gradient, values, dim, sum);
     if (job.weight_decay != 0) {
 #pragma omp simd
       for (int d = 0; d < dim; ++d) values[d] -= values[d] * job.weight_decay * job.learning_rate;
@@ -174,6 +213,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
     rule.Update({dim, gradient, values, values + dim, scalars});
     if constexpr (!kGuarded) continue;
 
+    if (job.constraint.any()) job.constraint.Apply(values, dim);
     float probe = Probe<kLanes>(values, floats);
     for (int i = 0; i < Rule::kScalars; ++i) probe += scalars[i];
     if (__builtin_isnan(probe - probe)) {

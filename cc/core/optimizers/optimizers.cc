@@ -24,6 +24,10 @@ double Hyperparameters::operator[](const std::string& name) const {
   return found->second;
 }
 
+double Hyperparameters::Or(const std::string& name, double absent) const {
+  return values_.count(name) > 0 ? values_.at(name) : absent;
+}
+
 Optimizer MakeOptimizer(const std::string& name, const Hyperparameters& hyperparameters) {
   return Find<0>(name, hyperparameters);
 }

@@ -24,6 +24,8 @@ class Hyperparameters {
  public:
   Hyperparameters(std::map<std::string, double> values) : values_(std::move(values)) {}
   double operator[](const std::string& name) const;
+  // For a setting that a stored graph may be older than.
+  double Or(const std::string& name, double absent) const;
 
  private:
   std::map<std::string, double> values_;
@@ -50,6 +52,22 @@ struct Moderate {
   static bool IsFraction(float x) { return x >= 0 && x <= 1; }
   static bool IsEpsilon(float x) { return x >= 0x1p-40f && x <= 1; }
 };
+
+[[gnu::always_inline]] inline float SumOfSquares(const float* x, int dim) {
+  // A fixed number of partial sums keeps the order of additions the same at any vector width.
+  float sums[16] = {};
+  int i = 0;
+  for (; i + 16 <= dim; i += 16) {
+#pragma omp simd
+    for (int j = 0; j < 16; ++j) sums[j] += x[i + j] * x[i + j];
+  }
+  float quarters[4];
+#pragma omp simd
+  for (int j = 0; j < 4; ++j) quarters[j] = (sums[j] + sums[j + 8]) + (sums[j + 4] + sums[j + 12]);
+  float total = (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+  for (; i < dim; ++i) total += x[i] * x[i];
+  return total;
+}
 
 struct RuleDefaults {
   static constexpr int kVectors = 0;
@@ -116,21 +134,7 @@ struct RowwiseAdagrad : Adagrad {
   using Adagrad::Adagrad;
 
   [[gnu::always_inline]] void Update(RowUpdate r) const {
-    // A fixed number of partial sums keeps the order of additions the same at any vector width.
-    float sums[16] = {};
-    int i = 0;
-    for (; i + 16 <= r.dim; i += 16) {
-#pragma omp simd
-      for (int j = 0; j < 16; ++j) sums[j] += r.gradient[i + j] * r.gradient[i + j];
-    }
-    float quarters[4];
-#pragma omp simd
-    for (int j = 0; j < 4; ++j)
-      quarters[j] = (sums[j] + sums[j + 8]) + (sums[j + 4] + sums[j + 12]);
-    float total = (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
-    for (; i < r.dim; ++i) total += r.gradient[i] * r.gradient[i];
-
-    r.scalars[0] += total / r.dim;
+    r.scalars[0] += SumOfSquares(r.gradient, r.dim) / r.dim;
     const float scale = rate / std::sqrt(r.scalars[0] + epsilon);
 #pragma omp simd
     for (int j = 0; j < r.dim; ++j) r.values[j] -= r.gradient[j] * scale;

@@ -22,14 +22,13 @@ class KeyPartition {
   static constexpr int32_t kNowhere = -1;  // as an owner
 
   KeyPartition() = default;
-  // A key for which stays(key) is true goes nowhere.
+  // A key for whose number stays(number) is true goes nowhere.
   template <class Stays>
   KeyPartition(const DistinctKeys& keys, int owners, const Stays& stays)
       : destinations_(keys.size()), counts_(owners) {
     for (int64_t n = 0; n < keys.size(); ++n) {
       const int owner = OwnerOf(keys[n], owners);
-      destinations_[n] =
-          stays(keys[n]) ? Destination{kNowhere, 0} : Destination{owner, counts_[owner]++};
+      destinations_[n] = stays(n) ? Destination{kNowhere, 0} : Destination{owner, counts_[owner]++};
     }
   }
 

@@ -37,7 +37,7 @@ TEST(EachOwnersKeysAreNumberedInTheOrderFirstSeen) {
   std::vector<uint32_t> numbers(keys.size());
   distinct.Add(keys.data(), keys.size(), numbers.data());
   const auto stays = [](int64_t key) { return key % 10 == 0; };
-  const KeyPartition partition(distinct, kOwners, stays);
+  const KeyPartition partition(distinct, kOwners, [&](int64_t n) { return stays(distinct[n]); });
 
   std::vector<int64_t> sent[kOwners];
   for (size_t i = 0; i < keys.size(); ++i) {

@@ -14,7 +14,7 @@ struct Buckets {
     distinct.Add(feature.keys, feature.ids, numbers.get());
     const Padding& padding = feature.table->padding();
     partition = {distinct, ranks,
-                 [&](int64_t key) { return padding.IsUnread(key, feature.pooled); }};
+                 [&](int64_t n) { return padding.IsUnread(distinct[n], feature.pooled); }};
     feature.table->CheckSendCount(
         *std::max_element(partition.counts().begin(), partition.counts().end()),
         feature.send_count);

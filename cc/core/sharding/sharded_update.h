@@ -14,8 +14,8 @@ struct TableStep : Ledger::Claim {
 };
 
 // Redeems the tickets. A message is, for each table, a header and then that many keys, times,
-// occurrences and summed gradients. Times and occurrences are sent only if the table has a use
-// for them.
+// occurrences, summed gradients and strings. Times, occurrences and strings are sent only if the
+// table has a use for them.
 SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext& context, int ranks,
                          const AllocateBytes& allocate, const Workers& workers);
 
@@ -23,5 +23,9 @@ SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext&
 // known only to its row's owner, and spares that row alone, so the ranks stay in step.
 std::vector<StepOutcome> ApplyGradients(const std::vector<TableStep>& steps,
                                         const RecvBuffer& received, const Workers& workers);
+
+// Ledger::SquaredNorms of what ApplyGradients would apply on this rank.
+std::vector<double> SquaredNorms(const std::vector<TableStep>& steps, const RecvBuffer& received,
+                                 const Workers& workers);
 
 }  // namespace mxrec

@@ -12,7 +12,7 @@ RowStore::RowStore(int floats, int scalars, bool timed, const DiskOptions& disk)
 
 int64_t RowStore::bytes() const {
   return index_.bytes() + end() / 8 + end() * (keys_.item_bytes() + times_.item_bytes()) +
-         (cache_ ? cache_->bytes() : end() * memory_.record_bytes());
+         strings_.bytes() + (cache_ ? cache_->bytes() : end() * memory_.record_bytes());
 }
 
 Row RowStore::Insert(int64_t key) {
@@ -36,6 +36,7 @@ bool RowStore::Erase(int64_t key) {
   const Row row = index_.Erase(key);
   if (row == kNoRow) return false;
   if (cache_) cache_->Erase(row);
+  strings_.Erase(row);
   live_[row] = false;
   *keys_.At<int64_t>(row) = std::exchange(first_free_, row);
   return true;

@@ -6,6 +6,7 @@
 
 #include "cc/core/storage/key_index.h"
 #include "cc/core/storage/row_memory.h"
+#include "cc/core/storage/row_strings.h"
 #include "cc/core/storage/ssd/row_cache.h"
 
 namespace mxrec {
@@ -35,6 +36,9 @@ class RowStore {
   int64_t Key(Row row) const { return *keys_.At<int64_t>(row); }
   bool timed() const { return times_.item_bytes() > 0; }
   int64_t& Time(Row row) const { return *times_.At<int64_t>(row); }
+  // Erasing a key erases its row's string.
+  RowStrings& strings() { return strings_; }
+  const RowStrings& strings() const { return strings_; }
 
   const RowMemory& memory() const { return memory_; }
   // Null without a disk tier.
@@ -50,6 +54,7 @@ class RowStore {
   std::unique_ptr<RowCache> cache_;
   SlabArray keys_;  // a free row holds the number of the next free row here
   SlabArray times_;
+  RowStrings strings_;
   std::vector<bool> live_;
   Row first_free_ = kNoRow;
 };

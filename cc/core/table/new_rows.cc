@@ -12,6 +12,7 @@ constexpr size_t kAhead = 16;
 }  // namespace
 
 Table::NewRows::~NewRows() {
+  for (const Row row : given_strings_) store_.strings().Erase(row);
   // In reverse, so that the same rows are handed out in the same order next time.
   for (auto row = created_.rbegin(); row != created_.rend(); ++row) store_.Erase(store_.Key(*row));
 }
@@ -88,6 +89,16 @@ void Table::NewRows::Create() {
   }
 }
 
+void Table::NewRows::KeepStrings(RowList list, const std::string_view* strings) {
+  if (strings == nullptr || !table_.options_.keeps_strings) return;
+  for (int64_t i = 0; i < list.count; ++i) {
+    const Row row = list.rows[i];
+    if (row >= kLeftOut || strings[i].data() == nullptr || store_.strings().Has(row)) continue;
+    given_strings_.push_back(row);
+    store_.strings().Put(row, strings[i]);
+  }
+}
+
 void Table::NewRows::Initialize(const Row* frames, bool with_values, const Workers& workers) const {
   // The first write to a page clears it, so a task covers a few huge pages of its own.
   const int64_t grain = 16 * RowsPerTask(table_.dim());
@@ -120,6 +131,7 @@ void Table::NewRows::Commit(int64_t time) {
   table_.counters_.inserted += created_.size();
   ++table_.version_;
   created_.clear();
+  given_strings_.clear();
 }
 
 }  // namespace mxrec

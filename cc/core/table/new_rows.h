@@ -21,6 +21,8 @@ class Table::NewRows {
   // Fills in the entries of `rows`, in the order wanted.
   void Create();
   RowList created() const { return {created_.data(), static_cast<int64_t>(created_.size())}; }
+  // Gives each of these rows its string, if it has none and the table keeps them.
+  void KeepStrings(RowList rows, const std::string_view* strings);
   // `frames` are those of created(). They get fresh optimizer state.
   void Initialize(const Row* frames, bool with_values, const Workers& workers) const;
   // New rows are given this time. Never throws.
@@ -40,7 +42,7 @@ class Table::NewRows {
   std::vector<int64_t> keys_;
   std::vector<Wanted> wanted_;  // one for each of keys_
   std::vector<PendingKeys::Entry> still_pending_;
-  std::vector<Row> created_;
+  std::vector<Row> created_, given_strings_;
 };
 
 }  // namespace mxrec

@@ -29,7 +29,7 @@ TableOptions Checked(TableOptions options) {
 Table::Table(TableOptions options)
     : options_(Checked(std::move(options))),
       layout_(dim(), options_.optimizer),
-      padding_(options_.padding_idx, options_.padding_keys),
+      padding_(options_.padding_idx, options_.padding_keys, options_.masks_zero),
       store_(NewStore(options_.eviction_threshold.has_value())) {
   counters_.seed = options_.seed;
   ActiveKernels();  // A bad MXREC_ISA fails here, not in the middle of an update.
@@ -62,6 +62,8 @@ TableStats Table::stats() const {
   }
   stats.misses = misses_;
   stats.reads = reads_;
+  stats.missed = missed_;
+  stats.looked_up = looked_up_;
   stats.counters = counters_;
   stats.version = version_;
   stats.delta_base = changes_.base();

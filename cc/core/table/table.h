@@ -44,6 +44,8 @@ class Table {
   // Changes no key's state. Returns the index version at which outputs.rows holds.
   uint64_t Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
                   const Workers& workers) const;
+  // Writes whether each key has a row.
+  void Contains(const int64_t* keys, int64_t count, bool* out, const Workers& workers) const;
   // Throws unless the most distinct keys that a lookup sends to one rank are within `send_count`.
   void CheckSendCount(int64_t needed, int64_t send_count) const;
 
@@ -55,17 +57,22 @@ class Table {
     float learning_rate;
     bool decays = true;              // whether the table's weight decay applies
     StepOutcome* outcome = nullptr;  // unless null, set to kOverflowed if that happens
+    float scale = 1;                 // see GradientTransform
   };
   // One optimizer step: creates the rows of the keys that it admits, sums each row's gradients,
   // and updates it once. A row keeps its values and state if any of them would cease to be finite.
   // The tables must be distinct, and all step or none does.
   static void ApplyAll(std::vector<Update> updates, const Workers& workers);
+  // The squared norm of the gradient that such a step would clip: summed by row, of admitted keys
+  // only, and with the regularizer's. It changes nothing, and throws where the step would.
+  double SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers);
 
   // In table_edits.cc.
 
   // Sets values, and keeps the optimizer state of keys that have a row. A repeated key takes its
-  // last values; padding_idx is passed over.
-  void Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers);
+  // last values; padding_idx is passed over. `strings` is as in KeyGradient.
+  void Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers,
+              const std::string_view* strings = nullptr);
   // Forgets rows and pending counts.
   void Remove(const int64_t* keys, int64_t count);
   // Removes what has not been trained for eviction_threshold. Returns the number of rows.
@@ -78,6 +85,8 @@ class Table {
   // Writes the range's rows, in row order, to arrays from `allocate`, and returns the rest.
   Exported Export(const ExportRange& range, const AllocateExport& allocate,
                   const Workers& workers) const;
+  // The same for at most `count` rows, spread evenly over the table.
+  void Sample(int64_t count, const AllocateExport& allocate, const Workers& workers) const;
   // Makes this checkpoint the base of the next delta, if the table is still at `version`.
   void MarkSaved(int64_t checkpoint, uint64_t version);
   // Lays a piece of a saved table over this one, which is left in no useful state if it throws.
@@ -102,6 +111,8 @@ class Table {
   void NoteKey(int64_t key) { changes_.NoteKey(key, store_->size() + pending_.size()); }
   // Returns whether the key had a row.
   bool Forget(int64_t key);
+  void WriteRows(const std::vector<Row>& rows, const AllocateExport& allocate,
+                 const Workers& workers) const;
   void MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers);
 
   TableOptions options_;  // changed only by Adopt
@@ -109,6 +120,8 @@ class Table {
   const Padding padding_;
   // Of the ids looked up in a table with a disk tier: those with a row, and those not in RAM.
   mutable std::atomic<int64_t> reads_{0}, misses_{0};
+  // The ids that lookups have read, padding aside, and those of them that had no row.
+  mutable std::atomic<int64_t> looked_up_{0}, missed_{0};
 
   // A writer holds `turnstile_` while it waits, so that a stream of readers cannot starve it.
   mutable std::mutex turnstile_;

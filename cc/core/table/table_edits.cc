@@ -7,14 +7,15 @@
 
 namespace mxrec {
 
-void Table::Assign(const int64_t* keys, int64_t count, const float* values,
-                   const Workers& workers) {
+void Table::Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers,
+                   const std::string_view* strings) {
   std::vector<Row> rows(count);
   for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsPaddingIdx(keys[i]) ? kLeftOut : kNoRow;
   const auto lock = WriteLock();
   NewRows new_rows(*this);
   new_rows.Want(keys, count, rows.data());
   new_rows.Create();
+  new_rows.KeepStrings({rows.data(), count}, strings);
   const PinnedRows pinned(*store_, {{rows.data(), count}, new_rows.created()}, false, workers);
   new_rows.Initialize(pinned.frames(1), /*with_values=*/false, workers);
   const Row* const frames = pinned.frames(0);

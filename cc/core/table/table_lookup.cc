@@ -78,16 +78,17 @@ class Table::Resolution {
     const int dim = table_.dim();
     const float* const default_row = request_.default_row;
     float* made_up = range.Keep(default_row == nullptr || padding.any_keys() ? rowless * dim : 0);
-    bool gaps = false;
+    int64_t unread = 0, missed = 0;
     for (int64_t i = 0; i < range.size; ++i) {
       const int64_t key = request_.keys[range.begin + i];
       const bool padding_key = padding.IsPaddingKey(key);
-      if (padding.IsPaddingIdx(key) || (padding_key && request_.pooled)) {
+      if (padding.IsUnread(key, request_.pooled)) {
         range.addresses[i] = nullptr;
         range.rows[i] = kLeftOut;
-        gaps = true;
+        ++unread;
         continue;
       }
+      missed += range.rows[i] == kNoRow && !padding_key;
       if (range.rows[i] == kNoRow && default_row != nullptr && !padding_key) {
         range.addresses[i] = default_row;
       } else if (range.rows[i] == kNoRow) {
@@ -96,7 +97,9 @@ class Table::Resolution {
       }
       if (padding_key) range.rows[i] = kLeftOut;
     }
-    return gaps;
+    if (unread > 0) table_.looked_up_ -= unread;
+    if (missed > 0) table_.missed_ += missed;
+    return unread > 0;
   }
 
   const Table& table_;
@@ -118,6 +121,7 @@ uint64_t Table::Lookup(const LookupRequest& request, const PoolOutputs<float>& o
   const auto pool = [&](bool pin) {
     Resolution resolution(*this, request);
     if (pin) resolution.Pin(workers);
+    looked_up_ += ids;
     Pool<float>(request.reduction, dim(), std::cref(resolution), outputs, workers);
     return index_version_;
   };
@@ -127,6 +131,15 @@ uint64_t Table::Lookup(const LookupRequest& request, const PoolOutputs<float>& o
   }
   const auto lock = ReadLock();
   return pool(false);
+}
+
+void Table::Contains(const int64_t* keys, int64_t count, bool* out, const Workers& workers) const {
+  const auto lock = ReadLock();
+  workers.ForRanges(count, RowsPerTask(0), [&](int64_t begin, int64_t end) {
+    const Buffer<Row> rows = Uninitialized<Row>(end - begin);
+    store_->index().FindMany(keys + begin, end - begin, rows.get());
+    for (int64_t i = begin; i < end; ++i) out[i] = rows[i - begin] != kNoRow;
+  });
 }
 
 void Table::CheckSendCount(int64_t needed, int64_t send_count) const {

@@ -53,14 +53,19 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
   std::vector<Row> rows;
   const auto has_room = [&] {
     const int64_t others = exported.pending.size() + exported.removed.size();
-    return static_cast<int64_t>(rows.size()) * row_bytes + 24 * others <
+    return static_cast<int64_t>(rows.size()) * row_bytes + 24 * others +
+               16 * static_cast<int64_t>(exported.strings.keys.size()) +
+               static_cast<int64_t>(exported.strings.bytes.size()) <
            std::max<int64_t>(range.max_bytes, 1);
   };
   int64_t at = std::clamp<int64_t>(range.start, 0, end);
   for (; at < end && has_room(); ++at) {
     if (at >= first_row) {
       if (range.delta) at = first_row + changes_.NextRow(at - first_row, store_->end());
-      if (at < end && store_->IsLive(at - first_row)) rows.push_back(at - first_row);
+      const Row row = at - first_row;
+      if (at == end || !store_->IsLive(row)) continue;
+      rows.push_back(row);
+      if (range.strings) exported.strings.Add(store_->Key(row), store_->strings()[row]);
     } else if (!range.delta) {
       pending_.AppendSegment(at, exported.pending);
     } else if (const int64_t key = changes_.keys()[at]; pending_.Find(key) != nullptr) {
@@ -70,7 +75,25 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
     }
   }
   exported.next = at < end ? at : 0;
+  WriteRows(rows, allocate, workers);
+  return exported;
+}
 
+void Table::Sample(int64_t count, const AllocateExport& allocate, const Workers& workers) const {
+  const auto lock = ReadLock();
+  const int64_t size = store_->size(), wanted = std::clamp<int64_t>(count, 0, size);
+  std::vector<Row> rows;
+  // Each live row earns wanted / size of a place.
+  for (int64_t row = 0, earned = size / 2; row < store_->end(); ++row) {
+    if (!store_->IsLive(row) || (earned += wanted) < size) continue;
+    earned -= size;
+    rows.push_back(row);
+  }
+  WriteRows(rows, allocate, workers);
+}
+
+void Table::WriteRows(const std::vector<Row>& rows, const AllocateExport& allocate,
+                      const Workers& workers) const {
   const ExportArrays out = allocate(rows.size(), store_->timed());
   const auto write = [&](int64_t i, RowView<const float> row) {
     out.keys[i] = store_->Key(rows[i]);
@@ -79,7 +102,6 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
     if (out.times != nullptr) out.times[i] = store_->Time(rows[i]);
   };
   store_->Visit(rows, write, workers);
-  return exported;
 }
 
 void Table::MarkSaved(int64_t checkpoint, uint64_t version) {
@@ -89,6 +111,7 @@ void Table::MarkSaved(int64_t checkpoint, uint64_t version) {
 
 void Table::Merge(const SavedPiece& piece, const Workers& workers) {
   CheckCounters(*this, piece.counters);
+  if (!piece.strings.IsSound()) FailDamaged(*this, "its strings do not have their lengths.");
   const auto lock = WriteLock();
   changes_.Restart(0);
   ++version_;
@@ -107,6 +130,10 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
   for (int64_t begin = 0; begin < piece.count; begin += step) {
     MergeRows(piece, begin, std::min(piece.count, begin + step), workers);
   }
+  piece.strings.ForEach([&](int64_t key, std::string_view text) {
+    const Row row = options_.keeps_strings ? store_->index().Find(key) : kNoRow;
+    if (row != kNoRow && !store_->strings().Has(row)) store_->strings().Put(row, text);
+  });
   counters_ = piece.counters;
 }
 

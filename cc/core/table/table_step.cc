@@ -25,7 +25,10 @@ class Table::Step {
         lookups_(*update.gradients),
         learning_rate_(update.learning_rate),
         weight_decay_(update.decays ? table_.options_.weight_decay : 0),
-        outcome_(update.outcome) {}
+        outcome_(update.outcome),
+        transform_(table_.options_.transform) {
+    transform_.scale = update.scale;
+  }
 
   int64_t ids() const { return CountIds(lookups_); }
 
@@ -43,6 +46,8 @@ class Table::Step {
     clock_ = table_.counters_.clock.After(latest);
     new_rows_.Admit(clock_.now);
     new_rows_.Create();
+    for (size_t i = 0; i < lookups_.size(); ++i)
+      new_rows_.KeepStrings(lists_[i], lookups_[i].strings);
     lists_.push_back(new_rows_.created());
 
     // The lookup has counted the use.
@@ -54,6 +59,19 @@ class Table::Step {
     // There are never more frames than rows.
     sums_ = RowSums::IfSuited(gradients_, table_.dim(), store_.end());
     if (!sums_) groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
+  }
+
+  // In place of Commit.
+  double SquaredNorm(const Workers& workers) {
+    ExactSum total;
+    std::mutex adding;
+    ForEachJob(nullptr, workers, [&](const UpdateJob& job) {
+      ExactSum part;
+      ActiveKernels().add_squares(job, part);
+      const std::lock_guard lock(adding);
+      total.Add(part);
+    });
+    return total.value();
   }
 
   void Commit(const Workers& workers) {
@@ -113,6 +131,7 @@ class Table::Step {
         !Moderate::IsFraction(weight_decay_ * learning_rate_)) {
       return false;
     }
+    if (transform_.penalizes() || !Moderate::IsFraction(transform_.scale)) return false;
     if (sums_) return sums_->AreWithin(Moderate::kGradient);
     // The ids may all be one.
     const float most = Moderate::kGradient / ids();
@@ -128,26 +147,29 @@ class Table::Step {
                optimizer);
     table_.moderate_ = table_.moderate_ && IsModerate(optimizer, workers);
     std::atomic<bool> all{true};
-    const auto update = [&](const Runs<float>& runs, const float* sums) {
-      const UpdateJob job{runs,
-                          sums,
-                          &optimizer,
-                          weight_decay_,
-                          learning_rate_,
-                          store_.memory().floats(),
-                          store_.memory().scalars(),
-                          /*guarded=*/!table_.moderate_};
+    ForEachJob(&optimizer, workers, [&](const UpdateJob& job) {
       if (!ActiveKernels().update(job)) all = false;
+    });
+    return all;
+  }
+
+  // Divides the step's rows into jobs, and runs them on the workers. It can be called once.
+  template <class Run>
+  void ForEachJob(const Optimizer* optimizer, const Workers& workers, Run run) {
+    const Constraint& constraint = table_.options_.constraint;
+    const auto on = [&](const Runs<float>& runs, const float* sums) {
+      run(UpdateJob{runs, sums, optimizer, weight_decay_, learning_rate_, store_.memory().floats(),
+                    store_.memory().scalars(), /*guarded=*/!table_.moderate_ || constraint.any(),
+                    transform_, constraint});
     };
     if (groups_) {
-      workers.For(groups_->parts(), [&](int64_t part) { update(groups_->Sort(part), nullptr); });
-      return all;
+      workers.For(groups_->parts(), [&](int64_t part) { on(groups_->Sort(part), nullptr); });
+      return;
     }
     const int dim = table_.dim();
     workers.ForRanges(sums_->rows().size(), RowsPerTask(dim), [&](int64_t begin, int64_t end) {
-      update({&sums_->rows()[begin], end - begin, nullptr, nullptr, dim}, sums_->sums());
+      on({&sums_->rows()[begin], end - begin, nullptr, nullptr, dim}, sums_->sums());
     });
-    return all;
   }
 
   void AdvanceClock() {
@@ -182,6 +204,7 @@ class Table::Step {
   const std::vector<KeyGradient>& lookups_;
   const float learning_rate_, weight_decay_;
   StepOutcome* const outcome_;
+  GradientTransform transform_;
   NewRows new_rows_{table_};
   TableClock clock_;
   std::vector<std::vector<Row>> resolved_;
@@ -191,6 +214,12 @@ class Table::Step {
   std::optional<RowGroups<float>> groups_;  // one of these two is set
   std::optional<RowSums> sums_;
 };
+
+double Table::SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers) {
+  Step step({this, &gradients, /*learning_rate=*/0});
+  step.Prepare(workers);
+  return step.SquaredNorm(workers);
+}
 
 void Table::ApplyAll(std::vector<Update> updates, const Workers& workers) {
   // Locks are taken in the order of their addresses.

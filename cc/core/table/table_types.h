@@ -7,9 +7,12 @@
 #include <vector>
 
 #include "cc/core/bags/bag_gradient.h"
+#include "cc/core/optimizers/constraint.h"
+#include "cc/core/optimizers/gradient_transform.h"
 #include "cc/core/optimizers/optimizers.h"
 #include "cc/core/table/eviction.h"
 #include "cc/core/table/initializer.h"
+#include "cc/core/table/key_strings.h"
 #include "cc/core/table/pending_keys.h"
 
 namespace mxrec {
@@ -21,10 +24,14 @@ struct TableOptions {
   std::string capacity_argument;  // the setting to name when the table is full, if one applies
   std::optional<int64_t> padding_idx;
   std::vector<int64_t> padding_keys;
+  bool masks_zero = false;
+  bool keeps_strings = false;
   Initializer initializer;
   uint64_t seed = 0;
   Optimizer optimizer = Sgd(Hyperparameters({}));
   float weight_decay = 0;
+  GradientTransform transform;
+  Constraint constraint;
 
   // With folders, `ram_rows` of the capacity are in RAM and the rest in files there.
   std::vector<std::string> ssd_folders;
@@ -54,11 +61,12 @@ struct LookupRequest {
 struct KeyGradient {
   BagGradient<float> gradient;
   const int64_t* keys = nullptr;
-  uint64_t index_version = 0;             // 0 is never current
-  const int64_t* times = nullptr;         // one an id, or null
-  int64_t latest = kNoTimestamp;          // the batch's largest timestamp
-  const uint32_t* occurrences = nullptr;  // how many ids each stands for, or null for one
-  TimeScales other_times = {};            // of the step's ids that went to other ranks
+  uint64_t index_version = 0;                 // 0 is never current
+  const int64_t* times = nullptr;             // one an id, or null
+  int64_t latest = kNoTimestamp;              // the batch's largest timestamp
+  const uint32_t* occurrences = nullptr;      // how many ids each stands for, or null for one
+  TimeScales other_times = {};                // of the step's ids that went to other ranks
+  const std::string_view* strings = nullptr;  // what each key was hashed from, or null
 
   int64_t ids() const { return gradient.reduction.bags.ids(); }
   int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
@@ -99,7 +107,8 @@ struct TableCounters {
 struct TableStats {
   int64_t keys, pending_keys, disk_keys;
   int64_t bytes, disk_bytes;
-  int64_t reads, misses;  // see Table::reads_
+  int64_t reads, misses;      // see Table::reads_
+  int64_t looked_up, missed;  // see Table::looked_up_
   TableCounters counters;
   uint64_t version;
   int64_t delta_base;  // the checkpoint that a delta would follow, or 0
@@ -126,13 +135,15 @@ struct ExportRange {
   int64_t start = 0;
   int64_t max_bytes = std::numeric_limits<int64_t>::max();  // roughly
   uint64_t version = 0;  // unless 0, it is an error if the table is at another
+  bool strings = false;  // whether the rows' strings are wanted
 };
 
 struct Exported {
   std::vector<PendingKeys::Entry> pending;
   std::vector<int64_t> removed;
   TableCounters counters;
-  int64_t next = 0;  // 0 after the last piece
+  int64_t next = 0;         // 0 after the last piece
+  KeyStrings strings = {};  // in the order of the rows
 };
 
 struct SavedPiece {
@@ -141,7 +152,8 @@ struct SavedPiece {
   TableCounters counters;
   std::vector<PendingKeys::Entry> pending = {};
   std::vector<int64_t> removed = {};
-  bool delta = false;  // only a delta may name keys that the table has already
+  bool delta = false;       // only a delta may name keys that the table has already
+  KeyStrings strings = {};  // those of keys that get no row are passed over
 };
 
 }  // namespace mxrec

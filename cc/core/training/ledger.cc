@@ -83,6 +83,22 @@ void Ledger::Park(const KeyGradient& gradient, std::shared_ptr<const void> owner
   floats[3] = -floats[1];
 }
 
+void Ledger::AddStrings(const float* ticket, const std::vector<std::string_view>& strings,
+                        std::shared_ptr<const void> owner, int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  // A gradient that was not parked, or has been dropped since, has no entry.
+  for (auto& [slot, entry] : entries_) {
+    if (ticket[4 * slot + 1] != kUnit * Code(slot)) continue;
+    if (entry.gradient.ids() != static_cast<int64_t>(strings.size())) {
+      FailInvalid("Table '", table_.name(), "' needs a string for each id of a gradient.");
+    }
+    entry.gradient.strings = strings.data();
+    entry.strings_owner = owner;
+    entry.bytes += bytes;
+    bytes_ += bytes;
+  }
+}
+
 void Ledger::FailUnknownTicket() const {
   Fail(Error::Code::kFailedPrecondition, "Table '", table_.name(),
        "' was given a gradient that it does not hold: it has expired, was applied already, belongs "
@@ -102,20 +118,51 @@ std::vector<StepOutcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
 
   std::vector<Redeemed> matches;
   for (const Claim& claim : claims) matches.push_back(claim.ledger->Match(claim.tickets, context));
+  const std::vector<StepOutcome> outcomes = Apply(claims, matches, workers);
+  for (size_t i = 0; i < claims.size(); ++i) claims[i].ledger->Settle(matches[i]);
+  return outcomes;
+}
+
+std::vector<StepOutcome> Ledger::Apply(const std::vector<Claim>& claims,
+                                       const std::vector<Redeemed>& taken, const Workers& workers) {
   std::vector<Table::Update> updates;
   std::vector<StepOutcome> outcomes(claims.size());
   for (size_t i = 0; i < claims.size(); ++i) {
-    outcomes[i] = matches[i].outcome;
+    const Claim& claim = claims[i];
+    outcomes[i] = taken[i].outcome;
     if (outcomes[i] != StepOutcome::kApplied) continue;
-    updates.push_back({&claims[i].ledger->table_, &matches[i].gradients, claims[i].learning_rate,
-                       claims[i].decays, &outcomes[i]});
+    if (!std::isfinite(claim.scale)) {
+      outcomes[i] = StepOutcome::kNotFinite;
+      continue;
+    }
+    updates.push_back({&claim.ledger->table_, &taken[i].gradients, claim.learning_rate,
+                       claim.decays, &outcomes[i], claim.scale});
   }
   Table::ApplyAll(std::move(updates), workers);
-  for (size_t i = 0; i < claims.size(); ++i) {
-    claims[i].ledger->skipped_ += IsSkipped(outcomes[i]);
-    claims[i].ledger->Settle(matches[i]);
-  }
+  for (size_t i = 0; i < claims.size(); ++i) claims[i].ledger->skipped_ += IsSkipped(outcomes[i]);
   return outcomes;
+}
+
+std::vector<double> Ledger::SquaredNorms(const std::vector<Claim>& claims,
+                                         const StepContext& context, const Workers& workers) {
+  std::vector<Redeemed> matches;
+  for (const Claim& claim : claims) {
+    const std::lock_guard lock(claim.ledger->mutex_);
+    matches.push_back(claim.ledger->Match(claim.tickets, context));
+  }
+  return SquaredNorms(claims, matches, workers);
+}
+
+std::vector<double> Ledger::SquaredNorms(const std::vector<Claim>& claims,
+                                         const std::vector<Redeemed>& taken,
+                                         const Workers& workers) {
+  std::vector<double> squares(claims.size());
+  const auto ids = [&](int64_t i) { return claims[i].measured ? CountIds(taken[i].gradients) : 0; };
+  workers.Share(claims.size(), ids, [&](int64_t i, const Workers& own) {
+    if (!claims[i].measured || taken[i].outcome != StepOutcome::kApplied) return;
+    squares[i] = claims[i].ledger->table_.SquaredNorm(taken[i].gradients, own);
+  });
+  return squares;
 }
 
 Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) {
@@ -123,11 +170,6 @@ Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) 
   Redeemed redeemed = Match(tickets, context);
   Settle(redeemed);
   return redeemed;
-}
-
-void Ledger::Count(StepOutcome outcome) {
-  const std::lock_guard lock(mutex_);
-  skipped_ += IsSkipped(outcome);
 }
 
 Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context) {
@@ -177,7 +219,7 @@ Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context)
       loss_scale = entry->loss_scale;
     }
     redeemed.slots.push_back(slot);
-    redeemed.owners.push_back(entry->owner);
+    redeemed.owners.insert(redeemed.owners.end(), {entry->owner, entry->strings_owner});
     Scale(redeemed.gradients.emplace_back(entry->gradient).gradient,
           weight / (loss_scale * context.accumulation_steps), table_.dim(), redeemed.owners);
   }
@@ -197,11 +239,6 @@ void Ledger::Settle(const Redeemed& redeemed) {
 int64_t Ledger::bytes() const {
   const std::lock_guard lock(mutex_);
   return bytes_;
-}
-
-int64_t Ledger::skipped_steps() const {
-  const std::lock_guard lock(mutex_);
-  return skipped_;
 }
 
 }  // namespace mxrec

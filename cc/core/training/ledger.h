@@ -13,6 +13,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -40,6 +41,7 @@ struct HeldGradients {
   std::vector<float> upstream;     // [terms, dim]
   std::vector<int64_t> times;      // [terms]
   std::vector<int64_t> latest;     // [count]
+  KeyStrings strings = {};         // of those keys, and perhaps of others
 };
 
 class Ledger {
@@ -57,17 +59,29 @@ class Ledger {
   void Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
             float* ticket, bool finite_upstream = false);
 
+  // Gives the gradient that Park wrote this ticket for a string for each of its ids. `owner` keeps
+  // them alive, `bytes` in all.
+  void AddStrings(const float* ticket, const std::vector<std::string_view>& strings,
+                  std::shared_ptr<const void> owner, int64_t bytes);
+
   // A sum of one ledger's tickets, and how to step its table.
   struct Claim {
     Ledger* ledger;
     const float* tickets;
     float learning_rate;
-    bool decays = true;  // see Table::Update
+    bool decays = true;     // these two as in Table::Update
+    float scale = 1;        // the step is skipped if it is not finite
+    bool measured = false;  // whether SquaredNorms is to give its norm
   };
   // Applies the gradients that each claim names, as one step, and forgets them. The ledgers must be
   // distinct, and their tables all step or none does.
   static std::vector<StepOutcome> RedeemAll(const std::vector<Claim>& claims,
                                             const StepContext& context, const Workers& workers);
+  // Table::SquaredNorm of each claim that is `measured`; 0 for the others, and for a step that
+  // would be skipped. The gradients stay. In an accumulation, it counts as a step with the same
+  // claims.
+  static std::vector<double> SquaredNorms(const std::vector<Claim>& claims,
+                                          const StepContext& context, const Workers& workers);
 
   struct Redeemed {
     StepOutcome outcome;
@@ -75,15 +89,19 @@ class Ledger {
     std::vector<std::shared_ptr<const void>> owners = {};
     std::vector<int> slots = {};
   };
-  // The same for one ledger, but hands the gradients to a caller that will apply them, and then
-  // count the outcome.
+  // Forgets the gradients that the tickets name, and hands them to the caller.
   Redeemed Take(const float* tickets, const StepContext& context);
-  void Count(StepOutcome outcome);
+  // RedeemAll and SquaredNorms, for the gradients of each claim once they have been taken.
+  static std::vector<StepOutcome> Apply(const std::vector<Claim>& claims,
+                                        const std::vector<Redeemed>& taken, const Workers& workers);
+  static std::vector<double> SquaredNorms(const std::vector<Claim>& claims,
+                                          const std::vector<Redeemed>& taken,
+                                          const Workers& workers);
 
   Table& table() const { return table_; }
   int64_t bytes() const;
   // Those skipped whole, and those that overflowed.
-  int64_t skipped_steps() const;
+  int64_t skipped_steps() const { return skipped_; }
 
   HeldGradients ExportHeld() const;
   // Runs `import_rows` and, if neither it nor the check of `held` throws, parks `held` again
@@ -100,6 +118,7 @@ class Ledger {
     float loss_scale = 0;                        // set once an accumulating step has passed, else 0
     std::optional<int64_t> dynamic_scaler = {};  // set with it, except by an import
     uint16_t generation = 0;
+    std::shared_ptr<const void> strings_owner = {};
   };
 
   Redeemed Match(const float* tickets, const StepContext& context);
@@ -111,6 +130,7 @@ class Ledger {
 
   Table& table_;
   const int64_t max_bytes_;
+  std::atomic<int64_t> skipped_{0};
   mutable std::mutex mutex_;      // guards all that follows
   std::map<int, Entry> entries_;  // by slot
   std::array<uint16_t, kSlots> generations_;
@@ -118,7 +138,6 @@ class Ledger {
   int64_t bytes_ = 0;
   int64_t parked_ = 0;
   int64_t applied_ = 0;
-  int64_t skipped_ = 0;
 };
 
 }  // namespace mxrec

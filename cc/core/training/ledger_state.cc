@@ -2,6 +2,7 @@
 // optimizer, so a restored table must still honour those tickets.
 #include <algorithm>
 #include <cmath>
+#include <unordered_map>
 
 #include "cc/core/base/error.h"
 #include "cc/core/pooling/pool_gradient.h"
@@ -20,12 +21,26 @@ void AppendTerms(const KeyGradient& lookup, int dim, HeldGradients& held) {
       held.keys.push_back(lookup.keys[i]);
       held.shares.push_back(gradient.Share(i, divisor));
       held.times.push_back(lookup.Time(i));
+      if (lookup.strings != nullptr) held.strings.Add(lookup.keys[i], lookup.strings[i]);
       for (int d = 0; d < dim; ++d) {
         const bool lost = gradient.winners != nullptr && gradient.winners[bag * dim + d] != i;
         held.upstream.push_back(lost ? 0 : gradient.Upstream(bag, dim)[d]);
       }
     }
   }
+}
+
+// For each of the held keys. Empty if none has a string.
+std::vector<std::string_view> StringsOfTerms(const HeldGradients& held) {
+  if (held.keys.empty() || held.strings.keys.empty()) return {};
+  std::unordered_map<int64_t, std::string_view> by_key;
+  for (const int64_t key : held.keys) by_key[key];
+  held.strings.ForEach([&](int64_t key, std::string_view text) {
+    if (const auto found = by_key.find(key); found != by_key.end()) found->second = text;
+  });
+  std::vector<std::string_view> strings;
+  for (const int64_t key : held.keys) strings.push_back(by_key[key]);
+  return strings;
 }
 
 }  // namespace
@@ -53,10 +68,10 @@ void Ledger::Import(HeldGradients saved, const std::function<void()>& import_row
   struct Owner {
     HeldGradients held;
     std::vector<Row> rows;
+    std::vector<std::string_view> strings = {};
   };
   const int64_t terms = saved.keys.size(), dim = table_.dim();
-  const auto owner =
-      std::make_shared<const Owner>(Owner{std::move(saved), std::vector(terms, kNoRow)});
+  const auto owner = std::make_shared<Owner>(Owner{std::move(saved), std::vector(terms, kNoRow)});
   const HeldGradients& held = owner->held;
   const auto require = [&](bool sound) {
     if (sound) return;
@@ -67,6 +82,8 @@ void Ledger::Import(HeldGradients saved, const std::function<void()>& import_row
   require(held.entries.size() == 3 * held.loss_scales.size() &&
           held.latest.size() == held.loss_scales.size() && held.times.size() == held.keys.size() &&
           held.shares.size() == held.keys.size() && held.upstream.size() == held.keys.size() * dim);
+  require(held.strings.IsSound());
+  owner->strings = StringsOfTerms(held);
 
   std::map<int, Entry> restored;
   int64_t first = 0;
@@ -83,6 +100,7 @@ void Ledger::Import(HeldGradients saved, const std::function<void()>& import_row
                       /*index_version=*/0,
                       held.times.data() + first,
                       held.latest[i]};
+    if (!owner->strings.empty()) entry.gradient.strings = owner->strings.data() + first;
     entry.owner = owner;
     entry.bytes = size * (24 + 4 * dim);
     entry.loss_scale = held.loss_scales[i];
