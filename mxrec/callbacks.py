@@ -8,7 +8,6 @@ import weakref
 from typing import Any, ClassVar
 
 import keras
-import tensorflow as tf
 
 from mxrec import profiler
 from mxrec._base import arguments
@@ -17,10 +16,9 @@ from mxrec._saving.save import check_max_to_keep, save_checkpoint
 from mxrec._tf import files, keras_internals
 from mxrec._training.anchor import tables_of
 from mxrec._training.distributed_callback import Distributed
+from mxrec._training.table_stats import TableStats
 
 __all__ = ["Checkpoint", "Distributed", "Evict", "Profile", "TableStats"]
-
-_SCALAR = tf.compat.v1.SummaryMetadata(plugin_data={"plugin_name": "scalars"})
 
 
 class _Periodic(keras.callbacks.Callback):
@@ -120,37 +118,6 @@ class Checkpoint(_Periodic):
             keras_internals.drop_accumulation(self.model.optimizer)
             self._act()
         self._restart()
-
-
-class TableStats(keras.callbacks.Callback):
-    """Adds each table's `stats()` to the logs of each epoch, as `<table>/<count>`.
-
-    With `log_dir` it writes them there for TensorBoard too. Under mpirun, counts are those of the
-    whole table.
-    """
-
-    _NOT_SUMMED = "steps", "clock", "skipped_steps", "cache_hit_rate"
-
-    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
-        super().__init__()
-        self._log_dir = None if log_dir is None else files.path_of(log_dir)
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        figures = {}
-        for table in tables_of(self.model):
-            shards = together.all_gather("table statistics", table.stats())[: table._shards]
-            for name in shards[0]:
-                total = sum(shard[name] for shard in shards)
-                averaged = name in self._NOT_SUMMED and len(shards) > 1
-                figures[f"{table._config.name}/{name}"] = total / len(shards) if averaged else total
-        if logs is not None:
-            logs.update(figures)
-        if self._log_dir is not None and together.rank_and_size()[0] == 0:
-            writer = tf.summary.create_file_writer(self._log_dir)
-            with contextlib.closing(writer), writer.as_default():
-                for name, value in figures.items():
-                    # tf.summary.scalar needs TensorBoard itself to be installed.
-                    tf.summary.write(name, float(value), epoch, _SCALAR)
 
 
 class Profile(keras.callbacks.Callback):

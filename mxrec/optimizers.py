@@ -1,10 +1,40 @@
-"""The one table optimizer that Keras lacks."""
+"""What Keras's optimizers lack for tables."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
-__all__ = ["RowwiseAdagrad"]
+from mxrec._base import arguments
+
+__all__ = ["ModelLearningRate", "RowwiseAdagrad"]
+
+
+@keras.saving.register_keras_serializable(package="mxrec")
+class ModelLearningRate(keras.optimizers.schedules.LearningRateSchedule):
+    """As the `learning_rate` of a table's optimizer: the rate of the model's optimizer.
+
+    It is read at each step, so schedules, `ReduceLROnPlateau` and `LearningRateScheduler` reach
+    the rows.
+
+    >>> rate = mxrec.optimizers.ModelLearningRate(scale=10.0)
+    >>> layer = mxrec.SparseEmbedding(8, optimizer=keras.optimizers.Adagrad(rate))
+
+    Args:
+        scale: What the model's rate is multiplied by.
+    """
+
+    def __init__(self, scale: float = 1.0) -> None:
+        self.scale = arguments.finite_number("scale", scale, low=0)
+
+    def __call__(self, step: Any) -> NoReturn:
+        raise ValueError(
+            "ModelLearningRate has no value of its own: it is for a table's optimizer, and follows "
+            "the model's. Give the model's optimizer a number or a schedule, and read "
+            "model.optimizer.learning_rate."
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {"scale": self.scale}
 
 
 @keras.saving.register_keras_serializable(package="mxrec")

@@ -9,15 +9,15 @@ import tensorflow as tf
 
 import mxrec
 from mxrec import callbacks
-from tests.helpers import rows, sgd_layer
+from tests.helpers import assert_close, rows, sgd_layer
 
 
-def fit(layer, callback, steps=6, epochs=1, **compile_arguments):
+def fit(layer, *callbacks, steps=6, epochs=1, **compile_arguments):
     """Step n of an epoch trains key n."""
     model = keras.Sequential([keras.Input((), dtype="int64"), layer])
     model.compile("sgd", "mse", **compile_arguments)
     data = np.arange(steps), np.ones(steps)
-    return model.fit(*data, 1, epochs, verbose=0, shuffle=False, callbacks=[callback]).history
+    return model.fit(*data, 1, epochs, verbose=0, shuffle=False, callbacks=list(callbacks)).history
 
 
 @pytest.mark.parametrize(
@@ -56,15 +56,50 @@ def test_table_stats_reach_the_logs_and_an_event_file(tmp_path):
     layer = sgd_layer(access_threshold=2, name="users")
     history = fit(layer, callbacks.TableStats(tmp_path), epochs=2)
     assert (history["users/keys"], history["users/pending_keys"]) == ([0, 6], [6, 0])
-    written = {
+    assert events(tmp_path, "users/keys") == {0: ("scalars", 0), 1: ("scalars", 6)}
+
+
+def events(folder, tag):
+    return {
         event.step: (value.metadata.plugin_data.plugin_name, tf.make_ndarray(value.tensor))
-        for path in tmp_path.iterdir()
+        for path in folder.rglob("*tfevents*")
         for record in tf.data.TFRecordDataset(str(path)).as_numpy_iterator()
         for event in [tf.compat.v1.Event.FromString(record)]
         for value in event.summary.value
-        if value.tag == "users/keys"
+        if value.tag.endswith(tag)
     }
-    assert written == {0: ("scalars", 0), 1: ("scalars", 6)}
+
+
+def assert_is_histogram_of(event, values):
+    plugin, buckets = event
+    assert plugin == "histograms" and buckets[:, 2].sum() == np.size(values)
+    assert_close([buckets[0, 0], buckets[-1, 1]], [np.min(values), np.max(values)])
+
+
+def test_table_stats_give_each_epochs_changes_and_the_spread_of_the_rows(tmp_path):
+    layer = sgd_layer(
+        2, optimizer="sgd", eviction_threshold=6, embeddings_initializer="uniform", name="users"
+    )
+    layer.table.assign([0, 1, 77], np.ones((3, 2)))
+    history = fit(layer, callbacks.Evict(1), callbacks.TableStats(tmp_path), epochs=2)
+    assert (history["users/new_keys"], history["users/evicted_keys"]) == ([4, 0], [1, 0])
+    assert_close(history["users/miss_rate"], [4 / 6, 0])
+    values = np.array(list(rows(layer).values()))
+    norms = np.linalg.norm(values, axis=1)
+    spread = [history[f"users/{name}"][1] for name in ("value_mean", "value_std", "row_norm")]
+    assert_close(spread, [values.mean(), values.std(), norms.mean()])
+    assert_is_histogram_of(events(tmp_path, "users/values")[1], values)
+    assert_is_histogram_of(events(tmp_path, "users/row_norms")[1], norms)
+
+
+def test_tensorboards_histograms_show_the_rows(tmp_path):
+    pytest.importorskip("tensorboard")
+    layer = sgd_layer(2, access_threshold=2, embeddings_initializer="uniform", name="users")
+    fit(layer, keras.callbacks.TensorBoard(tmp_path, histogram_freq=1, write_images=True), epochs=2)
+    histograms = events(tmp_path, "users/anchor/histogram")
+    assert histograms[0][1][:, 2].sum() == 0
+    assert_is_histogram_of(histograms[1], list(rows(layer).values()))
+    assert list(events(tmp_path, "users/anchor/image")[1][1][:2]) == [b"6", b"2"]
 
 
 @pytest.mark.parametrize("interval", [{"every_steps": 0}, {"every_seconds": -1}])
@@ -79,6 +114,8 @@ def test_summaries_show_what_a_table_holds():
     model, lines = keras.Sequential([keras.Input((), dtype="int64"), layer]), []
     model.summary(print_fn=lines.append)
     assert re.search(r"32,000.*\(grows\)", lines[0], re.DOTALL)
+    assert "Total params: 32,000 (125.00 KB)" in lines[0] and model.count_params() == 32_000
+    layer([1, 2, 3, -1])
     mxrec.summary(model, lines.append)
     expected = ["users", "16", "sgd", "HBM", "2,000", "0", f"{layer.table.stats()['bytes']:,}", "0"]
-    assert lines[-1].splitlines()[1].split() == expected
+    assert lines[-1].splitlines()[1].split() == [*expected, "2,000", "0", "25.0%"]

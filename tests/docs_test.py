@@ -5,6 +5,8 @@ import re
 import runpy
 import sys
 
+import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -28,7 +30,10 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
 
 def test_the_docstrings_examples_run():
     modules = [module for name, module in sys.modules.items() if name.startswith("mxrec.")]
-    results = [doctest.testmod(m, extraglobs={"tf": tf, "mxrec": mxrec}) for m in modules]
+    results = [
+        doctest.testmod(m, extraglobs={"keras": keras, "mxrec": mxrec, "np": np, "tf": tf})
+        for m in modules
+    ]
     assert sum(result.attempted for result in results) > 10
     assert sum(result.failed for result in results) == 0
 

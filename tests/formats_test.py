@@ -4,7 +4,7 @@ Those in format_1 hold `models.click_model(0, THRESHOLDS, gradient_accumulation_
 `train` on batches 0 to 4. expected.json has what that model then read, and read after batches 5 to
 7. format_2 holds the same state, as a full checkpoint and a delta with no change.
 format_1/two_heads holds the layers `ctr` and `cvr`, with biases 1 and -5. released.py wrote those
-in release_0_1.
+in release_0_1. `strings` holds table arrays of version 2: the rows 1 and 2, for "" and "é".
 """
 
 import json
@@ -108,6 +108,18 @@ def test_version_2_matches_by_name():
     model.get_layer("score").name = "other"
     with pytest.warns(UserWarning, match="values of 'score/kernel', 'score/bias'"):
         mxrec.restore_checkpoint(model, FIXTURES / "format_2")
+
+
+@pytest.mark.parametrize("name", ["model.weights.h5", "checkpoints"])
+def test_table_arrays_of_version_2_hold_strings(name):
+    layer = mxrec.SparseEmbedding(1, optimizer="sgd", keep_strings=True, name="items")
+    model, path = (
+        keras.Sequential([keras.Input((), dtype="string"), layer]),
+        FIXTURES / "strings" / name,
+    )
+    model.load_weights(path) if path.is_file() else mxrec.restore_checkpoint(model, path)
+    strings, values = layer.table.export(strings=True)
+    assert (strings.numpy().tolist(), values.numpy().tolist()) == ([b"", "é".encode()], [[1], [2]])
 
 
 def test_a_delta_of_version_2_follows_checkpoints_of_version_1(tmp_path):

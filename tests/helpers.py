@@ -87,6 +87,11 @@ def whole_state(layer):
     order = np.argsort(state["keys"])
     for name in ("keys", "values", "optimizer_state", "last_seen"):
         state[name] = state[name][order[: len(state[name])]]
+    if "string_keys" in state:
+        keys, lengths, text = (state.pop(f"string_{part}") for part in ("keys", "lengths", "bytes"))
+        state["strings"] = dict(
+            zip(keys, map(bytes, np.split(text, np.cumsum(lengths))), strict=False)
+        )
     return state | {"pending": sorted(state["pending"].tolist())}
 
 

@@ -1,5 +1,6 @@
 """Brings dense, ragged and sparse ids into the form of `Bags`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -35,6 +36,15 @@ def as_keys(ids: tf.Tensor) -> tf.Tensor:
     if ids.dtype == tf.string:
         return tf.strings.to_hash_bucket_fast(ids, INT64_MAX)
     return tf.cast(ids, tf.int64)
+
+
+def map_ids(function: Callable[[tf.Tensor], tf.Tensor], ids: AnyTensor) -> AnyTensor:
+    """Applies an element-wise function, and keeps the structure."""
+    if isinstance(ids, tf.RaggedTensor):
+        return ids.with_flat_values(function(ids.flat_values))
+    return (
+        ids.with_values(function(ids.values)) if isinstance(ids, tf.SparseTensor) else function(ids)
+    )
 
 
 def as_bags(ids: AnyTensor, weights: AnyTensor | None, pooled: bool) -> Bags:

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from mxrec._bags.bags import AnyTensor
-from mxrec._bags.ids import as_keys
+from mxrec._bags.ids import as_keys, map_ids
 
 
 def is_none_of(keys: tf.Tensor, sorted_keys: list[int]) -> tf.Tensor:
@@ -34,12 +34,11 @@ class PaddingMask(keras.Operation):
         return keras.KerasTensor(ids.shape, "bool", ragged=ids.ragged)
 
     def call(self, ids: AnyTensor) -> AnyTensor:
-        if isinstance(ids, tf.RaggedTensor):
-            return ids.with_flat_values(self._is_real(ids.flat_values))
-        if isinstance(ids, tf.SparseTensor):
-            real = tf.cast(self._is_real(ids.values), tf.int32)
+        mask = map_ids(self._is_real, ids)
+        if isinstance(mask, tf.SparseTensor):
+            real = tf.cast(mask.values, tf.int32)
             return tf.ensure_shape(tf.scatter_nd(ids.indices, real, ids.dense_shape) > 0, ids.shape)
-        return self._is_real(ids)
+        return mask
 
     def _is_real(self, ids: tf.Tensor) -> tf.Tensor:
         return is_none_of(as_keys(ids), self._padding)

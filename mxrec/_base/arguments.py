@@ -1,5 +1,6 @@
 """Checks on plain Python arguments."""
 
+import math
 import numbers
 from typing import Any
 
@@ -32,6 +33,15 @@ def optional_integer(name: str, value: Any, low: int = INT64_MIN) -> int | None:
 def positive_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ValueError(f"`{name}` must be a positive number. Received: {name}={value!r}")
+    return float(value)
+
+
+def finite_number(name: str, value: Any, low: float) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and low <= float(value) < math.inf):
+        raise ValueError(
+            f"`{name}` must be a finite number of at least {low}. Received: {name}={value!r}"
+        )
     return float(value)
 
 

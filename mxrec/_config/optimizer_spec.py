@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from mxrec._base import arguments
 from mxrec.optimizers import RowwiseAdagrad
 
 
@@ -41,11 +42,10 @@ _KINDS = {
     "rowwise_adagrad": _Kind(RowwiseAdagrad, _ADAGRAD, lambda _: "rowwise_adagrad"),
 }
 
+CLIPPING = "clipnorm", "clipvalue", "global_clipnorm"
 # Options of every Keras optimizer that a table cannot honour, each with the way out.
 _FOR_THE_MODEL = "Set it on the model's optimizer, which the table then follows."
-_CLIPPING = "clipnorm", "clipvalue", "global_clipnorm"
 _REFUSED = {
-    **dict.fromkeys(_CLIPPING, "Give the table an optimizer of its own without it."),
     "use_ema": "A table keeps no moving average; leave it out.",
     "loss_scale_factor": _FOR_THE_MODEL,
     "gradient_accumulation_steps": _FOR_THE_MODEL,
@@ -58,15 +58,15 @@ class OptimizerSpec:
 
     source: keras.optimizers.Optimizer
     rule: str
-    hyperparameters: dict[str, float]
+    hyperparameters: dict[str, float]  # a kind of clipping that is off is 0
 
     def check_unchanged(self, table_name: str) -> None:
         """Call it eagerly: a setting may be a variable."""
-        for name in (*self.hyperparameters, *_CLIPPING):
+        for name in self.hyperparameters:
             value = getattr(self.source, name)
             if keras.ops.is_tensor(value):
                 value = float(value)
-            if float(value or 0) != self.hyperparameters.get(name, 0):
+            if float(value or 0) != self.hyperparameters[name]:
                 raise ValueError(
                     f"The optimizer of table '{table_name}' has had its `{name}` changed to "
                     f"{value}, but a table follows only the learning rate. Create a layer with "
@@ -93,6 +93,10 @@ def parse(optimizer: Any) -> OptimizerSpec:
             raise ValueError(f"A table's optimizer cannot honour {option}={value}. {way_out}")
     values = {name: float(getattr(optimizer, name)) for name in kind.hyperparameters}
     values["weight_decay"] = float(optimizer.weight_decay or 0)
+    for name in CLIPPING:
+        limit = getattr(optimizer, name)
+        limit = float(limit) if keras.ops.is_tensor(limit) else limit
+        values[name] = arguments.finite_number(name, limit or 0, low=0)
     for name, value in values.items():
         if not math.isfinite(value):
             raise ValueError(f"The optimizer's `{name}` must be finite. Received: {name}={value}")

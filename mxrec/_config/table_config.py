@@ -9,7 +9,7 @@ import numpy as np
 
 from mxrec._base import arguments, runtime
 from mxrec._comm.ranks import rank_count
-from mxrec._config import initializer_spec, optimizer_spec, validation
+from mxrec._config import initializer_spec, optimizer_spec, regularizer_spec, validation
 from mxrec._config.thresholds import Thresholds
 
 MAX_DIM = 8192
@@ -21,12 +21,16 @@ class TableConfig:
     dim: int
     optimizer: optimizer_spec.OptimizerSpec
     initializer: initializer_spec.InitializerSpec
+    regularizer: regularizer_spec.Spec
+    constraint: regularizer_spec.Spec
     seed: int
     seed_was_drawn: bool
     default_value: float | list[float]
     padding_idx: int | None
     padding_keys: list[int]
     padding_keys_len: int | None
+    mask_zero: bool
+    keep_strings: bool
     device_vocabulary_size: int | None
     host_vocabulary_size: int
     ssd_vocabulary_size: int
@@ -46,12 +50,16 @@ class TableConfig:
         *,
         optimizer: Any,
         embeddings_initializer: Any,
+        embeddings_regularizer: Any,
+        embeddings_constraint: Any,
         seed: Any,
         default_value: Any,
         padding_idx: Any,
         padding_keys: Any,
         padding_keys_mask: Any,
         padding_keys_len: Any,
+        mask_zero: Any,
+        keep_strings: Any,
         device_vocabulary_size: Any,
         host_vocabulary_size: Any,
         ssd_vocabulary_size: Any,
@@ -77,12 +85,16 @@ class TableConfig:
             dim=dim,
             optimizer=optimizer_spec.parse(optimizer),
             initializer=initializer,
+            regularizer=regularizer_spec.parse_regularizer(embeddings_regularizer),
+            constraint=regularizer_spec.parse_constraint(embeddings_constraint),
             seed=_seed(seed),
             seed_was_drawn=seed is None,
             default_value=_default_value(default_value, dim),
             padding_idx=arguments.optional_integer("padding_idx", padding_idx),
             padding_keys=padding_keys,
             padding_keys_len=_plain(padding_keys_len),
+            mask_zero=arguments.boolean("mask_zero", mask_zero),
+            keep_strings=arguments.boolean("keep_strings", keep_strings),
             device_vocabulary_size=arguments.optional_integer(
                 "device_vocabulary_size", device_vocabulary_size, low=1
             ),
@@ -96,6 +108,11 @@ class TableConfig:
             is_save=arguments.boolean("is_save", is_save),
             settings=runtime.current.settings,
         )
+        if config.mask_zero and config.keep_strings:
+            raise ValueError(
+                "mask_zero=True is for integer ids, and keep_strings=True for strings. To mask a "
+                'string, give it as `padding_idx`, such as padding_idx="".'
+            )
         validation.check_padding_keys_of(config.traits)
         return config
 
@@ -104,11 +121,15 @@ class TableConfig:
         return {
             "dim": self.dim,
             "embeddings_initializer": self.initializer.config,
+            "embeddings_regularizer": self.regularizer.config,
+            "embeddings_constraint": self.constraint.config,
             "default_value": self.default_value,
             "padding_idx": self.padding_idx,
             "padding_keys": list(self.padding_keys) or None,
             "padding_keys_mask": bool(self.padding_keys),
             "padding_keys_len": self.padding_keys_len,
+            "mask_zero": self.mask_zero,
+            "keep_strings": self.keep_strings,
             "device_vocabulary_size": self.device_vocabulary_size,
             "host_vocabulary_size": self.host_vocabulary_size,
             "ssd_vocabulary_size": self.ssd_vocabulary_size,
@@ -122,8 +143,14 @@ class TableConfig:
 
     @property
     def padding(self) -> list[int]:
-        """Every key that is masked."""
-        return self.padding_keys + ([] if self.padding_idx is None else [self.padding_idx])
+        """Every key that is masked, and left out of bags."""
+        index = [] if self.padding_idx is None else [self.padding_idx]
+        return list(dict.fromkeys(self.padding_keys + index + [0] * self.mask_zero))
+
+    @property
+    def step_settings(self) -> dict[str, float]:
+        """All the numbers that the C++ step reads by name."""
+        return self.optimizer.hyperparameters | self.regularizer.settings | self.constraint.settings
 
     @property
     def traits(self) -> runtime.TableTraits:

@@ -8,15 +8,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._bags.ids import as_tensor
 from mxrec._base import arguments
 from mxrec._layers.embedding import SparseEmbedding
+from mxrec._layers.lookup_layer import OWN, LookupLayer
 from mxrec._table.lookup import look_up
 from mxrec._tf import keras_internals
 
 
 @keras.saving.register_keras_serializable(package="mxrec")
-class SparseEmbeddingCollection(keras.layers.Layer):
+class SparseEmbeddingCollection(LookupLayer):
     """Looks many features up with one op, and gives what calling each layer would.
 
     >>> items = mxrec.SparseEmbedding(4, combiner="mean")
@@ -35,12 +35,13 @@ class SparseEmbeddingCollection(keras.layers.Layer):
         ids: A dict with each feature's ids. Other entries are passed over.
         weights: A dict with the weights of those features that have any.
         timestamps, training: As for `SparseEmbedding`, and the same for every feature.
+        combiner: The pooling of this call: one for all features, or a dict for some of them.
     """
 
     def __init__(
         self, layers: Mapping[str, SparseEmbedding], concatenate: bool = False, **layer_kwargs: Any
     ) -> None:
-        super().__init__(**{"autocast": False, **layer_kwargs})
+        super().__init__(**layer_kwargs)
         if not (isinstance(layers, Mapping) and layers):
             raise ValueError(
                 f"`layers` must be a dict of one or more features. Received: {layers!r}"
@@ -64,8 +65,6 @@ class SparseEmbeddingCollection(keras.layers.Layer):
             layer.table._labels["features"].add(feature)
         if not layer_kwargs.get("trainable", True):
             self.trainable = False  # reaches the members
-        keras_internals.forgo_rematerialization(self)
-        self.supports_jit = False
         self.supports_masking = any(layer.supports_masking for layer in self._members)
         self.built = True
 
@@ -83,9 +82,11 @@ class SparseEmbeddingCollection(keras.layers.Layer):
         weights: Mapping[str, Any] | None = None,
         timestamps: Any = None,
         training: bool | None = None,
+        *,
+        combiner: Mapping[str, str | None] | str | None = OWN,
         **kwargs: Any,
     ) -> Any:
-        features = self.features
+        features, poolings = self.features, self._poolings(combiner)
         if not isinstance(ids, Mapping) or features.keys() - ids.keys():
             received = list(ids) if isinstance(ids, Mapping) else type(ids).__name__
             raise ValueError(
@@ -97,13 +98,27 @@ class SparseEmbeddingCollection(keras.layers.Layer):
                 raise ValueError(
                     f"`weights` must be a dict for some of {list(features)}. Received: {received}"
                 )
-            kwargs["weights"] = {name: features[name]._as_weights(w) for name, w in weights.items()}
-        if timestamps is not None:
-            kwargs["timestamps"] = as_tensor(timestamps, tf.int64)
-        if training is not None:
-            kwargs["training"] = training
+            kwargs["weights"] = {
+                name: features[name]._as_weights(w, poolings[name]) for name, w in weights.items()
+            }
         tensors = {name: layer._as_ids(ids[name]) for name, layer in features.items()}
-        return super().__call__(tensors, **kwargs)
+        combiner = dict(combiner) if isinstance(combiner, Mapping) else combiner
+        return self._run(tensors, timestamps, training, combiner, kwargs)
+
+    def _poolings(self, combiner: Any) -> dict[str, str | None]:
+        """What the `combiner` of a call comes to, for each feature."""
+        chosen = combiner if isinstance(combiner, Mapping) else dict.fromkeys(self._names, combiner)
+        if chosen.keys() - set(self._names):
+            raise ValueError(
+                f"`combiner` must be one for all features, or a dict for some of {self._names}. "
+                f"Received: {list(chosen)}"
+            )
+        return {
+            name: layer._pooling(chosen.get(name, OWN)) for name, layer in self.features.items()
+        }
+
+    def _has_unpooled_output(self, combiner: Any) -> bool:
+        return None in self._poolings(combiner).values()
 
     def call(
         self,
@@ -111,18 +126,28 @@ class SparseEmbeddingCollection(keras.layers.Layer):
         weights: dict[str, Any] | None = None,
         timestamps: Any = None,
         training: bool | None = None,
+        *,
+        combiner: Any = OWN,
     ) -> Any:
+        poolings = self._poolings(combiner)
         features = [
-            layer._feature(ids[name], (weights or {}).get(name), timestamps, bool(training))
+            layer._feature(
+                ids[name], (weights or {}).get(name), timestamps, bool(training), poolings[name]
+            )
             for name, layer in self.features.items()
         ]
         training = training if training is None else bool(training)
         outputs = look_up(features, training, self._concatenate)
         return outputs[0] if self._concatenate else dict(zip(self._names, outputs, strict=True))
 
-    def compute_output_spec(self, ids: dict[str, Any], *_: Any, **__: Any) -> Any:
+    def compute_output_spec(self, ids: dict[str, Any], *_: Any, **kwargs: Any) -> Any:
+        poolings = self._poolings(kwargs.get("combiner", OWN))
         specs = {
-            name: layer.compute_output_spec(ids[name]) for name, layer in self.features.items()
+            name: layer.compute_output_spec(
+                ids[name],
+                **({} if poolings[name] == layer.combiner else {"combiner": poolings[name]}),
+            )
+            for name, layer in self.features.items()
         }
         if not self._concatenate:
             return specs
@@ -131,9 +156,9 @@ class SparseEmbeddingCollection(keras.layers.Layer):
         return keras.KerasTensor(shape, first.dtype, ragged=first.ragged)
 
     def compute_mask(self, ids: dict[str, Any], previous_mask: Any = None) -> Any:
-        earlier = previous_mask or {}
+        earlier, poolings = previous_mask or {}, self._poolings(self._combiner_of_call())
         masks = {
-            name: layer.compute_mask(ids[name], earlier.get(name))
+            name: layer._mask(ids[name], earlier.get(name), poolings[name])
             for name, layer in self.features.items()
         }
         if not self._concatenate:

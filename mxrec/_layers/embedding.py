@@ -16,27 +16,22 @@ from mxrec._config import validation
 from mxrec._config.table_config import TableConfig
 from mxrec._config.thresholds import Thresholds
 from mxrec._layers import weight_files
+from mxrec._layers.lookup_layer import OWN, LookupLayer
+from mxrec._layers.warm_start import WarmStart
 from mxrec._table.distributed import new_table
 from mxrec._table.feature import Feature
 from mxrec._table.lookup import look_up
 from mxrec._tf import keras_internals, tapes
 from mxrec._tf.library import ops
-from mxrec._training import stepping
 from mxrec._training.anchor import Anchor, dense_variables
+from mxrec._training.table_step import check_strategy
 
 # No string's key is likely to be smaller.
 _LEAST_HASH = 2**32
 
 
-class _GrowingCount(int):
-    """Keeps `model.summary()` from showing a young table as a small one."""
-
-    def __format__(self, spec: str) -> str:
-        return super().__format__(spec) + (" (grows)" if spec == "," else "")
-
-
 @keras.saving.register_keras_serializable(package="mxrec")
-class SparseEmbedding(keras.layers.Layer):
+class SparseEmbedding(LookupLayer):
     """An embedding for any int64 id or string, with no vocabulary and no collisions.
 
     A key gets its row when a gradient is first applied to it. The table has its own optimizer,
@@ -54,13 +49,19 @@ class SparseEmbedding(keras.layers.Layer):
             object of that kind. Only the rows that a step touches are updated.
         embeddings_initializer: Zeros, ones, constant, uniform, normal or truncated normal, by Keras
             name or object. A key's initial row depends on the seed and the key alone.
+        embeddings_regularizer: Keras's `L1`, `L2` or `L1L2`. Each step adds its gradient to that of
+            the rows that it touches. It adds nothing to the loss that is reported.
+        embeddings_constraint: Keras's `NonNeg`, or `MaxNorm`, `MinMaxNorm` or `UnitNorm` with
+            `axis=1`. Each step applies it to the rows that it touches.
         seed: Defaults to the initializer's seed, or else is drawn from Keras's global seed.
         default_value: What a key without a row reads outside training: a number, or `dim` of them.
+        mask_zero: As in Keras: the id 0 has a row like any other, but is masked. Bags leave it out.
         padding_idx: A key (or string) that means "nothing": it reads zeros, is left out of bags,
             is masked, and is never stored.
         padding_keys: Keys whose rows are never updated. They are masked and left out of bags.
         padding_keys_mask: Must be True exactly when there are `padding_keys`.
         padding_keys_len: With `padding_keys`, the number of ids in a batch.
+        keep_strings: Keeps each string id beside its row, for `table.export(strings=True)`.
         device_vocabulary_size: The most rows that the table may hold. None lets it grow.
         host_vocabulary_size: If positive, the most rows in RAM instead.
         ssd_vocabulary_size: How many more rows may lie in files.
@@ -82,6 +83,7 @@ class SparseEmbedding(keras.layers.Layer):
         timestamps: An integer for each sample: when it happened.
         training: If True, a key without a row reads its initial value, not `default_value`,
             if the table is trainable. None stands for whether a tape takes the lookup's gradient.
+        combiner: The pooling of this call, or None for none, in place of the layer's.
 
     Attributes:
         table: Direct access to the rows.
@@ -94,12 +96,16 @@ class SparseEmbedding(keras.layers.Layer):
         combiner: str | None = None,
         optimizer: Any = "adam",
         embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
         seed: int | None = None,
         default_value: Any = 0.0,
+        mask_zero: bool = False,
         padding_idx: int | str | None = None,
         padding_keys: Any = None,
         padding_keys_mask: bool = False,
         padding_keys_len: int | None = None,
+        keep_strings: bool = False,
         device_vocabulary_size: int | None = None,
         host_vocabulary_size: int = 0,
         ssd_vocabulary_size: int = 0,
@@ -119,9 +125,8 @@ class SparseEmbedding(keras.layers.Layer):
                 "SparseEmbedding has no vocabulary, so it takes no `input_dim`. Leave it out, or "
                 "bound the table with `device_vocabulary_size`."
             )
-        # Weights stay float32 under mixed precision; only the output is cast.
-        super().__init__(name=name, **{"autocast": False, **layer_kwargs})
-        stepping.check_strategy(self.name)
+        super().__init__(name=name, **layer_kwargs)
+        check_strategy(self.name)
         if not tf.compat.v1.executing_eagerly_outside_functions():
             raise RuntimeError(
                 f"Table '{self.name}' cannot be created in a tf.Graph. Create it eagerly, and use "
@@ -136,12 +141,16 @@ class SparseEmbedding(keras.layers.Layer):
                 dim,
                 optimizer=optimizer,
                 embeddings_initializer=embeddings_initializer,
+                embeddings_regularizer=embeddings_regularizer,
+                embeddings_constraint=embeddings_constraint,
                 seed=seed,
                 default_value=default_value,
                 padding_idx=padding_idx,
                 padding_keys=padding_keys,
                 padding_keys_mask=padding_keys_mask,
                 padding_keys_len=padding_keys_len,
+                mask_zero=mask_zero,
+                keep_strings=keep_strings,
                 device_vocabulary_size=device_vocabulary_size,
                 host_vocabulary_size=host_vocabulary_size,
                 ssd_vocabulary_size=ssd_vocabulary_size,
@@ -162,11 +171,36 @@ class SparseEmbedding(keras.layers.Layer):
             weakref.WeakKeyDictionary()
         )
         self._integer_padding = next((key for key in config.padding if key < _LEAST_HASH), None)
-        keras_internals.forgo_rematerialization(self)
-        self.supports_jit = False
         self.supports_masking = self._combiner is None
         self.built = True
         runtime.current.tables[self.table] = config.traits
+
+    @classmethod
+    def from_embedding(
+        cls, layer: keras.layers.Embedding, keys: Any = None, **overrides: Any
+    ) -> "SparseEmbedding":
+        """A new layer that starts with the rows and the settings of a Keras `Embedding`.
+
+        >>> trained = keras.layers.Embedding(2, 1, weights=[np.array([[0.5], [2.0]])])
+        >>> mxrec.SparseEmbedding.from_embedding(trained, ["a", "b"])(["b"]).numpy().tolist()
+        [[2.0]]
+
+        Args:
+            layer: A built layer. Its width, name, type, trainability, initializer, regularizers,
+                constraint and mask are taken over, and the state of its optimizer is not.
+            keys: The id of each row, all distinct, such as a lookup layer's `get_vocabulary()`.
+                Defaults to the rows' numbers. If row 0 is masked and gets another id than 0, that
+                id becomes the `padding_idx`.
+            **overrides: Arguments of `SparseEmbedding`, which come before those of `layer`.
+        """
+        source = WarmStart(layer, keys)
+        created = cls(**source.layer_arguments() | overrides)
+        source.copy_into(created.table)
+        return created
+
+    @property
+    def mask_zero(self) -> bool:
+        return self.table._config.mask_zero
 
     @property
     def dim(self) -> int:
@@ -183,16 +217,15 @@ class SparseEmbedding(keras.layers.Layer):
         weights: Any = None,
         timestamps: Any = None,
         training: bool | None = None,
+        *,
+        combiner: str | None = OWN,
         **kwargs: Any,
     ) -> Any:
         # Keras refuses lists, and its own conversion could change an array's type.
+        pooling = self._pooling(combiner)
         if weights is not None:
-            kwargs["weights"] = self._as_weights(weights)
-        if timestamps is not None:
-            kwargs["timestamps"] = as_tensor(timestamps, tf.int64)
-        if training is not None:
-            kwargs["training"] = training
-        return super().__call__(self._as_ids(ids), **kwargs)
+            kwargs["weights"] = self._as_weights(weights, pooling)
+        return self._run(self._as_ids(ids), timestamps, training, combiner, kwargs)
 
     def call(
         self,
@@ -201,14 +234,26 @@ class SparseEmbedding(keras.layers.Layer):
         timestamps: Any = None,
         training: bool | None = None,
         *,
+        combiner: str | None = OWN,
         # Private: what `sparse_lookup` sets for one lookup.
         _send_count: Any = None,
         _is_grad: bool = True,
         _default_value: Any = None,
     ) -> Any:
-        feature = self._feature(ids, weights, timestamps, bool(training), _send_count, _is_grad)
+        feature = self._feature(
+            ids, weights, timestamps, bool(training), combiner, _send_count, _is_grad
+        )
         feature = dataclasses.replace(feature, default_value=_default_value)
         return look_up([feature], training if training is None else bool(training))[0]
+
+    def _pooling(self, combiner: Any) -> str | None:
+        """What the `combiner` of a call comes to."""
+        if combiner == OWN:
+            return self._combiner
+        return None if combiner is None else arguments.mode("combiner", combiner)
+
+    def _has_unpooled_output(self, combiner: Any) -> bool:
+        return self._pooling(combiner) is None
 
     def _as_ids(self, ids: Any) -> Any:
         ids = self.table._as_ids(ids)
@@ -219,10 +264,10 @@ class SparseEmbedding(keras.layers.Layer):
             )
         return ids
 
-    def _as_weights(self, weights: Any) -> Any:
-        if self._combiner in (None, "max"):
+    def _as_weights(self, weights: Any, pooling: str | None) -> Any:
+        if pooling in (None, "max"):
             raise ValueError(
-                f"Table '{self.name}' has combiner={self._combiner!r}, which takes no `weights`. "
+                f"Table '{self.name}' has combiner={pooling!r}, which takes no `weights`. "
                 "Use 'sum', 'mean' or 'sqrtn'."
             )
         return as_tensor(weights, tf.float32)
@@ -233,23 +278,34 @@ class SparseEmbedding(keras.layers.Layer):
         weights: Any,
         timestamps: Any,
         training: bool,
+        combiner: Any,
         send_count: Any = None,
         is_grad: bool = True,
     ) -> Feature:
         ids = self._as_ids(ids)  # Some of Keras's wrappers go straight to `call`.
-        bags = as_bags(ids, weights, pooled=self._combiner is not None)
+        pooling = self._pooling(combiner)
+        bags = as_bags(ids, weights, pooled=pooling is not None)
         trains = is_grad and self._anchor.trainable and not stock_ops.are_required()
         anchor = self._anchor_value() if trains or keras_internals.stateless_scope() else None
+        if trains and self.table._config.keep_strings and ids.dtype != tf.string:
+            self._refuse_integers()
         timed = trains and timestamps is not None
         return Feature(
             self.table,
             bags,
-            self._combiner,
+            pooling,
             anchor=anchor if trains else None,
             times=times_of(timestamps, ids, bags) if timed else None,
             send_count=self._check_lookup(ids, send_count, training),
             dtype=self.compute_dtype,
         )
+
+    def _refuse_integers(self) -> None:
+        if not (keras_internals.is_wiring() or keras_internals.is_tracing_spare_signature()):
+            raise TypeError(
+                f"Table '{self.name}' has keep_strings=True, but was given integer ids. Pass the "
+                "strings themselves, or leave keep_strings out."
+            )
 
     def _anchor_value(self) -> tf.Tensor:
         value = self._anchor.value
@@ -263,7 +319,7 @@ class SparseEmbedding(keras.layers.Layer):
     def _check_lookup(self, ids: Any, send_count: Any, training: bool) -> int:
         if keras_internals.is_wiring() or stock_ops.are_required():
             return 0
-        stepping.check_strategy(self.name)
+        check_strategy(self.name)
         limit = self.table._config.check_lookup(ids, send_count, training)
         if not tf.executing_eagerly():
             graph = tf.compat.v1.get_default_graph()
@@ -272,28 +328,31 @@ class SparseEmbedding(keras.layers.Layer):
         validation.check_padding_keys_global_params()
         return limit
 
-    def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
-        reduces = self._combiner is not None and len(ids_shape) > 1
+    def compute_output_shape(
+        self, ids_shape: Any, combiner: str | None = OWN
+    ) -> tuple[int | None, ...]:
+        reduces = self._pooling(combiner) is not None and len(ids_shape) > 1
         return (*(ids_shape[:-1] if reduces else ids_shape), self.dim)
 
-    def compute_output_spec(self, ids: keras.KerasTensor, *_: Any, **__: Any) -> keras.KerasTensor:
-        shape = self.compute_output_shape(ids.shape)
+    def compute_output_spec(
+        self, ids: keras.KerasTensor, *_: Any, **kwargs: Any
+    ) -> keras.KerasTensor:
+        chosen = {"combiner": kwargs["combiner"]} if "combiner" in kwargs else {}
+        shape = self.compute_output_shape(ids.shape, **chosen)
         ragged = isinstance(ids, tf.RaggedTensor) or getattr(ids, "ragged", False)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged and len(shape) > 2)
 
     def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
-        if self._combiner is not None:
+        return self._mask(ids, previous_mask, self._combiner_of_call())
+
+    def _mask(self, ids: Any, previous_mask: Any, combiner: Any) -> Any:
+        if self._pooling(combiner) is not None:
             return None
         ids, padding = self.table._as_ids(ids), self.table._config.padding
         if not (padding or isinstance(ids, tf.SparseTensor) or getattr(ids, "sparse", False)):
             return previous_mask
         mask = PaddingMask(padding)(ids)
         return mask if previous_mask is None else keras.ops.logical_and(mask, previous_mask)
-
-    def count_params(self) -> int:
-        """The values in the table's rows so far."""
-        with tf.init_scope():
-            return _GrowingCount(int(self.table.size()) * self.dim)
 
     def save_own_variables(self, store: Any) -> None:
         weight_files.save(self.table, store)

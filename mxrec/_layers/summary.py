@@ -8,22 +8,42 @@ import keras
 from mxrec._base.columns import aligned
 from mxrec._training.anchor import tables_of
 
+_COUNTS = {
+    "keys": "Keys",
+    "pending_keys": "Pending keys",
+    "bytes": "Bytes in RAM",
+    "disk_bytes": "Bytes on disk",
+    "inserted": "Inserted",
+    "evicted": "Evicted",
+}
+
 
 def summary(model: keras.Layer, print_fn: Callable[[str], Any] = print) -> None:
-    """Prints the keys and bytes of each table of a model. Under mpirun they are this rank's.
+    """Prints the figures of each table of a model. Under mpirun they are this rank's.
+
+    "Missed" is the share of the ids looked up in this process that had no row.
 
     >>> layer = mxrec.SparseEmbedding(16, name="users")
     >>> layer.table.assign(range(1000), tf.zeros((1000, 16)))
+    >>> _ = layer([1, 2, 3, -1])
     >>> mxrec.summary(layer)
-    Table  Dim  Optimizer  Mode   Keys  Pending keys  Bytes in RAM  Bytes on disk
-    users   16       adam   HBM  1,000             0       331,217              0
-    Total                        1,000             0       331,217              0
-    """
-    rows: list[list[Any]] = []
-    for table in tables_of(model):
-        config, stats = table._config, table.stats()
-        counts = (stats[name] for name in ("keys", "pending_keys", "bytes", "disk_bytes"))
-        rows.append([config.name, config.dim, config.optimizer.rule, config.mode, *counts])
-    total = ["Total", "", "", "", *(sum(row[column] for row in rows) for column in range(4, 8))]
-    header = "Table", "Dim", "Optimizer", "Mode", "Keys", "Pending keys", "Bytes in RAM"
-    print_fn(aligned([[*header, "Bytes on disk"], *rows, total]))
+    Table  Dim  Optimizer  Mode   Keys  Pending keys  Bytes in RAM  Bytes on disk  Inserted  Evicted  Missed
+    users   16       adam   HBM  1,000             0       331,217              0     1,000        0   25.0%
+    Total                        1,000             0       331,217              0     1,000        0   25.0%
+    """  # noqa: E501
+    tables = tables_of(model)
+    stats = [table.stats() for table in tables]
+    rows = [
+        [config.name, config.dim, config.optimizer.rule, config.mode, *_figures([own])]
+        for config, own in zip((table._config for table in tables), stats, strict=True)
+    ]
+    header = ["Table", "Dim", "Optimizer", "Mode", *_COUNTS.values(), "Missed"]
+    print_fn(aligned([header, *rows, ["Total", "", "", "", *_figures(stats)]]))
+
+
+def _figures(stats: list[dict[str, Any]]) -> list[Any]:
+    """Of some tables together."""
+    *counts, missed, looked_up = (
+        sum(each[name] for each in stats) for name in (*_COUNTS, "missed", "looked_up")
+    )
+    return [*counts, f"{missed / looked_up:.1%}" if looked_up else "-"]

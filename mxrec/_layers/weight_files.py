@@ -30,17 +30,21 @@ def save(table: Table, store: Any) -> None:
 
 def _write_in_pieces(table: Table, group: h5py.Group) -> None:
     """Through the store, the table would be copied whole, and then once more."""
-    stats, written, pending = table._stats(), 0, []
-    for piece in table_state.pieces(table.resource_handle, version=int(stats.version)):
+    stats, written = table._stats(), 0
+    lists: dict[str, list[np.ndarray]] = {
+        name: [] for name in ("pending", *table_state.extras_of(table._config))
+    }
+    for piece in table_state.pieces(table, version=int(stats.version)):
         arrays = {name: np.asarray(memoryview(tensor)) for name, tensor in piece.items()}
         for name in (name for name in table_state.ROW_FIELDS if arrays[name].size):
             rows = arrays[name]
             dataset = group.require_dataset(name, (int(stats.keys), *rows.shape[1:]), rows.dtype)
             dataset[written : written + len(rows)] = rows
         written += len(arrays["keys"])
-        pending.append(arrays["pending"])
-    # The last piece has all that is not a row or a count. A rule may have no state at all.
-    arrays["pending"] = np.concatenate(pending)
+        for name, parts in lists.items():
+            parts.append(arrays[name])
+    # The last piece has all the other arrays. A rule may have no state at all.
+    arrays |= {name: np.concatenate(parts) for name, parts in lists.items()}
     if not arrays["optimizer_state"].shape[1]:
         arrays["optimizer_state"] = np.zeros((written, 0), np.float32)
     for name, array in (arrays | table_state.header(table._config)).items():

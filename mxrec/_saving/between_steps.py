@@ -19,7 +19,7 @@ from mxrec._base import stack
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._training.anchor import dense_variables, tables_of
 
-_STEP_OPS = "MxrecTableStep", "MxrecTableApplyGradients"
+_STEP_OPS = "MxrecTableStepV2", "MxrecTableApplyGradientsV2"
 _UPDATE_OPS = "Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply"
 
 

@@ -13,8 +13,8 @@ from mxrec._saving.manifest import SavedVariable
 from mxrec._table.table import Table
 
 _OTHER_MODEL = (
-    "Build the same model first, with the same names for its layers, or name the tables to restore "
-    "in `tables`."
+    "Build the same model first, with the same names for its layers, or pass skip_mismatch=True, "
+    "or name the tables to restore in `tables`."
 )
 _OTHER_OPTIMIZER = (
     "To train on with another optimizer, or other trainable layers, restore before you compile."
@@ -37,11 +37,15 @@ def write(
     return file, count, [name for _, name in named]
 
 
+def saved_values(checkpoint: Checkpoint) -> list[np.ndarray]:
+    return [block["value"] for block in blocks.read(checkpoint.folder, checkpoint.manifest.dense)]
+
+
 def read(
     model: keras.Layer, checkpoint: Checkpoint, tables: list[tuple[Table, int]]
 ) -> list[tuple[Any, np.ndarray]]:
     """Each variable with its saved value. `tables` come with their numbers in the checkpoint."""
-    values = [block["value"] for block in blocks.read(checkpoint.folder, checkpoint.manifest.dense)]
+    values = saved_values(checkpoint)
     count, saved = checkpoint.manifest.model_variables, checkpoint.manifest.variables
     own, optimizer = naming.model_variables(model), optimizer_of(model)
     names, variables = [each.name for _, each in own], [variable for variable, _ in own]

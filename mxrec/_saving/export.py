@@ -69,12 +69,8 @@ def _for_serving(table: Table, quantize: str | None) -> ServingTable:
         keys, values = (np.asarray(memoryview(tensor)) for tensor in table.export())
     if table._shards > 1:
         keys, values = exchanges.gather_rows(config.name, keys, values)
-    # A padding key that has no row reads its initial values.
-    padding = np.array(config.padding_keys, np.int64)
-    initial = table.lookup(padding).numpy()
-    if (absent := ~np.isin(padding, keys)).any():
-        keys, values = np.append(keys, padding[absent]), np.vstack([values, initial[absent]])
-    return ServingTable(config, keys, values, quantize)
+    initial = table.lookup(np.array(config.padding_keys, np.int64)).numpy()
+    return ServingTable(config, keys, values, initial, quantize)
 
 
 def _input_specs(model: keras.Model, given: Any) -> list[Any]:
@@ -175,6 +171,6 @@ def _check_stock(graph: Any) -> None:
     if custom := sorted({node.op for node in nodes if node.op.startswith("Mxrec")}):
         raise ValueError(
             f"The model uses {', '.join(custom)}, which stock TensorFlow lacks. Use no method of "
-            "`layer.table` but `lookup` in a model that is exported, and wrap no lookup in a "
-            "tf.function of its own."
+            "`layer.table` but `lookup` and `contains` in a model that is exported, and wrap no "
+            "lookup in a tf.function of its own."
         )

@@ -12,7 +12,8 @@ from typing import Any
 import keras
 
 from mxrec._layers.collection import SparseEmbeddingCollection
-from mxrec._saving.manifest import SavedVariable
+from mxrec._layers.embedding import SparseEmbedding
+from mxrec._saving.manifest import SavedTable, SavedVariable
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals
 from mxrec._training.anchor import Anchor, dense_variables, tables_of
@@ -47,6 +48,23 @@ def table_paths(model: keras.Layer, tables: Sequence[Table]) -> list[str]:
         for table in tables_of(layer):
             paths[id(table)].append(str(name))
     return ["/".join(paths[id(table)]) for table in tables]
+
+
+def table_identities(
+    model: keras.Layer, own: Sequence[Table], saved: Sequence[SavedTable]
+) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """The kind and the path of each table on either side. Its kind is its name, if it has one."""
+    unnamed = filter(is_unnamed, keras_internals.layers_of(model, SparseEmbedding))
+    stems = {"sparse_embedding", *(re.sub(r"_\d+$", "", layer.name) for layer in unnamed)}
+
+    def kind(name: str) -> str:
+        return stem if (stem := re.sub(r"_\d+$", "", name)) in stems else name
+
+    paths = table_paths(model, own)
+    return (
+        [(kind(table._config.name), path) for table, path in zip(own, paths, strict=True)],
+        [(kind(table.name), table.path or "") for table in saved],
+    )
 
 
 def model_variables(model: keras.Layer) -> list[tuple[Any, SavedVariable]]:

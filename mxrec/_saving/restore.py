@@ -1,7 +1,6 @@
 """`restore_checkpoint`."""
 
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ import tensorflow as tf
 
 from mxrec._base import arguments
 from mxrec._comm import together
-from mxrec._layers.embedding import SparseEmbedding
-from mxrec._saving import between_steps, dense, manifest, naming, staging
+from mxrec._saving import between_steps, dense, manifest, naming, partial, staging
 from mxrec._saving.directory import Directory, State, locate
 from mxrec._saving.manifest import SavedTable
 from mxrec._saving.save import saved_tables
@@ -28,6 +26,7 @@ def restore_checkpoint(
     *,
     step: int | None = None,
     tables: Sequence[str] | None = None,
+    skip_mismatch: bool = False,
 ) -> int:
     """Restores what `save_checkpoint` saved, on any number of ranks and in any storage mode.
 
@@ -40,6 +39,8 @@ def restore_checkpoint(
         step: The checkpoint's step: the optimizer's `iterations` when it was saved. Defaults to
             the newest checkpoint.
         tables: The names of the only tables to restore. Dense weights then stay as they are.
+        skip_mismatch: Restore what still fits a model that has gained or lost features or layers.
+            The rest stays as it is, and a warning names it.
 
     Returns:
         The checkpoint's step.
@@ -51,6 +52,7 @@ def restore_checkpoint(
         ValueError: If it does not fit the model.
     """
     step = arguments.optional_integer("step", step, low=0)
+    skip_mismatch = arguments.boolean("skip_mismatch", skip_mismatch)
     path, own = files.path_of(directory), saved_tables(model)
     store, name = together.on_every_rank(_OP, lambda: _choose(path, step))
     name = together.all_gather(_OP, name)[0]
@@ -60,10 +62,12 @@ def restore_checkpoint(
         watch = between_steps.Watch(model, "restored") if tables is None else None
         chain = store.chain(name)
         newest = chain[-1].manifest
-        pairs = _match(model, own, newest.tables, tables)
-        for table, number in pairs:
-            table_state.check_dim(table._config, (newest.tables[number].dim,))
-        values = dense.read(model, chain[-1], pairs) if tables is None else []
+        _check_wanted(own, tables)
+        if skip_mismatch:
+            pairs, values = partial.read(model, own, chain[-1], tables)
+        else:
+            pairs = _match(model, own, newest.tables, tables)
+            values = dense.read(model, chain[-1], pairs) if tables is None else []
         staged = [(t, newest.tables[n], staging.stage(t, chain, n)) for t, n in pairs]
         if watch is not None:
             watch.check()
@@ -116,19 +120,14 @@ def _choose(path: str, step: int | None) -> tuple[Directory, str]:
     raise tf.errors.NotFoundError(None, None, f"{path} holds no checkpoint{others}.")
 
 
-def _numbers(model: keras.Layer, own: list[Table], saved: list[SavedTable]) -> list[int | None]:
-    """Tables that have one name, or none, are told apart by their paths or else by their order."""
-    unnamed = filter(naming.is_unnamed, keras_internals.layers_of(model, SparseEmbedding))
-    stems = {"sparse_embedding", *(re.sub(r"_\d+$", "", layer.name) for layer in unnamed)}
-
-    def kind(name: str) -> str:
-        return stem if (stem := re.sub(r"_\d+$", "", name)) in stems else name
-
-    paths = naming.table_paths(model, own)
-    return naming.match(
-        [(kind(table._config.name), path) for table, path in zip(own, paths, strict=True)],
-        [(kind(table.name), table.path or "") for table in saved],
-    )
+def _check_wanted(own: list[Table], wanted: Any) -> None:
+    names = [table._config.name for table in own]
+    if wanted is None:
+        return
+    if isinstance(wanted, str) or not all(isinstance(name, str) for name in wanted):
+        raise TypeError(f"`tables` must be a list of table names. Received: tables={wanted!r}")
+    if unknown := set(wanted) - set(names):
+        raise ValueError(f"The model has no table {sorted(unknown)} to restore. It has {names}.")
 
 
 def _match(
@@ -136,21 +135,17 @@ def _match(
 ) -> list[tuple[Table, int]]:
     """Each table to restore, with its number in the checkpoint."""
     names, saved_names = [table._config.name for table in own], [table.name for table in saved]
-    numbers = _numbers(model, own, saved)
-    if wanted is None:
-        if None in numbers or len(own) != len(saved):
-            raise ValueError(
-                f"The checkpoint has the tables {saved_names}, but the model has {names}. Name "
-                "those to restore in `tables`."
-            )
-    elif isinstance(wanted, str) or not all(isinstance(name, str) for name in wanted):
-        raise TypeError(f"`tables` must be a list of table names. Received: tables={wanted!r}")
-    elif unknown := set(wanted) - set(names):
-        raise ValueError(f"The model has no table {sorted(unknown)} to restore. It has {names}.")
+    numbers = naming.match(*naming.table_identities(model, own, saved))
+    if wanted is None and (None in numbers or len(own) != len(saved)):
+        raise ValueError(
+            f"The checkpoint has the tables {saved_names}, but the model has {names}. Pass "
+            "skip_mismatch=True, or name those to restore in `tables`."
+        )
     pairs = []
     for table, name, number in zip(own, names, numbers, strict=True):
         if wanted is None or name in wanted:
             if number is None:
                 raise ValueError(f"The checkpoint has no table '{name}'. It has {saved_names}.")
+            table_state.check_dim(table._config, (saved[number].dim,))
             pairs.append((table, number))
     return pairs

@@ -201,7 +201,7 @@ def _write_shard(folder: str, number: int, table: Table, stats: Any, delta: bool
         return None
     if files.status(folder) is None:
         raise ValueError(f"Rank {rank} cannot see {folder}. Use a directory that all ranks share.")
-    pieces = table_state.pieces(table.resource_handle, delta=delta, version=int(stats.version))
+    pieces = table_state.pieces(table, delta=delta, version=int(stats.version))
     file = blocks.write(folder, shard_name(number, rank), pieces)
     return dataclasses.asdict(Shard(file, int(stats.keys), int(stats.pending_keys)))
 

@@ -90,10 +90,10 @@ def _own_shards(table: Table, checkpoint: Checkpoint, number: int) -> tuple[list
 def _pieces(checkpoint: Checkpoint, shard: Shard) -> Iterator[dict[str, Any]]:
     piece: dict[str, Any] = {}
     for piece in blocks.read(checkpoint.folder, shard.file):
-        if piece.keys() != set(table_state.FIELDS):
+        if not table_state.is_piece(piece):
             break
         yield piece
-    if piece.keys() != set(table_state.FIELDS):
+    if not table_state.is_piece(piece):
         raise files.damaged(f"{checkpoint.folder}/{shard.file.name}", "holds no table")
 
 
@@ -125,9 +125,9 @@ def _replay(
                     own = staged._own_part(own)
                 if checkpoint is not chain[-1]:
                     own = table_state.without_gradients(own)
-                table_state.merge(staged.resource_handle, own, kind)
+                table_state.merge(staged, own, kind)
             counted += piece["counters"][table_state.SHARD_COUNTERS]
         if resharded:
             # What all shards have counted goes to the first, so that the sums stay true.
             first = staged._shard()[0] == 0
-            table_state.set_shard_counters(staged.resource_handle, piece, counted * first)
+            table_state.set_shard_counters(staged, piece, counted * first)

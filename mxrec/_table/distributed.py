@@ -46,7 +46,7 @@ def _agreed(config: TableConfig, world: World) -> TableConfig:
 
 
 class DistributedTable(Table):
-    """`lookup`, `assign` and `remove` reach the whole table, and every rank must call them.
+    """`lookup`, `contains`, `assign` and `remove` reach the whole table. Every rank must call them.
 
     Every other method speaks of this rank's share.
     """
@@ -93,7 +93,7 @@ class DistributedTable(Table):
         inputs = [self._owners(tensors[0]), *tensors]
         return in_turn(send, inputs, [tensor.dtype for tensor in tensors])
 
-    def _assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
+    def _assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor) -> None:
         dim = self._config.dim
         message = f"The values for table '{self._config.name}' must be a row for each key."
         expected = tf.concat([tf.shape(keys), [dim]], 0)
@@ -101,7 +101,9 @@ class DistributedTable(Table):
             [tf.debugging.assert_equal(tf.shape(values), expected, message)]
         ):
             rows = tf.reshape(values, [-1, dim])
-        super()._assign(*self._to_owners("assign", keys, rows))
+        super()._assign(
+            *self._to_owners("assign", keys, rows, *(tf.reshape(each, [-1]) for each in strings))
+        )
 
     def _remove(self, keys: tf.Tensor) -> None:
         super()._remove(*self._to_owners("remove", keys))

@@ -1,5 +1,6 @@
 """Moves a table's keys, rows and gradients between ranks."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,11 +70,38 @@ def fetch(
     return places, all_to_all("rows", tables, replies, capacity)[0]
 
 
+def ask_owners_for_presence(table: TableResource, keys: tf.Tensor) -> tf.Tensor:
+    """Whether each key has a row on the rank that owns it."""
+    flat = tf.reshape(keys, [-1])
+    owners = tf.cast(ops.mxrec_key_owners(flat, ranks=table._shards), tf.int32)
+    order = tf.argsort(owners, stable=True)
+    splits = tf.searchsorted(
+        tf.gather(owners, order), tf.range(table._shards + 1), out_type=tf.int64
+    )
+    outgoing = tf.reshape(tf.bitcast(tf.gather(flat, order), tf.uint8), [-1]), 8 * splits
+    asked, splits = all_to_all("contains", [table], outgoing)
+    found = ops.mxrec_table_contains(
+        table.resource_handle, tf.bitcast(tf.reshape(asked, [-1, 8]), tf.int64)
+    )
+    answers, _ = all_to_all("contains", [table], (tf.cast(found, tf.uint8), splits // 8))
+    in_order = tf.gather(tf.cast(answers, tf.bool), tf.math.invert_permutation(order))
+    return tf.ensure_shape(tf.reshape(in_order, tf.shape(keys)), keys.shape)
+
+
 def send_rows(op: str, array: np.ndarray, chosen: Sequence[Any]) -> np.ndarray:
     """Sends `array[chosen[r]]` to each rank r. Returns the rows that arrive, in rank order."""
+    if array.dtype == object:
+        return _send_strings(op, array, chosen)
     outgoing = [np.ravel(array[rows]).view(np.uint8) for rows in chosen]
     incoming = np.concatenate(joined_world().all_to_all(op, outgoing))
     return incoming.view(array.dtype).reshape(-1, *array.shape[1:])
+
+
+def _send_strings(op: str, strings: np.ndarray, chosen: Sequence[Any]) -> np.ndarray:
+    ends = np.cumsum(send_rows(op, np.array([len(each) for each in strings], np.int64), chosen))
+    outgoing = [np.frombuffer(b"".join(strings[rows]), np.uint8) for rows in chosen]
+    text = np.concatenate(joined_world().all_to_all(op, outgoing)).tobytes()
+    return np.array([text[start:end] for start, end in itertools.pairwise([0, *ends])], object)
 
 
 def gather_rows(table_name: str, *arrays: np.ndarray) -> list[np.ndarray]:

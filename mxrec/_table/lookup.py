@@ -10,6 +10,7 @@ from mxrec._bags import stock_ops
 from mxrec._bags.ids import as_keys
 from mxrec._table import exchanges, serving
 from mxrec._table.feature import Feature, default_rows
+from mxrec._table.resource import TableResource
 from mxrec._tf import tapes, tf_internals
 from mxrec._tf.library import ops
 
@@ -34,13 +35,31 @@ def look_up(
     return [tf.concat(outputs, -1)] if join and len(outputs) > 1 else outputs
 
 
+def contains(table: TableResource, keys: tf.Tensor) -> tf.Tensor:
+    if stock_ops.are_required():
+        return serving.replacement_of(table).contains(keys)
+    if table._shards > 1:
+        return exchanges.ask_owners_for_presence(table, keys)
+    return ops.mxrec_table_contains(table.resource_handle, keys)
+
+
+def _anchor_of(feature: Feature) -> tf.Tensor:
+    """Strings that are to be kept join the anchor's gradient on its way back."""
+    table, ids = feature.table, feature.bags.ids
+    if not (table._config.keep_strings and ids.dtype == tf.string):
+        return feature.anchor
+    with tf.device("CPU"):
+        noted = ops.mxrec_note_strings(feature.anchor, table.resource_handle, ids)
+    return tapes.read_through(noted, feature.anchor)
+
+
 def _run(
     features: Sequence[Feature], keys: list[tf.Tensor], training: bool | None, joined: bool
 ) -> list[tf.Tensor]:
     tf_internals.refuse_xla()
     bags = [feature.bags for feature in features]
     weights = [None if b.weights is None else tf.cast(b.weights, tf.float32) for b in bags]
-    anchors = [feature.anchor for feature in features if feature.anchor is not None]
+    anchors = [_anchor_of(feature) for feature in features if feature.anchor is not None]
     if training is None:
         training = tapes.is_recorded(anchors)
     remote = [i for i, feature in enumerate(features) if feature.table._shards > 1]

@@ -143,9 +143,9 @@ def _set_state(
     table: TableResource, keys: np.ndarray, values: np.ndarray, state: np.ndarray
 ) -> None:
     # The piece past the table's end has no rows, and brings the counters back unchanged.
-    piece = ops.mxrec_table_save(table.resource_handle, INT64_MAX, 1, 0, delta=False)._asdict()
+    piece = table_state.piece_at(table, INT64_MAX, 1)[0]
     rows = {"keys": keys, "values": values, "optimizer_state": state}
-    table_state.merge(table.resource_handle, piece | rows, "delta")
+    table_state.merge(table, piece | rows, "delta")
 
 
 def _ssd_folders(folder: str) -> list[str]:

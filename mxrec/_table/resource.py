@@ -44,7 +44,7 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
         capacity, capacity_argument = config.capacity
         if self._shards > 1 and capacity:
             capacity_argument = f"this rank's slice of {capacity_argument}"
-        hyperparameters, thresholds = config.optimizer.hyperparameters, config.thresholds
+        hyperparameters, thresholds = config.step_settings, config.thresholds
         eviction = thresholds.eviction_threshold
         return ops.mxrec_table_create(
             np.array(config.padding_keys, np.int64),
@@ -67,4 +67,6 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
             count_weight=thresholds.faae_coefficient,
             eviction_threshold=[] if eviction is None else [eviction],
             awaits_rows=awaits_rows,
+            mask_zero=config.mask_zero,
+            keep_strings=config.keep_strings,
         )

@@ -26,9 +26,20 @@ class ServingTable:
     """
 
     def __init__(
-        self, config: TableConfig, keys: np.ndarray, values: np.ndarray, quantize: str | None
+        self,
+        config: TableConfig,
+        keys: np.ndarray,
+        values: np.ndarray,
+        initial: np.ndarray,
+        quantize: str | None,
     ) -> None:
+        """`initial` is what each padding key reads if it has no row."""
         self._config = config
+        padding = np.array(config.padding_keys, np.int64)
+        absent = ~np.isin(padding, keys)
+        self._rowless = sorted(padding[absent].tolist())
+        if self._rowless:
+            keys, values = np.append(keys, padding[absent]), np.vstack([values, initial[absent]])
         self._size = len(keys)
         order = np.argsort(keys)
         # A last, spare entry is where the search for a key beyond all others ends.
@@ -56,18 +67,26 @@ class ServingTable:
                 f"quantize={quantize!r} cannot store. Leave `quantize` out."
             )
 
-    def read(self, keys: tf.Tensor, default_row: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor]:
-        """For 1-D keys: their rows, and whether each is read at all."""
+    def _find(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For 1-D keys: a place for each, and whether it is the key's own."""
         known = tf.convert_to_tensor(self._keys)
         places = tf.searchsorted(known[: self._size], keys, out_type=tf.int64)
-        found = (places < self._size) & tf.equal(tf.gather(known, places), keys)
+        return places, (places < self._size) & tf.equal(tf.gather(known, places), keys)
+
+    def contains(self, keys: tf.Tensor) -> tf.Tensor:
+        found = tf.reshape(self._find(tf.reshape(keys, [-1]))[1], tf.shape(keys))
+        return found & is_none_of(keys, self._rowless)
+
+    def read(self, keys: tf.Tensor, default_row: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        """For 1-D keys: their rows, and whether each is read at all."""
+        places, found = self._find(keys)
         rows = tf.cast(tf.gather(self._values, places), tf.float32)
         if self._ranges is not None:
             ranges = tf.gather(self._ranges, places)
             rows = rows * ranges[:, :1] + ranges[:, 1:]
         config = self._config
         unread = [] if config.padding_idx is None else [config.padding_idx]
-        kept = is_none_of(keys, sorted(unread + (config.padding_keys if pooled else [])))
+        kept = is_none_of(keys, sorted(config.padding if pooled else unread))
         return tf.where(found[:, None], rows, default_row), kept
 
 
@@ -87,13 +106,17 @@ def replacing(tables: Mapping[TableResource, ServingTable]) -> Iterator[None]:
         _replacements.reset(token)
 
 
-def look_up(feature: Feature, keys: tf.Tensor) -> tf.Tensor:
-    table = _replacements.get().get(feature.table)
-    if table is None:
+def replacement_of(table: TableResource) -> ServingTable:
+    if (found := _replacements.get().get(table)) is None:
         raise ValueError(
-            f"The model looks up table '{feature.table._config.name}', whose layer is not one of "
-            "its own. Store the layer in an attribute of the model."
+            f"The model looks up table '{table._config.name}', whose layer is not one of its own. "
+            "Store the layer in an attribute of the model."
         )
+    return found
+
+
+def look_up(feature: Feature, keys: tf.Tensor) -> tf.Tensor:
+    table = replacement_of(feature.table)
     pooled = feature.combiner is not None
     rows, kept = table.read(tf.reshape(keys, [-1]), feature.default_row(), pooled)
     return stock_ops.reduce_rows(rows, kept, feature.bags, feature.combiner or "sum")

@@ -9,14 +9,16 @@ import keras
 import tensorflow as tf
 
 from mxrec._bags import wiring
-from mxrec._bags.ids import as_bags, as_keys, as_tensor
+from mxrec._bags.ids import as_bags, as_keys, as_tensor, map_ids
+from mxrec._base import arguments
 from mxrec._config.table_config import TableConfig
 from mxrec._config.thresholds import Thresholds
 from mxrec._table import table_state
 from mxrec._table.feature import Feature
-from mxrec._table.lookup import look_up
+from mxrec._table.lookup import contains, look_up
 from mxrec._table.recsdk_files import SavedByRecsdk
 from mxrec._table.resource import TableResource
+from mxrec._tf import tf_internals
 from mxrec._tf.library import ops
 
 _PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base"
@@ -56,6 +58,11 @@ class Table(TableResource):
         return look_up([Feature(self, bags)])[0]
 
     @tf.autograph.experimental.do_not_convert
+    def contains(self, keys: Any) -> Any:
+        """Whether each key has a row, in the structure of `keys`. It inserts and counts nothing."""
+        return map_ids(lambda ids: contains(self, as_keys(ids)), self._as_ids(keys))
+
+    @tf.autograph.experimental.do_not_convert
     def assign(self, keys: Any, values: Any) -> None:
         """Sets rows. `values` has the shape of `keys` plus `[dim]`.
 
@@ -63,7 +70,9 @@ class Table(TableResource):
         `padding_idx`, which is never stored, is passed over.
         """
         values = tf.cast(as_tensor(values, tf.float32), tf.float32)
-        self._assign(as_keys(self._as_ids(keys)), values)
+        ids = self._as_ids(keys)
+        strings = [ids] if self._config.keep_strings and ids.dtype == tf.string else []
+        self._assign(as_keys(ids), values, *strings)
 
     @tf.autograph.experimental.do_not_convert
     def remove(self, keys: Any) -> None:
@@ -71,10 +80,25 @@ class Table(TableResource):
         self._remove(as_keys(self._as_ids(keys)))
 
     @tf.autograph.experimental.do_not_convert
-    def export(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Every key, `[size]`, and its row, `[size, dim]`."""
-        keys, values = ops.mxrec_table_export(self.resource_handle, dim=self._config.dim)
-        return keys, values
+    def export(self, strings: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+        """Every key, `[size]`, and its row, `[size, dim]`.
+
+        With `strings`, a table that has `keep_strings` gives the string ids in place of their keys.
+        """
+        config = self._config
+        if arguments.boolean("strings", strings) and not config.keep_strings:
+            raise ValueError(
+                f"Table '{config.name}' has only the hashes of its ids. Create its layer with "
+                "keep_strings=True, or call export() for the hashes."
+            )
+        export = ops.mxrec_table_export_strings if strings else ops.mxrec_table_export
+        return tuple(export(self.resource_handle, dim=config.dim))
+
+    @tf.autograph.experimental.do_not_convert
+    def sample(self, count: int = 4096) -> tuple[tf.Tensor, tf.Tensor]:
+        """Like `export()`, for at most `count` keys that are spread evenly over the table."""
+        count = arguments.integer("count", count, low=0)
+        return tuple(ops.mxrec_table_sample(self.resource_handle, count, dim=self._config.dim))
 
     @tf.autograph.experimental.do_not_convert
     def evict(self) -> tf.Tensor:
@@ -95,6 +119,7 @@ class Table(TableResource):
         counts = self._stats()
         stats = {name: n for name, n in counts._asdict().items() if name not in _PRIVATE_STATS}
         stats["cache_hit_rate"] = 1 - counts.misses / tf.maximum(counts.reads, 1)
+        stats |= ops.mxrec_table_lookup_counts(self.resource_handle)._asdict()
         if tf.executing_eagerly():
             return {name: value.numpy().item() for name, value in stats.items()}
         return stats
@@ -111,8 +136,9 @@ class Table(TableResource):
             saved.read_into(staged)
             self._adopt(staged)
 
-    def _assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
-        ops.mxrec_table_assign(self.resource_handle, keys, values)
+    def _assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor) -> None:
+        assign = ops.mxrec_table_assign_with_strings if strings else ops.mxrec_table_assign
+        assign(self.resource_handle, keys, values, *strings)
 
     def _remove(self, keys: tf.Tensor) -> None:
         ops.mxrec_table_remove(self.resource_handle, keys)
@@ -124,8 +150,8 @@ class Table(TableResource):
     def _copy(self, config: TableConfig) -> "Table":
         """New contents are staged in another table, so that a failure leaves this one as it is."""
         staged = type(self)(config)
-        for piece in table_state.pieces(self.resource_handle):
-            table_state.merge(staged.resource_handle, piece, "piece")
+        for piece in table_state.pieces(self):
+            table_state.merge(staged, piece, "piece")
         return staged
 
     def _adopt(self, staged: "Table", checkpoint: int = 0) -> None:
@@ -139,7 +165,7 @@ class Table(TableResource):
 
     def _snapshot(self) -> dict[str, tf.Tensor]:
         """This rank's whole state."""
-        return table_state.save(self.resource_handle, self._config)
+        return table_state.save(self)
 
     def _stats(self) -> Any:
         return ops.mxrec_table_stats(self.resource_handle)
@@ -182,13 +208,15 @@ class Table(TableResource):
             with tf.init_scope():
                 object_map[self] = type(self)(self._config)
         if self._config.is_save:
-            table_state.merge(object_map[self].resource_handle, self._snapshot(), "whole")
+            table_state.merge(object_map[self], self._snapshot(), "whole")
 
     @tf.autograph.experimental.do_not_convert
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         self._check_whole()
-        return self._snapshot()
+        saved, extras = tf_internals.names_being_restored(), table_state.extras_of(self._config)
+        lacking = set() if saved is None else extras.keys() - saved
+        return {name: tensor for name, tensor in self._snapshot().items() if name not in lacking}
 
     @tf.autograph.experimental.do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
-        table_state.restore(self.resource_handle, self._config, restored_tensors, self._own_part)
+        table_state.restore(self, restored_tensors, self._own_part)

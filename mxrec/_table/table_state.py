@@ -10,13 +10,15 @@ import tensorflow as tf
 
 from mxrec._base.arguments import INT64_MAX
 from mxrec._config.table_config import TableConfig
+from mxrec._table.resource import TableResource
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.library import ops
 
-FORMAT_VERSION = 1
+# A table without extras is still written in version 1.
+FORMAT_VERSION = 2
 NO_RATE = float("nan")
 
-# The arrays that MxrecTableSave returns and MxrecTableRestore takes.
+# The arrays that every table has, in the order of MxrecTableSaveV2 and MxrecTableRestoreV2.
 FIELDS = (
     "keys",
     "values",
@@ -38,6 +40,8 @@ FIELDS = (
 ROW_FIELDS = FIELDS[:4]
 # Where "counters" holds the two that differ between the shards of a table.
 SHARD_COUNTERS = slice(2, 4)
+# The extras of a table that keeps strings. They are in no order, and may name keys of other ranks.
+STRING_FIELDS = {"string_keys": tf.int64, "string_lengths": tf.int64, "string_bytes": tf.uint8}
 
 _PIECE_BYTES = 8 << 20
 
@@ -74,61 +78,93 @@ def set_learning_rate(config: TableConfig, saved: Any) -> None:
     rate.assign(saved)
 
 
+def extras_of(config: TableConfig) -> dict[str, tf.DType]:
+    return STRING_FIELDS if config.keep_strings else {}
+
+
+def piece_at(
+    table: TableResource, start: Any, max_bytes: int, *, delta: bool = False, version: int = 0
+) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+    """A piece of the state, and where the next starts. See ExportRange in table_types.h."""
+    extras = extras_of(table._config)
+    saved = ops.mxrec_table_save_v2(
+        *(table.resource_handle, start, max_bytes, version),
+        delta=delta,
+        extra_names=list(extras),
+        extra_types=list(extras.values()),
+    )
+    return dict(
+        zip([*FIELDS, *extras], [*saved[: len(FIELDS)], *saved.extras], strict=True)
+    ), saved.next
+
+
 def pieces(
-    handle: tf.Tensor, *, delta: bool = False, version: int = 0, max_bytes: int = _PIECE_BYTES
+    table: TableResource, *, delta: bool = False, version: int = 0
 ) -> Iterator[dict[str, tf.Tensor]]:
-    """The state in pieces of about `max_bytes`. See ExportRange in cc/core/table/table_types.h."""
     start = 0
     while True:
-        piece = ops.mxrec_table_save(handle, start, max_bytes, version, delta=delta)._asdict()
-        start = piece.pop("next")
+        piece, start = piece_at(table, start, _PIECE_BYTES, delta=delta, version=version)
         yield piece
         if not start:
             return
 
 
-def merge(handle: tf.Tensor, piece: Mapping[str, Any], kind: str) -> None:
-    """`kind` is that of MxrecTableRestore."""
-    ops.mxrec_table_restore(handle, *(piece[name] for name in FIELDS), kind=kind)
+def merge(table: TableResource, piece: Mapping[str, Any], kind: str) -> None:
+    """`kind` is that of MxrecTableRestoreV2. Extras that the table has no use for are dropped."""
+    extras = {
+        name: tf.convert_to_tensor(piece[name], dtype)
+        for name, dtype in extras_of(table._config).items()
+        if name in piece
+    }
+    ops.mxrec_table_restore_v2(
+        *(table.resource_handle, *(piece[name] for name in FIELDS), list(extras.values())),
+        kind=kind,
+        extra_names=list(extras),
+    )
+
+
+def is_piece(arrays: Mapping[str, Any]) -> bool:
+    return arrays.keys() - set(FIELDS) in (set(), set(STRING_FIELDS)) and arrays.keys() >= set(
+        FIELDS
+    )
 
 
 def without_gradients(piece: Mapping[str, Any]) -> dict[str, Any]:
     return {name: array[:0] if name.startswith("held_") else array for name, array in piece.items()}
 
 
-def set_shard_counters(handle: tf.Tensor, last: Mapping[str, Any], counted: np.ndarray) -> None:
+def set_shard_counters(table: TableResource, last: Mapping[str, Any], counted: np.ndarray) -> None:
     """`last` is the piece that was merged last."""
     counters = last["counters"].copy()
     counters[SHARD_COUNTERS] = counted
     nothing = {name: array[:0] for name, array in last.items() if name != "optimizer"}
-    merge(handle, {**last, **nothing, "counters": counters}, "delta")
+    merge(table, {**last, **nothing, "counters": counters}, "delta")
 
 
 def header(config: TableConfig) -> dict[str, tf.Tensor]:
-    """What is stored beside FIELDS."""
-    version = tf.constant(FORMAT_VERSION, tf.int64)
+    """What is stored beside the arrays."""
+    version = tf.constant(FORMAT_VERSION if extras_of(config) else 1, tf.int64)
     return {"format_version": version, "learning_rate": learning_rate(config)}
 
 
-def save(handle: tf.Tensor, config: TableConfig) -> dict[str, tf.Tensor]:
-    if not config.is_save:
+def save(table: TableResource) -> dict[str, tf.Tensor]:
+    if not table._config.is_save:
         return {}
-    whole = ops.mxrec_table_save(handle, 0, INT64_MAX, 0, delta=False)._asdict()
-    return header(config) | {name: whole[name] for name in FIELDS}
+    return header(table._config) | piece_at(table, 0, INT64_MAX)[0]
 
 
 def restore(
-    handle: tf.Tensor,
-    config: TableConfig,
+    table: TableResource,
     saved: Mapping[str, Any],
     select: Callable[[Mapping[str, Any]], Mapping[str, Any]],
 ) -> None:
     """`select` keeps the part of the state that belongs in this table."""
+    config = table._config
     if not config.is_save:
         return
     if tf.executing_eagerly():
         saved = _checked(config, saved)
-    merge(handle, select(saved), "whole")
+    merge(table, select(saved), "whole")
     set_learning_rate(config, saved["learning_rate"])
 
 
@@ -163,12 +199,13 @@ def _checked(config: TableConfig, store: Mapping[str, Any]) -> dict[str, Any]:
             ) from None
 
     version = int(read("format_version"))
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"Table '{config.name}' was saved in format version {version}, but this mxrec reads "
-            f"version {FORMAT_VERSION}. Upgrade mxrec."
+            f"versions 1 to {FORMAT_VERSION}. Upgrade mxrec."
         )
-    saved = {name: read(name) for name in (*FIELDS, "learning_rate")}
+    extras = extras_of(config) if version > 1 else ()
+    saved = {name: read(name) for name in (*FIELDS, *extras, "learning_rate")}
     check_dim(config, tuple(saved["values"].shape[1:]))
     if not has_optimizer(config, np.asarray(saved["optimizer"]).tobytes().decode(errors="replace")):
         saved["learning_rate"] = NO_RATE

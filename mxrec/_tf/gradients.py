@@ -1,4 +1,4 @@
-"""Tells TensorFlow which C++ ops give the gradients of the two lookup ops."""
+"""Tells TensorFlow which C++ ops give the gradients of the lookup ops."""
 
 import itertools
 import warnings
@@ -129,4 +129,11 @@ def _note_use_gradient(op: tf.Operation, upstream: Any) -> list[Any]:
     return [upstream, tf.constant(mark)]
 
 
-tf.no_gradient("MxrecTableExport")
+@tf.RegisterGradient("MxrecNoteStrings")
+def _note_strings_gradient(op: tf.Operation, ticket: Any) -> list[Any]:
+    with tf.device("CPU"):
+        return [tapes.marked(ops.mxrec_table_park_strings(ticket, *op.inputs[1:])), None, None]
+
+
+for _op in ("MxrecTableExport", "MxrecTableExportStrings", "MxrecTableSample"):
+    tf.no_gradient(_op)

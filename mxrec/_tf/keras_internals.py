@@ -36,6 +36,21 @@ def is_tracing_spare_signature() -> bool:
     return is_default and all(each.f_code.co_name != "find_function_to_export" for each in frames)
 
 
+def counts_parameters(frame: FrameType) -> bool:
+    """Whether this is where `summary` and `count_params` read the shapes of weights."""
+    return stack.module_of(frame) == "keras.src.utils.summary_utils"
+
+
+def tensorboard_drawing() -> str | None:
+    """What the TensorBoard callback is making of a weight, if it is the one that reads it."""
+    for frame in stack.frames():
+        if stack.module_of(frame) == "keras.src.callbacks.tensorboard":
+            drawings = {"_log_weight_as_image": "image", "_log_weights": "histogram"}
+            if frame.f_code.co_name in drawings:
+                return drawings[frame.f_code.co_name]
+    return None
+
+
 def is_model_input(tensor: keras.KerasTensor) -> bool:
     history = getattr(tensor, "_keras_history", None)
     return history is None or isinstance(history.operation, keras.layers.InputLayer)

@@ -48,6 +48,12 @@ def read(variable: tf.Variable) -> tf.Tensor:
     return value
 
 
+def read_through(passed_on: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    """Lets `unwanted` trace the output of an op that passes on a result of `read`."""
+    passed_on._mxrec_handle = getattr(value, "_mxrec_handle", None)
+    return passed_on
+
+
 def marked(ticket: tf.Tensor) -> tf.Tensor:
     """Lets `is_marked` tell a lookup's own gradient from anything computed from it."""
     ticket._mxrec_ticket = True

@@ -91,6 +91,15 @@ def current_restore() -> Restore | None:
     return None
 
 
+def names_being_restored() -> set[str] | None:
+    """If tf.train.Checkpoint wants an object's tensors to restore it: those that its file has."""
+    for frame in stack.frames():
+        if frame.f_code.co_name == "_create_serialize_to_tensor_saveable":
+            attributes = frame.f_locals["self"].object_proto.attributes
+            return {each.checkpoint_key.rpartition("/")[2] for each in attributes}
+    return None
+
+
 def is_exporting() -> bool:
     """Whether TensorFlow is writing a SavedModel."""
     return save_context.in_save_context()

@@ -19,6 +19,7 @@ from mxrec._table.table import Table
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.library import ops
 from mxrec._training import keras_step, stepping
+from mxrec._training.table_step import Claim
 from mxrec._training.table_weights import HOW_TO_COPY, TICKET_SIZE, TableWeights, refuse_plain
 
 # The modules of Keras that write each weight as one plain array, with what they write.
@@ -47,6 +48,22 @@ class Anchor(keras.Variable):
         # TensorFlow keeps an eager kernel for ever for each name that a variable has had.
         with tf.name_scope(""):
             super()._initialize(value)
+
+    @property
+    def shape(self) -> Any:
+        """Where Keras counts parameters, that of the table's rows so far."""
+        if not keras_internals.counts_parameters(stack.caller()):
+            return super().shape
+        with tf.init_scope():
+            return int(self._table.size()), self._table._config.dim
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        """Where Keras draws weights for TensorBoard, a sample of the table's rows."""
+        if (drawing := keras_internals.tensorboard_drawing()) is None:
+            return super().__tf_tensor__(dtype, name)
+        rows = self._table.sample()[1]
+        # An image cannot be empty.
+        return tf.zeros((1, 2)) if drawing == "image" and not len(rows) else rows
 
     def numpy(self) -> np.ndarray:
         """What `get_weights` returns. It carries a copy of the table, for `set_weights`."""
@@ -91,7 +108,7 @@ class Anchor(keras.Variable):
         caller = stack.caller()
         if keras_step.hands_over_gradients(caller):
             ticket = tf.convert_to_tensor(value, tf.float32)
-            stepping.hand_over(caller, stepping.Claim(self._table, self, ticket))
+            stepping.hand_over(caller, Claim(self._table, self, ticket))
         else:
             self._set(value)
         return self.value
@@ -106,14 +123,13 @@ class Anchor(keras.Variable):
         # As for dense weights, the learning rate is not part of what is set.
         state = {**state, "learning_rate": table_state.NO_RATE}
         select = dict if shard == table._shard() else table._own_part
-        table_state.restore(table.resource_handle, table._config, state, select)
+        table_state.restore(table, state, select)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("regularizer", "constraint") and value is not None:
             raise ValueError(
                 f"A {name} on the anchor of table '{self._table._config.name}' would reach no row. "
-                "Leave this variable out, and use the layer's activity_regularizer or its "
-                "optimizer's weight_decay."
+                f"Leave this variable out, and give the layer an embeddings_{name}."
             )
         super().__setattr__(name, value)
 

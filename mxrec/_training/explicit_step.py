@@ -5,14 +5,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from mxrec._training import stepping
+from mxrec._comm.world import current_world
 from mxrec._training.anchor import table_of
+from mxrec._training.clipping import Clipping, factor_for, shared_limit
 from mxrec._training.keras_step import Scaling
+from mxrec._training.table_step import Claim, TableStep
 
 
 @tf.autograph.experimental.do_not_convert
 def apply_table_gradients(
-    grads_and_vars: Iterable[tuple[Any, Any]], *, loss_scale: Any = 1.0
+    grads_and_vars: Iterable[tuple[Any, Any]], *, loss_scale: Any = 1.0, learning_rate: Any = None
 ) -> list[tuple[Any, Any]]:
     """Steps the tables among some variables, each with its own optimizer, and returns the rest.
 
@@ -32,16 +34,35 @@ def apply_table_gradients(
         grads_and_vars: Pairs of a gradient and its variable. A table's gradient may have been
             scaled, or added to others of that table. If it is None, the table does not step.
         loss_scale: A number or scalar tensor by which the tables' gradients are divided.
+        learning_rate: The rate that a table's `ModelLearningRate` follows.
 
     Returns:
-        The pairs of all other variables, unchanged and in order.
+        The pairs of all other variables, in order. They are unchanged, unless a table's
+        optimizer has `global_clipnorm`: they then share its norm, and are clipped too.
     """
     claims, others = [], []
     for gradient, variable in grads_and_vars:
         if (table := table_of(variable)) is None:
             others.append((gradient, variable))
         elif gradient is not None:
-            claims.append(stepping.Claim(table, variable, tf.cast(gradient, tf.float32)))
-    if claims:
-        stepping.step(claims, Scaling(tf.cast(loss_scale, tf.float32)))
-    return others
+            claims.append(Claim(table, variable, tf.cast(gradient, tf.float32)))
+    if not claims:
+        return others
+    loss_scale = tf.cast(loss_scale, tf.float32)
+    limit = shared_limit([claim.table for claim in claims])
+    dense = [gradient for gradient, _ in others if gradient is not None]
+    if limit is not None and dense and current_world() is not None:
+        raise ValueError(
+            f"Under mpirun, table '{claims[0].table._config.name}' cannot share a global norm with "
+            "gradients that are yet to be averaged. Let a DistributedOptimizer take the step, or "
+            "clip the table by its own norm, with clipnorm."
+        )
+    clipping = Clipping(TableStep(claims, Scaling(loss_scale), model_rate=learning_rate))
+    if limit is None:
+        clipping.apply()
+        return others
+    unscaled = [tf.cast(gradient, tf.float32) for gradient in dense]
+    unscaled = [tf.scalar_mul(1 / loss_scale, gradient) for gradient in unscaled]
+    factor = factor_for(tf.linalg.global_norm([*unscaled, clipping.shared_norm()]), limit)
+    clipping.apply(factor)
+    return [(g if g is None else tf.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in others]

@@ -15,6 +15,7 @@ from mxrec._training import keras_step
 TESTED_VERSIONS = ("3.15", "3.16")
 
 _GRADIENTS = (1.0, -3.0, 5.0, 2.0)
+_LIMIT = 0.5
 
 
 def require_known_habits(table_name: str) -> None:
@@ -59,6 +60,7 @@ def _try_each() -> str | None:
         "loss_scale_factor": sgd(loss_scale_factor=4.0),
         "gradient accumulation": sgd(gradient_accumulation_steps=2),
         "a LossScaleOptimizer": scaled(sgd(gradient_accumulation_steps=2)),
+        "global_clipnorm": scaled(sgd(gradient_accumulation_steps=2, global_clipnorm=_LIMIT)),
     }
     for name, optimizer in trials.items():
         dense, row = keras.Variable("zeros", ()), _Row()
@@ -83,9 +85,18 @@ class _Row(keras.Variable):
     def assign(self, value: Any) -> None:
         if not keras_step.hands_over_gradients(stack.caller()):
             return
-        scaling = keras_step.recognise(stack.caller(), "trial").scaling
+        found = keras_step.recognise(stack.caller(), "trial")
+        scaling = found.scaling
         self._unscaled[len(self.parked) - 1] = self.parked[-1] / float(scaling.loss_scale)
-        if np.any(value):
-            gradient = np.dot(value, self._unscaled) / scaling.accumulation_steps
-            self.trained -= float(_rate(scaling.iteration(self._steps))) * gradient
+        if not np.any(value):
+            return
+        gradient = np.dot(value, self._unscaled) / scaling.accumulation_steps
+
+        def step(factor: Any) -> None:
+            self.trained -= float(_rate(scaling.iteration(self._steps)) * factor) * gradient
             self._steps += 1
+
+        if found.clipping():
+            found.join_global_norm(tf.constant(abs(gradient), tf.float32), step)
+        else:
+            step(1.0)

@@ -8,6 +8,7 @@ the loss was put together. An optimizer that may do anything else is refused.
 
 import dataclasses
 import dis
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer, Optimizer
 
 from mxrec._base import stack
+from mxrec._config.optimizer_spec import CLIPPING
 from mxrec._tf import tapes
 
 WAY_OUT = (
@@ -23,6 +25,7 @@ WAY_OUT = (
 )
 
 _HAND_OVER = "_overwrite_variables_directly_with_gradients"
+_CLIP = "_clip_gradients"
 _KNOWN_MODULES = {
     f"keras.src.optimizers.{name}"
     for name in ("base_optimizer", "loss_scale_optimizer", "multi_optimizer")
@@ -59,12 +62,50 @@ class KerasStep:
     def clipping(self) -> str | None:
         """What clips the dense gradients, if anything does."""
         inner = self.optimizers[0]
-        for option in ("clipnorm", "global_clipnorm", "clipvalue"):
+        for option in CLIPPING:
             if getattr(inner, option):
                 return f"{option}={getattr(inner, option)}"
-        return (
-            None if type(inner)._clip_gradients is Optimizer._clip_gradients else "_clip_gradients"
-        )
+        return _CLIP if self._has_own_clipping() else None
+
+    def _has_own_clipping(self) -> bool:
+        inner = self.optimizers[0]
+        shadow = vars(inner).get(_CLIP)
+        shadowed = shadow is not None and getattr(shadow, "__module__", None) != __name__
+        return shadowed or getattr(type(inner), _CLIP) is not getattr(Optimizer, _CLIP)
+
+    def require_stock_clipping(self, table_name: str) -> None:
+        if self._has_own_clipping():
+            name = type(self.optimizers[0]).__name__
+            raise ValueError(
+                f"Table '{table_name}' cannot share a global norm with the optimizer {name}, which "
+                f"has its own {_CLIP}. Clip the table by its own norm, with clipnorm."
+            )
+
+    def has_dense_gradients(self) -> bool:
+        return not all(getattr(v, "overwrite_with_gradient", False) for _, v in self.pairs)
+
+    def join_global_norm(self, norm: tf.Tensor, then: Callable[[tf.Tensor], None]) -> None:
+        """Keras is about to clip the dense gradients. This has it clip `norm` as one of them.
+
+        `then` gets the factor that it applied. In an accumulation, only the last step clips.
+        """
+        inner = self.optimizers[0]
+        if tf.executing_eagerly() and (inner._iterations + 1) % self.scaling.accumulation_steps:
+            return
+        # Not the caller, which may be a wrapper of AutoGraph's that ends with the hand-over.
+        applying = next(f for f in stack.frames(self.frame) if f is not self.frame and _applies(f))
+
+        def clip(gradients: list[Any]) -> list[Any]:
+            del vars(inner)[_CLIP]
+            if all(frame is not applying for frame in stack.frames()):
+                # That call failed, and this is a later one.
+                return inner._clip_gradients(gradients)
+            before = tf.cast(norm, gradients[0].dtype)
+            *clipped, after = inner._clip_gradients([*gradients, before])
+            then(tf.where(before == 0, tf.ones_like(before), after / before))
+            return clipped
+
+        vars(inner)[_CLIP] = clip
 
     def accumulated(self, variable: Any) -> Any:
         """What earlier steps of this accumulation have left for a variable."""

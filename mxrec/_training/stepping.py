@@ -1,70 +1,21 @@
-"""Steps tables by their anchors' gradients."""
+"""Steps tables when a Keras optimizer hands over their anchors' gradients."""
 
 import dataclasses
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
 from types import FrameType
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
-from mxrec._table import exchanges
+from mxrec._config.optimizer_spec import CLIPPING
 from mxrec._table.table import Table
-from mxrec._tf import keras_internals
-from mxrec._tf.library import ops
 from mxrec._training import averaging, keras_check, keras_step
-from mxrec._training.keras_step import KerasStep, Scaling
-
-
-@dataclasses.dataclass(frozen=True)
-class Claim:
-    table: Table
-    anchor: Any
-    ticket: tf.Tensor
-
-
-def step(
-    claims: Sequence[Claim], scaling: Scaling, optimizers: Sequence[keras.optimizers.Optimizer] = ()
-) -> None:
-    """Steps all the tables with one op. `optimizers` are the model's, innermost first."""
-    tables = [claim.table for claim in claims]
-    with tf.init_scope():
-        for table in tables:
-            table._config.optimizer.check_unchanged(table._config.name)
-    check_strategy(tables[0]._config.name)
-    rates = [tf.cast(_learning_rate(table, scaling, optimizers), tf.float32) for table in tables]
-    decays = [_decays(claim, optimizers) for claim in claims]
-    handles = [table.resource_handle for table in tables]
-    claimed = {"tables": handles, "tickets": [claim.ticket for claim in claims], **vars(scaling)}
-    if (world := current_world()) is None:
-        ops.mxrec_table_step(learning_rates=rates, decays=decays, **claimed)
-        return
-    replicated = [table._shards == 1 for table in tables]
-    outgoing = ops.mxrec_table_send_gradients(replicated=replicated, ranks=world.size, **claimed)
-    incoming = exchanges.all_to_all("gradients", tables, outgoing)
-    ops.mxrec_table_apply_gradients(*incoming, handles, rates, decays=decays)
-
-
-def _learning_rate(table: Table, scaling: Scaling, optimizers: Sequence[Any]) -> Any:
-    rate = keras_internals.learning_rate_source(table.optimizer)
-    is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
-    if is_schedule and table.optimizer not in optimizers[:1]:
-        # Nothing advances that optimizer's own count, and other tables may share it.
-        return rate(scaling.iteration(table._stats().steps))
-    return table.optimizer.learning_rate
-
-
-def _decays(claim: Claim, optimizers: Sequence[Any]) -> bool:
-    # The second is what keras.layers.Embedding calls its weight.
-    names = "anchor", "embeddings"
-    return not claim.table._config.optimizer.hyperparameters["weight_decay"] or not any(
-        keras_internals.excludes_from_weight_decay(optimizer, claim.anchor, names)
-        for optimizer in (claim.table.optimizer, *optimizers)
-    )
+from mxrec._training.clipping import Clipping, factor_for, shared_limit
+from mxrec._training.keras_step import KerasStep
+from mxrec._training.table_step import Claim, TableStep
 
 
 @dataclasses.dataclass
@@ -75,7 +26,7 @@ class _Unfinished:
 
 
 _thread = threading.local()
-_clipping: "weakref.WeakSet[keras.optimizers.Optimizer]" = weakref.WeakSet()
+_warned: "weakref.WeakSet[keras.optimizers.Optimizer]" = weakref.WeakSet()
 
 
 def hand_over(frame: FrameType, claim: Claim) -> None:
@@ -87,7 +38,20 @@ def hand_over(frame: FrameType, claim: Claim) -> None:
     if len(unfinished.claims) < unfinished.anchors:
         _thread.unfinished = unfinished
     else:
-        step(unfinished.claims, unfinished.step.scaling, unfinished.step.optimizers)
+        _step(unfinished.claims, unfinished.step)
+
+
+def _step(claims: list[Claim], found: KerasStep) -> None:
+    tables = [claim.table for claim in claims]
+    if (limit := shared_limit(tables, found.optimizers[0])) is not None:
+        found.require_stock_clipping(tables[0]._config.name)
+    clipping = Clipping(TableStep(claims, found.scaling, found.optimizers))
+    if limit is None:
+        clipping.apply()
+    elif found.has_dense_gradients():
+        found.join_global_norm(clipping.shared_norm(), clipping.apply)
+    else:
+        clipping.apply(factor_for(clipping.shared_norm(), limit))
 
 
 def _begin(frame: FrameType, first: Claim) -> _Unfinished:
@@ -97,17 +61,26 @@ def _begin(frame: FrameType, first: Claim) -> _Unfinished:
     # A loss scale decides whether to step at all, which the ranks must agree on too.
     if current_world() and (len(anchors) < len(found.pairs) or len(found.optimizers) > 1):
         averaging.require_averaging(found.optimizers[-1])
-    inner = found.optimizers[0]
-    if (clipping := found.clipping()) and inner not in _clipping:
-        _clipping.add(inner)
-        names = ", ".join(f"'{anchor._table._config.name}'" for anchor in anchors)
+    _warn_of_unclipped([anchor._table for anchor in anchors], found)
+    return _Unfinished(found, len(anchors))
+
+
+def _warn_of_unclipped(tables: list[Table], found: KerasStep) -> None:
+    inner, clipping = found.optimizers[0], found.clipping()
+    if not clipping or inner in _warned:
+        return
+    configs = [table._config for table in tables]
+    names = [
+        f"'{c.name}'" for c in configs if not any(map(c.optimizer.hyperparameters.get, CLIPPING))
+    ]
+    if names:
+        _warned.add(inner)
         warnings.warn(
             f"{clipping} on the model's optimizer clips dense weights only, and not the rows of "
-            f"{names}. To clip those, pass the lookup's output through a tf.custom_gradient that "
-            "clips its gradient, as mxrec's training guide shows.",
+            f"{', '.join(names)}. To clip those, set clipvalue, clipnorm or global_clipnorm on "
+            "each table's optimizer.",
             stacklevel=2,
         )
-    return _Unfinished(found, len(anchors))
 
 
 def _counted_once(claim: Claim, found: KerasStep) -> Claim:
@@ -122,13 +95,3 @@ def _counted_once(claim: Claim, found: KerasStep) -> Claim:
     )
     with tf.control_dependencies([tf.debugging.Assert(~repeats, [message])]):
         return dataclasses.replace(claim, ticket=tf.identity(claim.ticket))
-
-
-def check_strategy(table_name: str) -> None:
-    """Replicas would each step the table with their own gradient, from threads of their own."""
-    strategy = tf.distribute.get_strategy()
-    if tf.distribute.has_strategy() and not isinstance(strategy, tf.distribute.OneDeviceStrategy):
-        raise RuntimeError(
-            f"Table '{table_name}' cannot run under tf.distribute.{type(strategy).__name__}. Build "
-            "and train the model outside the strategy's scope."
-        )

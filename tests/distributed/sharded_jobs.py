@@ -93,6 +93,68 @@ def many_tables(folder, static):
     }
 
 
+def clipped_tables():
+    """Each option that needs the whole gradient, sharded and with is_dp, under an accumulation."""
+    common = {
+        "combiner": "mean",
+        "mask_zero": True,
+        "embeddings_regularizer": keras.regularizers.L1L2(0.01, 0.05),
+        "embeddings_constraint": keras.constraints.MaxNorm(0.1, axis=1),
+        "seed": 1,
+    }
+    rate = mxrec.optimizers.ModelLearningRate(2.0)
+    layers = {
+        f"{clip}_{dp}": mxrec.SparseEmbedding(
+            2,
+            optimizer=keras.optimizers.SGD(rate, **{clip: 0.02}),
+            is_dp=dp,
+            name=f"{clip}_{dp}",
+            **common,
+        )
+        for clip in ("clipvalue", "clipnorm", "global_clipnorm")
+        for dp in (False, True)
+    }
+    ids = keras.Input((3,), dtype="int64")
+    pooled = mxrec.SparseEmbeddingCollection(layers, True)(dict.fromkeys(layers, ids))
+    each = keras.ops.sum(layers["clipnorm_False"](ids, combiner=None), 1)
+    head = keras.layers.Dense(1, kernel_initializer=keras.initializers.RandomNormal(0, 1, seed=0))
+    model = keras.Model(ids, head(keras.ops.concatenate([pooled, each], -1)))
+    optimizer = keras.optimizers.SGD(0.5, global_clipnorm=0.02, gradient_accumulation_steps=2)
+    model.compile(distributed.DistributedOptimizer(optimizer), "mse")
+    rng = np.random.default_rng(0)
+    for _ in range(4):
+        model.train_on_batch(own(rng.integers(0, 9, (12, 3))), own(rng.normal(size=12)))
+    return {
+        "tables": {n: whole_state(layer) for n, layer in layers.items()},
+        "dense": head.get_weights(),
+    }
+
+
+WORDS = [b"", b"ends in zero\0", *(b"word %d" % i for i in range(10))]
+
+
+def strings(folder):
+    """Two ranks train and save. Any other number restores."""
+    layers = {dp: sgd_layer(keep_strings=True, is_dp=dp, name=str(dp)) for dp in (False, True)}
+    model = mxrec.SparseEmbeddingCollection({str(dp): layer for dp, layer in layers.items()}, True)
+    if RANKS == 2:
+        for layer in layers.values():
+            layer.table.assign(tf.constant(own(WORDS[:6])), np.ones((3, 1)))
+        mxrec.save_checkpoint(model, folder / "strings")
+        step(model, lambda: model(dict.fromkeys(model.features, own(WORDS[4:]))))
+        mxrec.save_checkpoint(model, folder / "strings", delta=True)
+    else:
+        mxrec.restore_checkpoint(model, folder / "strings")
+    asked = tf.constant([[WORDS[RANK], b"cold"]] * RANK, tf.string, (RANK, 2))
+    return [
+        (
+            dict(zip(*(x.numpy().ravel() for x in layer.table.export(strings=True)), strict=True)),
+            tf.function(layer.table.contains)(asked).numpy().tolist(),
+        )
+        for layer in layers.values()
+    ]
+
+
 def same_key_on_two_ranks():
     layer = sgd_layer()
     step(layer, lambda: layer([[0, 1, 1, 3, 3], [0, 1, 2, 2, 3]][RANK]))
@@ -262,12 +324,12 @@ def main():
     results = {static: many_tables(folder, static) for static in (False, True)}
     mxrec.terminate()
     mxrec.init(timeout=120)
-    jobs = [uneven_batches, overflow_on_one_rank, nested_lookups, direct_access]
+    jobs = [uneven_batches, overflow_on_one_rank, nested_lookups, direct_access, clipped_tables]
     results |= {job.__name__: job() for job in jobs + [same_key_on_two_ranks] * (RANKS == 2)}
     jobs = (
         [refusals, callbacks_amid_an_accumulation, save, resume]
         if RANKS == 2
         else [resume, load_one_ranks_file]
     )
-    results |= {job.__name__: job(folder) for job in jobs}
+    results |= {job.__name__: job(folder) for job in [*jobs, strings]}
     (folder / f"{RANKS}-{RANK}").write_bytes(pickle.dumps(results))

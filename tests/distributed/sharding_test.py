@@ -84,6 +84,22 @@ def test_many_ranks_match_one_on_the_joined_batch(results, one_rank, ranks, stat
             assert_close(result["history"][name], values)
 
 
+@ON_TWO_AND_THREE
+def test_ranks_clip_and_regularize_as_one_does(results, ranks):
+    assert_same_model(results(ranks, "clipped_tables"), [sharded_jobs.clipped_tables()], 1e-6)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_strings_reach_their_owners_and_survive_resharding(results, folder, ranks):
+    found = results(ranks, "strings") if ranks > 1 else [sharded_jobs.strings(folder)]
+    expected = dict(zip(sharded_jobs.WORDS, [1] * 4 + [0.5] * 2 + [-0.5] * 6, strict=True))
+    shards = [own for (own, _), _ in found]
+    assert sorted(item for own in shards for item in own.items()) == sorted(expected.items())
+    for rank, ((_, in_shards), (replica, in_replica)) in enumerate(found):
+        assert replica == expected
+        assert in_shards == in_replica == [[True, False]] * rank
+
+
 def test_the_owner_merges_and_averages_a_key_of_two_ranks(results):
     assert results(2, "same_key_on_two_ranks") == [[-1, -1.5, -1, -1.5]] * 2
 

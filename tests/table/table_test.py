@@ -10,9 +10,11 @@ import tensorflow as tf
 
 import mxrec
 from tests.helpers import (
+    as_kind,
     assert_close,
     eager_and_traced,
     numbered_layer,
+    on_disk,
     rows,
     run_python,
     sgd_layer,
@@ -132,3 +134,50 @@ def test_a_bad_mxrec_isa_lists_the_supported_sets_with_the_default_first():
         expected[:0] = ["avx512-l2", "avx512"] if "GenuineIntel" in cpu else ["avx512", "avx512-l2"]
     result = run_python("import mxrec; mxrec.SparseEmbedding(4)([1])", check=False, MXREC_ISA="mmx")
     assert f"this processor runs: {' '.join(expected)}" in result.stderr
+
+
+@eager_and_traced
+@pytest.mark.parametrize("kind", ["dense", "ragged", "sparse"])
+def test_contains_tells_known_keys_from_cold_ones_and_inserts_nothing(run, kind, tmp_path):
+    layer = sgd_layer(access_threshold=2, padding_idx=0, **on_disk(tmp_path, 1))
+    step(layer, lambda: layer([0, 0, 1, 1, 2, 2, 3]))
+    before = layer.table.stats()
+    found = run(layer.table.contains)(as_kind(kind, [[0, 1, 2], [3, 4, 2]], np.int64))
+    flat = tf.reshape(found, [-1]) if kind == "dense" else found.values
+    assert flat.numpy().tolist() == [False, True, True, False, False, True]
+    assert layer.table.stats() == before
+
+
+def test_an_export_knows_the_same_keys(tmp_path):
+    class Cold(keras.Model):
+        def __init__(self):
+            super().__init__()
+            padding = {"padding_keys": [1, 2], "padding_keys_mask": True, "padding_keys_len": 9}
+            self.items, self.other = sgd_layer(**padding), sgd_layer()
+
+        def call(self, ids):
+            return self.items.table.contains(ids)
+
+    model, ids = Cold(), tf.constant([[0, 1], [2, 3]], tf.int64)
+    model.items.table.assign([2, 3], [[0.0], [0.0]])
+    mxrec.export_model(model, tmp_path, input_signature=[tf.TensorSpec([None, 2], tf.int64)])
+    served = tf.saved_model.load(str(tmp_path))
+    for call in (model, served.serve):
+        assert call(ids).numpy().tolist() == [[False, False], [True, True]]
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 50, 999])
+def test_a_sample_is_spread_over_the_live_rows(tmp_path, count):
+    layer = numbered_layer(range(100), **on_disk(tmp_path, 5))
+    layer.table.remove(range(0, 100, 2))
+    keys, values = (each.numpy() for each in layer.table.sample(count))
+    assert len(set(keys)) == len(keys) == min(count, 50) and all(keys % 2)
+    assert not count or abs(keys.mean() - 50) <= 2
+    assert_close(values, np.outer(keys, [1, 10]))
+
+
+def test_stats_count_the_ids_that_had_no_row():
+    layer = numbered_layer(padding_idx=-1, combiner="sum")
+    layer([[1, 1, 77, -1]])
+    layer([[77, 78]], training=True)
+    assert [layer.table.stats()[name] for name in ("looked_up", "missed")] == [5, 3]

@@ -9,6 +9,7 @@ from mxrec._tf.library import ops
 from tests.helpers import assert_close, numbered_layer, on_disk, rows, sgd_layer, step, whole_state
 
 BAGS = tf.ragged.constant([[1, 2], [], [3]], tf.int64)
+WORDS = tf.constant([["a", "bb"]])
 
 
 def traced_ops(layer):
@@ -24,6 +25,10 @@ def traced_ops(layer):
         tape.gradient(loss, [matrix, weights.values])
         step(layer, lambda: layer(BAGS.to_sparse(), weights.to_sparse(), [1, 2, 3]), optimizer)
         layer.table.assign([1], [[1.0, 1.0]])
+        step(layer, lambda: layer(WORDS), optimizer)
+        layer.table.assign(WORDS, tf.ones((1, 2, 2)))
+        layer.table.contains([2])
+        layer.table.sample(2)
         layer.table.remove([2])
         layer.table.set_clock(3)
         layer.table._restore_from_tensors(layer.table._serialize_to_tensors())
@@ -33,7 +38,9 @@ def traced_ops(layer):
         messages = ops.mxrec_table_send_gradients(
             tables, [tf.zeros(4096)], one, 1, 0, [False], ranks=2
         )
+        ops.mxrec_table_received_norms(*messages, tables, measured=[True])
         ops.mxrec_table_apply_gradients(*messages, tables, [one])
+        ops.mxrec_table_apply_gradients_v2(*messages, tables, [one], [1.0])
         graph = tf.compat.v1.get_default_graph()
         found[:] = [op for op in graph.get_operations() if op.type.startswith("Mxrec")]
         return [list(op.inputs) for op in found]
@@ -46,8 +53,10 @@ def traced_ops(layer):
 def call(op, inputs):
     rest, arguments, inferred = iter(inputs), {}, set()
     for arg in op.op_def.input_arg:
-        inferred |= {arg.type_attr, arg.number_attr}
+        inferred |= {arg.type_attr, arg.number_attr, arg.type_list_attr}
         count = op.get_attr(arg.number_attr) if arg.number_attr else None
+        if arg.type_list_attr:
+            count = len(op.get_attr(arg.type_list_attr))
         arguments[arg.name] = next(rest) if count is None else [next(rest) for _ in range(count)]
     arguments |= {a.name: op.get_attr(a.name) for a in op.op_def.attr if a.name not in inferred}
     getattr(ops, op.type)(**arguments)
@@ -56,6 +65,8 @@ def call(op, inputs):
 def spoil(tensor, rng):
     shape = [rng.integers(0, 4) for _ in range(rng.integers(0, 4))] if rng.random() < 0.5 else None
     shape = tensor.shape if shape is None else shape
+    if tensor.dtype == tf.string:
+        return tf.fill(shape, "spoiled")
     if tensor.dtype.is_floating:
         return tf.cast(rng.choice([0, 1, np.nan, np.inf], shape), tensor.dtype)
     return tf.cast(rng.choice([0, 1, 2, -1, -2, 7, 2**31, 2**40, -(2**63)], shape), tensor.dtype)
@@ -65,7 +76,9 @@ def spoil(tensor, rng):
 def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed, tmp_path):
     rng = np.random.default_rng(seed)
     arguments = [{}, {"access_threshold": 2, "eviction_threshold": 5}, on_disk(tmp_path, 3)][seed]
-    layer = numbered_layer(combiner="mean", **arguments)
+    optimizer = tf.keras.optimizers.SGD(clipnorm=1.0)
+    layer = numbered_layer(combiner="mean", optimizer=optimizer, keep_strings=True, **arguments)
+    layer._refuse_integers = lambda: None  # so that one table meets every op
     refused = set()
     calls = traced_ops(layer)
     for op, inputs in calls * 25:
@@ -81,7 +94,7 @@ def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed, tmp_path)
         except tf.errors.OpError:
             refused.add(op.type)
             np.testing.assert_equal(whole_state(layer), before)
-    assert len(refused) >= 14
+    assert len(refused) >= 20
 
 
 def test_a_variable_is_not_a_table():

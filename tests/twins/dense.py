@@ -20,14 +20,20 @@ class Matrix(keras.layers.Layer):
         initial = keras.initializers.Constant(self.table.initial)
         self.rows = self.add_weight((len(keys), dim), initial, name="rows")
         self.has_row = self.add_weight((len(keys), 1), "zeros", trainable=False, name="has_row")
-        self.rows.step = self._make_step()
+        self.rows.step, self.rows.penalized = self._make_step(), self._penalized
+        self.rows.shares_norm = self.table.clipping == "global_clipnorm"
         self.supports_masking = self.table.combiner is None
         self.built = True
 
     def _make_step(self):
         rule, schedule = self.table.rule, rules.learning_rate(self.table.rule)
         with keras.name_scope(self.name):
-            optimizer = rules.make(dataclasses.replace(rule, schedule=False), name="rule")
+            own = (
+                {self.table.clipping: rules.CLIP_LIMIT}
+                if self.table.clipping in ("clipvalue", "clipnorm")
+                else {}
+            )
+            optimizer = rules.make(dataclasses.replace(rule, schedule=False), name="rule", **own)
             if self.table.no_decay:
                 optimizer.exclude_from_weight_decay([self.rows])
             optimizer.build([self.rows])
@@ -35,15 +41,26 @@ class Matrix(keras.layers.Layer):
         for number, variable in enumerate(optimizer.variables):
             setattr(self, f"rule_state_{number}", variable)
 
-        def step(gradient, accumulation=1):
-            if rule.schedule:
+        def step(gradient, model_rate, accumulation=1):
+            if self.table.follows_rate:
+                optimizer.learning_rate = rules.RATE_SCALE * model_rate
+            elif rule.schedule:
                 # Keras reads a schedule at the last micro-step of an accumulation.
                 optimizer.learning_rate = schedule((optimizer.iterations + 1) * accumulation - 1)
             optimizer.apply([gradient], [self.rows])
             touched = np.any(gradient, axis=1, keepdims=True)
             self.has_row.assign(np.maximum(self.has_row.numpy(), touched))
+            if constraint := rules.CONSTRAINTS[self.table.constraint]:
+                self.rows.assign(tf.where(touched, constraint(self.rows), self.rows))
 
         return step
+
+    def _penalized(self, gradient):
+        if not self.table.penalty:
+            return gradient
+        with tf.GradientTape() as tape:
+            penalty = rules.PENALTY(self.rows.value * np.any(gradient, axis=1, keepdims=True))
+        return gradient + tape.gradient(penalty, self.rows.value)
 
     def assign(self, keys, values):
         rows, has_row = self.rows.numpy(), self.has_row.numpy()
@@ -106,26 +123,40 @@ class OwnRules:
 
     def update_step(self, gradient, variable, learning_rate):
         if step := self.step_of(variable):
-            step(gradient, self.gradient_accumulation_steps or 1)
+            step(gradient, self.learning_rate, self.gradient_accumulation_steps or 1)
         else:
             super().update_step(gradient, variable, learning_rate)
 
     def apply(self, grads, trainable_variables=None):
-        self.unclipped = tuple(map(is_matrix, trainable_variables or self._trainable_variables))
+        self.applied_to = lambda: trainable_variables or self._trainable_variables
         super().apply(grads, trainable_variables)
 
     def _clip_gradients(self, grads):
-        pairs = list(zip(grads, self.unclipped, strict=True))
-        clipped = iter(super()._clip_gradients([grad for grad, skip in pairs if not skip]))
-        return [grad if skip else next(clipped) for grad, skip in pairs]
+        return _clipped(grads, self.applied_to(), super()._clip_gradients)
 
 
-def apply_matrix_gradients(pairs, loss_scale=1.0):
+def _clipped(grads, variables, clip):
+    """Adds the matrices' penalties. `clip` gets all but the matrices that share no norm."""
+    pairs = [
+        (v.penalized(g) if is_matrix(v) else g, v) for g, v in zip(grads, variables, strict=True)
+    ]
+    taken = [not is_matrix(variable) or variable.shares_norm for _, variable in pairs]
+    clipped = iter(clip([grad for (grad, _), take in zip(pairs, taken, strict=True) if take]))
+    return [next(clipped) if take else grad for (grad, _), take in zip(pairs, taken, strict=True)]
+
+
+def apply_matrix_gradients(pairs, loss_scale, learning_rate):
     """The twin of `mxrec.apply_table_gradients`."""
-    others = []
-    for gradient, variable in pairs:
+    grads, variables = zip(*pairs, strict=True)
+
+    def clip(grads):
+        shared = any(is_matrix(variable) and variable.shares_norm for variable in variables)
+        return tf.clip_by_global_norm(grads, rules.CLIP_LIMIT)[0] if shared else grads
+
+    grads, others = _clipped([grad / loss_scale for grad in grads], variables, clip), []
+    for gradient, variable in zip(grads, variables, strict=True):
         if is_matrix(variable):
-            variable.step(gradient / loss_scale)
+            variable.step(gradient, learning_rate)
         else:
-            others.append((gradient, variable))
+            others.append((gradient * loss_scale, variable))
     return others

@@ -61,7 +61,7 @@ def _tape_loop(model, train, data, twin):
         else:
             scale = optimizer.scale_loss(tf.constant(1.0))
             step_tables = dense.apply_matrix_gradients if twin else mxrec.apply_table_gradients
-            dense_pairs = step_tables(pairs, loss_scale=scale)
+            dense_pairs = step_tables(pairs, loss_scale=scale, learning_rate=0.125)
             if train.loop == "explicit":
                 optimizer.apply_gradients(dense_pairs)
             else:

@@ -141,13 +141,19 @@ def _embedding(drawn, table, variant, shared):
         "ssd_vocabulary_size": 64,
         "ssd_data_path": variant.ssd_folder,
     }
+    rate = mxrec.optimizers.ModelLearningRate(rules.RATE_SCALE) if table.follows_rate else None
+    clipping = {table.clipping: rules.CLIP_LIMIT} if table.clipping else {}
     return (SubclassedEmbedding if table.subclassed else mxrec.SparseEmbedding)(
         drawn.dim,
-        combiner=table.combiner,
-        optimizer=shared or rules.make(table.rule),
+        combiner=(None if table.combiner else "sum") if table.pooled_by_call else table.combiner,
+        optimizer=shared or rules.make(table.rule, rate=rate, **clipping),
+        embeddings_regularizer=rules.PENALTY if table.penalty else None,
+        embeddings_constraint=rules.CONSTRAINTS[table.constraint],
         embeddings_initializer=keras.initializers.Constant(table.initial),
         default_value=table.default,
-        padding_idx=programs.PADDING if table.padding else None,
+        padding_idx=programs.PADDING if table.padding and not table.mask_zero else None,
+        mask_zero=table.mask_zero,
+        keep_strings=table.keep_strings,
         name=name,
         **(ssd if table.ssd else {}),
     )
@@ -192,11 +198,22 @@ def _forward(parts, inputs):
         ids[feature.name] = inputs[feature.name]
         if feature.joined:
             ids[feature.name] = next(id_joins)([ids[feature.name], inputs[f"{feature.name}_rest"]])
+    tables = {feature.name: parts.drawn.tables[feature.table] for feature in features}
+    chosen = {
+        name: t.combiner
+        for name, t in tables.items()
+        if t.pooled_by_call and not parts.variant.twin
+    }
     if hasattr(parts, "collection"):
-        x = parts.collection(ids)
+        x = parts.collection(ids, combiner=chosen) if chosen else parts.collection(ids)
     else:
         embeddings = _ordered(parts.embeddings, parts.variant.reverse_features)
-        x = {feature.name: embeddings[feature.table](ids[feature.name]) for feature in features}
+        x = {
+            f.name: embeddings[f.table](
+                ids[f.name], **({"combiner": chosen[f.name]} if f.name in chosen else {})
+            )
+            for f in features
+        }
     if isinstance(x, dict):
         pairs = zip(parts.poolings, features, strict=True)
         x = parts.feature_join([pooling(x[feature.name]) for pooling, feature in pairs])

@@ -68,7 +68,7 @@ def make(drawn, twin):
         functools.partial(_derive, mixins + own_rules),
         gradient_accumulation_steps=drawn.accumulation,
         loss_scale_factor=drawn.loss_scale_factor,
-        global_clipnorm=0.1 if drawn.clip else None,
+        global_clipnorm=rules.CLIP_LIMIT if drawn.clip else None,
         use_ema=drawn.ema,
         name="inner",
     )

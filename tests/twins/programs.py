@@ -18,6 +18,8 @@ TABLE_RULES = ("sgd", "momentum", "nesterov", "adagrad", "adam", "amsgrad", "ada
 MODEL_RULES = (*TABLE_RULES, "rmsprop", "nadam")
 # A zero gradient leaves a dense row alone under these, as a table leaves a row that no id names.
 SPARSE_RULES = ("sgd", "adagrad")
+CLIPPINGS = ("clipvalue", "clipnorm", "global_clipnorm")
+CONSTRAINTS = ("non_neg", "max_norm", "unit_norm")
 KNOWN_WRAPPERS = ("loss_scale", "multi", "subclass")
 FOREIGN_WRAPPERS = ("halving", "clipping", "clipping_subclass")
 KERAS_LOOPS = ("fit", "train_on_batch")
@@ -53,6 +55,14 @@ class Table:
     ssd: bool = False
     subclassed: bool = False
     no_decay: bool = False
+    clipping: str | None = None
+    follows_rate: bool = False  # it has a ModelLearningRate
+    penalty: bool = False
+    constraint: str | None = None
+    mask_zero: bool = False  # its padding is that, and no padding_idx
+    pooled_by_call: bool = False  # the layer has another combiner than its calls
+    keep_strings: bool = False
+    warm: bool = False  # its first rows come from a Keras Embedding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +125,7 @@ class Move:
 
     way: str
     reorder: bool = False
+    from_larger: bool = False  # the checkpoint is of a model with one more table and layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +165,42 @@ def draw(seed):
     explicit = dice.chance(0.12)
     optimizer = _optimizer(dice, explicit)
     model = _model(dice, optimizer)
-    return Program(seed, model, optimizer, explicit, _actions(dice, model, optimizer, explicit))
+    actions = _actions(dice, model, optimizer, explicit)
+    if not optimizer.shared and dice.chance(0.2):
+        optimizer = dataclasses.replace(optimizer, clip=True)
+    tables = tuple(_with_options(dice, table, model, optimizer) for table in model.tables)
+    if model.form in ("functional", "nested", "nested_subclassed") and model.named:
+        actions = tuple(
+            dataclasses.replace(each, from_larger=dice.chance(0.5))
+            if isinstance(each, Move) and each.way == "checkpoint"
+            else each
+            for each in actions
+        )
+    return Program(seed, dataclasses.replace(model, tables=tables), optimizer, explicit, actions)
+
+
+def _with_options(dice, table, model, optimizer):
+    # The twin knows a touched row by its gradient, which is zero under a mask or a lost maximum.
+    mask_zero = table.padding and dice.chance(0.4)
+    has_gradients = table.combiner != "max" and not mask_zero
+    # MultiOptimizer gives some tables to an optimizer that has no limit.
+    shares = optimizer.clip and optimizer.wrapper != "multi"
+    clipping = (
+        "global_clipnorm"
+        if shares and dice.chance(0.7)
+        else dice.choice((None, None, *CLIPPINGS[:2]))
+    )
+    return dataclasses.replace(
+        table,
+        clipping=None if optimizer.shared else clipping,
+        follows_rate=not optimizer.shared and dice.chance(0.25),
+        penalty=has_gradients and dice.chance(0.3),
+        constraint=dice.choice(CONSTRAINTS) if has_gradients and dice.chance(0.25) else None,
+        mask_zero=mask_zero,
+        pooled_by_call=not (model.is_sequential or table.subclassed) and dice.chance(0.3),
+        keep_strings=model.keys == "strings" and dice.chance(0.7),
+        warm=table.rows > 0 and dice.chance(0.2),
+    )
 
 
 def _rule(dice, names):

@@ -1,6 +1,6 @@
-"""The Keras optimizer behind each rule that a program can draw."""
+"""The Keras objects behind what a program can draw."""
 
-from keras import optimizers
+from keras import constraints, optimizers, regularizers
 
 # A large epsilon keeps rounding errors in a gradient near zero from growing into a whole step.
 _ADAM = {"epsilon": 1e-2}
@@ -16,13 +16,22 @@ _RULES = {
     "rmsprop": (optimizers.RMSprop, _ADAM),
     "nadam": (optimizers.Nadam, _ADAM),
 }
+CONSTRAINTS = {
+    None: None,
+    "non_neg": constraints.NonNeg(),
+    "max_norm": constraints.MaxNorm(0.6, axis=1),
+    "unit_norm": constraints.UnitNorm(axis=1),
+}
+PENALTY = regularizers.L1L2(0.02, 0.1)
+CLIP_LIMIT = 0.1
+RATE_SCALE = 0.75  # of a ModelLearningRate
 
 
 def learning_rate(rule):
     return optimizers.schedules.ExponentialDecay(rule.rate, 1, 0.9) if rule.schedule else rule.rate
 
 
-def make(rule, derive=lambda base: base, **options):
+def make(rule, derive=lambda base: base, rate=None, **options):
     """`derive` may put a subclass in the place of the rule's class."""
     base, settings = _RULES[rule.name]
-    return derive(base)(learning_rate(rule), **settings, **options)
+    return derive(base)(rate or learning_rate(rule), **settings, **options)

@@ -6,6 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+import mxrec
+
 from . import batches, loops, models, optimizers, programs, ways
 
 
@@ -19,7 +21,7 @@ class Side:
         self.model = self._build(self.variant, self.shared)
         drawn, rng = program.model, np.random.default_rng(program.seed)
         for layer, table in zip(self.embeddings, drawn.tables, strict=True):
-            self._assign(layer, programs.KEYS[drawn.keys][: table.rows], rng)
+            self._assign(layer, programs.KEYS[drawn.keys][: table.rows], rng, table.warm)
 
     @property
     def embeddings(self):
@@ -57,7 +59,8 @@ class Side:
             model = ways.duplicate(move.way, self.model, self.folder)
             self._exclude_from_decay(model)
         else:
-            load = self.save(move.way)
+            larger = move.from_larger and not self.twin
+            load = ways.save_larger(self.model, self.folder) if larger else self.save(move.way)
             model = self._target(move.way, variant, resumes)
             load(model)
         # A table that was set without its rows may say so as late as this.
@@ -114,10 +117,19 @@ class Side:
         for optimizer, variables in excluded.items():
             optimizer.exclude_from_weight_decay(variables)
 
-    def _assign(self, layer, keys, rng):
+    def _assign(self, layer, keys, rng, warm=False):
         values = rng.uniform(-1, 1, (len(keys), layer.dim)).astype(np.float32)
         if self.twin:
             layer.assign(keys, values)
+        elif warm:
+            trained = keras.layers.Embedding(*values.shape, weights=[values])
+            arguments = {
+                "optimizer": layer.table.optimizer,
+                "keep_strings": layer.get_config()["keep_strings"],
+            }
+            layer.set_weights(
+                mxrec.SparseEmbedding.from_embedding(trained, keys, **arguments).get_weights()
+            )
         elif keys:
             layer.table.assign(tf.constant(keys, batches.key_dtype(self.program.model)), values)
 
@@ -127,10 +139,18 @@ class Side:
         keys = tf.constant(batches.all_keys(drawn), batches.key_dtype(drawn))
         for layer, table in zip(models.embeddings_of(model), drawn.tables, strict=True):
             if self.twin:
-                size, rows = layer.has_row.numpy().sum(), layer.served_rows()
+                known = strings = layer.has_row.numpy().ravel()
+                size, rows = known.sum(), layer.served_rows()
             else:
+                known = strings = layer.table.contains(keys).numpy().astype(int)
                 size, rows = layer.table.size(), layer.table.lookup(keys)
-            state |= {f"the size of {table.name}": size, f"the rows of {table.name}": rows}
+                # The twin has no row 0, which a masked lookup gives only zero gradients.
+                if table.mask_zero and table.combiner is None:
+                    size -= int(layer.table.contains(0))
+                if table.keep_strings:
+                    strings = np.isin(keys, layer.table.export(strings=True)[0]).astype(int)
+            parts = {"size": size, "rows": rows, "known keys": known, "strings": strings}
+            state |= {f"the {part} of {table.name}": value for part, value in parts.items()}
         for name, head in sorted(models.heads_of(model).items()):
             state |= {f"{name}'s kernel": head.kernel.numpy(), f"{name}'s bias": head.bias.numpy()}
         return state | {"the predictions": self.predict(model)}

@@ -14,7 +14,7 @@ from tests.twins.programs import Feature, Model, Move, Optimizer, Program, Rule,
 from tests.twins.sides import Side
 
 # The last three bring the rare choices that the others lack.
-SEEDS = (*range(30), 52, 87, 470)
+SEEDS = (*range(30), 52, 129, 1358)
 
 outcome_of = functools.cache(running.run_seed)
 
@@ -47,6 +47,8 @@ WANTED = {
     "combiner": (None, *programs.COMBINERS),
     "rule": programs.TABLE_RULES,
     "wrapper": (None, *programs.KNOWN_WRAPPERS, *programs.FOREIGN_WRAPPERS),
+    "clipping": (None, *programs.CLIPPINGS),
+    "constraint": (None, *programs.CONSTRAINTS),
     "accumulation": (None, 2, 3),
     "loss_scale_factor": (None, 64),
     "loop": programs.KERAS_LOOPS + programs.TAPE_LOOPS + programs.EXPLICIT_LOOPS,
@@ -57,7 +59,8 @@ WANTED = {
 } | dict.fromkeys(
     (
         *("named", "padding", "untrainable", "ssd", "subclassed", "no_decay", "joined"),
-        *("shared", "clip", "ema", "graph", "overflow", "reorder"),
+        *("shared", "clip", "ema", "graph", "overflow", "reorder", "from_larger"),
+        *("follows_rate", "penalty", "mask_zero", "pooled_by_call", "keep_strings", "warm"),
     ),
     (False, True),
 )

@@ -47,6 +47,15 @@ def save(way, model, folder):
     return lambda target: target.set_weights(weights)
 
 
+def save_larger(model, folder):
+    """Like `save`, for a functional model to which a table and a layer are added."""
+    table, head = mxrec.SparseEmbedding(1, name="extra"), keras.layers.Dense(1, name="extra_head")
+    larger = keras.Model(model.input, [model.outputs[0], head(table(model.inputs[0]))])
+    larger.optimizer = model.optimizer
+    mxrec.save_checkpoint(larger, folder / "larger")
+    return lambda target: mxrec.restore_checkpoint(target, folder / "larger", skip_mismatch=True)
+
+
 def _assign(variables, values):
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)

@@ -1,0 +1,68 @@
+"""What a `SparseEmbedding` takes over from a trained `keras.layers.Embedding`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mxrec._bags.ids import as_keys, as_tensor, check_key_dtype
+from mxrec._table.table import Table
+from mxrec._tf import keras_internals
+
+_CHUNK_VALUES = 1 << 22
+
+
+class WarmStart:
+    def __init__(self, layer: keras.layers.Embedding, keys: Any) -> None:
+        if not isinstance(layer, keras.layers.Embedding):
+            raise TypeError(f"`layer` must be a keras.layers.Embedding. Received: {layer!r}")
+        if not layer.built:
+            raise ValueError(
+                f"Layer '{layer.name}' has no rows yet. Build or load its model first."
+            )
+        self._layer, count = layer, layer.input_dim
+        self._keys = as_tensor(np.arange(count) if keys is None else keys, tf.int64)
+        check_key_dtype(self._keys.dtype, layer.name)
+        if not isinstance(self._keys, tf.Tensor) or self._keys.shape != [count]:
+            raise ValueError(
+                f"`keys` must hold an id for each of the {count} rows of layer '{layer.name}'. "
+                f"Received shape {self._keys.shape}"
+            )
+        _, places, counts = tf.unique_with_counts(as_keys(self._keys))
+        if len(counts) < count:
+            repeated = self._keys[tf.argmax(tf.gather(counts, places))].numpy()
+            raise ValueError(
+                f"`keys` must be distinct, but repeats {np.asarray(repeated).item()!r}."
+            )
+
+    def layer_arguments(self) -> dict[str, Any]:
+        layer, first = self._layer, self._keys[0].numpy()
+        is_zero = not isinstance(first, bytes) and bool(first == 0)
+        policy = layer.dtype_policy
+        return {
+            "dim": layer.output_dim,
+            "name": None if keras_internals.is_automatic(layer.name, type(layer)) else layer.name,
+            "dtype": policy if policy.quantization_mode is None else policy.compute_dtype,
+            "trainable": layer.trainable,
+            "embeddings_initializer": layer.embeddings_initializer,
+            "embeddings_regularizer": layer.embeddings_regularizer,
+            "embeddings_constraint": layer.embeddings_constraint,
+            "activity_regularizer": layer.activity_regularizer,
+            "mask_zero": layer.mask_zero and is_zero,
+            "padding_idx": first if layer.mask_zero and not is_zero else None,
+        }
+
+    def copy_into(self, table: Table) -> None:
+        layer = self._layer
+        if table._config.dim != layer.output_dim:
+            raise ValueError(
+                f"Layer '{layer.name}' has rows of {layer.output_dim} values. Leave `dim` out."
+            )
+        # A call undoes quantization, but under mixed precision it would round the rows.
+        matrix = None if layer.quantization_mode else layer.embeddings
+        step = 1 + _CHUNK_VALUES // layer.output_dim
+        for start in range(0, layer.input_dim, step):
+            places = tf.range(start, min(start + step, layer.input_dim))
+            rows = layer(places) if matrix is None else tf.gather(matrix, places)
+            table.assign(tf.gather(self._keys, places), rows)

@@ -1,0 +1,124 @@
+"""One step of some tables, by their anchors' gradients."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mxrec._comm.world import current_world
+from mxrec._table import exchanges
+from mxrec._table.table import Table
+from mxrec._tf import keras_internals
+from mxrec._tf.in_turn import in_turn
+from mxrec._tf.library import ops
+from mxrec._training.keras_step import Scaling
+from mxrec.optimizers import ModelLearningRate
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    table: Table
+    anchor: Any
+    ticket: tf.Tensor
+
+
+class TableStep:
+    """Under mpirun, making one sends the gradients to their rows' owners.
+
+    `optimizers` are the model's, innermost first. Without any, `model_rate` stands for their rate.
+    """
+
+    def __init__(
+        self,
+        claims: Sequence[Claim],
+        scaling: Scaling,
+        optimizers: Sequence[keras.optimizers.Optimizer] = (),
+        model_rate: Any = None,
+    ) -> None:
+        self.tables = tables = [claim.table for claim in claims]
+        with tf.init_scope():
+            for table in tables:
+                table._config.optimizer.check_unchanged(table._config.name)
+        check_strategy(tables[0]._config.name)
+        rates = (_learning_rate(table, scaling, optimizers, model_rate) for table in tables)
+        self._settings = {
+            "learning_rates": [tf.cast(rate, tf.float32) for rate in rates],
+            "decays": [_decays(claim, optimizers) for claim in claims],
+        }
+        handles = [table.resource_handle for table in tables]
+        self._gradients = {
+            "tables": handles,
+            "tickets": [claim.ticket for claim in claims],
+            **vars(scaling),
+        }
+        self._world = current_world()
+        if self._world is not None:
+            replicated = [table._shards == 1 for table in tables]
+            outgoing = ops.mxrec_table_send_gradients(
+                replicated=replicated, ranks=self._world.size, **self._gradients
+            )
+            data, splits = exchanges.all_to_all("gradients", tables, outgoing)
+            self._gradients = {"tables": handles, "bytes": data, "splits": splits}
+
+    def squared_norms(self, measured: list[bool]) -> tf.Tensor:
+        """Of each table's whole gradient, in float64, or 0 where it is not `measured`."""
+        if (world := self._world) is None:
+            return ops.mxrec_table_gradient_norms(measured=measured, **self._gradients)
+        own = ops.mxrec_table_received_norms(measured=measured, **self._gradients)
+        # Shards add theirs, and replicas count once.
+        counted = [table._shards > 1 or world.rank == 0 for table in self.tables]
+
+        def add_up(squares: np.ndarray) -> list[np.ndarray]:
+            return [world.all_reduce("gradient norms", np.where(counted, squares, 0))]
+
+        return tf.ensure_shape(in_turn(add_up, [own], [tf.float64])[0], [len(measured)])
+
+    def apply(self, scales: Any) -> None:
+        """Steps all the tables with one op. Each gradient is first multiplied by its scale."""
+        apply = (
+            ops.mxrec_table_step_v2 if self._world is None else ops.mxrec_table_apply_gradients_v2
+        )
+        apply(scales=scales, **self._gradients, **self._settings)
+
+
+def _learning_rate(
+    table: Table, scaling: Scaling, optimizers: Sequence[Any], model_rate: Any
+) -> Any:
+    rate = keras_internals.learning_rate_source(table.optimizer)
+    if isinstance(rate, ModelLearningRate):
+        if not optimizers and model_rate is None:
+            raise ValueError(
+                f"Table '{table._config.name}' has a ModelLearningRate, and no Keras optimizer "
+                "takes this step. Give apply_table_gradients a `learning_rate`."
+            )
+        return (
+            tf.cast(optimizers[0].learning_rate if optimizers else model_rate, tf.float32)
+            * rate.scale
+        )
+    is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    if is_schedule and table.optimizer not in optimizers[:1]:
+        # Nothing advances that optimizer's own count, and other tables may share it.
+        return rate(scaling.iteration(table._stats().steps))
+    return table.optimizer.learning_rate
+
+
+def _decays(claim: Claim, optimizers: Sequence[Any]) -> bool:
+    # The second is what keras.layers.Embedding calls its weight.
+    names = "anchor", "embeddings"
+    return not claim.table._config.optimizer.hyperparameters["weight_decay"] or not any(
+        keras_internals.excludes_from_weight_decay(optimizer, claim.anchor, names)
+        for optimizer in (claim.table.optimizer, *optimizers)
+    )
+
+
+def check_strategy(table_name: str) -> None:
+    """Replicas would each step the table with their own gradient, from threads of their own."""
+    strategy = tf.distribute.get_strategy()
+    if tf.distribute.has_strategy() and not isinstance(strategy, tf.distribute.OneDeviceStrategy):
+        raise RuntimeError(
+            f"Table '{table_name}' cannot run under tf.distribute.{type(strategy).__name__}. Build "
+            "and train the model outside the strategy's scope."
+        )
