@@ -33,6 +33,7 @@ class SavedTable:
     steps: int
     shards: list[Shard]
     path: str | None  # see naming.py; version 1 has none
+    features: list[str]  # in collections; they may be absent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,7 @@ def read(folder: str) -> Manifest:
         if version == 1:
             tables = [{**table, "path": None} for table in content["tables"]]
             content |= {"tables": tables, "variables": []}
+        content["tables"] = [{"features": [], **table} for table in content["tables"]]
         manifest = parse(Manifest, content)
         names = [file.name for file in manifest.files()] + [manifest.parent or "none"]
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):

@@ -25,15 +25,15 @@ class _Report:
         self.guessed: list[str] = []
 
     def warn(self, folder: str) -> None:
-        if not (self.unrestored or self.unused):
+        if not (self.unrestored or self.unused or self.guessed):
             return
         lists = {
             "These stay as they were": self.unrestored,
             "Only the checkpoint has": self.unused,
-            "These have no names, and were matched by order or shape": self.guessed,
+            "These have other names or none, and were matched by order or shape": self.guessed,
         }
         parts = [f"{title}: {', '.join(items)}." for title, items in lists.items() if items]
-        warnings.warn(f"Not all of {folder} fits the model. {' '.join(parts)}", stacklevel=6)
+        warnings.warn(f"Not all of {folder} fits by name. {' '.join(parts)}", stacklevel=6)
 
 
 def read(
@@ -71,6 +71,22 @@ def _unique_pairs(
     }
 
 
+def _nested_pairs(own: dict[int, str], saved: dict[int, str]) -> dict[int, int]:
+    """A path leaves out a layer that holds the whole model, so a new head lengthens it."""
+
+    def is_within(outer: str, inner: str) -> bool:
+        return "/" in inner and outer.endswith(f"/{inner}")
+
+    alike = [
+        (i, n)
+        for i, ours in own.items()
+        for n, theirs in saved.items()
+        if is_within(ours, theirs) or is_within(theirs, ours)
+    ]
+    own_count, saved_count = (collections.Counter(pair[side] for pair in alike) for side in (0, 1))
+    return {i: n for i, n in alike if own_count[i] == saved_count[n] == 1}
+
+
 def _table_numbers(
     model: keras.Layer, own: list[Table], described: Manifest, report: _Report
 ) -> dict[int, int]:
@@ -83,20 +99,17 @@ def _table_numbers(
                 report.guessed += [f"table '{own[i]._config.name}'" for i in mine]
 
     # A table's path changes as it gains or loses features. It is then known by its name, or else by
-    # a feature that it has kept.
-    def labels(i: int) -> set[str]:
-        return own[i]._labels["name"] or own[i]._labels["features"]
-
-    left = [i for i in range(len(own)) if i not in numbers]
+    # a feature that it has kept. Features that shared a table each get a copy of it.
     free = [n for n in range(len(theirs)) if n not in numbers.values()]
-    alike = [
-        (i, n)
-        for i in left
-        for n in free
-        if ours[i][0] == theirs[n][0] and labels(i) & {theirs[n][0], *theirs[n][1].split("/")}
-    ]
-    mine_count, saved_count = (collections.Counter(pair[side] for pair in alike) for side in (0, 1))
-    return numbers | {i: n for i, n in alike if mine_count[i] == saved_count[n] == 1}
+    left = [i for i in range(len(own)) if i not in numbers]
+    named = ((i, ours[i][0]) for i in left if own[i]._labels["name"])
+    numbers |= _unique_pairs(named, ((n, theirs[n][0]) for n in free))
+    for i in (i for i in left if not own[i]._labels["name"]):
+        features = set(map(str, own[i]._labels["features"]))
+        alike = [n for n in free if features & set(described.tables[n].features)]
+        if len(alike) == 1 and ours[i][0] == theirs[alike[0]][0]:
+            numbers[i] = alike[0]
+    return numbers
 
 
 def _tables(
@@ -145,6 +158,12 @@ def _variables(
             shapes = ((i, tuple(own[i][0].shape)) for i in mine)
             places |= _unique_pairs(shapes, ((i, values[i].shape) for i in theirs))
         guessed |= set(mine) if max(len(mine), len(theirs)) > 1 else set()
+    nested = _nested_pairs(
+        {i: name for i, name in enumerate(names) if i not in places},
+        {i: name for i, name in enumerate(saved) if i not in places.values()},
+    )
+    places |= nested
+    guessed |= nested.keys()
 
     report.unused += [
         f"'{saved[i]}' {values[i].shape}" for i in range(count) if i not in places.values()

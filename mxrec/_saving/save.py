@@ -217,4 +217,5 @@ def _describe(table: Table, stats: Any, path: str, shards: list[Any]) -> SavedTa
         int(stats.steps),
         manifest.parse(list[Shard], shards),
         path,
+        sorted(map(str, table._labels["features"])),
     )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mxrec
-from tests.helpers import FIXTURES, rows, whole_state
+from tests.helpers import FIXTURES, rows, sgd_layer, step, whole_state
 from tests.models import THRESHOLDS, click_model
 
 
@@ -156,3 +156,56 @@ def test_format_1_gives_its_tables():
     with pytest.warns(UserWarning, match="Only the checkpoint has: table 'tags'"):
         mxrec.restore_checkpoint(layer, folder, skip_mismatch=True)
     assert rows(layer) == rows(whole.get_layer("users")) != {}
+
+
+def test_a_feature_is_not_taken_for_a_layer_or_a_part_of_another_feature(tmp_path):
+    def model_of(*features):
+        tables = {feature: sgd_layer() for feature in features}
+        ids = keras.Input((), dtype="int64")
+        collection = mxrec.SparseEmbeddingCollection(tables, True, name="user")
+        joined = collection(dict.fromkeys(features, ids))
+        return keras.Model(ids, keras.layers.Dense(1)(joined)), tables
+
+    old, tables = model_of("age", "item/id", "city")
+    for layer in tables.values():
+        step(layer, lambda layer=layer: layer([1]))
+    mxrec.save_checkpoint(old, tmp_path)
+    model, tables = model_of("user", "item", "city")
+    restored(model, tmp_path)
+    assert [rows(layer) for layer in tables.values()] == [{}, {}, {1: [-1]}]
+
+
+def test_tables_with_no_name_or_feature_are_named_in_a_warning(tmp_path):
+    def model_of():
+        ids = keras.Input((), dtype="int64")
+        return keras.Model(ids, [sgd_layer()(ids), sgd_layer()(ids)])
+
+    step(old := model_of(), lambda: old(np.ones(1, int)))
+    mxrec.save_checkpoint(old, tmp_path)
+    assert restored(model_of(), tmp_path).count("table 'sparse_embedding") == 2
+
+
+def test_features_that_shared_a_table_each_get_its_rows(tmp_path):
+    old, shared = build({"item": "a", "history": "a"}, named=False)
+    train(old)
+    mxrec.save_checkpoint(old, tmp_path)
+    model, tables = build({"item": "a", "history": "b"}, named=False)
+    restored(model, tmp_path)
+    assert rows(tables["a"]) == rows(tables["b"]) == rows(shared["a"]) != {}
+
+
+def test_a_backbone_that_gains_a_head_keeps_its_weights(tmp_path):
+    def model_of(head):
+        backbone = keras.Sequential(
+            [sgd_layer(name="items"), keras.layers.Dense(2, name="hidden")], name="backbone"
+        )
+        return keras.Sequential([keras.Input((), dtype="int64"), backbone, *head]), backbone
+
+    old, saved_backbone = model_of([])
+    step(old, lambda: old(np.ones(1, int)))
+    mxrec.save_checkpoint(old, tmp_path)
+    model, backbone = model_of([keras.layers.Dense(1, name="head")])
+    assert "hidden/kernel" in restored(model, tmp_path).partition("by order or shape")[2]
+    np.testing.assert_equal(
+        backbone(np.ones(1, int)).numpy(), saved_backbone(np.ones(1, int)).numpy()
+    )
