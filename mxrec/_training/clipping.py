@@ -52,6 +52,8 @@ class Clipping:
 
     def shared_norm(self) -> tf.Tensor:
         """Of the tables that have `global_clipnorm`, together."""
+        if not self._sharing.any():
+            return tf.zeros(())
         squares = tf.where(self._sharing, self._squares, tf.constant(0, tf.float64))
         return tf.cast(tf.sqrt(tf.reduce_sum(squares)), tf.float32)
 

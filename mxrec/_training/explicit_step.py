@@ -40,29 +40,34 @@ def apply_table_gradients(
         The pairs of all other variables, in order. They are unchanged, unless a table's
         optimizer has `global_clipnorm`: they then share its norm, and are clipped too.
     """
-    claims, others = [], []
+    tables, claims, others = [], [], []
     for gradient, variable in grads_and_vars:
         if (table := table_of(variable)) is None:
             others.append((gradient, variable))
-        elif gradient is not None:
+            continue
+        tables.append(table)
+        if gradient is not None:
             claims.append(Claim(table, variable, tf.cast(gradient, tf.float32)))
-    if not claims:
-        return others
     loss_scale = tf.cast(loss_scale, tf.float32)
-    limit = shared_limit([claim.table for claim in claims])
+    limit = shared_limit(tables)
     dense = [gradient for gradient, _ in others if gradient is not None]
     if limit is not None and dense and current_world() is not None:
+        name = next(table._config.name for table in tables if shared_limit([table]))
         raise ValueError(
-            f"Under mpirun, table '{claims[0].table._config.name}' cannot share a global norm with "
-            "gradients that are yet to be averaged. Let a DistributedOptimizer take the step, or "
-            "clip the table by its own norm, with clipnorm."
+            f"Under mpirun, table '{name}' cannot share a global norm with gradients that are yet "
+            "to be averaged. Let a DistributedOptimizer take the step, or clip the table by its "
+            "own norm, with clipnorm."
         )
-    clipping = Clipping(TableStep(claims, Scaling(loss_scale), model_rate=learning_rate))
-    if limit is None:
-        clipping.apply()
-        return others
-    unscaled = [tf.cast(gradient, tf.float32) for gradient in dense]
-    unscaled = [tf.scalar_mul(1 / loss_scale, gradient) for gradient in unscaled]
-    factor = factor_for(tf.linalg.global_norm([*unscaled, clipping.shared_norm()]), limit)
-    clipping.apply(factor)
-    return [(g if g is None else tf.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in others]
+    clipping = factor = None
+    if claims:
+        clipping = Clipping(TableStep(claims, Scaling(loss_scale), model_rate=learning_rate))
+    if limit is not None:
+        parts = [tf.scalar_mul(1 / loss_scale, tf.cast(gradient, tf.float32)) for gradient in dense]
+        parts.append(clipping.shared_norm() if clipping else tf.zeros(()))
+        factor = factor_for(tf.linalg.global_norm(parts), limit)
+        others = [
+            (g if g is None else tf.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in others
+        ]
+    if clipping:
+        clipping.apply(factor)
+    return others

@@ -96,7 +96,7 @@ class _Row(keras.Variable):
             self.trained -= float(_rate(scaling.iteration(self._steps)) * factor) * gradient
             self._steps += 1
 
-        if found.clipping():
+        if found.optimizers[0].global_clipnorm:
             found.join_global_norm(tf.constant(abs(gradient), tf.float32), step)
         else:
             step(1.0)

@@ -104,7 +104,7 @@ def test_26_tables_take_one_lookup_op_and_one_update_op(concatenate):
     assert collections.Counter(working) == {
         "MxrecTableLookup": 1,
         "MxrecTablePark": 1,
-        "MxrecTableStep": 1,
+        "MxrecTableStepV2": 1,
     }
     assert all(rows(layer) == {1: [-1, -1]} for layer in layers.values())
 
