@@ -92,6 +92,12 @@ def test_table_stats_give_each_epochs_changes_and_the_spread_of_the_rows(tmp_pat
     assert_is_histogram_of(events(tmp_path, "users/row_norms")[1], norms)
 
 
+def test_table_stats_count_what_is_evicted_between_epochs():
+    layer = sgd_layer(eviction_threshold=0, name="users")
+    history = fit(layer, callbacks.TableStats(), callbacks.Evict(), epochs=2)
+    assert history["users/evicted_keys"] == [0, 6]
+
+
 def test_tensorboards_histograms_show_the_rows(tmp_path):
     pytest.importorskip("tensorboard")
     layer = sgd_layer(2, access_threshold=2, embeddings_initializer="uniform", name="users")

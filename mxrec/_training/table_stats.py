@@ -31,7 +31,7 @@ class TableStats(keras.callbacks.Callback):
         self._log_dir = None if log_dir is None else files.path_of(log_dir)
         self._before: dict[Table, dict[str, Any]] = {}
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Any = None) -> None:
         self._before = {table: _counts(table) for table in tables_of(self.model)}
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -43,7 +43,8 @@ class TableStats(keras.callbacks.Callback):
             rows = table.sample()[1].numpy().astype(np.float64)
             norms = np.linalg.norm(rows, axis=1)
             spread = together.all_gather("table statistics", _spread(rows, norms))[0]
-            own = counts | _changes(self._before.pop(table, {}), counts) | spread
+            own = counts | _changes(self._before.get(table, {}), counts) | spread
+            self._before[table] = counts
             figures |= {f"{name}/{figure}": value for figure, value in own.items()}
             histograms |= {f"{name}/values": rows, f"{name}/row_norms": norms}
         if logs is not None:
