@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/resource.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,6 +13,7 @@
 
 #include "cc/core/base/buffer.h"
 #include "cc/core/base/error.h"
+#include "cc/core/storage/ssd/cached_reads.h"
 
 namespace mxrec {
 namespace {
@@ -89,6 +89,7 @@ bool SlotFiles::Open(const std::string& folder, bool needed) {
          "': ", Reason(error ? error.value() : errno), ". Set ssd_data_path to a writable folder.");
   }
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
+  fcntl(descriptor, F_SETFL, O_NOATIME);
   files_.push_back(File(descriptor, folder));
   return true;
 }
@@ -137,27 +138,34 @@ void SlotFiles::WriteSlots(Slot first, int64_t count, const char* from) const {
   }
 }
 
-bool SlotFiles::ReadIfCached(Slot slot, char* to) const {
-  const iovec piece{to, static_cast<size_t>(record_bytes_)};
-  const int descriptor = FileOf(slot).descriptor();
-  if (preadv2(descriptor, &piece, 1, OffsetOf(slot), RWF_NOWAIT) == record_bytes_) return true;
-  posix_fadvise(descriptor, OffsetOf(slot), record_bytes_, POSIX_FADV_WILLNEED);
-  return false;
-}
-
 void SlotFiles::Read(const std::vector<Slot>& slots, const Consume& consume,
                      const Workers& workers) const {
   workers.ForRanges(slots.size(), kReadsPerTask, [&](int64_t begin, int64_t end) {
-    const Buffer<float> record = Uninitialized<float>(record_bytes_ / sizeof(float));
-    char* const bytes = reinterpret_cast<char*>(record.get());
+    const int64_t floats = record_bytes_ / sizeof(float);
+    const int64_t batch = std::min<int64_t>({kMostCachedReads, extent_slots_, end - begin});
+    const Buffer<float> records = Uninitialized<float>(batch * floats);
+    char* const bytes = reinterpret_cast<char*>(records.get());
     // Every read that needs the disk is started before any is waited for.
     std::vector<int64_t> started;
-    for (int64_t i = begin; i < end; ++i) {
-      ReadIfCached(slots[i], bytes) ? consume(i, record.get()) : started.push_back(i);
+    for (int64_t first = begin; first < end; first += batch) {
+      const int count = std::min(batch, end - first);
+      FilePlace places[kMostCachedReads];
+      for (int i = 0; i < count; ++i) {
+        places[i] = {FileOf(slots[first + i]).descriptor(), OffsetOf(slots[first + i])};
+      }
+      const auto cached = ReadCached(places, count, record_bytes_, bytes);
+      for (int i = 0; i < count; ++i) {
+        if (cached[i]) {
+          consume(first + i, &records[i * floats]);
+        } else {
+          posix_fadvise(places[i].descriptor, places[i].offset, record_bytes_, POSIX_FADV_WILLNEED);
+          started.push_back(first + i);
+        }
+      }
     }
     for (const int64_t i : started) {
       ReadSlots(slots[i], 1, bytes);
-      consume(i, record.get());
+      consume(i, records.get());
     }
   });
   if (!slots.empty() && !fork_guard_.IsCurrent()) FailForked(", which has changed them since");

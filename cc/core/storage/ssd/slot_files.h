@@ -13,7 +13,7 @@ namespace mxrec {
 // Fixed-size records in scratch files. The files have no names, so they vanish with the process
 // however it ends. Reads are thread-safe; nothing else is.
 //
-// Records are read one by one, but written many at once. Slots lie in extents, and a write sweeps
+// Records are read singly, but written in runs. Slots lie in extents, and a write sweeps
 // on through the extents and fills each one's free slots with a single system call. The files grow
 // to keep a quarter of their slots free, which bounds how much is rewritten along the way.
 class SlotFiles {
@@ -26,6 +26,7 @@ class SlotFiles {
   // Creates the folders if need be. `table` is a name for messages.
   SlotFiles(const std::vector<std::string>& folders, int64_t record_bytes, std::string table);
 
+  int64_t slots() const { return free_in_.size() * extent_slots_; }
   int64_t size() const { return slots() - free_; }
   int64_t file_bytes() const { return slots() * record_bytes_; }
   int64_t memory_bytes() const { return slots() / 8 + free_in_.size() * sizeof(int32_t); }
@@ -53,7 +54,6 @@ class SlotFiles {
     std::string folder_;
   };
 
-  int64_t slots() const { return free_in_.size() * extent_slots_; }
   // Returns false if a file that is not `needed` finds no descriptor.
   bool Open(const std::string& folder, bool needed);
   [[noreturn]] void FailForked(const char* what) const;
@@ -62,7 +62,6 @@ class SlotFiles {
   // Both take neighbouring slots of one extent.
   void ReadSlots(Slot first, int64_t count, char* to) const;
   void WriteSlots(Slot first, int64_t count, const char* from) const;
-  bool ReadIfCached(Slot slot, char* to) const;
 
   size_t NextExtent();
   void FillExtent(const std::vector<Slot>& slots, int64_t begin, int64_t end,
