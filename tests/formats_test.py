@@ -5,6 +5,7 @@ Those in format_1 hold `models.click_model(0, THRESHOLDS, gradient_accumulation_
 7. format_2 holds the same state, as a full checkpoint and a delta with no change.
 format_1/two_heads holds the layers `ctr` and `cvr`, with biases 1 and -5. released.py wrote those
 in release_0_1. `strings` holds table arrays of version 2: the rows 1 and 2, for "" and "é".
+`bounded` holds `bounded_model()` after `train_bounded` on steps 0 to 19.
 """
 
 import json
@@ -18,7 +19,7 @@ import tensorflow as tf
 
 import mxrec
 from tests import released
-from tests.helpers import FIXTURES, assert_close
+from tests.helpers import FIXTURES, assert_close, sgd_layer, step
 from tests.models import THRESHOLDS, batch, click_model, model_state, train
 
 FOLDER = FIXTURES / "format_1"
@@ -91,9 +92,9 @@ def test_pickled_weights_name_the_module_that_they_always_have():
 
 def test_a_delta_chain_of_the_first_release():
     model = released.collection_model(9)
-    for step in (2, 1, 3):
-        mxrec.restore_checkpoint(model, RELEASE / "deltas", step=step)
-        assert_close(released.reads(model), RECORDED[f"step {step}"])
+    for number in (2, 1, 3):
+        mxrec.restore_checkpoint(model, RELEASE / "deltas", step=number)
+        assert_close(released.reads(model), RECORDED[f"step {number}"])
     released.train(model, range(3, 5))
     assert_close(released.reads(model), RECORDED["deltas trained on"])
 
@@ -120,6 +121,34 @@ def test_table_arrays_of_version_2_hold_strings(name):
     model.load_weights(path) if path.is_file() else mxrec.restore_checkpoint(model, path)
     strings, values = layer.table.export(strings=True)
     assert (strings.numpy().tolist(), values.numpy().tolist()) == ([b"", "é".encode()], [[1], [2]])
+
+
+def bounded_model():
+    layers = {
+        dtype: sgd_layer(
+            3, row_dtype=dtype, when_full=rule, host_vocabulary_size=3, name=dtype, seed=1
+        )
+        for dtype, rule in [("bfloat16", "lfu"), ("float16", "lru")]
+    }
+    ids = keras.Input((), dtype="int64")
+    return keras.Model(ids, [layer(ids) for layer in layers.values()], name="model")
+
+
+def train_bounded(model, numbers):
+    for number in numbers:
+        ids = np.array([1, 1, 2 + number // 8])
+        step(model, lambda ids=ids: 0.3 * tf.add_n(model(ids)))
+    tables = (model.get_layer(name).table for name in ("bfloat16", "float16"))
+    return [[x(range(8)).numpy().tolist() for x in (t.lookup, t.usage)] for t in tables]
+
+
+@pytest.mark.parametrize("name", ["model.weights.h5", "checkpoints"])
+def test_table_arrays_of_version_2_hold_scores_and_narrow_rows_that_round_as_before(name):
+    model, path = bounded_model(), FIXTURES / "bounded" / name
+    model.load_weights(path) if path.is_file() else mxrec.restore_checkpoint(model, path)
+    expected = json.loads((path.parent / "expected.json").read_text())
+    assert train_bounded(model, []) == expected["saved"]
+    assert train_bounded(model, range(20, 36)) == expected["trained on"]
 
 
 def test_a_delta_of_version_2_follows_checkpoints_of_version_1(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
+from mxrec._table import table_state
 
 # Under Bazel this file is a link into the checkout.
 ROOT = Path(__file__).resolve().parents[1]
@@ -85,7 +86,7 @@ def whole_state(layer):
     """Everything that is saved of a table on this rank, with its rows in key order."""
     state = {name: tensor.numpy() for name, tensor in layer.table._snapshot().items()}
     order = np.argsort(state["keys"])
-    for name in ("keys", "values", "optimizer_state", "last_seen"):
+    for name in table_state.row_fields(state):
         state[name] = state[name][order[: len(state[name])]]
     if "string_keys" in state:
         keys, lengths, text = (state.pop(f"string_{part}") for part in ("keys", "lengths", "bytes"))

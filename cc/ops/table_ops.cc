@@ -1,4 +1,5 @@
 // Creating a table, and changing it directly.
+#include <algorithm>
 #include <mutex>
 #include <optional>
 
@@ -9,6 +10,12 @@
 
 namespace mxrec {
 namespace {
+
+// The enumerator with this name.
+template <class Enum, size_t kCount>
+Enum Named(const std::string& name, const char* const (&names)[kCount]) {
+  return static_cast<Enum>(std::find(names, names + kCount, name) - names);
+}
 
 // `padding_idx` and `eviction_threshold` hold one number or none. `capacity` 0 is a growing table.
 //
@@ -39,6 +46,9 @@ REGISTER_OP("MxrecTableCreate")
     .Attr("awaits_rows: bool = false")
     .Attr("mask_zero: bool = false")
     .Attr("keep_strings: bool = false")
+    .Attr("row_dtype: {'float32', 'bfloat16', 'float16'} = 'float32'")
+    .Attr("when_full: {'error', 'lru', 'lfu'} = 'error'")
+    .Attr("halving_period: int >= 1 = 1")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -60,6 +70,9 @@ class TableCreateOp : public Kernel {
     }
     options_.masks_zero = Attr<bool>(ctx, "mask_zero");
     options_.keeps_strings = Attr<bool>(ctx, "keep_strings");
+    options_.row_type = Named<RowType>(Attr<std::string>(ctx, "row_dtype"), kRowTypeNames);
+    options_.when_full = Named<WhenFull>(Attr<std::string>(ctx, "when_full"), kWhenFullNames);
+    options_.halving_period = Attr<int64_t>(ctx, "halving_period");
     options_.initializer.offset = Attr<float>(ctx, "initializer_offset");
     options_.initializer.scale = Attr<float>(ctx, "initializer_scale");
     options_.seed = Attr<int64_t>(ctx, "table_seed");
@@ -177,6 +190,24 @@ class TableEvictOp : public TableKernel {
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableEvict").Device(tf::DEVICE_CPU), TableEvictOp);
+
+REGISTER_OP("MxrecTableShrink")
+    .Input("table: resource")
+    .Input("keep: int64")
+    .Output("count: int64")
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+class TableShrinkOp : public TableKernel {
+  using TableKernel::TableKernel;
+  Access access() const override { return Access::kChange; }
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    Table& table = resource.table;
+    const auto keep = Scalar<int64_t>(ctx, 1, "The size for table '" + table.name() + "'");
+    int64_t* const count = Output<int64_t>(ctx, 0, {});
+    *count = table.Shrink(keep, WorkersOf(ctx));
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableShrink").Device(tf::DEVICE_CPU), TableShrinkOp);
 
 REGISTER_OP("MxrecTableSetClock")
     .Input("table: resource")

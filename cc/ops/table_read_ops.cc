@@ -21,6 +21,11 @@ absl::Status ScalarShapes(InferenceContext* c) {
   return absl::OkStatus();
 }
 
+absl::Status ShapeOfKeys(InferenceContext* c) {
+  c->set_output(0, c->input(1));
+  return absl::OkStatus();
+}
+
 AllocateExport KeysAndValues(tf::OpKernelContext* ctx, const Table& table) {
   return [ctx, dim = table.dim()](int64_t count, bool) {
     return ExportArrays{Output<int64_t>(ctx, 0, {count}), Output<float>(ctx, 1, {count, dim})};
@@ -96,10 +101,7 @@ REGISTER_OP("MxrecTableContains")
     .Input("table: resource")
     .Input("keys: int64")
     .Output("found: bool")
-    .SetShapeFn([](InferenceContext* c) {
-      c->set_output(0, c->input(1));
-      return absl::OkStatus();
-    });
+    .SetShapeFn(ShapeOfKeys);
 
 class TableContainsOp : public TableKernel {
   using TableKernel::TableKernel;
@@ -111,21 +113,40 @@ class TableContainsOp : public TableKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableContains").Device(tf::DEVICE_CPU), TableContainsOp);
 
-REGISTER_OP("MxrecTableLookupCounts")
+REGISTER_OP("MxrecTableUsage")
+    .Input("table: resource")
+    .Input("keys: int64")
+    .Output("scores: double")
+    .SetShapeFn(ShapeOfKeys);
+
+class TableUsageOp : public TableKernel {
+  using TableKernel::TableKernel;
+  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
+    const tf::Tensor& keys = ctx->input(1);
+    resource.table.Usage(Data<int64_t>(keys), keys.NumElements(),
+                         Output<double>(ctx, 0, keys.shape()), WorkersOf(ctx));
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableUsage").Device(tf::DEVICE_CPU), TableUsageOp);
+
+// Those that MxrecTableStats, whose outputs stored graphs rely on, has no place for.
+REGISTER_OP("MxrecTableMoreStats")
     .Input("table: resource")
     .Output("looked_up: int64")
     .Output("missed: int64")
+    .Output("left_out: int64")
     .SetShapeFn(ScalarShapes);
 
-class LookupCountsOp : public TableKernel {
+class MoreStatsOp : public TableKernel {
   using TableKernel::TableKernel;
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     const TableStats stats = resource.table.stats();
     *Output<int64_t>(ctx, 0, {}) = stats.looked_up;
     *Output<int64_t>(ctx, 1, {}) = stats.missed;
+    *Output<int64_t>(ctx, 2, {}) = stats.left_out;
   }
 };
-REGISTER_KERNEL_BUILDER(Name("MxrecTableLookupCounts").Device(tf::DEVICE_CPU), LookupCountsOp);
+REGISTER_KERNEL_BUILDER(Name("MxrecTableMoreStats").Device(tf::DEVICE_CPU), MoreStatsOp);
 
 REGISTER_OP("MxrecTableStats")
     .Input("table: resource")

@@ -38,9 +38,11 @@ class Extras {
     if (!ctx->HasAttr("extra_names")) return;
     const auto types = Attr<tf::DataTypeVector>(ctx, "extra_types");
     const auto names = ListAttr<std::string>(ctx, "extra_names", types.size());
-    const std::map<std::string, tf::DataType> known = {{"string_keys", tf::DT_INT64},
-                                                       {"string_lengths", tf::DT_INT64},
-                                                       {"string_bytes", tf::DT_UINT8}};
+    const std::map<std::string, tf::DataType> known = {
+        {"string_keys", tf::DT_INT64},    {"string_lengths", tf::DT_INT64},
+        {"string_bytes", tf::DT_UINT8},   {"scores", tf::DT_INT64},
+        {"score_clock", tf::DT_INT64},    {"bfloat16_values", tf::DT_UINT16},
+        {"float16_values", tf::DT_UINT16}};
     for (size_t i = 0; i < names.size(); ++i) {
       const bool fresh = places_.emplace(names[i], first + i).second;
       OP_REQUIRES(ctx, fresh && known.count(names[i]) > 0 && known.at(names[i]) == types[i],
@@ -48,8 +50,8 @@ class Extras {
     }
   }
 
-  bool Has(const char* name) const { return places_.count(name) > 0; }
-  int operator[](const char* name) const {
+  bool Has(const std::string& name) const { return places_.count(name) > 0; }
+  int operator[](const std::string& name) const {
     if (!Has(name)) FailInvalid("The table's array '", name, "' is missing.");
     return places_.at(name);
   }
@@ -58,9 +60,13 @@ class Extras {
   std::map<std::string, int> places_;
 };
 
+// The extra that has the bits of narrow values. `values` then has no rows.
+std::string ValuesName(RowType type) { return NameOf(type) + std::string("_values"); }
+
 absl::Status SaveShapes(InferenceContext* c) {
   for (int i = 0; i < c->num_outputs(); ++i) {
-    c->set_output(i, c->UnknownShapeOfRank(i == kValues || i == kState || i == kPending ? 2 : 1));
+    const int rank = i == kValues || i == kState || i == kPending ? 2 : 1;
+    c->set_output(i, i < kFields ? c->UnknownShapeOfRank(rank) : c->UnknownShape());
   }
   c->set_output(kFields, c->Scalar());
   return absl::OkStatus();
@@ -97,11 +103,20 @@ class TableSaveOp : public TableKernel {
     const ExportRange range{
         delta_, Scalar<int64_t>(ctx, 1, "start"), Scalar<int64_t>(ctx, 2, "max_bytes"),
         Scalar<uint64_t>(ctx, 3, "version"), /*strings=*/extras_.Has("string_keys")};
+    const std::string narrow_name = ValuesName(table.options().row_type);
+    const bool narrow = extras_.Has(narrow_name), scored = extras_.Has("scores");
+    if (scored && table.options().when_full == WhenFull::kError) {
+      FailInvalid("Table '", table.name(), "' has no scores to save.");
+    }
     const auto allocate = [&](int64_t count, bool timed) {
       int64_t* const times = Output<int64_t>(ctx, kLastSeen, {timed ? count : 0});
       return ExportArrays{
-          Output<int64_t>(ctx, kKeys, {count}), Output<float>(ctx, kValues, {count, table.dim()}),
-          Output<float>(ctx, kState, {count, table.state_width()}), timed ? times : nullptr};
+          Output<int64_t>(ctx, kKeys, {count}),
+          Output<float>(ctx, kValues, {narrow ? 0 : count, table.dim()}),
+          Output<float>(ctx, kState, {count, table.state_width()}),
+          timed ? times : nullptr,
+          scored ? Output<int64_t>(ctx, extras_["scores"], {count}) : nullptr,
+          narrow ? Output<uint16_t>(ctx, extras_[narrow_name], {count, table.dim()}) : nullptr};
     };
     auto [pending, removed, counters, next, strings] =
         table.Export(range, allocate, WorkersOf(ctx));
@@ -125,6 +140,11 @@ class TableSaveOp : public TableKernel {
     Write(ctx, kHeld + 5, held.times);
     Write(ctx, kHeld + 6, held.latest);
     *Output<int64_t>(ctx, kFields, {}) = next;
+    if (const UsageClock& usage = counters.usage; scored) {
+      Write(
+          ctx, extras_["score_clock"],
+          std::vector<int64_t>{static_cast<int>(usage.policy), usage.now, usage.ids, usage.steps});
+    }
     if (range.strings) {
       held.strings.ForEach(
           [&all = strings](int64_t key, std::string_view text) { all.Add(key, text); });
@@ -182,11 +202,23 @@ class TableRestoreOp : public TableKernel {
       RequireShape(Input(ctx, field), shape, name + " saved for table '" + table.name() + "'");
       return Input(ctx, field);
     };
+    // An extra that is empty counts as absent.
+    const auto extra = [&](const std::string& name, const tf::TensorShape& shape) {
+      const bool given = extras_.Has(name) && ctx->input(extras_[name]).NumElements() > 0;
+      return given ? &require(extras_[name] - 1, shape, "The " + name) : nullptr;
+    };
     SavedPiece piece;
     piece.delta = kind_ == "delta";
     piece.count = Input(ctx, kKeys).NumElements();
     piece.rows.keys = Data<int64_t>(Input(ctx, kKeys));
-    piece.rows.values = Data<float>(require(kValues, {piece.count, table.dim()}, "The values"));
+    for (const RowType type : {RowType::kBFloat16, RowType::kFloat16}) {
+      if (const tf::Tensor* const bits = extra(ValuesName(type), {piece.count, table.dim()})) {
+        piece.rows.narrow = Data<uint16_t>(*bits);
+        piece.narrow_type = type;
+      }
+    }
+    const int64_t wide_rows = piece.rows.narrow != nullptr ? 0 : piece.count;
+    piece.rows.values = Data<float>(require(kValues, {wide_rows, table.dim()}, "The values"));
     const bool same_optimizer = Input(ctx, kOptimizer).tensor_data() == table.optimizer_name();
     if (same_optimizer) {
       piece.rows.state =
@@ -201,6 +233,13 @@ class TableRestoreOp : public TableKernel {
                       saved[2],
                       saved[3],
                       {saved[4], saved[5] != 0}};
+    if (const tf::Tensor* const clock = extra("score_clock", {4})) {
+      const int64_t* const n = Data<int64_t>(*clock);
+      piece.counters.usage = {static_cast<WhenFull>(n[0]), n[1], n[2], n[3]};
+    }
+    if (const tf::Tensor* const scores = extra("scores", {piece.count})) {
+      piece.rows.scores = Data<int64_t>(*scores);
+    }
     const int64_t pending = Input(ctx, kPending).NumElements() / 3;
     const int64_t* entry = Data<int64_t>(require(kPending, {pending, 3}, "The pending keys"));
     for (int64_t i = 0; i < pending; ++i, entry += 3) {

@@ -45,10 +45,24 @@ def finite_number(name: str, value: Any, low: float) -> float:
     return float(value)
 
 
+def float32(name: str, value: float) -> float:
+    """For a number that must turn into neither 0 nor infinity as a float32."""
+    limits = np.finfo(np.float32)
+    if value and not float(limits.tiny) <= abs(value) <= float(limits.max):
+        raise ValueError(f"`{name}` is beyond the range of float32. Received: {name}={value!r}")
+    return value
+
+
 def boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"`{name}` must be True or False. Received: {name}={value!r}")
     return bool(value)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not (isinstance(value, str) and value.lower() in choices):
+        raise ValueError(f"`{name}` must be one of {choices}. Received: {name}={value!r}")
+    return value.lower()
 
 
 _MODES = ("sum", "mean", "max", "sqrtn")

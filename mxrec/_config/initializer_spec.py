@@ -18,6 +18,12 @@ class InitializerSpec:
     seed: Any  # the Keras object's own
     config: dict[str, Any]  # the Keras object, serialised without its seed
 
+    @property
+    def reach(self) -> float:
+        """No value is larger in magnitude."""
+        ends = {"uniform": (0, 1), "truncated_normal": (-2, 2)}.get(self.kind, (-6, 6))
+        return max(abs(self.offset + self.scale * x) for x in ends)
+
 
 def _standard_form(initializer: Any) -> tuple[str, Any, Any] | None:
     forms = {

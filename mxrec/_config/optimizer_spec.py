@@ -96,7 +96,7 @@ def parse(optimizer: Any) -> OptimizerSpec:
     for name in CLIPPING:
         limit = getattr(optimizer, name)
         limit = float(limit) if keras.ops.is_tensor(limit) else limit
-        values[name] = arguments.finite_number(name, limit or 0, low=0)
+        values[name] = arguments.float32(name, arguments.finite_number(name, limit or 0, low=0))
     for name, value in values.items():
         if not math.isfinite(value):
             raise ValueError(f"The optimizer's `{name}` must be finite. Received: {name}={value}")

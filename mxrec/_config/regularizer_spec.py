@@ -24,7 +24,9 @@ def parse_regularizer(given: Any) -> Spec:
         "A table's step computes their gradients itself. Others can be its activity_regularizer."
     )
     regularizer = _one_of("embeddings_regularizer", given, regularizers, kinds, way_out)
-    settings = {name: float(getattr(regularizer, name, 0)) for name in ("l1", "l2")}
+    settings = {
+        name: arguments.float32(name, float(getattr(regularizer, name, 0))) for name in ("l1", "l2")
+    }
     return Spec(regularizers.serialize(regularizer), settings)
 
 

@@ -13,12 +13,17 @@ from mxrec._config import initializer_spec, optimizer_spec, regularizer_spec, va
 from mxrec._config.thresholds import Thresholds
 
 MAX_DIM = 8192
+# Each type of row, with its largest value.
+ROW_DTYPES = {"float32": 3.4028234e38, "bfloat16": 3.3895313e38, "float16": 65504.0}
+# LFU halves its counts once a table has been trained on this many ids for each row of its bound.
+_IDS_TO_HALVE = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class TableConfig:
     name: str
     dim: int
+    row_dtype: str
     optimizer: optimizer_spec.OptimizerSpec
     initializer: initializer_spec.InitializerSpec
     regularizer: regularizer_spec.Spec
@@ -35,6 +40,7 @@ class TableConfig:
     host_vocabulary_size: int
     ssd_vocabulary_size: int
     ssd_data_path: list[str]
+    when_full: str
     thresholds: Thresholds
     send_count: Any  # checked on lookup, and only in static mode
     is_dp: bool
@@ -48,6 +54,7 @@ class TableConfig:
         name: str,
         dim: Any,
         *,
+        row_dtype: Any,
         optimizer: Any,
         embeddings_initializer: Any,
         embeddings_regularizer: Any,
@@ -64,6 +71,7 @@ class TableConfig:
         host_vocabulary_size: Any,
         ssd_vocabulary_size: Any,
         ssd_data_path: Any,
+        when_full: Any,
         thresholds: Thresholds,
         send_count: Any,
         is_dp: Any,
@@ -83,6 +91,7 @@ class TableConfig:
         config = cls(
             name=name,
             dim=dim,
+            row_dtype=_row_dtype(row_dtype, initializer),
             optimizer=optimizer_spec.parse(optimizer),
             initializer=initializer,
             regularizer=regularizer_spec.parse_regularizer(embeddings_regularizer),
@@ -101,6 +110,7 @@ class TableConfig:
             host_vocabulary_size=host_size,
             ssd_vocabulary_size=ssd_size,
             ssd_data_path=_ssd_folders(ssd_data_path, ssd_size, host_size),
+            when_full=arguments.choice("when_full", when_full, ("error", "lru", "lfu")),
             thresholds=thresholds,
             send_count=_plain(send_count),
             is_dp=arguments.boolean("is_dp", is_dp),
@@ -113,6 +123,12 @@ class TableConfig:
                 "mask_zero=True is for integer ids, and keep_strings=True for strings. To mask a "
                 'string, give it as `padding_idx`, such as padding_idx="".'
             )
+        if config.evicts and not config.capacity[0]:
+            raise ValueError(
+                f"Table '{name}' has when_full={when_full!r}, but grows and is never full. Bound "
+                "it with `host_vocabulary_size`, or with `device_vocabulary_size` and without "
+                "mxrec.init(use_dynamic_expansion=True)."
+            )
         validation.check_padding_keys_of(config.traits)
         return config
 
@@ -120,6 +136,7 @@ class TableConfig:
         """The arguments that `parse` turns back into this, less the seed and the optimizer."""
         return {
             "dim": self.dim,
+            "row_dtype": self.row_dtype,
             "embeddings_initializer": self.initializer.config,
             "embeddings_regularizer": self.regularizer.config,
             "embeddings_constraint": self.constraint.config,
@@ -134,6 +151,7 @@ class TableConfig:
             "host_vocabulary_size": self.host_vocabulary_size,
             "ssd_vocabulary_size": self.ssd_vocabulary_size,
             "ssd_data_path": list(self.ssd_data_path) or None,
+            "when_full": self.when_full,
             **dataclasses.asdict(self.thresholds),
             "send_count": self.send_count,
             "is_dp": self.is_dp,
@@ -172,6 +190,15 @@ class TableConfig:
             return self.device_vocabulary_size, "device_vocabulary_size"
         return 0, ""
 
+    @property
+    def evicts(self) -> bool:
+        return self.when_full != "error"
+
+    @property
+    def halving_period(self) -> int:
+        """In ids of all ranks, so that every shard's counts age together."""
+        return min(max(_IDS_TO_HALVE * self.capacity[0], 1), arguments.INT64_MAX)
+
     def check_lookup(self, feature: Any, send_count: Any, training: bool) -> int:
         """Runs the rules of one lookup. Returns the limit on its distinct keys, or 0 for none."""
         if send_count is None:
@@ -201,6 +228,17 @@ def _dim_as_shape(dim: Any) -> Any:
         return dim
     sizes = dim if isinstance(dim, list | tuple) or np.ndim(dim) else [dim]
     return tuple(arguments.integer("dim", size, 1, MAX_DIM) for size in sizes)
+
+
+def _row_dtype(given: Any, initializer: initializer_spec.InitializerSpec) -> str:
+    name = getattr(given, "name", getattr(given, "__name__", given))  # TensorFlow's, or NumPy's
+    name = arguments.choice("row_dtype", name, tuple(ROW_DTYPES))
+    if name != "float32" and initializer.reach > ROW_DTYPES[name]:
+        raise ValueError(
+            f"`embeddings_initializer` gives values up to {initializer.reach:g}, which "
+            f"row_dtype={name!r} cannot hold. Use a smaller range or a wider type."
+        )
+    return name
 
 
 def _ssd_folders(given: Any, ssd_size: int, host_size: int) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -30,6 +31,26 @@ from mxrec._training.table_step import check_strategy
 _LEAST_HASH = 2**32
 
 
+class _Setting:
+    """Shows an argument of the table. A subclass may use the name for something of its own."""
+
+    def __init__(self, read: Callable[[TableConfig], Any]) -> None:
+        self._read = read
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layer: Any, _owner: Any = None) -> Any:
+        if layer is None:
+            return self
+        return vars(layer).get(self._name, self._read(layer.table._config))
+
+    def __set__(self, layer: Any, value: Any) -> None:
+        if type(layer) is SparseEmbedding:
+            raise AttributeError(f"Table '{layer.name}' takes `{self._name}` only when created.")
+        vars(layer)[self._name] = value
+
+
 @keras.saving.register_keras_serializable(package="mxrec")
 class SparseEmbedding(LookupLayer):
     """An embedding for any int64 id or string, with no vocabulary and no collisions.
@@ -47,6 +68,8 @@ class SparseEmbedding(LookupLayer):
             the ids' last axis; 1-D ids are then one id a sample.
         optimizer: `"sgd"`, `"adagrad"`, `"adam"`, `"adamw"`, `"ftrl"` or `"rowwise_adagrad"`, or an
             object of that kind. Only the rows that a step touches are updated.
+        row_dtype: `"float32"`, or `"bfloat16"` or `"float16"` for half the bytes. Arithmetic and
+            the optimizer's state stay float32, and updates are rounded stochastically.
         embeddings_initializer: Zeros, ones, constant, uniform, normal or truncated normal, by Keras
             name or object. A key's initial row depends on the seed and the key alone.
         embeddings_regularizer: Keras's `L1`, `L2` or `L1L2`. Each step adds its gradient to that of
@@ -66,6 +89,8 @@ class SparseEmbedding(LookupLayer):
         host_vocabulary_size: If positive, the most rows in RAM instead.
         ssd_vocabulary_size: How many more rows may lie in files.
         ssd_data_path: The folder for those files, or a list of folders.
+        when_full: What a new key does to a table at its size: `"error"`, or evict the key that was
+            trained least recently (`"lru"`) or least often (`"lfu"`).
         send_count: In static mode, the most distinct keys that one lookup sends to one rank.
         is_dp: If True, every rank keeps the whole table. Otherwise each keeps a share.
         is_grad: If False, no lookup gives the table a gradient.
@@ -75,7 +100,7 @@ class SparseEmbedding(LookupLayer):
             training brings `timestamps`, this much time.
         faae_coefficient: What each occurrence adds to a key's count.
         name: The name of the layer and its table.
-        **layer_kwargs: The arguments of every Keras layer. Rows are float32 under any `dtype`.
+        **layer_kwargs: The arguments of every Keras layer. `dtype` is that of the output.
 
     Call arguments:
         ids: Integers or strings: a dense tensor, `tf.RaggedTensor` or `tf.SparseTensor`.
@@ -95,6 +120,7 @@ class SparseEmbedding(LookupLayer):
         *,
         combiner: str | None = None,
         optimizer: Any = "adam",
+        row_dtype: Any = "float32",
         embeddings_initializer: Any = "uniform",
         embeddings_regularizer: Any = None,
         embeddings_constraint: Any = None,
@@ -110,6 +136,7 @@ class SparseEmbedding(LookupLayer):
         host_vocabulary_size: int = 0,
         ssd_vocabulary_size: int = 0,
         ssd_data_path: Any = None,
+        when_full: str = "error",
         send_count: int | None = None,
         is_dp: bool = False,
         is_grad: bool = True,
@@ -139,6 +166,7 @@ class SparseEmbedding(LookupLayer):
             config = TableConfig.parse(
                 self.name,
                 dim,
+                row_dtype=row_dtype,
                 optimizer=optimizer,
                 embeddings_initializer=embeddings_initializer,
                 embeddings_regularizer=embeddings_regularizer,
@@ -155,6 +183,7 @@ class SparseEmbedding(LookupLayer):
                 host_vocabulary_size=host_vocabulary_size,
                 ssd_vocabulary_size=ssd_vocabulary_size,
                 ssd_data_path=ssd_data_path,
+                when_full=when_full,
                 thresholds=Thresholds.parse(access_threshold, eviction_threshold, faae_coefficient),
                 send_count=send_count,
                 is_dp=is_dp,
@@ -171,6 +200,8 @@ class SparseEmbedding(LookupLayer):
             weakref.WeakKeyDictionary()
         )
         self._integer_padding = next((key for key in config.padding if key < _LEAST_HASH), None)
+        if config.keep_strings and self._integer_padding not in (None, -1):
+            self._as_ids(tf.constant([""]))  # which it would refuse for ever
         self.supports_masking = self._combiner is None
         self.built = True
         runtime.current.tables[self.table] = config.traits
@@ -186,8 +217,9 @@ class SparseEmbedding(LookupLayer):
         [[2.0]]
 
         Args:
-            layer: A built layer. Its width, name, type, trainability, initializer, regularizers,
-                constraint and mask are taken over, and the state of its optimizer is not.
+            layer: A built layer. Its width, name, type, trainability, regularizers, constraint
+                and mask are taken over, and its initializer if a table can have it. The state of
+                its optimizer is not.
             keys: The id of each row, all distinct, such as a lookup layer's `get_vocabulary()`.
                 Defaults to the rows' numbers. If row 0 is masked and gets another id than 0, that
                 id becomes the `padding_idx`.
@@ -198,9 +230,9 @@ class SparseEmbedding(LookupLayer):
         source.copy_into(created.table)
         return created
 
-    @property
-    def mask_zero(self) -> bool:
-        return self.table._config.mask_zero
+    mask_zero = _Setting(lambda config: config.mask_zero)
+    embeddings_regularizer = _Setting(lambda c: keras.regularizers.get(c.regularizer.config))
+    embeddings_constraint = _Setting(lambda c: keras.constraints.get(c.constraint.config))
 
     @property
     def dim(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._bags.ids import as_keys, as_tensor, check_key_dtype
+from mxrec._config import initializer_spec
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals
 
@@ -39,13 +40,18 @@ class WarmStart:
     def layer_arguments(self) -> dict[str, Any]:
         layer, first = self._layer, self._keys[0].numpy()
         is_zero = not isinstance(first, bytes) and bool(first == 0)
-        policy = layer.dtype_policy
+        policy, initializer = layer.dtype_policy, layer.embeddings_initializer
+        try:
+            initializer_spec.parse(initializer)
+        except ValueError:
+            # One that needs the matrix's shape has done its work, and says nothing of new keys.
+            initializer = "uniform"
         return {
             "dim": layer.output_dim,
             "name": None if keras_internals.is_automatic(layer.name, type(layer)) else layer.name,
             "dtype": policy if policy.quantization_mode is None else policy.compute_dtype,
             "trainable": layer.trainable,
-            "embeddings_initializer": layer.embeddings_initializer,
+            "embeddings_initializer": initializer,
             "embeddings_regularizer": layer.embeddings_regularizer,
             "embeddings_constraint": layer.embeddings_constraint,
             "activity_regularizer": layer.activity_regularizer,
@@ -59,6 +65,21 @@ class WarmStart:
             raise ValueError(
                 f"Layer '{layer.name}' has rows of {layer.output_dim} values. Leave `dim` out."
             )
+        if (
+            0
+            < table._config.capacity[0]
+            < layer.input_dim - (table._config.padding_idx is not None)
+        ):
+            size, argument = table._config.capacity
+            raise ValueError(
+                f"Layer '{layer.name}' has {layer.input_dim} rows, which do not fit {argument}="
+                f"{size}. Raise that size."
+            )
+        if table._config.keep_strings and self._keys.dtype != tf.string:
+            raise ValueError(
+                f"keep_strings=True needs a string for each row of layer '{layer.name}'. Give "
+                "them as `keys`."
+            )
         # A call undoes quantization, but under mixed precision it would round the rows.
         matrix = None if layer.quantization_mode else layer.embeddings
         step = 1 + _CHUNK_VALUES // layer.output_dim
@@ -66,3 +87,4 @@ class WarmStart:
             places = tf.range(start, min(start + step, layer.input_dim))
             rows = layer(places) if matrix is None else tf.gather(matrix, places)
             table.assign(tf.gather(self._keys, places), rows)
+        table._warn_of_left_out(table._stats().evicted)

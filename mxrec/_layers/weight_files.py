@@ -31,12 +31,11 @@ def save(table: Table, store: Any) -> None:
 def _write_in_pieces(table: Table, group: h5py.Group) -> None:
     """Through the store, the table would be copied whole, and then once more."""
     stats, written = table._stats(), 0
-    lists: dict[str, list[np.ndarray]] = {
-        name: [] for name in ("pending", *table_state.extras_of(table._config))
-    }
+    names = ["pending", *table_state.STRING_FIELDS] if table._config.keep_strings else ["pending"]
+    lists: dict[str, list[np.ndarray]] = {name: [] for name in names}
     for piece in table_state.pieces(table, version=int(stats.version)):
         arrays = {name: np.asarray(memoryview(tensor)) for name, tensor in piece.items()}
-        for name in (name for name in table_state.ROW_FIELDS if arrays[name].size):
+        for name in (name for name in table_state.row_fields(arrays) if arrays[name].size):
             rows = arrays[name]
             dataset = group.require_dataset(name, (int(stats.keys), *rows.shape[1:]), rows.dtype)
             dataset[written : written + len(rows)] = rows

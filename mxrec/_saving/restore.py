@@ -69,6 +69,8 @@ def restore_checkpoint(
             pairs = _match(model, own, newest.tables, tables)
             values = dense.read(model, chain[-1], pairs) if tables is None else []
         staged = [(t, newest.tables[n], staging.stage(t, chain, n)) for t, n in pairs]
+        for _, _, contents in staged:
+            contents._warn_of_left_out()
         if watch is not None:
             watch.check()
         return watch, newest, values, staged

@@ -37,8 +37,11 @@ class _Departures:
             kept &= (self.keys[at] != keys) | (self.last[at] <= place)
         return {
             **piece,
-            # A table that evicts nothing saves no times.
-            **{name: piece[name][kept[: len(piece[name])]] for name in table_state.ROW_FIELDS},
+            # An array that the table has no use for is empty.
+            **{
+                name: piece[name][kept[: len(piece[name])]]
+                for name in table_state.row_fields(piece)
+            },
             "pending": piece["pending"][self._within(piece["pending"][:, 0])],
             "removed": piece["removed"][self._within(piece["removed"])],
         }

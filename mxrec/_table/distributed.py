@@ -11,7 +11,7 @@ from mxrec._comm.world import World, current_world, joined_world
 from mxrec._config.table_config import TableConfig
 from mxrec._table import exchanges
 from mxrec._table.table import Table
-from mxrec._table.table_state import ROW_FIELDS, SHARD_COUNTERS
+from mxrec._table.table_state import SHARD_COUNTERS, row_fields
 from mxrec._tf.in_turn import in_turn
 from mxrec._tf.library import ops
 
@@ -46,9 +46,9 @@ def _agreed(config: TableConfig, world: World) -> TableConfig:
 
 
 class DistributedTable(Table):
-    """`lookup`, `contains`, `assign` and `remove` reach the whole table. Every rank must call them.
+    """`lookup`, `contains`, `usage`, `assign` and `remove` reach the whole table.
 
-    Every other method speaks of this rank's share.
+    Every rank must call those. Every other method speaks of this rank's share.
     """
 
     def __init__(self, config: TableConfig) -> None:
@@ -73,13 +73,13 @@ class DistributedTable(Table):
         kept[SHARD_COUNTERS] = self._shard()[0] == 0
         own["counters"] = tf.convert_to_tensor(state["counters"]) * kept
         for keys, names in [
-            (state["keys"], ROW_FIELDS),
+            (state["keys"], row_fields(state)),
             (tf.convert_to_tensor(state["pending"])[:, 0], ("pending",)),
             (state["removed"], ("removed",)),
         ]:
             places = tf.where(self._owners(keys) == self._shard()[0])[:, 0]
             for name in names:
-                # A table that evicts nothing saves no times.
+                # An array that the table has no use for is empty.
                 own[name] = tf.gather(state[name], places[: tf.shape(state[name], tf.int64)[0]])
         return own
 

@@ -70,21 +70,28 @@ def fetch(
     return places, all_to_all("rows", tables, replies, capacity)[0]
 
 
-def ask_owners_for_presence(table: TableResource, keys: tf.Tensor) -> tf.Tensor:
-    """Whether each key has a row on the rank that owns it."""
+def ask_owners(
+    what: str, table: TableResource, keys: tf.Tensor, answer: Callable[..., tf.Tensor]
+) -> tf.Tensor:
+    """What the op `answer` says of each key on the rank that owns it."""
+    if table._shards == 1:
+        return answer(table.resource_handle, keys)
     flat = tf.reshape(keys, [-1])
     owners = tf.cast(ops.mxrec_key_owners(flat, ranks=table._shards), tf.int32)
     order = tf.argsort(owners, stable=True)
     splits = tf.searchsorted(
         tf.gather(owners, order), tf.range(table._shards + 1), out_type=tf.int64
     )
-    outgoing = tf.reshape(tf.bitcast(tf.gather(flat, order), tf.uint8), [-1]), 8 * splits
-    asked, splits = all_to_all("contains", [table], outgoing)
-    found = ops.mxrec_table_contains(
-        table.resource_handle, tf.bitcast(tf.reshape(asked, [-1, 8]), tf.int64)
-    )
-    answers, _ = all_to_all("contains", [table], (tf.cast(found, tf.uint8), splits // 8))
-    in_order = tf.gather(tf.cast(answers, tf.bool), tf.math.invert_permutation(order))
+
+    def send(words: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        outgoing = tf.reshape(tf.bitcast(words, tf.uint8), [-1]), 8 * splits
+        incoming, splits = all_to_all(what, [table], outgoing)
+        return tf.bitcast(tf.reshape(incoming, [-1, 8]), words.dtype), splits // 8
+
+    asked, splits = send(tf.gather(flat, order), splits)
+    own = answer(table.resource_handle, asked)
+    answers = tf.cast(send(tf.cast(own, tf.float64), splits)[0], own.dtype)
+    in_order = tf.gather(answers, tf.math.invert_permutation(order))
     return tf.ensure_shape(tf.reshape(in_order, tf.shape(keys)), keys.shape)
 
 

@@ -38,9 +38,7 @@ def look_up(
 def contains(table: TableResource, keys: tf.Tensor) -> tf.Tensor:
     if stock_ops.are_required():
         return serving.replacement_of(table).contains(keys)
-    if table._shards > 1:
-        return exchanges.ask_owners_for_presence(table, keys)
-    return ops.mxrec_table_contains(table.resource_handle, keys)
+    return exchanges.ask_owners("contains", table, keys, ops.mxrec_table_contains)
 
 
 def _anchor_of(feature: Feature) -> tf.Tensor:

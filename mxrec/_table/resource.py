@@ -69,4 +69,7 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
             awaits_rows=awaits_rows,
             mask_zero=config.mask_zero,
             keep_strings=config.keep_strings,
+            row_dtype=config.row_dtype,
+            when_full=config.when_full,
+            halving_period=config.halving_period,
         )

@@ -43,7 +43,9 @@ class ServingTable:
         self._size = len(keys)
         order = np.argsort(keys)
         # A last, spare entry is where the search for a key beyond all others ends.
-        stored = np.zeros((self._size + 1, config.dim), quantize or np.float32)
+        stored = np.zeros(
+            (self._size + 1, config.dim), tf.as_dtype(quantize or config.row_dtype).as_numpy_dtype
+        )
         ranges = np.zeros((len(stored) if quantize == "int8" else 0, 2), np.float32)
         step = 1 + _CHUNK_VALUES // config.dim
         for start in range(0, self._size, step):

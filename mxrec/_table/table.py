@@ -2,18 +2,19 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
 
-from mxrec._bags import wiring
+from mxrec._bags import stock_ops, wiring
 from mxrec._bags.ids import as_bags, as_keys, as_tensor, map_ids
 from mxrec._base import arguments
 from mxrec._config.table_config import TableConfig
 from mxrec._config.thresholds import Thresholds
-from mxrec._table import table_state
+from mxrec._table import exchanges, table_state
 from mxrec._table.feature import Feature
 from mxrec._table.lookup import contains, look_up
 from mxrec._table.recsdk_files import SavedByRecsdk
@@ -21,7 +22,7 @@ from mxrec._table.resource import TableResource
 from mxrec._tf import tf_internals
 from mxrec._tf.library import ops
 
-_PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base"
+_PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base", "left_out"
 
 
 class Table(TableResource):
@@ -61,6 +62,20 @@ class Table(TableResource):
     def contains(self, keys: Any) -> Any:
         """Whether each key has a row, in the structure of `keys`. It inserts and counts nothing."""
         return map_ids(lambda ids: contains(self, as_keys(ids)), self._as_ids(keys))
+
+    @tf.autograph.experimental.do_not_convert
+    def usage(self, keys: Any) -> Any:
+        """Each key's score, as float64 in the structure of `keys`. The lowest is evicted first.
+
+        Under `when_full="lfu"` it is the aged count of the key's occurrences, and under `"lru"` the
+        number of the last step or `assign` that named it. A key without a row has 0.
+        """
+        self._require_scores("usage")
+
+        def scores(ids: tf.Tensor) -> tf.Tensor:
+            return exchanges.ask_owners("usage", self, as_keys(ids), ops.mxrec_table_usage)
+
+        return map_ids(scores, self._as_ids(keys))
 
     @tf.autograph.experimental.do_not_convert
     def assign(self, keys: Any, values: Any) -> None:
@@ -106,6 +121,18 @@ class Table(TableResource):
         return ops.mxrec_table_evict(self.resource_handle)
 
     @tf.autograph.experimental.do_not_convert
+    def shrink(self, n: Any) -> tf.Tensor:
+        """Keeps the `n` keys of the highest `usage`, and frees memory. Returns how many it evicted.
+
+        Padding keys stay, and count among the `n`. Under mpirun each rank keeps its slice of `n`.
+        """
+        self._require_scores("shrink")
+        is_tensor = tf.is_tensor(n) and n.dtype.is_integer
+        keep = tf.cast(n, tf.int64) if is_tensor else arguments.integer("n", n, low=0)
+        shard, shards = self._shard()
+        return ops.mxrec_table_shrink(self.resource_handle, (keep - shard - 1) // shards + 1)
+
+    @tf.autograph.experimental.do_not_convert
     def set_clock(self, now: Any) -> None:
         """Sets the clock that eviction reads, to repair it or to let it take a long jump.
 
@@ -116,10 +143,10 @@ class Table(TableResource):
     @tf.autograph.experimental.do_not_convert
     def stats(self) -> dict[str, Any]:
         """Counts that describe the table: Python numbers eagerly, tensors in a graph."""
-        counts = self._stats()
-        stats = {name: n for name, n in counts._asdict().items() if name not in _PRIVATE_STATS}
-        stats["cache_hit_rate"] = 1 - counts.misses / tf.maximum(counts.reads, 1)
-        stats |= ops.mxrec_table_lookup_counts(self.resource_handle)._asdict()
+        counts = self._stats()._asdict()
+        counts["cache_hit_rate"] = 1 - counts["misses"] / tf.maximum(counts["reads"], 1)
+        counts |= ops.mxrec_table_more_stats(self.resource_handle)._asdict()
+        stats = {name: n for name, n in counts.items() if name not in _PRIVATE_STATS}
         if tf.executing_eagerly():
             return {name: value.numpy().item() for name, value in stats.items()}
         return stats
@@ -134,7 +161,34 @@ class Table(TableResource):
             saved = SavedByRecsdk(directory, self._config)
             staged = self._copy(self._config)
             saved.read_into(staged)
+            self._warn_of_left_out(staged._stats().evicted - self._stats().evicted)
             self._adopt(staged)
+
+    def _require_scores(self, method: str) -> None:
+        config = self._config
+        if not config.evicts:
+            raise ValueError(
+                f"Table '{config.name}' keeps no scores, which `{method}` needs. Create its layer "
+                "with when_full='lru' or 'lfu', and a vocabulary size."
+            )
+        if stock_ops.are_required():
+            raise ValueError(
+                f"An export of table '{config.name}' has no scores. Leave `{method}` out of it."
+            )
+
+    def _warn_of_left_out(self, count: Any = None) -> None:
+        """`count` defaults to the rows that the last restore had no room for."""
+        if count is None:
+            count = ops.mxrec_table_more_stats(self.resource_handle).left_out
+        if count:
+            size, argument = self._config.capacity
+            where = "its slice of " * (self._shards > 1)
+            warnings.warn(
+                f"Table '{self._config.name}' has {where}{argument}={size}, and evicted the "
+                f"{int(count):,} least used of the rows that it was given. Raise that size to "
+                "keep them.",
+                stacklevel=3,
+            )
 
     def _assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor) -> None:
         assign = ops.mxrec_table_assign_with_strings if strings else ops.mxrec_table_assign
@@ -166,6 +220,12 @@ class Table(TableResource):
     def _snapshot(self) -> dict[str, tf.Tensor]:
         """This rank's whole state."""
         return table_state.save(self)
+
+    def _restore(self, state: Mapping[str, Any], is_own: bool = False) -> None:
+        """Replaces this rank's state with its part of a table's or, if `is_own`, with all that."""
+        table_state.restore(self, state, dict if is_own else self._own_part)
+        if tf.executing_eagerly() and self._config.is_save:
+            self._warn_of_left_out()
 
     def _stats(self) -> Any:
         return ops.mxrec_table_stats(self.resource_handle)
@@ -213,10 +273,9 @@ class Table(TableResource):
     @tf.autograph.experimental.do_not_convert
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         self._check_whole()
-        saved, extras = tf_internals.names_being_restored(), table_state.extras_of(self._config)
-        lacking = set() if saved is None else extras.keys() - saved
-        return {name: tensor for name, tensor in self._snapshot().items() if name not in lacking}
+        state, saved = self._snapshot(), tf_internals.names_being_restored()
+        return state if saved is None or not state else table_state.with_extras(state, saved)
 
     @tf.autograph.experimental.do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
-        table_state.restore(self, restored_tensors, self._own_part)
+        self._restore(restored_tensors)

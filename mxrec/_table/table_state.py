@@ -1,7 +1,7 @@
 """A table's whole state as named arrays: the stored format described in docs/saving.md."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -36,12 +36,15 @@ FIELDS = (
     "held_times",
     "held_latest",
 )
-# Those with an entry for each row.
-ROW_FIELDS = FIELDS[:4]
+# Those that only some tables have. Strings are in no order, and may name keys of other ranks.
+STRING_FIELDS = {"string_keys": tf.int64, "string_lengths": tf.int64, "string_bytes": tf.uint8}
+_SCORE_FIELDS = {"scores": tf.int64, "score_clock": tf.int64}
+_NARROW_FIELDS = {"bfloat16_values": tf.uint16, "float16_values": tf.uint16}
+_EXTRAS = STRING_FIELDS | _SCORE_FIELDS | _NARROW_FIELDS
+# Those with an entry for each row, unless they are empty.
+_ROW_FIELDS = (*FIELDS[:4], "scores", *_NARROW_FIELDS)
 # Where "counters" holds the two that differ between the shards of a table.
 SHARD_COUNTERS = slice(2, 4)
-# The extras of a table that keeps strings. They are in no order, and may name keys of other ranks.
-STRING_FIELDS = {"string_keys": tf.int64, "string_lengths": tf.int64, "string_bytes": tf.uint8}
 
 _PIECE_BYTES = 8 << 20
 
@@ -78,15 +81,34 @@ def set_learning_rate(config: TableConfig, saved: Any) -> None:
     rate.assign(saved)
 
 
-def extras_of(config: TableConfig) -> dict[str, tf.DType]:
-    return STRING_FIELDS if config.keep_strings else {}
+def _extras_of(config: TableConfig) -> dict[str, tf.DType]:
+    """Those that a table saves."""
+    names = [*STRING_FIELDS] * config.keep_strings + [*_SCORE_FIELDS] * config.evicts
+    names.append(f"{config.row_dtype}_values")
+    return {name: dtype for name, dtype in _EXTRAS.items() if name in names}
+
+
+def _extras_for(config: TableConfig, saved: Container[str]) -> dict[str, tf.DType]:
+    """Of those that were saved, the ones that a table reads."""
+    wanted = _extras_of(config) | _SCORE_FIELDS | _NARROW_FIELDS
+    return {name: dtype for name, dtype in wanted.items() if name in saved}
+
+
+def with_extras(state: Mapping[str, tf.Tensor], saved: Container[str]) -> dict[str, tf.Tensor]:
+    """A state with the names and types of one that was saved with other options."""
+    common = {name: tensor for name, tensor in state.items() if name not in _EXTRAS}
+    return common | {name: tf.zeros(0, dtype) for name, dtype in _EXTRAS.items() if name in saved}
+
+
+def row_fields(piece: Container[str]) -> list[str]:
+    return [name for name in _ROW_FIELDS if name in piece]
 
 
 def piece_at(
     table: TableResource, start: Any, max_bytes: int, *, delta: bool = False, version: int = 0
 ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
     """A piece of the state, and where the next starts. See ExportRange in table_types.h."""
-    extras = extras_of(table._config)
+    extras = _extras_of(table._config)
     saved = ops.mxrec_table_save_v2(
         *(table.resource_handle, start, max_bytes, version),
         delta=delta,
@@ -113,8 +135,7 @@ def merge(table: TableResource, piece: Mapping[str, Any], kind: str) -> None:
     """`kind` is that of MxrecTableRestoreV2. Extras that the table has no use for are dropped."""
     extras = {
         name: tf.convert_to_tensor(piece[name], dtype)
-        for name, dtype in extras_of(table._config).items()
-        if name in piece
+        for name, dtype in _extras_for(table._config, piece).items()
     }
     ops.mxrec_table_restore_v2(
         *(table.resource_handle, *(piece[name] for name in FIELDS), list(extras.values())),
@@ -124,9 +145,8 @@ def merge(table: TableResource, piece: Mapping[str, Any], kind: str) -> None:
 
 
 def is_piece(arrays: Mapping[str, Any]) -> bool:
-    return arrays.keys() - set(FIELDS) in (set(), set(STRING_FIELDS)) and arrays.keys() >= set(
-        FIELDS
-    )
+    groups = [set(FIELDS), *(set(g) for g in (STRING_FIELDS, _SCORE_FIELDS) if g.keys() & arrays)]
+    return arrays.keys() - _NARROW_FIELDS.keys() == set().union(*groups)
 
 
 def without_gradients(piece: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,13 +157,13 @@ def set_shard_counters(table: TableResource, last: Mapping[str, Any], counted: n
     """`last` is the piece that was merged last."""
     counters = last["counters"].copy()
     counters[SHARD_COUNTERS] = counted
-    nothing = {name: array[:0] for name, array in last.items() if name != "optimizer"}
+    nothing = {name: last[name][:0] for name in last.keys() - {"optimizer", "score_clock"}}
     merge(table, {**last, **nothing, "counters": counters}, "delta")
 
 
 def header(config: TableConfig) -> dict[str, tf.Tensor]:
     """What is stored beside the arrays."""
-    version = tf.constant(FORMAT_VERSION if extras_of(config) else 1, tf.int64)
+    version = tf.constant(FORMAT_VERSION if _extras_of(config) else 1, tf.int64)
     return {"format_version": version, "learning_rate": learning_rate(config)}
 
 
@@ -204,7 +224,7 @@ def _checked(config: TableConfig, store: Mapping[str, Any]) -> dict[str, Any]:
             f"Table '{config.name}' was saved in format version {version}, but this mxrec reads "
             f"versions 1 to {FORMAT_VERSION}. Upgrade mxrec."
         )
-    extras = extras_of(config) if version > 1 else ()
+    extras = _extras_for(config, set(store.keys()))
     saved = {name: read(name) for name in (*FIELDS, *extras, "learning_rate")}
     check_dim(config, tuple(saved["values"].shape[1:]))
     if not has_optimizer(config, np.asarray(saved["optimizer"]).tobytes().decode(errors="replace")):

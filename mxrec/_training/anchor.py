@@ -57,6 +57,12 @@ class Anchor(keras.Variable):
         with tf.init_scope():
             return int(self._table.size()), self._table._config.dim
 
+    @property
+    def dtype(self) -> Any:
+        """Where Keras counts the bytes of parameters, that of the table's rows."""
+        is_counted = keras_internals.counts_parameters(stack.caller())
+        return self._table._config.row_dtype if is_counted else super().dtype
+
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
         """Where Keras draws weights for TensorBoard, a sample of the table's rows."""
         if (drawing := keras_internals.tensorboard_drawing()) is None:
@@ -122,8 +128,7 @@ class Anchor(keras.Variable):
             )
         # As for dense weights, the learning rate is not part of what is set.
         state = {**state, "learning_rate": table_state.NO_RATE}
-        select = dict if shard == table._shard() else table._own_part
-        table_state.restore(table, state, select)
+        table._restore(state, is_own=shard == table._shard())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("regularizer", "constraint") and value is not None:

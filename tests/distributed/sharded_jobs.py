@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import warnings
 from pathlib import Path
 
 import keras
@@ -153,6 +154,42 @@ def strings(folder):
         )
         for layer in layers.values()
     ]
+
+
+def bounded(folder):
+    """Two ranks fill and save. Any other number restores. Only `full` and the replica evict."""
+    sizes = {"roomy": 60, "full": 24, "replica": 24}
+    layers = {
+        name: sgd_layer(
+            row_dtype="bfloat16",
+            when_full="lfu",
+            device_vocabulary_size=size,
+            is_dp=name == "replica",
+            seed=1,
+            name=name,
+        )
+        for name, size in sizes.items()
+    }
+    model = mxrec.SparseEmbeddingCollection(layers, True)
+    if RANKS == 2 or folder is None:
+        rng = np.random.default_rng(0)
+        for number in range(40):
+            ids = own(rng.integers(0, 5, 24) + number * 3)
+            features = dict.fromkeys(layers, ids) | {"roomy": ids % 15}
+            step(model, lambda features=features: model(features) * RANKS * 1025 / 1024)
+            if folder is not None and number % 13 == 0:
+                mxrec.save_checkpoint(model, folder / "bounded", delta=True)
+    else:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*least used")
+            mxrec.restore_checkpoint(model, folder / "bounded")
+    keys = np.arange(125)
+    found = {
+        name: (layer.table.usage(keys).numpy(), layer.table.lookup(keys).numpy().ravel())
+        for name, layer in layers.items()
+    }
+    layers["full"].table.shrink(7)
+    return found, int(layers["full"].table.size())
 
 
 def same_key_on_two_ranks():
@@ -331,5 +368,5 @@ def main():
         if RANKS == 2
         else [resume, load_one_ranks_file]
     )
-    results |= {job.__name__: job(folder) for job in [*jobs, strings]}
+    results |= {job.__name__: job(folder) for job in [*jobs, strings, bounded]}
     (folder / f"{RANKS}-{RANK}").write_bytes(pickle.dumps(results))

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
+from mxrec._tf.library import ops
 from tests.distributed import sharded_jobs
 from tests.helpers import assert_close, command
 from tests.models import batch
@@ -98,6 +99,31 @@ def test_strings_reach_their_owners_and_survive_resharding(results, folder, rank
     for rank, ((_, in_shards), (replica, in_replica)) in enumerate(found):
         assert replica == expected
         assert in_shards == in_replica == [[True, False]] * rank
+
+
+def test_shards_count_age_and_round_as_one_rank_does(results):
+    alone = sharded_jobs.bounded(None)[0]
+    assert 0 < alone["roomy"][0].sum() < 40 * 24
+    for found, _ in results(2, "bounded"):
+        for name in ("roomy", "replica"):
+            np.testing.assert_equal(found[name], alone[name])
+        assert np.count_nonzero(found["full"][0]) == 24
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_full_table_is_resharded_with_its_scores(results, folder, ranks):
+    saved = results(2, "bounded")[0][0]
+    restored = results(ranks, "bounded") if ranks > 1 else [sharded_jobs.bounded(folder)]
+    owners = ops.mxrec_key_owners(np.arange(125), ranks=ranks).numpy()
+    for found, _ in restored:
+        for name in ("roomy", "replica"):
+            np.testing.assert_equal(found[name], saved[name])
+        kept = found["full"][0] > 0
+        np.testing.assert_equal(np.array(found["full"]), np.where(kept, saved["full"], 0))
+        for rank in range(ranks):
+            best = np.sort(saved["full"][0][owners == rank])[-(24 // ranks) :]
+            np.testing.assert_equal(np.sort(found["full"][0][owners == rank])[-len(best) :], best)
+    assert sum(size for _, size in restored) == 7
 
 
 def test_the_owner_merges_and_averages_a_key_of_two_ranks(results):

@@ -47,6 +47,13 @@ def test_a_vocabulary_names_the_rows(kind):
         assert set(layer.table.export(strings=True)[0].numpy()) == {b"[UNK]", b"a", b"b"}
 
 
+@pytest.mark.parametrize("initializer", ["he_normal", keras.initializers.Constant(ROWS)])
+def test_an_initializer_that_needs_the_shape_gives_way_to_the_default(initializer):
+    layer = from_embedding(embedding(embeddings_initializer=initializer))
+    np.testing.assert_array_equal(layer(range(4)), ROWS)
+    assert 0 < np.abs(layer([9], training=True)).max() <= 0.05
+
+
 def test_rows_are_not_rounded_to_the_compute_type():
     layer = from_embedding(embedding(dtype="mixed_float16", trainable=False))
     assert (layer([1]).dtype, layer.trainable) == (tf.float16, False)
@@ -74,11 +81,7 @@ def test_adapted_and_quantized_layers_give_the_rows_that_they_read(change):
         (lambda: from_embedding(embedding(), list("abca")), ValueError, "repeats b'a'"),
         (lambda: from_embedding(embedding(), [0.5, 1, 2, 3]), TypeError, "integer or string"),
         (lambda: from_embedding(embedding(), dim=2), ValueError, "Leave `dim` out"),
-        (
-            lambda: from_embedding(embedding(embeddings_initializer="he_normal")),
-            ValueError,
-            "embeddings_initializer",
-        ),
+        (lambda: from_embedding(embedding(), keep_strings=True), ValueError, "Give them as `keys`"),
     ],
 )
 def test_bad_arguments_are_named(make, error, message):

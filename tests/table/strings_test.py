@@ -167,6 +167,8 @@ def test_what_cannot_be_kept_is_refused():
         sgd_layer().table.export(strings=True)
     with pytest.raises(TypeError, match="'items' has keep_strings=True, but was given integer"):
         keeping()([1])
+    with pytest.raises(ValueError, match="'items' pads with the integer 0"):
+        keeping(padding_idx=0)
     layer = keeping()
     for act in (lambda s: layer.table.assign(s, [[0.0]]), lambda s: step(layer, lambda: layer(s))):
         with pytest.raises(tf.errors.InvalidArgumentError, match="up to 1048576 bytes"):

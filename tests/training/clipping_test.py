@@ -169,6 +169,11 @@ def test_a_table_that_does_not_ask_stays_out_of_the_global_norm():
     assert_close([*rows(layers[0])[7], *rows(layers[1])[7], weight], [-0.6, -100, -0.8])
 
 
+def test_an_explicit_step_clips_the_other_pairs_when_the_table_has_no_gradient():
+    pairs = [(None, sharing_layer().weights[0]), (tf.constant(100.0), tf.Variable(0.0))]
+    assert_close(mxrec.apply_table_gradients(pairs)[0][0], 1)
+
+
 def test_a_traced_apply_shares_the_norm():
     layer, weight, optimizer = sharing_layer(), keras.Variable(0.0), SGD(1.0, global_clipnorm=1)
     gradients, variables = zip(*gradients_of([layer], weight, [3, 4]), strict=True)
@@ -259,3 +264,20 @@ def test_a_saved_model_keeps_its_settings(tmp_path):
     (loaded,) = keras.saving.load_model(tmp_path / "m.keras").layers
     step(loaded, lambda: loaded([7]) * [3, 0])
     assert_close(rows(loaded)[7], np.array([-6, 7]) * 5 / np.hypot(6, 7))
+
+
+def test_settings_that_could_have_no_effect_are_refused():
+    for arguments in (
+        {"optimizer": SGD(clipvalue=1e-50)},
+        {"embeddings_regularizer": keras.regularizers.L1L2(l1=1e-50)},
+    ):
+        with pytest.raises(ValueError, match="beyond the range of float32"):
+            sgd_layer(**arguments)
+    layer = sgd_layer(embeddings_regularizer=keras.regularizers.L2(0.5))
+    assert (layer.embeddings_regularizer.l2, layer.embeddings_constraint) == (0.5, None)
+    for name in ("embeddings_regularizer", "embeddings_constraint"):
+        with pytest.raises(AttributeError, match=name):
+            setattr(layer, name, "other")
+    own = type("Own", (mxrec.SparseEmbedding,), {})(1)
+    own.mask_zero = True
+    assert own.mask_zero and not layer.mask_zero

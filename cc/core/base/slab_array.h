@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 namespace mxrec {
@@ -35,8 +36,12 @@ class SlabArray {
     while (item_bytes_ > 0 && count > slabs_.size() << shift_) AddSlab();
   }
 
-  // Gives back the whole pages within items [begin, end), whose contents are then unspecified.
+  // Gives back the whole pages within items [begin, end), which then read as zero bytes.
   void Release(size_t begin, size_t end);
+
+  void Copy(size_t from, size_t to) {
+    if (item_bytes_ > 0) std::memcpy(At<char>(to), At<char>(from), item_bytes_);
+  }
 
   View view() const { return {slabs_.data(), shift_, (size_t{1} << shift_) - 1, item_bytes_}; }
   template <class T>

@@ -38,7 +38,9 @@ std::vector<const Kernels*> SupportedKernels() {
     supported = {&kAvx512Kernels, &kAvx512L2Kernels};
     if (__builtin_cpu_is("intel")) std::swap(supported[0], supported[1]);
   }
-  if (__builtin_cpu_supports("avx2")) supported.push_back(&kAvx2Kernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
+    supported.push_back(&kAvx2Kernels);
+  }
 #endif
   supported.push_back(&kBaselineKernels);
   return supported;

@@ -77,6 +77,15 @@ struct Runs {
   int32_t dim;
 };
 
+// Finds the key of the row in a frame.
+struct FrameKeys {
+  [[gnu::always_inline]] const int64_t* At(Row frame) const {
+    return keys.At<int64_t>(rows.slabs != nullptr ? *rows.At<Row>(frame) : frame);
+  }
+  SlabArray::View keys;
+  SlabArray::View rows = {};  // of each frame, unless their numbers are the same
+};
+
 struct UpdateJob {
   Runs<float> runs;
   // Unless null, the terms are summed already: run r's gradient is row runs[r].index of these.
@@ -91,12 +100,21 @@ struct UpdateJob {
   bool guarded;
   GradientTransform transform;
   Constraint constraint;
+  // A row of 16-bit values needs `guarded`. It is widened, updated, and rounded by random bits that
+  // follow from `rounding_seed` and its key.
+  RowType type;
+  FrameKeys keys;
+  uint64_t rounding_seed;
 };
 
 inline constexpr int kMaxTableDim = 8192;
 
 template <class T>
 using PoolKernel = void (*)(const PoolJob<T>&);
+// Copies rows[i] to row i of `out`, which is all that bags of one id need. `rows` is as in PoolJob.
+template <class T>
+using GatherKernel = void (*)(const T* const* rows, int32_t count, int32_t dim, float* out,
+                              int64_t stride);
 // Writes the summed gradient of run r to row r of `out`.
 template <class A>
 using MergeKernel = void (*)(const Runs<A>&, A* out);
@@ -105,8 +123,7 @@ struct Kernels {
   const char* name;
   std::tuple<PoolKernel<float>, PoolKernel<double>, PoolKernel<Half>, PoolKernel<BFloat16>> pool;
   std::tuple<MergeKernel<float>, MergeKernel<double>> merge;
-  // Copies rows[i] to row i of `out`, which is all that bags of one id need. `rows` is as above.
-  void (*gather)(const float* const* rows, int32_t count, int32_t dim, float* out, int64_t stride);
+  std::tuple<GatherKernel<float>, GatherKernel<Half>, GatherKernel<BFloat16>> gather;
   // Adds the term of the id at position i to row numbers[i] of `sums`, in the order of the ids.
   void (*scatter)(const BagGradient<float>&, const uint32_t* numbers, int dim, float* sums);
   // Returns whether every row was updated.
@@ -118,6 +135,10 @@ struct Kernels {
   void (*uniform)(uint64_t stream, int count, float offset, float scale, float* out);
   // Whether no value is NaN or larger in magnitude than `limit`.
   bool (*all_within)(const float* values, int64_t count, float limit);
+  // To the nearest value of a 16-bit type, and back. `count` is positive. The first returns whether
+  // every result is finite.
+  bool (*narrow)(RowType type, const float* from, int count, uint16_t* to);
+  void (*widen)(RowType type, const uint16_t* from, int count, float* to);
   // SpotOf, for each key.
   void (*spots)(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* out);
 

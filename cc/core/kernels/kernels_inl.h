@@ -41,16 +41,19 @@ void Spots(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* __
 
 template <int kVectorBytes>
 constexpr Kernels MakeKernels(const char* name) {
+  constexpr int kLanes = kVectorBytes / sizeof(float);
   return {name,
           {Pool<float, kVectorBytes>, Pool<double, kVectorBytes>, Pool<Half, kVectorBytes>,
            Pool<BFloat16, kVectorBytes>},
           {Merge<float>, Merge<double>},
-          Gather,
+          {Gather<float, kLanes>, Gather<Half, kLanes>, Gather<BFloat16, kLanes>},
           Scatter,
-          Update<kVectorBytes / sizeof(float)>,
-          AddSquares,
+          Update<kLanes>,
+          AddSquares<kLanes>,
           Uniform,
           AllWithin,
+          Narrow,
+          Widen<kLanes>,
           Spots};
 }
 

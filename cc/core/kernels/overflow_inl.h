@@ -35,29 +35,23 @@ template <int kLanes>
   }
 }
 
-// A call of memcpy would cost more than the copy of a narrow row.
-template <int kLanes>
-[[gnu::always_inline]] inline void CopyRow(const float* from, int count, float* to) {
-  if constexpr (kLanes > 1) {
-    if (count < kLanes) return CopyRow<kLanes / 2>(from, count, to);
-  }
-#pragma GCC unroll 8
-  for (int i = 0; i < count - kLanes; i += kLanes) Store(to + i, Load<kLanes>(from + i));
-  Store(to + count - kLanes, Load<kLanes>(from + count - kLanes));
-}
+struct RowPart {
+  float* floats;
+  int count;
+};
 
-// `before` has the old floats and then the old scalars. What was not finite before may stay so.
-// Returns whether it put them back.
-[[gnu::cold, gnu::noinline]] bool UndoIfOverflowed(const float* before, float* floats,
-                                                   int float_count, float* scalars,
-                                                   int scalar_count) {
+// `before` has the old floats of each part in turn. What was not finite before may stay so. Returns
+// whether it put them back.
+[[gnu::cold, gnu::noinline]] bool UndoIfOverflowed(const float* before, const RowPart (&parts)[3]) {
   bool overflowed = false;
-  for (int i = 0; i < float_count + scalar_count; ++i) {
-    const float after = i < float_count ? floats[i] : scalars[i - float_count];
-    overflowed |= __builtin_isfinite(before[i]) && !__builtin_isfinite(after);
+  const float* old = before;
+  for (const auto [floats, count] : parts) {
+    for (int i = 0; i < count; ++i, ++old) {
+      overflowed |= __builtin_isfinite(*old) && !__builtin_isfinite(floats[i]);
+    }
   }
-  for (int i = 0; overflowed && i < float_count + scalar_count; ++i) {
-    (i < float_count ? floats[i] : scalars[i - float_count]) = before[i];
+  for (const auto [floats, count] : parts) {
+    for (int i = 0; overflowed && i < count; ++i) floats[i] = *before++;
   }
   return overflowed;
 }

@@ -77,19 +77,26 @@ void PoolBags(const PoolJob<T>& job) {
   }
 }
 
-// The common case, in half the instructions: floats, no weights, and rows of whole passes. Fewer
-// instructions a row keep more rows' cache misses in flight. Returns false if it met a NaN in a
-// maximum, whose rule it leaves to PoolBags.
-template <Reduce kReduce, int kLanes, int kCount>
-bool PoolPlainBags(const PoolJob<float>& job) {
+// The common case, in half the instructions: no doubles, no weights, and rows of whole passes.
+// Fewer instructions a row keep more rows' cache misses in flight. Returns false if it met a NaN in
+// a maximum, whose rule it leaves to PoolBags.
+template <Reduce kReduce, int kLanes, int kCount, class T>
+bool PoolPlainBags(const PoolJob<T>& job) {
   using V = Vector<float, kLanes>;
-  constexpr int kPass = kLanes * kCount, kPerLine = kCacheLine / sizeof(float);
-  const float* const* const rows = job.rows;
-  const float* const* const ahead = rows + PoolAhead(job.dim * sizeof(float));
+  constexpr int kPass = kLanes * kCount, kPerLine = kCacheLine / sizeof(T);
+  const T* const* const rows = job.rows;
+  // Widening leaves room for few rows' prefetches in flight, and one that misses the TLB holds up
+  // all that follows it. So narrow rows take theirs a bag at a time, and the other lines later.
+  constexpr bool kNarrow = sizeof(T) < sizeof(float);
+  const int distance = PoolAhead(job.dim * sizeof(T));
+  const T* const* const ahead = rows + (kNarrow ? distance / 2 : distance);
   V probe{};  // a sum of everything, which any NaN spoils
   for (int32_t bag = 0; bag < job.bags; ++bag) {
     const int64_t begin = job.splits[bag], end = job.splits[bag + 1];
     const float divisor = job.divisors != nullptr ? job.divisors[bag] : 1;
+    for (int64_t i = begin; kNarrow && i < std::min(end, begin + distance); ++i) {
+      PrefetchLine<kRowCache>(rows[i + distance]);
+    }
     for (int64_t column = 0; column < job.dim; column += kPass) {
       V result[kCount];
       const float start = kReduce == Reduce::kSum ? -0.0f : -std::numeric_limits<float>::infinity();
@@ -119,8 +126,8 @@ bool PoolPlainBags(const PoolJob<float>& job) {
   return true;
 }
 
-template <Reduce kReduce, int kLanes, int kCount = 8>
-bool PoolIfPlain(const PoolJob<float>& job) {
+template <Reduce kReduce, int kLanes, int kCount = 8, class T>
+bool PoolIfPlain(const PoolJob<T>& job) {
   if (job.dim == kLanes * kCount || (kCount >= 4 && job.dim % (kLanes * kCount) == 0)) {
     return PoolPlainBags<kReduce, kLanes, kCount>(job);
   }
@@ -151,38 +158,43 @@ void PoolAnyWidth(const PoolJob<T>& job) {
 }
 
 // kDim is the row width where it is fixed at compile time, else 0.
-template <int kDim>
-void GatherRows(const float* const* rows, int32_t count, int32_t any_dim, float* out,
-                int64_t stride) {
+template <int kDim, int kLanes, class T>
+void GatherRows(const T* const* rows, int32_t count, int32_t any_dim, float* out, int64_t stride) {
   const int64_t dim = kDim > 0 ? kDim : any_dim;
   const int bytes = std::min<int64_t>(dim * sizeof(float), kMostPrefetchedBytes);
-  const float* const* const ahead = rows + PoolAhead(bytes);
+  const int row_bytes = std::min<int64_t>(dim * sizeof(T), kMostPrefetchedBytes);
+  const T* const* const ahead = rows + PoolAhead(row_bytes);
   for (int64_t i = 0; i < count; ++i) {
-    PrefetchBytes<kRowCache>(ahead[i], bytes);
+    PrefetchBytes<kRowCache>(ahead[i], row_bytes);
     PrefetchBytes(out + std::min<int64_t>(i + kStridedAhead, count - 1) * stride, bytes);
-    std::memcpy(out + i * stride, rows[i], dim * sizeof(float));
+    if constexpr (std::is_same_v<T, float>) {
+      std::memcpy(out + i * stride, rows[i], dim * sizeof(float));
+    } else {
+      CopyRow<kLanes>(rows[i], dim, out + i * stride);
+    }
   }
 }
 
-void Gather(const float* const* rows, int32_t count, int32_t dim, float* out, int64_t stride) {
+template <class T, int kLanes>
+void Gather(const T* const* rows, int32_t count, int32_t dim, float* out, int64_t stride) {
   switch (dim) {
     case 1:
-      return GatherRows<1>(rows, count, dim, out, stride);
+      return GatherRows<1, kLanes>(rows, count, dim, out, stride);
     case 8:
-      return GatherRows<8>(rows, count, dim, out, stride);
+      return GatherRows<8, kLanes>(rows, count, dim, out, stride);
     case 16:
-      return GatherRows<16>(rows, count, dim, out, stride);
+      return GatherRows<16, kLanes>(rows, count, dim, out, stride);
     case 32:
-      return GatherRows<32>(rows, count, dim, out, stride);
+      return GatherRows<32, kLanes>(rows, count, dim, out, stride);
     default:
-      return GatherRows<0>(rows, count, dim, out, stride);
+      return GatherRows<0, kLanes>(rows, count, dim, out, stride);
   }
 }
 
 template <class T, int kVectorBytes>
 void Pool(const PoolJob<T>& job) {
   constexpr int kLanes = kVectorBytes / sizeof(Accumulator<T>);
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (!std::is_same_v<T, double>) {
     if (job.weights == nullptr && job.winners == nullptr &&
         (job.max ? PoolIfPlain<Reduce::kMax, kLanes>(job)
                  : PoolIfPlain<Reduce::kSum, kLanes>(job))) {

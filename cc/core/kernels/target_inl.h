@@ -1,6 +1,8 @@
 // kernels_inl.h, compiled for the instruction sets that the string MXREC_TARGET lists.
 #pragma once
 
+#include <immintrin.h>
+
 #include <cstring>
 
 #include "cc/core/kernels/kernels.h"

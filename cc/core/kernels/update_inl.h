@@ -3,6 +3,7 @@
 
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/kernels/overflow_inl.h"
+#include "cc/core/kernels/rounding_inl.h"
 #include "cc/core/kernels/row_prefetch_inl.h"
 #include "cc/core/kernels/vector_inl.h"
 
@@ -133,33 +134,37 @@ template <int kDim>
   return sum;
 }
 
-template <int kDim>
+template <int kDim, int kLanes>
 void AddSquaresOfRows(const UpdateJob job, ExactSum& total) {
   const Runs<float>& runs = job.runs;
   const int dim = kDim > 0 ? kDim : runs.dim;
-  const int bytes = std::min<int>(dim * sizeof(float), kMostPrefetchedBytes);
-  alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
+  const int bytes = std::min<int>(FloatsOf(job.type, dim) * sizeof(float), kMostPrefetchedBytes);
+  alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim], wide[std::size(sum)];
   for (int64_t r = 0; r < runs.count; ++r) {
     const float* gradient = GradientOf<kDim>(job, r, sum);
     if (job.transform.penalizes()) {
       const Row ahead = runs.runs[std::min(r + kRowsAhead, runs.count - 1)].row;
       PrefetchBytes<kRowCache>(job.rows.At<float>(ahead), bytes);
-      gradient = job.transform.Apply(gradient, job.rows.At<float>(runs.runs[r].row), dim, sum);
+      const Row row = runs.runs[r].row;
+      const bool narrow = job.type != RowType::kFloat32;
+      if (narrow) Widen<kLanes, kDim>(job.type, job.rows.At<uint16_t>(row), dim, wide);
+      gradient = job.transform.Apply(gradient, narrow ? wide : job.rows.At<float>(row), dim, sum);
     }
     total.Add(SumOfSquares(gradient, dim));
   }
 }
 
+template <int kLanes>
 void AddSquares(const UpdateJob& job, ExactSum& total) {
   switch (job.runs.dim) {
     case 16:
-      return AddSquaresOfRows<16>(job, total);
+      return AddSquaresOfRows<16, kLanes>(job, total);
     case 32:
-      return AddSquaresOfRows<32>(job, total);
+      return AddSquaresOfRows<32, kLanes>(job, total);
     case 64:
-      return AddSquaresOfRows<64>(job, total);
+      return AddSquaresOfRows<64, kLanes>(job, total);
     default:
-      return AddSquaresOfRows<0>(job, total);
+      return AddSquaresOfRows<0, kLanes>(job, total);
   }
 }
 
@@ -168,9 +173,11 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
   const Runs<float>& runs = job.runs;
   const int dim = kDim > 0 ? kDim : runs.dim;
   if (dim < 1) __builtin_unreachable();
-  const int bytes = std::min<int>(dim * (1 + Rule::kVectors) * sizeof(float), kMostPrefetchedBytes);
+  const bool narrow = kGuarded && job.type != RowType::kFloat32;
+  const int value_floats = narrow ? FloatsOf(job.type, dim) : dim, vectors = dim * Rule::kVectors;
+  const int bytes = std::min<int>((value_floats + vectors) * sizeof(float), kMostPrefetchedBytes);
   alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
-  const int floats = dim * (1 + Rule::kVectors);
+  alignas(kCacheLine) float wide[kGuarded ? std::size(sum) : 1];
   alignas(kCacheLine) float before[std::size(sum) * (1 + Rule::kVectors) + Rule::kScalars];
   const bool transforms = job.transform.any();
   bool all = true;
@@ -187,6 +194,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
       const Row ahead = runs.runs[r + kRowsAhead].row;
       PrefetchBytes<kRowCache>(job.rows.At<float>(ahead), bytes);
       if constexpr (Rule::kScalars > 0) PrefetchLine(job.scalars.At<float>(ahead));
+      if (narrow) PrefetchLine(job.keys.At(ahead));
     }
     if (r < 0) continue;
 
@@ -199,26 +207,35 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
 
     const float* gradient = GradientOf<kDim>(job, r, sum);
     const Row row = runs.runs[r].row;
-    float* const values = job.rows.At<float>(row);
+    float* const values = narrow ? wide : job.rows.At<float>(row);
+    float* const state = job.rows.At<float>(row) + value_floats;
     float* const scalars = Rule::kScalars > 0 ? job.scalars.At<float>(row) : nullptr;
     if constexpr (kGuarded) {
-      CopyRow<kLanes>(values, floats, before);
-      for (int i = 0; i < Rule::kScalars; ++i) before[floats + i] = scalars[i];
+      if (narrow) Widen<kLanes, kDim>(job.type, job.rows.At<uint16_t>(row), dim, values);
+      CopyRow<kLanes>(values, dim, before);
+      if constexpr (Rule::kVectors > 0) CopyRow<kLanes>(state, vectors, before + dim);
+      for (int i = 0; i < Rule::kScalars; ++i) before[dim + vectors + i] = scalars[i];
     }
     if (transforms) gradient = job.transform.Apply(gradient, values, dim, sum);
     if (job.weight_decay != 0) {
 #pragma omp simd
       for (int d = 0; d < dim; ++d) values[d] -= values[d] * job.weight_decay * job.learning_rate;
     }
-    rule.Update({dim, gradient, values, values + dim, scalars});
+    rule.Update({dim, gradient, values, state, scalars});
     if constexpr (!kGuarded) continue;
 
     if (job.constraint.any()) job.constraint.Apply(values, dim);
-    float probe = Probe<kLanes>(values, floats);
+    uint16_t* const stored = job.rows.At<uint16_t>(row);
+    const auto stream = [&] { return Mix64(Mix64(*job.keys.At(row)) + job.rounding_seed); };
+    const bool fits = !narrow || NarrowAtRandom<kDim>(job.type, values, dim, stream(), stored);
+    float probe = narrow ? 0 : Probe<kLanes>(values, dim);
+    if constexpr (Rule::kVectors > 0) probe += Probe<kLanes>(state, vectors);
     for (int i = 0; i < Rule::kScalars; ++i) probe += scalars[i];
-    if (__builtin_isnan(probe - probe)) {
-      all &= !UndoIfOverflowed(before, values, floats, scalars, Rule::kScalars);
-    }
+    if (fits && !__builtin_isnan(probe - probe)) continue;
+
+    if (narrow) Widen<kLanes>(job.type, stored, dim, values);
+    all &= !UndoIfOverflowed(before, {{values, dim}, {state, vectors}, {scalars, Rule::kScalars}});
+    if (narrow) Narrow(job.type, values, dim, stored);
   }
   return all;
 }

@@ -32,11 +32,12 @@ class PoolTask {
     if (dim_ == 0) return;
     const int64_t stride = outputs.stride != 0 ? outputs.stride : dim_;
     A* const out = outputs.out + first_bag_ * stride;
-    if constexpr (std::is_same_v<T, float>) {
+    if constexpr (std::is_same_v<A, float>) {
       if (reduction_.bags.one_id_each() && !gaps && reduction_.weights == nullptr &&
           outputs.winners == nullptr && outputs.gathered == nullptr) {
         StartPrefetching(size_);
-        return ActiveKernels().gather(addresses_.get(), size_, dim_, out, stride);
+        const auto gather = std::get<GatherKernel<T>>(ActiveKernels().gather);
+        return gather(addresses_.get(), size_, dim_, out, stride);
       }
     }
 

@@ -17,6 +17,7 @@ struct Header {
   int64_t latest;
   TimeScales times;
   int64_t string_bytes;
+  int64_t all_ids;
 };
 
 // One table's share of one message.
@@ -35,7 +36,9 @@ struct GradientMessage {
   static bool HasTimes(const Table& table) {
     return table.options().eviction_threshold.has_value();
   }
-  static bool HasOccurrences(const Table& table) { return table.options().access_threshold > 0; }
+  static bool HasOccurrences(const Table& table) {
+    return table.options().access_threshold > 0 || table.options().when_full == WhenFull::kLfu;
+  }
   static bool HasStrings(const Table& table) { return table.options().keeps_strings; }
 
   // Takes what follows the header.
@@ -94,8 +97,12 @@ class KeySums {
 
  private:
   Header HeaderFor(int rank) const {
-    return {static_cast<int64_t>(redeemed_.outcome), partition_.counts()[rank % buckets_], latest_,
-            times_, string_bytes_[rank % buckets_]};
+    return {static_cast<int64_t>(redeemed_.outcome),
+            partition_.counts()[rank % buckets_],
+            latest_,
+            times_,
+            string_bytes_[rank % buckets_],
+            ids()};
   }
 
   // Gives ids that take no gradient the number kLeftOut. Returns whether each key has any other id.
@@ -234,6 +241,7 @@ std::vector<Ledger::Redeemed> Unpack(const std::vector<TableStep>& steps,
                                         1.0f / received.ranks()};
       all[t].gradients.push_back({gradient, message.keys, 0, message.times, header.latest,
                                   message.occurrences, header.times});
+      all[t].gradients.back().all_ids = header.all_ids;
       most = std::max(most, header.count);
       if (message.lengths == nullptr) continue;
       const auto strings =

@@ -1,44 +1,60 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
+#include <optional>
 #include <vector>
 
+#include "cc/core/kernels/kernels.h"
 #include "cc/core/optimizers/optimizers.h"
 #include "cc/core/storage/row_memory.h"
 
 namespace mxrec {
 
-// What a stored row holds, and where. The update kernel (update_inl.h) knows the same at compile
-// time.
+// What a stored row holds, and where. The update kernel (update_inl.h) knows the same.
 //
-// A row's floats are its values and then its rule's state vectors; the rule's scalars lie apart.
-// Outside the table, *state* is state_width() floats: the vectors, and then the scalars.
+// A row's floats are its values, two to a float if they are *narrow*, and then its rule's state
+// vectors; the rule's scalars lie apart. Outside the table, *state* is state_width() floats: the
+// vectors, and then the scalars.
 class RowLayout {
  public:
-  RowLayout(int dim, const Optimizer& optimizer);
+  RowLayout(int dim, const Optimizer& optimizer, RowType type = RowType::kFloat32);
 
-  int floats() const { return dim_ + vector_floats_; }
+  bool narrow() const { return type_ != RowType::kFloat32; }
+  int floats() const { return value_floats_ + vector_floats_; }
   int scalars() const { return scalars_; }
   int state_width() const { return vector_floats_ + scalars_; }
   const float* initial_state() const { return initial_state_.data(); }
 
-  void WriteValues(const float* values, RowView<float> row) const {
-    std::copy_n(values, dim_, row.floats);
+  // The first finite value of these rows that would not be so when stored.
+  std::optional<float> FindTooLarge(const float* values, int64_t rows) const;
+
+  // Each takes the address of a row's values, in a frame, a record or anywhere else. Narrow values
+  // are rounded to the nearest.
+  void WriteValues(const float* values, void* stored) const {
+    if (!narrow()) return CopyValues(values, stored);
+    ActiveKernels().narrow(type_, values, dim_, static_cast<uint16_t*>(stored));
   }
+  void ReadValues(const void* stored, float* values) const {
+    if (!narrow()) return CopyValues(stored, values);
+    ActiveKernels().widen(type_, static_cast<const uint16_t*>(stored), dim_, values);
+  }
+  void CopyValues(const void* stored, void* to) const {
+    std::memcpy(to, stored, dim_ * (narrow() ? sizeof(uint16_t) : sizeof(float)));
+  }
+
   void WriteState(const float* state, RowView<float> row) const {
-    std::copy_n(state, vector_floats_, row.floats + dim_);
+    std::copy_n(state, vector_floats_, row.floats + value_floats_);
     std::copy_n(state + vector_floats_, scalars_, row.scalars);
   }
-  void ReadValues(RowView<const float> row, float* values) const {
-    std::copy_n(row.floats, dim_, values);
-  }
   void ReadState(RowView<const float> row, float* state) const {
-    std::copy_n(row.floats + dim_, vector_floats_, state);
+    std::copy_n(row.floats + value_floats_, vector_floats_, state);
     std::copy_n(row.scalars, scalars_, state + vector_floats_);
   }
 
  private:
-  int dim_, vector_floats_, scalars_;
+  RowType type_;
+  int dim_, value_floats_, vector_floats_, scalars_;
   std::vector<float> initial_state_;
 };
 

@@ -26,12 +26,12 @@ std::vector<float> Store(const RowLayout& layout, const std::vector<float>& stat
   memory.Reserve(2);
   const std::vector<float> values = {1, 2, 3};
   layout.WriteState(state.data(), memory.InFrame(1));
-  layout.WriteValues(values.data(), memory.InFrame(1));
+  layout.WriteValues(values.data(), memory.Floats(1));
   std::vector<float> record(memory.record_bytes() / sizeof(float));
   memory.Pack(1, record.data());
 
   std::vector<float> values_read(3), state_read(layout.state_width());
-  layout.ReadValues(memory.InRecord(record.data()), values_read.data());
+  layout.ReadValues(record.data(), values_read.data());
   layout.ReadState(memory.InRecord(record.data()), state_read.data());
   CHECK_EQ(values_read, values);
   CHECK_EQ(state_read, state);

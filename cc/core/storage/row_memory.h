@@ -15,7 +15,7 @@ struct RowView {
   Float* scalars;
 };
 
-// The RAM that rows lie in, as numbered *frames* that never move.
+// The RAM that rows lie in, as numbered *frames* whose addresses never change.
 //
 // A frame is `floats` floats. Its `scalars` lie in a second array, where they cannot push frames
 // off cache-line boundaries. A *record* is both, packed.
@@ -37,6 +37,11 @@ class RowMemory {
   void Release(size_t begin, size_t end) {
     floats_.Release(begin, end);
     scalars_.Release(begin, end);
+  }
+
+  void Copy(Row from, Row to) {
+    floats_.Copy(from, to);
+    scalars_.Copy(from, to);
   }
 
   float* Floats(Row frame) const { return floats_.At<float>(frame); }

@@ -4,14 +4,16 @@
 
 namespace mxrec {
 
-RowStore::RowStore(int floats, int scalars, bool timed, const DiskOptions& disk)
+RowStore::RowStore(int floats, int scalars, bool timed, bool scored, const DiskOptions& disk)
     : memory_(floats, scalars),
       cache_(disk.folders.empty() ? nullptr : std::make_unique<RowCache>(memory_, disk)),
       keys_(sizeof(int64_t)),
-      times_(timed ? sizeof(int64_t) : 0) {}
+      times_(timed ? sizeof(int64_t) : 0),
+      scores_(scored ? sizeof(int64_t) : 0) {}
 
 int64_t RowStore::bytes() const {
-  return index_.bytes() + end() / 8 + end() * (keys_.item_bytes() + times_.item_bytes()) +
+  return index_->bytes() + end() / 8 +
+         end() * (keys_.item_bytes() + times_.item_bytes() + scores_.item_bytes()) +
          strings_.bytes() + (cache_ ? cache_->bytes() : end() * memory_.record_bytes());
 }
 
@@ -21,25 +23,62 @@ Row RowStore::Insert(int64_t key) {
     cache_ ? cache_->Reserve(fresh + 1) : memory_.Reserve(fresh + 1);
     keys_.Reserve(fresh + 1);
     times_.Reserve(fresh + 1);
+    scores_.Reserve(fresh + 1);
     live_.push_back(false);
     *keys_.At<int64_t>(fresh) = kNoRow;
     first_free_ = fresh;
   }
   const Row row = first_free_;
-  index_.Insert(key, row);
+  index_->Insert(key, row);
   first_free_ = std::exchange(*keys_.At<int64_t>(row), key);
   live_[row] = true;
   return row;
 }
 
 bool RowStore::Erase(int64_t key) {
-  const Row row = index_.Erase(key);
+  const Row row = index_->Erase(key);
   if (row == kNoRow) return false;
   if (cache_) cache_->Erase(row);
   strings_.Erase(row);
   live_[row] = false;
   *keys_.At<int64_t>(row) = std::exchange(first_free_, row);
   return true;
+}
+
+void RowStore::ForEachMove(const FunctionRef<void(Row from, Row to)>& move) const {
+  for (int64_t from = size(), to = 0; from < end(); ++from) {
+    if (!live_[from]) continue;
+    while (live_[to]) ++to;
+    move(from, to++);
+  }
+}
+
+void RowStore::Compact(const FunctionRef<void(Row from, Row to)>& moved) {
+  // Segments never join, so only a new index is smaller.
+  auto index = std::make_unique<KeyIndex>();
+  const auto enter = [&](Row from, Row to) {
+    constexpr int64_t kAhead = 32;
+    if (from + kAhead < end()) index->Prefetch(Key(from + kAhead));
+    index->Insert(Key(from), to);
+  };
+  for (Row row = 0; row < size(); ++row) {
+    if (live_[row]) enter(row, row);
+  }
+  ForEachMove(std::cref(enter));
+  std::vector<bool> live(size(), true);
+
+  ForEachMove([&](Row from, Row to) {
+    cache_ ? cache_->Move(from, to) : memory_.Copy(from, to);
+    for (SlabArray* const array : {&keys_, &times_, &scores_}) array->Copy(from, to);
+    strings_.Move(from, to);
+    moved(from, to);
+  });
+  cache_ ? cache_->Truncate(size()) : memory_.Release(size(), end());
+  for (SlabArray* const array : {&keys_, &times_, &scores_}) array->Release(size(), end());
+  strings_.Truncate(size());
+  index_ = std::move(index);
+  live_ = std::move(live);
+  first_free_ = kNoRow;
 }
 
 void RowStore::Visit(const std::vector<Row>& rows, const Visitor& visit,

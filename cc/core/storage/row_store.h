@@ -11,31 +11,39 @@
 
 namespace mxrec {
 
-// Keys with their rows. A row keeps its number until its key is erased, and is then reused.
-// Not thread-safe for writers.
+// Keys with their rows. A row keeps its number until Compact, or until its key is erased, and
+// is then reused. Not thread-safe for writers.
 //
 // Without a disk tier, row n lies in frame n of memory() for good. With one, see PinnedRows.
 class RowStore {
  public:
-  // With `timed`, each row has a time too.
-  RowStore(int floats, int scalars, bool timed = false, const DiskOptions& disk = {});
+  // With `timed`, each row has a time too, and with `scored` a score.
+  RowStore(int floats, int scalars, bool timed = false, bool scored = false,
+           const DiskOptions& disk = {});
 
-  int64_t size() const { return index_.size(); }
+  int64_t size() const { return index_->size(); }
   int64_t bytes() const;
   // Every row number in use is below this.
   int64_t end() const { return live_.size(); }
-  const KeyIndex& index() const { return index_; }
+  const KeyIndex& index() const { return *index_; }
 
   // The key must be absent. The row's contents are unspecified. Throws std::bad_alloc, and then
   // holds the same keys as before.
   Row Insert(int64_t key);
   // Returns whether the key was there. Never throws.
   bool Erase(int64_t key);
+  // Moves the last rows into the free numbers, and gives the memory beyond them back. If it throws
+  // std::bad_alloc, nothing has moved.
+  void Compact(const FunctionRef<void(Row from, Row to)>& moved);
 
   bool IsLive(Row row) const { return live_[row]; }
   int64_t Key(Row row) const { return *keys_.At<int64_t>(row); }
+  SlabArray::View keys() const { return keys_.view(); }
   bool timed() const { return times_.item_bytes() > 0; }
   int64_t& Time(Row row) const { return *times_.At<int64_t>(row); }
+  bool scored() const { return scores_.item_bytes() > 0; }
+  int64_t& Score(Row row) const { return *scores_.At<int64_t>(row); }
+  SlabArray::View scores() const { return scores_.view(); }
   // Erasing a key erases its row's string.
   RowStrings& strings() { return strings_; }
   const RowStrings& strings() const { return strings_; }
@@ -49,11 +57,14 @@ class RowStore {
   void Visit(const std::vector<Row>& rows, const Visitor& visit, const Workers& workers) const;
 
  private:
-  KeyIndex index_;
+  // Calls move(from, to) for each row that Compact moves.
+  void ForEachMove(const FunctionRef<void(Row from, Row to)>& move) const;
+
+  std::unique_ptr<KeyIndex> index_ = std::make_unique<KeyIndex>();
   RowMemory memory_;
   std::unique_ptr<RowCache> cache_;
   SlabArray keys_;  // a free row holds the number of the next free row here
-  SlabArray times_;
+  SlabArray times_, scores_;
   RowStrings strings_;
   std::vector<bool> live_;
   Row first_free_ = kNoRow;

@@ -38,6 +38,16 @@ class RowStrings {
     strings_[row].reset();
   }
 
+  // `to` is the lower row, and has none.
+  void Move(Row from, Row to) {
+    if (Has(from)) strings_[to] = std::move(strings_[from]);
+  }
+  // No row from `rows` on may have one.
+  void Truncate(size_t rows) {
+    strings_.resize(std::min(rows, strings_.size()));
+    strings_.shrink_to_fit();
+  }
+
   int64_t bytes() const { return heap_bytes_ + strings_.size() * sizeof(strings_[0]); }
 
  private:

@@ -21,6 +21,16 @@ void ChangeLog::NoteRows(const Row* rows, int64_t count, int64_t end) try {
   Restart(0);
 }
 
+void ChangeLog::MoveRow(Row from, Row to) {
+  const auto put = [this](Row row, uint64_t bit) -> uint64_t {
+    if (row / 64 >= rows_.size()) return 0;
+    const uint64_t old = rows_[row / 64] >> row % 64 & 1;
+    rows_[row / 64] ^= (old ^ bit) << row % 64;
+    return old;
+  };
+  put(to, put(from, 0));
+}
+
 void ChangeLog::NoteKey(int64_t key, int64_t table_size) try {
   if (base_ == 0) return;
   if (static_cast<int64_t>(keys_.size()) >= std::max(kLeastKeyLimit, table_size)) return Restart(0);

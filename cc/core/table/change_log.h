@@ -25,6 +25,8 @@ class ChangeLog {
 
   // Rows that were written. kNoRow and kLeftOut are passed over; all others are below `end`.
   void NoteRows(const Row* rows, int64_t count, int64_t end);
+  // A row has taken a lower number.
+  void MoveRow(Row from, Row to);
   // A key that was removed, or whose pending count changed, in a table of `table_size` keys.
   void NoteKey(int64_t key, int64_t table_size);
 

@@ -9,9 +9,15 @@ namespace {
 
 constexpr size_t kAhead = 16;
 
+// The most keys that await admission: this many for each row that a table may hold or, if it grows,
+// for each that it has. A small table gets more, as its counts are cheap.
+constexpr int64_t kPendingPerRow = 4;
+constexpr int64_t kLeastPending = 1 << 12, kLeastPendingIfGrowing = 1 << 24;
+
 }  // namespace
 
 Table::NewRows::~NewRows() {
+  if (committed_) return;
   for (const Row row : given_strings_) store_.strings().Erase(row);
   // In reverse, so that the same rows are handed out in the same order next time.
   for (auto row = created_.rbegin(); row != created_.rend(); ++row) store_.Erase(store_.Key(*row));
@@ -69,12 +75,15 @@ void Table::NewRows::Admit(int64_t now) {
 }
 
 void Table::NewRows::CheckRoom() const {
-  const int64_t room = table_.options_.capacity - store_.size();
+  const int64_t capacity = table_.options_.capacity;
+  const int64_t room =
+      table_.evicts() ? std::min(capacity, kMaxRows - store_.size()) : capacity - store_.size();
   if (static_cast<int64_t>(keys_.size()) <= room) return;
   std::vector<int64_t> absent;
   std::copy_if(keys_.begin(), keys_.end(), std::back_inserter(absent),
                [&](int64_t key) { return store_.index().Find(key) == kNoRow; });
   const int64_t needed = CountDistinct(absent);
+  if (table_.evicts() && needed > capacity) table_.FailCrowded(needed);
   if (needed > room) table_.FailFull(store_.size() + needed);
 }
 
@@ -86,6 +95,9 @@ void Table::NewRows::Create() {
     Row row = store_.index().Find(keys_[i]);
     if (row == kNoRow) created_.push_back(row = store_.Insert(keys_[i]));
     *wanted_[i].row = row;
+  }
+  for (size_t i = 0; store_.scored() && i < created_.size(); ++i) {
+    store_.Score(created_[i]) = kUnscored;
   }
 }
 
@@ -106,32 +118,44 @@ void Table::NewRows::Initialize(const Row* frames, bool with_values, const Worke
     for (int64_t i = begin; i < end; ++i) {
       const RowView<float> row = store_.memory().InFrame(frames[i]);
       table_.layout_.WriteState(table_.layout_.initial_state(), row);
-      if (!with_values) continue;
-      table_.options_.initializer.Fill(table_.counters_.seed, store_.Key(created_[i]), table_.dim(),
-                                       row.floats);
+      if (with_values) table_.Initialize(store_.Key(created_[i]), row.floats);
     }
   });
 }
 
 void Table::NewRows::Commit(int64_t time) {
   PendingKeys& pending = table_.pending_;
+  for (size_t i = 0; store_.scored() && i < created_.size(); ++i) store_.Score(created_[i]) = 0;
   for (size_t i = 0; i < created_.size() && (store_.timed() || pending.size() > 0); ++i) {
     const int64_t key = store_.Key(created_[i]);
     const PendingKeys::Entry* const entry = pending.Find(key);
     if (store_.timed()) {
       store_.Time(created_[i]) = entry ? std::max<int64_t>(entry->time, time) : time;
     }
-    if (entry) pending.Erase(key);
+    if (entry == nullptr) continue;
+    if (store_.scored()) {
+      const uint32_t occurrences = entry->count / table_.options_.count_weight;
+      store_.Score(created_[i]) = table_.counters_.usage.Used(0, occurrences, 0);
+    }
+    pending.Erase(key);
   }
   for (size_t i = 0; i < still_pending_.size(); ++i) {
     if (i + kAhead < still_pending_.size()) pending.Prefetch(still_pending_[i + kAhead].key);
     pending.Put(still_pending_[i]);
     table_.NoteKey(still_pending_[i].key);
   }
+  if (!still_pending_.empty()) BoundPending();
   table_.counters_.inserted += created_.size();
   ++table_.version_;
-  created_.clear();
-  given_strings_.clear();
+  committed_ = true;
+}
+
+void Table::NewRows::BoundPending() {
+  const int64_t capacity = table_.options_.capacity;
+  const int64_t most = capacity == kMaxRows
+                           ? std::max(kLeastPendingIfGrowing, kPendingPerRow * store_.size())
+                           : std::max(kLeastPending, kPendingPerRow * capacity);
+  table_.pending_.DropOldest(most, [this](int64_t key) { table_.NoteKey(key); });
 }
 
 }  // namespace mxrec

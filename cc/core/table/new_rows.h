@@ -20,12 +20,12 @@ class Table::NewRows {
   void Admit(int64_t now);
   // Fills in the entries of `rows`, in the order wanted.
   void Create();
-  RowList created() const { return {created_.data(), static_cast<int64_t>(created_.size())}; }
+  RowList created() const { return ListOf(created_); }
   // Gives each of these rows its string, if it has none and the table keeps them.
   void KeepStrings(RowList rows, const std::string_view* strings);
   // `frames` are those of created(). They get fresh optimizer state.
   void Initialize(const Row* frames, bool with_values, const Workers& workers) const;
-  // New rows are given this time. Never throws.
+  // New rows are given this time, and the score of their pending counts. Never throws.
   void Commit(int64_t time);
 
  private:
@@ -36,6 +36,7 @@ class Table::NewRows {
   };
 
   void CheckRoom() const;
+  void BoundPending();
 
   Table& table_;
   RowStore& store_;
@@ -43,6 +44,7 @@ class Table::NewRows {
   std::vector<Wanted> wanted_;  // one for each of keys_
   std::vector<PendingKeys::Entry> still_pending_;
   std::vector<Row> created_, given_strings_;
+  bool committed_ = false;
 };
 
 }  // namespace mxrec

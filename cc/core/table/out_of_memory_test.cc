@@ -60,5 +60,39 @@ TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
   CHECK(refused > 0);
 }
 
+TEST(WhereverMemoryRunsOutAFullTableLosesNoKeyAndEvictsTheRightOnesLater) {
+  TableOptions options = Options(1);
+  options.capacity = 3000;
+  options.when_full = WhenFull::kLru;
+  int refused = 0;
+  for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
+    const Case scope(allowed, " allocations");
+    Table table(options);
+    for (int64_t first = 0; first <= 3000; first += 500) {
+      Assign(table, KeyRange(first, 500), std::vector<float>(500));
+    }
+    const Contents before = ContentsOf(table);
+    const Looked looked = Look(table, Batch::Unpooled(KeyRange(3500, 500)));
+    const std::vector<KeyGradient> gradients = {looked.Gradient()};
+    std::vector<Table::Update> updates = {{&table, &gradients, 1}};
+    bool stepped = true;
+    allocations_left = allowed;
+    try {
+      Table::ApplyAll(std::move(updates), {});
+    } catch (const std::bad_alloc&) {
+      stepped = false;
+    }
+    left = std::exchange(allocations_left, INT64_MAX);
+    if (!stepped) {
+      ++refused;
+      CHECK(ContentsOf(table).rows == before.rows);
+      Apply(table, gradients);
+    }
+    CHECK_EQ(table.stats().keys, 3000);
+    CHECK_EQ(ContentsOf(table).rows.begin()->first, 1000);
+  }
+  CHECK(refused > 0);
+}
+
 }  // namespace
 }  // namespace mxrec::testing

@@ -22,6 +22,7 @@ class Padding {
 
   bool any() const { return index_ || keys_ || masks_zero_; }
   bool any_keys() const { return keys_ != nullptr; }
+  int64_t key_count() const { return keys_ ? keys_->size() : 0; }
 
   bool IsPaddingIdx(int64_t key) const { return key == index_; }
   bool IsPaddingKey(int64_t key) const { return keys_ && keys_->Find(key) != kNoRow; }

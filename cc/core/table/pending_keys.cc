@@ -1,7 +1,9 @@
 #include "cc/core/table/pending_keys.h"
 
+#include <algorithm>
 #include <cmath>
 #include <new>
+#include <tuple>
 
 #include "cc/core/base/prefetch.h"
 
@@ -112,6 +114,34 @@ void PendingKeys::EraseIf(const FunctionRef<bool(const Entry&)>& condition) {
       // The segment works as well at its old size.
     }
   }
+}
+
+void PendingKeys::DropOldest(int64_t most, const FunctionRef<void(int64_t key)>& dropped) try {
+  const auto rank = [](const Entry& entry) {
+    return std::tuple(int64_t{entry.time}, uint32_t{entry.count}, Mix64(entry.key));
+  };
+  // The cut is placed by the keys whose hashes end in some zeros, about a thousand of them.
+  uint64_t mask = 0;
+  while (size_ > most && static_cast<uint64_t>(size_) >> 11 > mask) mask = 2 * mask + 1;
+  for (; size_ > most; mask /= 2) {
+    std::vector<decltype(rank({}))> sample;
+    for (const Segment& segment : segments_) {
+      for (const Entry& entry : segment.slots) {
+        if ((Mix64(entry.key) & mask) == 0 && entry.count != 0) sample.push_back(rank(entry));
+      }
+    }
+    if (sample.empty()) continue;
+    const auto last =
+        sample.begin() + static_cast<size_t>((sample.size() - 1) * (1 - 0.75 * most / size_));
+    std::nth_element(sample.begin(), last, sample.end());
+    EraseIf([&](const Entry& entry) {
+      if (rank(entry) > *last) return false;
+      dropped(entry.key);
+      return true;
+    });
+  }
+} catch (const std::bad_alloc&) {
+  // The next step tries again.
 }
 
 void PendingKeys::SetTimes(const FunctionRef<int64_t(const Entry&)>& time_of) {

@@ -38,6 +38,9 @@ class PendingKeys {
   bool Erase(int64_t key);
   // Gives memory back too. Never throws.
   void EraseIf(const FunctionRef<bool(const Entry&)>& condition);
+  // If there are more than `most`, leaves about three quarters of that. Which go depends on the
+  // entries alone: the oldest, and of those the lowest counts. Never throws.
+  void DropOldest(int64_t most, const FunctionRef<void(int64_t key)>& dropped);
 
   void SetTimes(const FunctionRef<int64_t(const Entry&)>& time_of);
   void AppendSegment(int segment, std::vector<Entry>& entries) const;

@@ -19,6 +19,7 @@ TableOptions Checked(TableOptions options) {
     FailInvalid("Table '", options.name, "' needs a positive faae_coefficient, an ",
                 "eviction_threshold of at least 0, and rows in RAM beside any on disk.");
   }
+  if (options.halving_period < 1) FailInvalid("Table '", options.name, "' needs a halving_period.");
   options.capacity = std::min(options.capacity, kMaxRows);
   options.ram_rows = std::min(options.ram_rows, kMaxRows);
   return options;
@@ -28,15 +29,16 @@ TableOptions Checked(TableOptions options) {
 
 Table::Table(TableOptions options)
     : options_(Checked(std::move(options))),
-      layout_(dim(), options_.optimizer),
+      layout_(dim(), options_.optimizer, options_.row_type),
       padding_(options_.padding_idx, options_.padding_keys, options_.masks_zero),
       store_(NewStore(options_.eviction_threshold.has_value())) {
   counters_.seed = options_.seed;
+  counters_.usage.policy = options_.when_full;
   ActiveKernels();  // A bad MXREC_ISA fails here, not in the middle of an update.
 }
 
 std::unique_ptr<RowStore> Table::NewStore(bool timed) const {
-  return std::make_unique<RowStore>(layout_.floats(), layout_.scalars(), timed,
+  return std::make_unique<RowStore>(layout_.floats(), layout_.scalars(), timed, evicts(),
                                     DiskOptions{options_.ssd_folders, options_.ram_rows, name()});
 }
 
@@ -55,7 +57,8 @@ TableStats Table::stats() const {
   TableStats stats{};
   stats.keys = store_->size();
   stats.pending_keys = pending_.size();
-  stats.bytes = store_->bytes() + pending_.bytes() + changes_.bytes();
+  stats.bytes = store_->bytes() + pending_.bytes() + changes_.bytes() + queue_.bytes() +
+                marks_.size() * sizeof(uint64_t);
   if (const RowCache* const cache = store_->cache()) {
     stats.disk_keys = cache->disk_rows();
     stats.disk_bytes = cache->disk_bytes();
@@ -64,6 +67,7 @@ TableStats Table::stats() const {
   stats.reads = reads_;
   stats.missed = missed_;
   stats.looked_up = looked_up_;
+  stats.left_out = left_out_;
   stats.counters = counters_;
   stats.version = version_;
   stats.delta_base = changes_.base();
@@ -77,7 +81,36 @@ void Table::FailFull(int64_t needed) const {
   }
   Fail(Error::Code::kResourceExhausted, "Table '", name(),
        "' is full: ", options_.capacity_argument, "=", options_.capacity, ", and this call needs ",
-       needed, " rows. Raise that size, leave it out for a growing table, or remove keys.");
+       needed,
+       " rows. Raise that size, leave it out for a growing table, or remove keys. "
+       "With when_full='lru' or 'lfu', it makes room by itself.");
+}
+
+void Table::FailCrowded(int64_t needed) const {
+  Fail(Error::Code::kResourceExhausted, "Table '", name(), "' has ", options_.capacity_argument,
+       "=", options_.capacity, ", but this call needs at least ", needed,
+       " rows at once, as it evicts none of its own keys and no padding key. Raise that size, or "
+       "use a smaller batch.");
+}
+
+void Table::RequireScores(const char* call) const {
+  if (evicts()) return;
+  FailInvalid("Table '", name(), "' keeps no scores, which ", call, " needs. Create it with ",
+              "when_full='lru' or 'lfu'.");
+}
+
+void Table::CheckRange(const float* values, int64_t rows) const {
+  if (const std::optional<float> value = layout_.FindTooLarge(values, rows)) {
+    FailInvalid("Table '", name(), "' has row_dtype='", NameOf(options_.row_type),
+                "', which cannot hold the value ", *value, ". Use a type with a wider range.");
+  }
+}
+
+void Table::Initialize(int64_t key, void* stored) const {
+  float wide[kMaxTableDim];
+  float* const values = layout_.narrow() ? wide : static_cast<float*>(stored);
+  options_.initializer.Fill(counters_.seed, key, dim(), values);
+  if (layout_.narrow()) layout_.WriteValues(values, stored);
 }
 
 }  // namespace mxrec

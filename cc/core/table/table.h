@@ -24,6 +24,7 @@
 #include "cc/core/table/change_log.h"
 #include "cc/core/table/padding.h"
 #include "cc/core/table/table_types.h"
+#include "cc/core/table/victim_queue.h"
 
 namespace mxrec {
 
@@ -46,6 +47,8 @@ class Table {
                   const Workers& workers) const;
   // Writes whether each key has a row.
   void Contains(const int64_t* keys, int64_t count, bool* out, const Workers& workers) const;
+  // Writes each key's score as UsageClock shows it, or 0 if it has no row.
+  void Usage(const int64_t* keys, int64_t count, double* out, const Workers& workers) const;
   // Throws unless the most distinct keys that a lookup sends to one rank are within `send_count`.
   void CheckSendCount(int64_t needed, int64_t send_count) const;
 
@@ -77,6 +80,8 @@ class Table {
   void Remove(const int64_t* keys, int64_t count);
   // Removes what has not been trained for eviction_threshold. Returns the number of rows.
   int64_t Evict();
+  // Removes all but the `keep` keys with the highest scores, and no padding key. Returns how many.
+  int64_t Shrink(int64_t keep, const Workers& workers);
   // Keys last trained after `now` then count from it. A clock that counts steps goes on doing so.
   void SetClock(int64_t now);
 
@@ -90,6 +95,7 @@ class Table {
   // Makes this checkpoint the base of the next delta, if the table is still at `version`.
   void MarkSaved(int64_t checkpoint, uint64_t version);
   // Lays a piece of a saved table over this one, which is left in no useful state if it throws.
+  // A table that evicts when full keeps the best rows that fit.
   void Merge(const SavedPiece& piece, const Workers& workers);
   // Exchanges contents with a table into which a checkpoint has been merged. Their options may
   // differ in admission and eviction alone, and then no other thread may be using this table.
@@ -98,7 +104,9 @@ class Table {
   void Import(const SavedPiece& whole, const Workers& workers);
 
  private:
+  class Evictor;
   class NewRows;
+  template <class T>
   class Resolution;
   class Step;
 
@@ -106,11 +114,20 @@ class Table {
   std::unique_lock<std::shared_mutex> WriteLock() const;
 
   std::unique_ptr<RowStore> NewStore(bool timed) const;
+  bool evicts() const { return options_.when_full != WhenFull::kError; }
+  void RequireScores(const char* call) const;
   [[noreturn]] void FailFull(int64_t needed) const;
+  [[noreturn]] void FailCrowded(int64_t needed) const;
+  // Throws if a value of these rows is too large for the table's type.
+  void CheckRange(const float* values, int64_t rows) const;
+  // Writes a key's initial values, as they are stored.
+  void Initialize(int64_t key, void* stored) const;
   EvictionRule eviction() const { return {options_.eviction_threshold, counters_.clock}; }
   void NoteKey(int64_t key) { changes_.NoteKey(key, store_->size() + pending_.size()); }
   // Returns whether the key had a row.
   bool Forget(int64_t key);
+  // Compacts the store if its free rows are this share of all, and this large. Never throws.
+  void ReturnMemory(double least_share, int64_t least_bytes);
   void WriteRows(const std::vector<Row>& rows, const AllocateExport& allocate,
                  const Workers& workers) const;
   void MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers);
@@ -128,8 +145,12 @@ class Table {
   mutable std::shared_mutex mutex_;  // guards all that follows
   std::unique_ptr<RowStore> store_;
   PendingKeys pending_;
-  mutable ChangeLog changes_;  // an export tidies it
+  VictimQueue queue_;
+  std::vector<uint64_t> marks_;  // a bit a row, which only an Evictor sets
+  mutable ChangeLog changes_;    // an export tidies it
   TableCounters counters_;
+  int64_t left_out_ = 0;        // see TableStats
+  bool altered_ = false;        // whether Merge has stored other values or scores than it was given
   bool moderate_ = true;        // whether all steps and loaded state have been: see optimizers.h
   uint64_t index_version_ = 1;  // changes when a row number may have lost its key
   uint64_t version_ = 1;        // changes with anything that is saved

@@ -1,14 +1,26 @@
 // Table: assignment, removal, eviction and its clock.
+#include <malloc.h>
+
 #include <algorithm>
+#include <new>
 
 #include "cc/core/base/error.h"
+#include "cc/core/table/evictor.h"
 #include "cc/core/table/new_rows.h"
 #include "cc/core/table/table.h"
 
 namespace mxrec {
+namespace {
+
+// A stream of keys soon fills free rows again, so it takes many to be worth moving the others.
+constexpr double kLargeShare = 0.4;
+constexpr int64_t kLeastReturnedBytes = 1 << 20;
+
+}  // namespace
 
 void Table::Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers,
                    const std::string_view* strings) {
+  CheckRange(values, count);
   std::vector<Row> rows(count);
   for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsPaddingIdx(keys[i]) ? kLeftOut : kNoRow;
   const auto lock = WriteLock();
@@ -16,14 +28,20 @@ void Table::Assign(const int64_t* keys, int64_t count, const float* values, cons
   new_rows.Want(keys, count, rows.data());
   new_rows.Create();
   new_rows.KeepStrings({rows.data(), count}, strings);
-  const PinnedRows pinned(*store_, {{rows.data(), count}, new_rows.created()}, false, workers);
+  Evictor evictor(*this);
+  evictor.Spare({ListOf(rows)});
+  evictor.Choose(options_.capacity, workers);
+  const PinnedRows pinned(*store_, {ListOf(rows), new_rows.created()}, false, workers);
   new_rows.Initialize(pinned.frames(1), /*with_values=*/false, workers);
   const Row* const frames = pinned.frames(0);
   for (int64_t i = 0; i < count; ++i) {
     if (frames[i] == kLeftOut) continue;
-    layout_.WriteValues(values + i * dim(), store_->memory().InFrame(frames[i]));
+    layout_.WriteValues(values + i * dim(), store_->memory().Floats(frames[i]));
   }
+  evictor.Advance(/*step_ids=*/0);
   new_rows.Commit(counters_.clock.now);
+  evictor.Use(ListOf(rows));
+  evictor.Commit(new_rows.created());
   changes_.NoteRows(rows.data(), count, store_->end());
 }
 
@@ -40,6 +58,36 @@ bool Table::Forget(int64_t key) {
 void Table::Remove(const int64_t* keys, int64_t count) {
   const auto lock = WriteLock();
   for (int64_t i = 0; i < count; ++i) Forget(keys[i]);
+  ReturnMemory(kLargeShare, kLeastReturnedBytes);
+}
+
+void Table::ReturnMemory(double least_share, int64_t least_bytes) try {
+  const int64_t free = store_->end() - store_->size();
+  if (free <= least_share * store_->end() || free * store_->memory().record_bytes() < least_bytes) {
+    return;
+  }
+  store_->Compact([this](Row from, Row to) { changes_.MoveRow(from, to); });
+  queue_.Clear();
+  marks_ = std::vector<uint64_t>();
+  ++index_version_;
+  ++version_;  // an export in pieces goes by row numbers
+  malloc_trim(0);
+} catch (const std::bad_alloc&) {
+  // The table works as well with its free rows.
+}
+
+int64_t Table::Shrink(int64_t keep, const Workers& workers) {
+  RequireScores("shrink");
+  if (keep < 0) FailInvalid("Table '", name(), "' cannot shrink to ", keep, " keys.");
+  const auto lock = WriteLock();
+  int64_t evicted;
+  {
+    Evictor evictor(*this);
+    evictor.Choose(keep, workers);
+    evicted = evictor.Commit({});
+  }
+  if (evicted > 0) ReturnMemory(/*least_share=*/1.0 / 16, /*least_bytes=*/0);
+  return evicted;
 }
 
 int64_t Table::Evict() {
@@ -64,6 +112,7 @@ int64_t Table::Evict() {
     return true;
   });
   counters_.evicted += evicted;
+  ReturnMemory(kLargeShare, kLeastReturnedBytes);
   return evicted;
 }
 

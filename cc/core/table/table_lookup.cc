@@ -7,11 +7,37 @@
 
 namespace mxrec {
 
-// Finds the values that each id of one lookup reads.
+// Finds the values that each id of one lookup reads, in a table that stores them as T.
+template <class T>
 class Table::Resolution {
  public:
   Resolution(const Table& table, const LookupRequest& request)
-      : table_(table), store_(*table.store_), request_(request) {}
+      : table_(table), store_(*table.store_), request_(request) {
+    if (request.default_row == nullptr) return;
+    default_row_ = Uninitialized<T>(table.dim());
+    table.layout_.WriteValues(request.default_row, default_row_.get());
+  }
+
+  void Pool(const PoolOutputs<float>& outputs, const Workers& workers) const {
+    const int dim = table_.dim();
+    if (IsDefaultExact()) {
+      return mxrec::Pool<T>(request_.reduction, dim, std::cref(*this), outputs, workers);
+    }
+    // The default row is not to be rounded, so the others are widened to stand beside it.
+    const auto widened = [&](Resolving<float>& range) {
+      const Buffer<const T*> addresses = Uninitialized<const T*>(range.size);
+      Resolving<T> stored{range.begin, range.size, addresses.get(), range.rows};
+      const bool gaps = (*this)(stored);
+      float* wide = range.Keep(range.size * dim);
+      for (int64_t i = 0; i < range.size; ++i, wide += dim) {
+        const bool is_row = addresses[i] != nullptr && addresses[i] != default_row_.get();
+        if (is_row) table_.layout_.ReadValues(addresses[i], wide);
+        range.addresses[i] = is_row ? wide : addresses[i] ? request_.default_row : nullptr;
+      }
+      return gaps;
+    };
+    mxrec::Pool<float>(request_.reduction, dim, std::cref(widened), outputs, workers);
+  }
 
   // Brings every row into RAM first, which needs the write lock.
   void Pin(const Workers& workers) {
@@ -24,7 +50,7 @@ class Table::Resolution {
     table_.misses_ += pinned_->misses();
   }
 
-  bool operator()(Resolving<float>& range) const {
+  bool operator()(Resolving<T>& range) const {
     if (pinned_) {
       std::copy_n(&rows_[range.begin], range.size, range.rows);
     } else {
@@ -39,25 +65,32 @@ class Table::Resolution {
   }
 
  private:
+  bool IsDefaultExact() const {
+    if (!table_.layout_.narrow() || !default_row_) return true;
+    std::vector<float> wide(table_.dim());
+    table_.layout_.ReadValues(default_row_.get(), wide.data());
+    return std::equal(wide.begin(), wide.end(), request_.default_row);
+  }
+
   // Returns how many ids have no frame. Their addresses are null.
-  int64_t Point(const Row* frames, Resolving<float>& range) const {
+  int64_t Point(const Row* frames, Resolving<T>& range) const {
     const SlabArray::View floats = store_.memory().floats();
-    const float** const addresses = range.addresses;
+    const T** const addresses = range.addresses;
     int64_t frameless = 0;
     for (int64_t i = 0, size = range.size; i < size; ++i) {
       frameless += frames[i] == kNoRow;
-      addresses[i] = frames[i] == kNoRow ? nullptr : floats.At<float>(frames[i]);
+      addresses[i] = frames[i] == kNoRow ? nullptr : floats.At<T>(frames[i]);
     }
     return frameless;
   }
 
   // Reads the rows that are on disk, and leaves them there. Returns how many ids have no row.
-  int64_t ReadThrough(Resolving<float>& range) const {
+  int64_t ReadThrough(Resolving<T>& range) const {
     const int dim = table_.dim();
     const Buffer<Row> frames = Uninitialized<Row>(range.size);
     const int64_t misses = store_.cache()->Locate({range.rows, range.size}, frames.get());
     const int64_t rowless = Point(frames.get(), range) - misses;
-    float* const loaded = range.Keep(misses * dim);
+    T* const loaded = range.Keep(misses * dim);
     std::vector<Row> on_disk;
     for (int64_t i = 0; i < range.size; ++i) {
       if (frames[i] != kNoRow || range.rows[i] == kNoRow) continue;
@@ -65,7 +98,7 @@ class Table::Resolution {
       on_disk.push_back(range.rows[i]);
     }
     const auto copy = [&](int64_t i, const float* record) {
-      table_.layout_.ReadValues(store_.memory().InRecord(record), loaded + i * dim);
+      table_.layout_.CopyValues(record, loaded + i * dim);
     };
     store_.cache()->Read(on_disk, copy, {});
     table_.misses_ += misses;
@@ -73,11 +106,11 @@ class Table::Resolution {
   }
 
   // Deals with padding and with keys that have no row. Returns whether any id is left unread.
-  bool FillIn(Resolving<float>& range, int64_t rowless) const {
+  bool FillIn(Resolving<T>& range, int64_t rowless) const {
     const Padding& padding = table_.padding_;
     const int dim = table_.dim();
-    const float* const default_row = request_.default_row;
-    float* made_up = range.Keep(default_row == nullptr || padding.any_keys() ? rowless * dim : 0);
+    const T* const default_row = default_row_.get();
+    T* made_up = range.Keep(default_row == nullptr || padding.any_keys() ? rowless * dim : 0);
     int64_t unread = 0, missed = 0;
     for (int64_t i = 0; i < range.size; ++i) {
       const int64_t key = request_.keys[range.begin + i];
@@ -92,7 +125,7 @@ class Table::Resolution {
       if (range.rows[i] == kNoRow && default_row != nullptr && !padding_key) {
         range.addresses[i] = default_row;
       } else if (range.rows[i] == kNoRow) {
-        table_.options_.initializer.Fill(table_.counters_.seed, key, dim, made_up);
+        table_.Initialize(key, made_up);
         range.addresses[i] = std::exchange(made_up, made_up + dim);
       }
       if (padding_key) range.rows[i] = kLeftOut;
@@ -105,6 +138,7 @@ class Table::Resolution {
   const Table& table_;
   const RowStore& store_;
   const LookupRequest& request_;
+  Buffer<T> default_row_;
   Buffer<Row> rows_;
   std::optional<PinnedRows> pinned_;
 };
@@ -118,12 +152,16 @@ uint64_t Table::Lookup(const LookupRequest& request, const PoolOutputs<float>& o
                  [&](int64_t key) { return !padding_.IsUnread(key, request.pooled); });
     CheckSendCount(CountDistinct(sent), request.send_count);
   }
-  const auto pool = [&](bool pin) {
-    Resolution resolution(*this, request);
+  const auto pool_as = [&](auto element, bool pin) {
+    Resolution<decltype(element)> resolution(*this, request);
     if (pin) resolution.Pin(workers);
     looked_up_ += ids;
-    Pool<float>(request.reduction, dim(), std::cref(resolution), outputs, workers);
+    resolution.Pool(outputs, workers);
     return index_version_;
+  };
+  const auto pool = [&](bool pin) {
+    if (!layout_.narrow()) return pool_as(float{}, pin);
+    return options_.row_type == RowType::kFloat16 ? pool_as(Half{}, pin) : pool_as(BFloat16{}, pin);
   };
   if (request.before_update && !options_.ssd_folders.empty()) {
     const auto lock = WriteLock();
@@ -139,6 +177,19 @@ void Table::Contains(const int64_t* keys, int64_t count, bool* out, const Worker
     const Buffer<Row> rows = Uninitialized<Row>(end - begin);
     store_->index().FindMany(keys + begin, end - begin, rows.get());
     for (int64_t i = begin; i < end; ++i) out[i] = rows[i - begin] != kNoRow;
+  });
+}
+
+void Table::Usage(const int64_t* keys, int64_t count, double* out, const Workers& workers) const {
+  RequireScores("usage");
+  const auto lock = ReadLock();
+  workers.ForRanges(count, RowsPerTask(0), [&](int64_t begin, int64_t end) {
+    const Buffer<Row> rows = Uninitialized<Row>(end - begin);
+    store_->index().FindMany(keys + begin, end - begin, rows.get());
+    for (int64_t i = begin; i < end; ++i) {
+      const Row row = rows[i - begin];
+      out[i] = row != kNoRow ? counters_.usage.Usage(store_->Score(row)) : 0;
+    }
   });
 }
 

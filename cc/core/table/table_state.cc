@@ -3,6 +3,7 @@
 
 #include "cc/core/base/error.h"
 #include "cc/core/kernels/kernels.h"
+#include "cc/core/table/evictor.h"
 #include "cc/core/table/new_rows.h"
 #include "cc/core/table/table.h"
 
@@ -29,6 +30,7 @@ void CheckCounters(const Table& table, const TableCounters& counters) {
   for (const int64_t count : {counters.inserted, counters.evicted, ticks}) {
     if (!IsCount(count)) FailDamaged(table, "one of its counts is ", count, ".");
   }
+  if (!counters.usage.IsSound()) FailDamaged(table, "the clock of its scores cannot be right.");
 }
 
 }  // namespace
@@ -49,7 +51,7 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
   Exported exported{{}, {}, counters_};
   const int64_t first_row = range.delta ? changes_.keys().size() : PendingKeys::kSegments;
   const int64_t end = first_row + store_->end();
-  const int64_t row_bytes = 2 * sizeof(int64_t) + store_->memory().record_bytes();
+  const int64_t row_bytes = (2 + evicts()) * sizeof(int64_t) + store_->memory().record_bytes();
   std::vector<Row> rows;
   const auto has_room = [&] {
     const int64_t others = exported.pending.size() + exported.removed.size();
@@ -97,9 +99,11 @@ void Table::WriteRows(const std::vector<Row>& rows, const AllocateExport& alloca
   const ExportArrays out = allocate(rows.size(), store_->timed());
   const auto write = [&](int64_t i, RowView<const float> row) {
     out.keys[i] = store_->Key(rows[i]);
-    layout_.ReadValues(row, out.values + i * dim());
+    out.narrow != nullptr ? layout_.CopyValues(row.floats, out.narrow + i * dim())
+                          : layout_.ReadValues(row.floats, out.values + i * dim());
     if (out.state != nullptr) layout_.ReadState(row, out.state + i * state_width());
     if (out.times != nullptr) out.times[i] = store_->Time(rows[i]);
+    if (out.scores != nullptr) out.scores[i] = store_->Score(rows[i]);
   };
   store_->Visit(rows, write, workers);
 }
@@ -126,7 +130,8 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
   for (const PendingKeys::Entry& entry : piece.pending) pending_.Put(entry);
   if (piece.rows.times != nullptr && !store_->timed() && store_->end() == 0)
     store_ = NewStore(true);
-  const int64_t step = 1 + kMergedBytes / (64 + store_->memory().record_bytes());
+  int64_t step = 1 + kMergedBytes / (64 + store_->memory().record_bytes());
+  if (evicts()) step = std::min(step, options_.capacity);
   for (int64_t begin = 0; begin < piece.count; begin += step) {
     MergeRows(piece, begin, std::min(piece.count, begin + step), workers);
   }
@@ -134,7 +139,11 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
     const Row row = options_.keeps_strings ? store_->index().Find(key) : kNoRow;
     if (row != kNoRow && !store_->strings().Has(row)) store_->strings().Put(row, text);
   });
+  const bool same_policy = piece.counters.usage.policy == options_.when_full;
+  const UsageClock usage = same_policy ? piece.counters.usage : counters_.usage;
   counters_ = piece.counters;
+  counters_.usage = usage;
+  altered_ |= !same_policy || (piece.count > 0 && piece.narrow_type != options_.row_type);
 }
 
 void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers) {
@@ -149,6 +158,21 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
     moderate_ &= ActiveKernels().all_within(saved.state + begin * state_width(),
                                             (end - begin) * state_width(), Moderate::kState);
   }
+  const bool scored = evicts() && saved.scores && piece.counters.usage.policy == options_.when_full;
+  for (int64_t i = begin; scored && i < end; ++i) {
+    if (saved.scores[i] >= 0 && saved.scores[i] != kUnscored) continue;
+    FailDamaged(*this, "the score of key ", saved.keys[i], " is ", saved.scores[i], ".");
+  }
+  // Values of the table's own type are copied, and any others go by way of floats.
+  const bool verbatim = saved.narrow != nullptr && piece.narrow_type == options_.row_type;
+  std::vector<float> wide(saved.narrow != nullptr && !verbatim ? (end - begin) * dim() : 0);
+  if (!wide.empty()) {
+    ActiveKernels().widen(piece.narrow_type, saved.narrow + begin * dim(), wide.size(),
+                          wide.data());
+  }
+  const float* const values = saved.narrow != nullptr ? wide.data() : saved.values + begin * dim();
+  if (!verbatim) CheckRange(values, end - begin);
+
   std::vector<Row> rows(end - begin, kNoRow);
   NewRows new_rows(*this);
   new_rows.Want(saved.keys + begin, rows.size(), rows.data());
@@ -166,19 +190,27 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
   workers.ForRanges(rows.size(), grain, [&](int64_t first, int64_t last) {
     for (int64_t at = first, i = begin + first; at < last; ++at, ++i) {
       const RowView<float> row = store_->memory().InFrame(pinned.frames(0)[at]);
-      layout_.WriteValues(saved.values + i * dim(), row);
+      verbatim ? layout_.CopyValues(saved.narrow + i * dim(), row.floats)
+               : layout_.WriteValues(values + at * dim(), row.floats);
       layout_.WriteState(saved.state ? saved.state + i * state_width() : layout_.initial_state(),
                          row);
+      if (scored) store_->Score(rows[at]) = saved.scores[i];
       if (!store_->timed()) continue;
       store_->Time(rows[at]) = saved.times ? saved.times[i] : piece.counters.clock.now;
     }
   });
+  if (!evicts()) return;
+  queue_.Offer(*store_, ListOf(rows));
+  Evictor evictor(*this);
+  evictor.Choose(options_.capacity, workers);
+  left_out_ += evictor.Commit({});
 }
 
 void Table::Adopt(Table& staged, int64_t checkpoint) {
   const auto shape = [](const Table& table) {
     return std::tuple(table.dim(), table.options_.optimizer.index(),
-                      table.options_.ssd_folders.empty());
+                      table.options_.ssd_folders.empty(), table.options_.row_type,
+                      table.options_.when_full);
   };
   if (&staged == this || shape(staged) != shape(*this)) {
     FailInvalid("Table '", name(), "' cannot take the contents of table '", staged.name(), "'.");
@@ -191,15 +223,19 @@ void Table::Adopt(Table& staged, int64_t checkpoint) {
   std::swap(pending_, staged.pending_);
   std::swap(counters_, staged.counters_);
   std::swap(moderate_, staged.moderate_);
+  std::swap(left_out_, staged.left_out_);
+  // A delta cannot follow a checkpoint that holds something else than the table does.
+  if (staged.altered_ || left_out_ > 0) checkpoint = 0;
   for (Table* const table : {this, &staged}) {
     table->changes_.Restart(table == this ? checkpoint : 0);
+    table->queue_.Clear();
     ++table->index_version_;
     ++table->version_;
   }
 }
 
 void Table::Import(const SavedPiece& whole, const Workers& workers) {
-  if (whole.count > options_.capacity) FailFull(whole.count);
+  if (whole.count > options_.capacity && !evicts()) FailFull(whole.count);
   Table staged(options_);
   staged.Merge(whole, workers);
   Adopt(staged, 0);

@@ -9,13 +9,14 @@
 #include "cc/core/pooling/pool_gradient.h"
 #include "cc/core/pooling/row_groups.h"
 #include "cc/core/pooling/row_sums.h"
+#include "cc/core/table/evictor.h"
 #include "cc/core/table/new_rows.h"
 #include "cc/core/table/table.h"
 
 namespace mxrec {
 
-// Holds the table's write lock. Prepare does all that can fail, and is undone unless Commit
-// follows.
+// Holds the table's write lock. Prepare and ChooseVictims do all that can fail, and are undone
+// unless Commit follows.
 class Table::Step {
  public:
   explicit Step(const Update& update)
@@ -48,6 +49,7 @@ class Table::Step {
     new_rows_.Create();
     for (size_t i = 0; i < lookups_.size(); ++i)
       new_rows_.KeepStrings(lists_[i], lookups_[i].strings);
+    evictor_.Spare(lists_);
     lists_.push_back(new_rows_.created());
 
     // The lookup has counted the use.
@@ -61,7 +63,9 @@ class Table::Step {
     if (!sums_) groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
   }
 
-  // In place of Commit.
+  void ChooseVictims(const Workers& workers) { evictor_.Choose(table_.options_.capacity, workers); }
+
+  // In place of ChooseVictims and Commit.
   double SquaredNorm(const Workers& workers) {
     ExactSum total;
     std::mutex adding;
@@ -78,13 +82,18 @@ class Table::Step {
     if (!UpdateRows(workers) && outcome_ != nullptr) *outcome_ = StepOutcome::kOverflowed;
     ++table_.counters_.step;
     AdvanceClock();
+    int64_t all_ids = 0;
+    for (const KeyGradient& lookup : lookups_) all_ids += lookup.all_ids.value_or(lookup.ids());
+    evictor_.Advance(all_ids);
     new_rows_.Commit(kNoTimestamp);
     for (size_t i = 0; i < lookups_.size(); ++i) {
+      evictor_.Use(lists_[i], lookups_[i].occurrences);
       table_.changes_.NoteRows(lists_[i].rows, lists_[i].count, store_.end());
       ForEachTime(i, [&](int64_t id, int64_t& time) {
         time = std::max(time, std::min(lookups_[i].Time(id), clock_.now));
       });
     }
+    evictor_.Commit(new_rows_.created());
   }
 
  private:
@@ -131,7 +140,9 @@ class Table::Step {
         !Moderate::IsFraction(weight_decay_ * learning_rate_)) {
       return false;
     }
-    if (transform_.penalizes() || !Moderate::IsFraction(transform_.scale)) return false;
+    if (table_.layout_.narrow() || transform_.penalizes() ||
+        !Moderate::IsFraction(transform_.scale))
+      return false;
     if (sums_) return sums_->AreWithin(Moderate::kGradient);
     // The ids may all be one.
     const float most = Moderate::kGradient / ids();
@@ -157,10 +168,14 @@ class Table::Step {
   template <class Run>
   void ForEachJob(const Optimizer* optimizer, const Workers& workers, Run run) {
     const Constraint& constraint = table_.options_.constraint;
+    const bool guarded = !table_.moderate_ || constraint.any();
+    const uint64_t rounding_seed = Mix64(Mix64(~table_.counters_.seed) + table_.counters_.step);
+    FrameKeys keys{store_.keys()};
+    if (store_.cache()) keys.rows = store_.cache()->rows_of_frames();
     const auto on = [&](const Runs<float>& runs, const float* sums) {
       run(UpdateJob{runs, sums, optimizer, weight_decay_, learning_rate_, store_.memory().floats(),
-                    store_.memory().scalars(), /*guarded=*/!table_.moderate_ || constraint.any(),
-                    transform_, constraint});
+                    store_.memory().scalars(), guarded, transform_, constraint,
+                    table_.options_.row_type, keys, rounding_seed});
     };
     if (groups_) {
       workers.For(groups_->parts(), [&](int64_t part) { on(groups_->Sort(part), nullptr); });
@@ -209,6 +224,7 @@ class Table::Step {
   TableClock clock_;
   std::vector<std::vector<Row>> resolved_;
   std::vector<RowList> lists_;  // each lookup's rows, and then the new ones
+  Evictor evictor_{table_};
   std::optional<PinnedRows> pinned_;
   std::vector<BagGradient<float>> gradients_;
   std::optional<RowGroups<float>> groups_;  // one of these two is set
@@ -232,7 +248,10 @@ void Table::ApplyAll(std::vector<Update> updates, const Workers& workers) {
     steps.emplace_back(updates[i]);
   }
   const auto ids = [&](int64_t i) { return steps[i].ids(); };
-  workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) { steps[i].Prepare(own); });
+  workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) {
+    steps[i].Prepare(own);
+    steps[i].ChooseVictims(own);
+  });
   workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) { steps[i].Commit(own); });
 }
 

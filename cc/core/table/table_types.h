@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cc/core/bags/bag_gradient.h"
+#include "cc/core/base/element_types.h"
 #include "cc/core/optimizers/constraint.h"
 #include "cc/core/optimizers/gradient_transform.h"
 #include "cc/core/optimizers/optimizers.h"
@@ -14,14 +15,18 @@
 #include "cc/core/table/initializer.h"
 #include "cc/core/table/key_strings.h"
 #include "cc/core/table/pending_keys.h"
+#include "cc/core/table/usage.h"
 
 namespace mxrec {
 
 struct TableOptions {
   std::string name;
   int dim = 1;
+  RowType row_type = RowType::kFloat32;
   int64_t capacity = kMaxRows;
   std::string capacity_argument;  // the setting to name when the table is full, if one applies
+  WhenFull when_full = WhenFull::kError;
+  int64_t halving_period = 1;  // see UsageClock
   std::optional<int64_t> padding_idx;
   std::vector<int64_t> padding_keys;
   bool masks_zero = false;
@@ -67,6 +72,7 @@ struct KeyGradient {
   const uint32_t* occurrences = nullptr;      // how many ids each stands for, or null for one
   TimeScales other_times = {};                // of the step's ids that went to other ranks
   const std::string_view* strings = nullptr;  // what each key was hashed from, or null
+  std::optional<int64_t> all_ids = {};        // how many its rank sent to all, if it came from one
 
   int64_t ids() const { return gradient.reduction.bags.ids(); }
   int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
@@ -102,6 +108,7 @@ struct TableCounters {
   int64_t inserted = 0;
   int64_t evicted = 0;
   TableClock clock = {};
+  UsageClock usage = {};
 };
 
 struct TableStats {
@@ -109,24 +116,27 @@ struct TableStats {
   int64_t bytes, disk_bytes;
   int64_t reads, misses;      // see Table::reads_
   int64_t looked_up, missed;  // see Table::looked_up_
+  int64_t left_out;           // saved rows for which Merge had no room
   TableCounters counters;
   uint64_t version;
   int64_t delta_base;  // the checkpoint that a delta would follow, or 0
 };
 
-// `count` keys, each with dim values, state_width() floats of optimizer state, and the time when
-// it was last trained. `state` and `times` may be null: they are then left out of an export, and
-// start afresh in an import.
-template <class Integer, class Float>
+// `count` keys, each with dim values, state_width() floats of optimizer state, the time when it
+// was last trained, and a score. The last three may be null: they are then left out of an export,
+// and start afresh in an import. Unless it is null, `narrow` takes the place of `values`.
+template <class Integer, class Float, class Narrow>
 struct TableArrays {
   Integer* keys = nullptr;
   Float* values = nullptr;
   Float* state = nullptr;
   Integer* times = nullptr;
+  Integer* scores = nullptr;
+  Narrow* narrow = nullptr;
 };
-using ExportArrays = TableArrays<int64_t, float>;
-using ImportArrays = TableArrays<const int64_t, const float>;
-// `times` must be null unless the table is `timed`.
+using ExportArrays = TableArrays<int64_t, float, uint16_t>;
+using ImportArrays = TableArrays<const int64_t, const float, const uint16_t>;
+// `times` must be null unless the table is `timed`, and the last two unless it has such things.
 using AllocateExport = std::function<ExportArrays(int64_t count, bool timed)>;
 
 // A table is exported in one piece, or in many by passing each piece's `next` as the next `start`.
@@ -152,8 +162,9 @@ struct SavedPiece {
   TableCounters counters;
   std::vector<PendingKeys::Entry> pending = {};
   std::vector<int64_t> removed = {};
-  bool delta = false;       // only a delta may name keys that the table has already
-  KeyStrings strings = {};  // those of keys that get no row are passed over
+  bool delta = false;                       // only a delta may name keys that the table has already
+  KeyStrings strings = {};                  // those of keys that get no row are passed over
+  RowType narrow_type = RowType::kFloat32;  // that of rows.narrow
 };
 
 }  // namespace mxrec

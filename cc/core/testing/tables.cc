@@ -85,7 +85,8 @@ bool Saved::operator==(const Saved& other) const {
 }
 
 SavedPiece Saved::Piece(bool delta) const {
-  const ImportArrays rows{keys.data(), values.data(), DataOrNull(state), DataOrNull(times)};
+  const ImportArrays rows{keys.data(), values.data(), DataOrNull(state), DataOrNull(times),
+                          DataOrNull(scores)};
   return {rows, static_cast<int64_t>(keys.size()), counters, pending, removed, delta};
 }
 
@@ -96,8 +97,9 @@ Saved Save(const Table& table, const Workers& workers, const ExportRange& range)
     saved.values.resize(count * table.dim());
     saved.state.resize(count * table.state_width());
     saved.times.resize(timed ? count : 0);
+    saved.scores.resize(table.options().when_full != WhenFull::kError ? count : 0);
     return ExportArrays{saved.keys.data(), saved.values.data(), DataOrNull(saved.state),
-                        DataOrNull(saved.times)};
+                        DataOrNull(saved.times), DataOrNull(saved.scores)};
   };
   Exported rest = table.Export(range, allocate, workers);
   saved.counters = rest.counters;
@@ -119,6 +121,8 @@ Contents ContentsOf(const Table& table) {
     std::copy_n(saved.values.begin() + i * table.dim(), table.dim(), row);
     std::copy_n(saved.state.begin() + i * table.state_width(), table.state_width(), row);
     if (!saved.times.empty()) contents.rows[saved.keys[i]].push_back(saved.times[i]);
+    if (saved.scores.empty()) continue;
+    contents.rows[saved.keys[i]].push_back(saved.counters.usage.Usage(saved.scores[i]));
   }
   for (const PendingKeys::Entry& entry : saved.pending) {
     contents.pending[int64_t{entry.key}] = {1.0 * entry.count, 1.0 * entry.time};

@@ -59,6 +59,7 @@ struct Saved {
   std::vector<PendingKeys::Entry> pending = {};
   std::vector<int64_t> removed = {};
   int64_t next = 0;
+  std::vector<int64_t> scores = {};
 };
 
 Saved Save(const Table& table, const Workers& workers = {}, const ExportRange& range = {});
@@ -66,7 +67,7 @@ void Load(Table& table, const Saved& saved, const Workers& workers = {});
 
 // What a table holds, by key and so in no order of its own.
 struct Contents {
-  std::map<int64_t, Numbers> rows;     // values, state and, if the table keeps one, time
+  std::map<int64_t, Numbers> rows;     // values, state and, if the table keeps them, time and usage
   std::map<int64_t, Numbers> pending;  // count and time
 };
 Contents ContentsOf(const Table& table);

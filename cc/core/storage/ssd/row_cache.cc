@@ -1,6 +1,7 @@
 #include "cc/core/storage/ssd/row_cache.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "cc/core/bags/bag_gradient.h"
 #include "cc/core/base/prefetch.h"
@@ -49,6 +50,29 @@ void RowCache::Erase(Row row) {
   if (place.tag != kInRam) return;
   policy_.Vacate(place.at);
   Free(place.at);
+}
+
+void RowCache::Move(Row from, Row to) {
+  const Place place = PlaceOf(to) = std::exchange(PlaceOf(from), Place{0, kNowhere});
+  if (place.tag == kInRam) RowIn(place.at) = to;
+}
+
+void RowCache::Truncate(int64_t count) {
+  places_.Release(count, std::exchange(rows_, count));
+  // The policy forgets what it has learnt, which a few frames are not worth.
+  const int64_t used = frames_ - free_frames_.size();
+  if (frames_ > capacity_ || 4 * used > 3 * frames_) return;
+  for (int64_t from = used, to = 0; from < frames_; ++from) {
+    if (RowIn(from) == kNoRow) continue;
+    while (RowIn(to) != kNoRow) ++to;
+    memory_.Copy(from, to);
+    PlaceOf(RowIn(to) = RowIn(from)).at = to;
+  }
+  memory_.Release(used, frames_);
+  row_in_.Release(used, frames_);
+  policy_.Restart(used, frames_);
+  free_frames_.clear();
+  frames_ = used;
 }
 
 int64_t RowCache::Locate(RowList list, Row* frames) const {
@@ -133,7 +157,15 @@ std::vector<Row> RowCache::DistinctRows(const std::vector<Miss>& misses) {
     place.tag |= kWanted;
   }
   for (const Row row : rows) PlaceOf(row).tag &= ~kWanted;
-  return rows;
+
+  const uint64_t piles = 1 + rows.size() / 8, scale = (piles << 32) / (1 + files_.slots());
+  const auto pile = [&](Row row) { return PlaceOf(row).at * scale >> 32; };
+  std::vector<uint32_t> starts(piles + 1);
+  for (const Row row : rows) ++starts[pile(row) + 1];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<Row> sorted(rows.size());
+  for (const Row row : rows) sorted[starts[pile(row)]++] = row;
+  return sorted;
 }
 
 void RowCache::MakeRoom(int64_t rows, const Workers& workers) {
@@ -192,7 +224,7 @@ void RowCache::Load(const std::vector<Row>& rows, const Workers& workers) {
     targets.push_back(frame_for(i));
   }
   const auto unpack = [&](int64_t i, const float* record) {
-    if (i + 1 < static_cast<int64_t>(targets.size())) memory_.Prefetch(targets[i + 1]);
+    if (i + 4 < static_cast<int64_t>(targets.size())) memory_.Prefetch(targets[i + 4]);
     memory_.Unpack(record, targets[i]);
   };
   files_.Read(slots, unpack, workers);

@@ -21,6 +21,9 @@ struct RowList {
   const Row* rows;
   int64_t count;
 };
+inline RowList ListOf(const std::vector<Row>& rows) {
+  return {rows.data(), static_cast<int64_t>(rows.size())};
+}
 
 // Says where each row of an SSD table is: in a frame of RAM, or in a slot on disk, never both.
 // Const methods are thread-safe; the rest need the table to themselves.
@@ -31,10 +34,15 @@ class RowCache {
   int64_t disk_rows() const { return files_.size(); }
   int64_t disk_bytes() const { return files_.file_bytes(); }
   int64_t bytes() const;
+  SlabArray::View rows_of_frames() const { return row_in_.view(); }
 
   // Makes rows [0, count) usable. A row is nowhere until it is first fetched.
   void Reserve(int64_t count);
   void Erase(Row row);
+  // Gives a row the number of one that is nowhere.
+  void Move(Row from, Row to);
+  // Every row from `count` on is nowhere. Gives memory back, and never throws.
+  void Truncate(int64_t count);
 
   // Writes each row's frame, or kNoRow if it is not in RAM. Marks are copied. Returns how many
   // rows are not in RAM.
@@ -74,6 +82,7 @@ class RowCache {
     Row* frame;
   };
 
+  // Roughly in the order of their slots, in which the page cache finds them sooner.
   std::vector<Row> DistinctRows(const std::vector<Miss>& misses);
   void MakeRoom(int64_t rows, const Workers& workers);
   void WriteOut(const std::vector<Row>& frames, const Workers& workers);

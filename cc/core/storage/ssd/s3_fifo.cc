@@ -1,17 +1,20 @@
 #include "cc/core/storage/ssd/s3_fifo.h"
 
+#include <utility>
+
 namespace mxrec {
 
 void S3Fifo::Push(Queue& queue, Row frame) {
-  (queue.size++ == 0 ? queue.head : At(queue.tail).next) = frame;
-  queue.tail = frame;
+  const int lane = (queue.popped + queue.size) % Queue::kLanes;
+  (queue.size++ < Queue::kLanes ? queue.heads[lane] : At(queue.tails[lane]).next) = frame;
+  queue.tails[lane] = frame;
   At(frame).queued = true;
 }
 
 Row S3Fifo::Pop(Queue& queue) {
-  const Row frame = queue.head;
-  queue.head = At(frame).next;
-  --queue.size;
+  Row& head = queue.heads[queue.popped++ % Queue::kLanes];
+  const Row frame = std::exchange(head, At(head).next);
+  if (queue.size-- > Queue::kLanes) Prefetch(head);
   At(frame).queued = false;
   return frame;
 }
@@ -23,6 +26,13 @@ void S3Fifo::Enter(Row frame, bool returning) {
   f.vacant = false;
   // A vacated frame that no search has reached yet keeps its place.
   if (!f.queued) Push(returning ? main_ : probation_, frame);
+}
+
+void S3Fifo::Restart(int64_t used, int64_t frames) {
+  probation_ = main_ = {};
+  for (int64_t frame = 0; frame < frames; ++frame) At(frame) = {};
+  for (int64_t frame = 0; frame < used; ++frame) Enter(frame, /*returning=*/true);
+  frames_.Release(used, frames);
 }
 
 void S3Fifo::TakeVictims(size_t count, int64_t arriving, std::vector<Row>& victims) {

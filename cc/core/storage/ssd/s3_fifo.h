@@ -39,6 +39,8 @@ class S3Fifo {
   void Enter(Row frame, bool returning);
   // The frame has lost its row by other means than TakeVictims.
   void Vacate(Row frame) { At(frame).vacant = true; }
+  // Of the `frames` so far, the first `used` now have rows, all in the main queue.
+  void Restart(int64_t used, int64_t frames);
   // Moves frames from the queues to `victims`, which has room for `count`, as far as pins allow.
   // `arriving` rows are about to enter.
   void TakeVictims(size_t count, int64_t arriving, std::vector<Row>& victims);
@@ -52,10 +54,11 @@ class S3Fifo {
     bool queued;
     bool vacant;
   };
-  // Linked through the frames.
+  // Linked through the frames, in lanes that take turns, so that the next few can be prefetched.
   struct Queue {
-    Row head = 0, tail = 0;
-    int64_t size = 0;
+    static constexpr int kLanes = 16;
+    Row heads[kLanes] = {}, tails[kLanes] = {};
+    int64_t popped = 0, size = 0;
   };
 
   Frame& At(Row frame) const { return *frames_.At<Frame>(frame); }

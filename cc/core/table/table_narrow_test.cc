@@ -1,0 +1,185 @@
+// Tables of 16-bit rows, beside float32 ones and a list of every 16-bit value.
+#include <algorithm>
+#include <cmath>
+
+#include "cc/core/testing/every_way.h"
+#include "cc/core/testing/tables.h"
+#include "cc/core/testing/test.h"
+
+namespace mxrec::testing {
+namespace {
+
+constexpr RowType kNarrowTypes[] = {RowType::kBFloat16, RowType::kFloat16};
+
+TableOptions Narrow(RowType type, TableOptions options) {
+  options.row_type = type;
+  return options;
+}
+
+// The finite values from 0 up, in the order of their bits.
+std::vector<float> ValuesOf(RowType type) {
+  const int digits = type == RowType::kFloat16 ? 10 : 7, bias = digits == 10 ? 15 : 127;
+  std::vector<float> values;
+  for (int bits = 0; bits < (2 * bias + 1) << digits; ++bits) {
+    const int exponent = bits >> digits, fraction = bits % (1 << digits);
+    values.push_back(std::ldexp(fraction + (exponent > 0) * (1 << digits),
+                                std::max(exponent, 1) - bias - digits));
+  }
+  return values;
+}
+
+// The values on either side of x, which are the same if it is one.
+std::pair<float, float> Around(const std::vector<float>& values, float x) {
+  const auto above = std::lower_bound(values.begin(), values.end(), std::abs(x));
+  const float below = *above == std::abs(x) ? *above : above[-1];
+  return x < 0 ? std::pair(-*above, -below) : std::pair(below, *above);
+}
+
+TEST(AnAssignedValueGoesToTheNearestAndAtATieToTheEven) {
+  for (const RowType type : kNarrowTypes) {
+    const std::vector<float> values = ValuesOf(type);
+    std::vector<float> given, expected;
+    for (size_t i = 0; i + 1 < values.size(); ++i) {
+      const float tie = (1.0 * values[i] + values[i + 1]) / 2, sign = i % 3 ? 1 : -1;
+      for (const float x :
+           {values[i], std::nextafter(tie, 0.0f), tie, std::nextafter(tie, INFINITY)}) {
+        given.push_back(sign * x);
+        expected.push_back(sign * values[i + (x > tie || (x == tie && i % 2))]);
+      }
+    }
+    for (const float x : {values.back(), INFINITY, -INFINITY, NAN}) {
+      given.push_back(x), expected.push_back(x);
+    }
+    constexpr int kDim = 37;
+    given.resize((given.size() / kDim + 1) * kDim), expected.resize(given.size());
+    const auto exported = [&](const Workers& workers) {
+      Table table(Narrow(type, Options(kDim)));
+      Assign(table, KeyRange(0, given.size() / kDim), given);
+      return Save(table, workers).values;
+    };
+    CHECK_SAME_BITS(EveryWay(exported), expected);
+  }
+}
+
+TEST(LookupsEqualThoseOfAFloatTableWithTheSameValues) {
+  for (const RowType type : kNarrowTypes) {
+    for (const int dim : {1, 3, 8, 16, 21, 64, 200}) {
+      const Case name(NameOf(type), ", dim ", dim);
+      TableOptions options = Options(dim);
+      options.padding_idx = 0;
+      Table narrow(Narrow(type, dim == 21 ? OnDisk(options, 5) : options)), wide(options);
+      Random random(dim);
+      Assign(narrow, KeyRange(0, 30), random.Values(30 * dim));
+      Load(wide, Save(narrow));
+      // The first is not exact in 16 bits.
+      for (const std::vector<float>& row : {random.Values(dim), std::vector<float>(dim, 0.5)}) {
+        LookupRequest request;
+        request.default_row = row.data();
+        std::vector<Batch> batches = EveryKindOfBatch(random, 12, 40);
+        batches.push_back(Batch::Unpooled(KeyRange(1, 40)));
+        for (const Batch& batch : batches) {
+          const auto look = [&](const Workers& w) { return Look(narrow, batch, request, w).out; };
+          CHECK_SAME_BITS(EveryWay(look), Look(wide, batch, request).out);
+        }
+      }
+    }
+  }
+}
+
+TEST(AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
+  const std::map<std::string, double> adagrad = {{"initial_accumulator_value", 0.1},
+                                                 {"epsilon", 1e-7}};
+  const OptimizerTwin optimizers[] = {
+      {"sgd", {}, 0.1},
+      {"rowwise_adagrad", adagrad},
+      {"adam", {{"beta_1", 0.8}, {"beta_2", 0.9}, {"epsilon", 0.01}}}};
+  for (const RowType type : kNarrowTypes) {
+    const std::vector<float> values = ValuesOf(type);
+    for (const OptimizerTwin& optimizer : optimizers) {
+      for (const int dim : {1, 7, 16, 64}) {
+        const Case name(NameOf(type), ", ", optimizer.name, ", dim ", dim);
+        TableOptions options = Options(dim, optimizer);
+        options.initializer = {Initializer::Kind::kUniform, -1, 2};
+        options.transform.l2 = 0.25;
+        const std::vector<int64_t> keys = KeyRange(0, 50);
+        const std::vector<float> upstream = Random(1).Values(50 * dim);
+        Table narrow(Narrow(type, options)), wide(options);
+        Assign(wide, keys, Read(narrow, keys));
+        const Looked looked = Look(wide, Batch::Unpooled(keys));
+        KeyGradient anywhere = looked.Gradient();
+        anywhere.index_version = 0;
+        CHECK_EQ(narrow.SquaredNorm({anywhere}, {}), wide.SquaredNorm({anywhere}, {}));
+
+        Train(wide, keys, upstream, 0.1);
+        const Numbers stepped = EveryWay([&](const Workers& workers) {
+          Table table(narrow.options());
+          Train(table, keys, upstream, 0.1, workers);
+          CHECK_SAME_BITS(Save(table).state, Save(wide).state);
+          return Save(table).values;
+        });
+        const std::vector<float> exact = Save(wide).values;
+        for (size_t i = 0; i < exact.size(); ++i) {
+          const auto [below, above] = Around(values, exact[i]);
+          CHECK(stepped[i] == below || stepped[i] == above);
+        }
+      }
+    }
+  }
+}
+
+TEST(StepsFarBelowTheLastDigitAddUp) {
+  for (const auto& [type, start, step] :
+       {std::tuple(RowType::kBFloat16, 1.0f, 1e-4f), std::tuple(RowType::kFloat16, -1.0f, -1e-5f),
+        std::tuple(RowType::kFloat16, 0.0f, 1e-9f)}) {
+    TableOptions options = Narrow(type, Options(64));
+    options.initializer.offset = start;
+    Table table(options);
+    for (int i = 0; i < 200; ++i) Train(table, KeyRange(0, 64), std::vector<float>(64 * 64, -step));
+    std::vector<double> by_key(64), by_column(64);
+    const std::vector<float> values = Save(table).values;
+    double mean = 0;
+    for (int i = 0; i < 64 * 64; ++i) {
+      const double share = (values[i] - start) / (200.0 * step);
+      by_key[i / 64] += share / 64, by_column[i % 64] += share / 64, mean += share / (64 * 64);
+    }
+    // Shared noise would leave a whole key or column as far off as one value, about 0.6.
+    CHECK_NEAR(0.02, {mean}, {1});
+    CHECK_NEAR(0.17, by_key, std::vector<double>(64, 1));
+    CHECK_NEAR(0.17, by_column, std::vector<double>(64, 1));
+  }
+}
+
+TEST(RoundingFollowsTheSeedAndKeyAndNotTheRowOrFrame) {
+  const auto trained = [](uint64_t seed, const std::vector<int64_t>& keys, bool on_disk = false) {
+    TableOptions options =
+        Narrow(RowType::kBFloat16, on_disk ? OnDisk(Options(64), 1) : Options(64));
+    options.seed = seed;
+    Table table(options);
+    Assign(table, keys, std::vector<float>(keys.size() * 64));
+    Train(table, {7}, std::vector<float>(64, 0.3));
+    return Read(table, {7});
+  };
+  CHECK_SAME_BITS(trained(1, {7}), trained(1, {5, 6, 7}));
+  CHECK_SAME_BITS(trained(1, {7}), trained(1, {5, 6, 7}, /*on_disk=*/true));
+  CHECK(trained(1, {7}) != trained(2, {7}));
+}
+
+TEST(AnUpdateBeyondTheRangeLeavesItsRowAndAnAssignmentIsRefused) {
+  Table table(
+      Narrow(RowType::kFloat16, Options(2, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}})));
+  Assign(table, {1, 2}, {60000, 1, 3, 4});
+  Looked looked = Look(table, Batch::Unpooled({1, 2}));
+  looked.upstream = {-10000, 1, 1, 1};
+  CHECK(Apply(table, {looked.Gradient()}) == StepOutcome::kOverflowed);
+  CHECK_EQ(Save(table).values, {60000, 1, 2, 3});
+  CHECK_EQ(Save(table).state, {0, 0, -1, -1});
+  CHECK_FAILS(Code::kInvalidArgument, "cannot hold the value 65520",
+              Assign(table, {3}, {0, 65520}));
+  Saved saved = Save(table);
+  saved.values[3] = -1e6;
+  CHECK_FAILS(Code::kInvalidArgument, "row_dtype='float16'", Load(table, saved));
+  CHECK_EQ(table.stats().keys, 2);
+}
+
+}  // namespace
+}  // namespace mxrec::testing
