@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -59,6 +60,17 @@ class Workload:
 
 A = Workload()
 B = Workload(rows=1_000_000, dim=16, width=1, tables=26)
+
+
+def drifting(ranks: int, lifetime: int, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Endless batches of Zipf keys. Each rank passes to a new key every `lifetime` batches."""
+    rng = np.random.default_rng(7)
+    cumulative = np.cumsum(np.arange(1.0, ranks + 1) ** -ZIPF_EXPONENT)
+    births = rng.integers(0, lifetime, ranks)
+    for step in itertools.count():
+        drawn = np.searchsorted(cumulative, rng.random(shape) * cumulative[-1])
+        yield drawn + ranks * ((step + births[drawn]) // lifetime)
+
 
 # Stands for nothing in the padded cases.
 PADDING_ROW = 0

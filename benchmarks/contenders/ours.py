@@ -53,8 +53,8 @@ def bag(workload: Workload, mode: str = "sum", padding: bool = False) -> Case:
     )
 
 
-def lookup(workload: Workload) -> Case:
-    layer = filled_layer(workload)
+def lookup(workload: Workload, **arguments: Any) -> Case:
+    layer = filled_layer(workload, **arguments)
     return Case(lambda batch: tf.constant(workload.keys[batch[0]]), inference(layer))
 
 
@@ -128,15 +128,14 @@ def lookup_and_step(workload: dict[str, int], ids: str, uneven: bool) -> list[fl
     return [statistics.median(call_times(call, inputs * 5)) for call in calls]
 
 
-def footprint(rows: int) -> dict[str, float]:
-    """Bytes a key beyond values and optimizer state, as the operating system counts them."""
+def footprint(rows: int, payload: int = 2 * 4 * A.dim, **arguments: Any) -> dict[str, float]:
+    """Bytes a key beyond `payload`, by default Adagrad's, as the operating system counts them."""
     workload = Workload(rows=rows)
     # A first table takes the costs that TensorFlow pays once.
     filled_layer(Workload(rows=100_000))
-    payload = 2 * 4 * workload.dim
     workload.keys  # noqa: B018 (made before the count starts)
     with memory.watch() as used:
-        layer = filled_layer(workload)
+        layer = filled_layer(workload, **arguments)
     return {
         "resident": used.growth / rows - payload,
         "peak": used.peak_growth / rows - payload,

@@ -79,7 +79,12 @@ def stream(keys: int, evicts: bool, **arguments: Any) -> dict[str, Any]:
             layer.table.evict()
         growth.append(memory.resident() - start)
     tenths = [max(part) for part in np.array_split(growth, 10)]
-    return {"tenths": list(map(int, tenths)), "last": growth[-1], **layer.table.stats()}
+    return {
+        "tenths": list(map(int, tenths)),
+        "start": start,
+        "last": growth[-1],
+        **layer.table.stats(),
+    }
 
 
 def _plain_write(path: Path, size: int) -> None:

@@ -1,40 +1,89 @@
-"""What admission and quantization do to the demo's model on MovieLens."""
+"""What admission, a bound, 16-bit rows and quantization do to the demo's model on MovieLens."""
 
+import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks import report
 from benchmarks.race import Settings
+
+_SEEDS = range(5)
+
+
+def _trained(ratings: Any, seed: int, **arguments: Any) -> tuple[Any, float, list[int]]:
+    """The model, its AUC, and the size of each table."""
+    import keras
+
+    from mxrec.demo import model
+
+    training, held_out = ratings.split(seed)
+    keras.utils.set_random_seed(seed)
+    built = model.build(**arguments)
+    auc, _ = model.train(built, training.batches(512, shuffle=True), held_out.batches(512), 8, 0)
+    return built, auc, [int(table.size()) for table in model.tables_of(built)]
+
+
+def _savings(ratings: Any) -> None:
+    plain = [_trained(ratings, seed)[1:] for seed in _SEEDS]
+    sizes = plain[0][1]
+    # One bound for every table, since a batch has nearly all the keys of the smallest.
+    bound = max(n for n in range(max(sizes)) if 2 * sum(min(n, x) for x in sizes) <= sum(sizes))
+    cases: dict[str, dict[str, Any]] = {
+        "bfloat16": {"row_dtype": "bfloat16"},
+        "float16": {"row_dtype": "float16"},
+        f"LFU, {bound:,} keys a table": {"when_full": "lfu", "device_vocabulary_size": bound},
+    }
+    runs = {"float32, unbounded": plain}
+    runs |= {
+        name: [_trained(ratings, s, **case)[1:] for s in _SEEDS] for name, case in cases.items()
+    }
+    aucs = {name: statistics.mean(auc for auc, _ in each) for name, each in runs.items()}
+    report.table(
+        f"Fewer bytes on MovieLens, over {len(_SEEDS)} seeds",
+        ("Tables", "Keys stored", "Mean AUC", "Change"),
+        (
+            [
+                name,
+                f"{sum(runs[name][0][1]):,}",
+                f"{auc:.4f}",
+                f"{auc - aucs['float32, unbounded']:+.4f}",
+            ]
+            for name, auc in aucs.items()
+        ),
+    )
+
+
+def _admission_and_exports(ratings: Any) -> None:
+    import keras
+    import numpy as np
+    import tensorflow as tf
+
+    import mxrec
+
+    admission, exports = [], []
+    for threshold in (None, 1, 3, 10):
+        built, auc, sizes = _trained(ratings, 0, access_threshold=threshold)
+        admission.append([threshold, f"{sum(sizes):,}", f"{auc:.4f}"])
+        for quantize in (None, "float16", "int8") if threshold is None else ():
+            with tempfile.TemporaryDirectory() as folder:
+                mxrec.export_model(built, folder, quantize=quantize)
+                size = sum(path.stat().st_size for path in Path(folder, "variables").iterdir())
+                served, metric = tf.saved_model.load(folder), keras.metrics.AUC(2000)
+                for features, labels in ratings.split(0)[1].batches(4096):
+                    metric.update_state(labels, np.ravel(served.serve(features)))
+            exports.append([quantize or "float32", f"{size:,}", f"{float(metric.result()):.4f}"])
+    report.table("Admission on MovieLens", ("`access_threshold`", "Keys stored", "AUC"), admission)
+    report.table("Exports of the MovieLens model", ("Rows", "Bytes of variables", "AUC"), exports)
 
 
 def run(settings: Settings) -> None:
     if settings.movielens is None:
         print("\nThe MovieLens figures are not measured: pass --movielens DIR.")
         return
-    import keras
-    import numpy as np
-    import tensorflow as tf
+    from mxrec.demo import movielens
 
-    import mxrec
-    from mxrec.demo import model, movielens
-
-    training, held_out = movielens.load(settings.movielens).split(0)
-    admission, exports = [], []
-    for threshold in (None, 1, 3, 10):
-        keras.utils.set_random_seed(0)
-        built = model.build(access_threshold=threshold)
-        auc, _ = model.train(
-            built, training.batches(512, shuffle=True), held_out.batches(512), 8, 0
-        )
-        keys = sum(int(table.size()) for table in model.tables_of(built))
-        admission.append([threshold, f"{keys:,}", f"{auc:.4f}"])
-        for quantize in (None, "float16", "int8") if threshold is None else ():
-            with tempfile.TemporaryDirectory() as folder:
-                mxrec.export_model(built, folder, quantize=quantize)
-                size = sum(path.stat().st_size for path in Path(folder, "variables").iterdir())
-                served, metric = tf.saved_model.load(folder), keras.metrics.AUC(2000)
-                for features, labels in held_out.batches(4096):
-                    metric.update_state(labels, np.ravel(served.serve(features)))
-            exports.append([quantize or "float32", f"{size:,}", f"{float(metric.result()):.4f}"])
-    report.table("Admission on MovieLens", ("`access_threshold`", "Keys stored", "AUC"), admission)
-    report.table("Exports of the MovieLens model", ("Rows", "Bytes of variables", "AUC"), exports)
+    ratings = movielens.load(settings.movielens)
+    for name, job in {"admission, exports": _admission_and_exports, "savings": _savings}.items():
+        if settings.only.lower() in name:
+            job(ratings)

@@ -71,8 +71,10 @@ def _streams(settings: Settings) -> None:
         ("Most memory gained", "2nd tenth", "5th", "10th"),
         rows,
     )
+    # Within the limit on pending keys.
+    few = min(keys, 16_000_000)
     kept = _measure(
-        settings, "stream", keys=keys, evicts=False, access_threshold=2, eviction_threshold=20
+        settings, "stream", keys=few, evicts=False, access_threshold=2, eviction_threshold=20
     )
     each = kept["last"] / kept["pending_keys"]
     print(f"\nWithout eviction, each of its waiting keys takes {each:.1f} bytes.")
