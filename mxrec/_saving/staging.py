@@ -108,6 +108,9 @@ def _departures(table: Table, chain: list[Checkpoint], number: int, low: int) ->
             for piece in _pieces(checkpoint, shard):
                 # A key that lost its row and was then seen again is pending, and not removed.
                 keys = np.concatenate([piece["removed"], piece["pending"][:, 0]])
+                if table._config.evicts:
+                    # Only a row's last score may push another out.
+                    keys = np.concatenate([keys, piece["keys"]])
                 more.append((keys[table._owns(keys)], place))
                 if sum(len(lot) for lot, _ in more) > MOST_DEPARTURES:
                     found, more = found.plus(more), []

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from mxrec._bags import stock_ops, wiring
@@ -124,13 +125,16 @@ class Table(TableResource):
     def shrink(self, n: Any) -> tf.Tensor:
         """Keeps the `n` keys of the highest `usage`, and frees memory. Returns how many it evicted.
 
-        Padding keys stay, and count among the `n`. Under mpirun each rank keeps its slice of `n`.
+        Padding keys stay, and count among the `n`. Under mpirun `n` is for the whole table, and
+        each rank keeps its slice.
         """
         self._require_scores("shrink")
         is_tensor = tf.is_tensor(n) and n.dtype.is_integer
-        keep = tf.cast(n, tf.int64) if is_tensor else arguments.integer("n", n, low=0)
+        keep = tf.cast(n if is_tensor else np.int64(arguments.integer("n", n, low=0)), tf.int64)
         shard, shards = self._shard()
-        return ops.mxrec_table_shrink(self.resource_handle, (keep - shard - 1) // shards + 1)
+        # Every rank is to refuse a negative one.
+        own = tf.where(keep < 0, keep, (keep - shard - 1) // shards + 1)
+        return ops.mxrec_table_shrink(self.resource_handle, own)
 
     @tf.autograph.experimental.do_not_convert
     def set_clock(self, now: Any) -> None:
@@ -161,7 +165,13 @@ class Table(TableResource):
             saved = SavedByRecsdk(directory, self._config)
             staged = self._copy(self._config)
             saved.read_into(staged)
-            self._warn_of_left_out(staged._stats().evicted - self._stats().evicted)
+            if excess := int(staged._stats().evicted - self._stats().evicted):
+                size, argument = self._config.capacity
+                message = (
+                    f"Table '{self._config.name}' has {argument}={size}, and an import evicts no "
+                    f"key. Raise that size, or shrink the table by {excess:,} keys."
+                )
+                raise tf.errors.ResourceExhaustedError(None, None, message)
             self._adopt(staged)
 
     def _require_scores(self, method: str) -> None:
@@ -184,9 +194,9 @@ class Table(TableResource):
             size, argument = self._config.capacity
             where = "its slice of " * (self._shards > 1)
             warnings.warn(
-                f"Table '{self._config.name}' has {where}{argument}={size}, and evicted the "
-                f"{int(count):,} least used of the rows that it was given. Raise that size to "
-                "keep them.",
+                f"Table '{self._config.name}' has {where}{argument}={size}, and evicted "
+                f"{int(count):,} of the rows that it was given: the least used or, if they came "
+                "without scores of its policy, any. Raise that size to keep them.",
                 stacklevel=3,
             )
 

@@ -165,6 +165,7 @@ def bounded(folder):
             when_full="lfu",
             device_vocabulary_size=size,
             is_dp=name == "replica",
+            padding_idx=14,
             seed=1,
             name=name,
         )
@@ -188,6 +189,8 @@ def bounded(folder):
         name: (layer.table.usage(keys).numpy(), layer.table.lookup(keys).numpy().ravel())
         for name, layer in layers.items()
     }
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cannot shrink to -1"):
+        layers["full"].table.shrink(tf.constant(-1))
     layers["full"].table.shrink(7)
     return found, int(layers["full"].table.size())
 

@@ -141,7 +141,9 @@ def test_another_policy_takes_the_rows_and_no_scores(tmp_path, way, saved, polic
 def test_a_smaller_table_takes_the_best_rows_and_says_so(tmp_path, way):
     source, target = model_of(bounded(5, "lru")), model_of(bounded(2, "lru"))
     train(source.layers[0], [3], [1], [5], [2], [4])
-    with pytest.warns(UserWarning, match="'items' has device_vocabulary_size=2.*the 3 least used"):
+    with pytest.warns(
+        UserWarning, match=r"'items' has device_vocabulary_size=2.*evicted 3 of the rows"
+    ):
         CARRY[way](source, target, tmp_path)
     assert rows(target.layers[0]).keys() == {2, 4}
 
@@ -153,11 +155,51 @@ def test_a_smaller_table_takes_the_best_rows_at_the_end_of_a_chain(tmp_path):
     layer.table.remove([3, 4])
     train(layer, [5])
     mxrec.save_checkpoint(layer, tmp_path, delta=True)
-    with pytest.warns(UserWarning, match="the 1 least used"):
+    with pytest.warns(UserWarning, match="evicted 1 of the rows"):
         mxrec.restore_checkpoint(small := bounded(2, "lru"), tmp_path)
     assert rows(small).keys() == {2, 5}
     mxrec.save_checkpoint(small, tmp_path, delta=True)
     assert json.loads(max(tmp_path.glob("*/manifest.json")).read_text())["parent"] is None
+
+
+def test_only_the_last_score_of_a_chain_counts(tmp_path):
+    layer = bounded(3, "lfu")
+    train(layer, [1] * 9 + [2] * 5 + [3] * 4)
+    for _ in range(3):
+        mxrec.save_checkpoint(layer, tmp_path, delta=True)
+        layer.table.remove([1])
+        train(layer, [1, 2, 3])
+    with pytest.warns(UserWarning, match="evicted 1 of the rows"):
+        mxrec.restore_checkpoint(small := bounded(2, "lfu"), tmp_path)
+    assert rows(small).keys() == {2, 3}
+
+
+def test_padding_does_not_age_counts():
+    padded, plain = (bounded(2, "lfu", padding_idx=-1, seed=0) for _ in range(2))
+    train(padded, [1, 2, -1, -1])
+    train(plain, [1, 2])
+    np.testing.assert_equal(whole_state(padded), whole_state(plain))
+
+
+def test_a_shrink_that_evicts_nothing_still_frees_memory():
+    table = bounded(20_000, "lru").table
+    table.assign(range(20_000), np.zeros((20_000, 1)))
+    table.remove(range(10, 20_000))
+    before = table.stats()["bytes"]
+    assert table.shrink(2**40) == 0 and table.stats()["bytes"] < before / 4
+
+
+def test_an_import_evicts_nothing(tmp_path):
+    for kind, array in {"key": np.arange(10, 13), "embedding": np.ones(3, np.float32)}.items():
+        (tmp_path / kind).mkdir()
+        array.tofile(tmp_path / kind / "slice_0.data")
+    train(layer := bounded(4, "lfu"), [1, 2])
+    with pytest.raises(tf.errors.ResourceExhaustedError, match="an import evicts no key"):
+        layer.table.import_recsdk(tmp_path)
+    assert rows(layer).keys() == {1, 2}
+    layer.table.shrink(1)
+    layer.table.import_recsdk(tmp_path)
+    assert layer.table.size() == 4
 
 
 @eager_and_traced

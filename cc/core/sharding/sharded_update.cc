@@ -102,7 +102,7 @@ class KeySums {
             latest_,
             times_,
             string_bytes_[rank % buckets_],
-            ids()};
+            ids() - left_out_};
   }
 
   // Gives ids that take no gradient the number kLeftOut. Returns whether each key has any other id.
@@ -114,6 +114,7 @@ class KeySums {
         if (lookup.gradient.rows[i] == kLeftOut ||
             table_.padding().TakesNoGradient(lookup.keys[i])) {
           numbers_[l][i] = kLeftOut;
+          ++left_out_;
         } else {
           trained[numbers_[l][i]] = true;
         }
@@ -200,6 +201,7 @@ class KeySums {
   DistinctKeys distinct_;
   std::vector<std::vector<Row>> numbers_;  // for each lookup
   KeyPartition partition_;
+  int64_t left_out_ = 0;
   int64_t latest_ = kNoTimestamp;
   TimeScales times_;
   std::vector<GradientMessage<uint8_t>> messages_;  // for each rank

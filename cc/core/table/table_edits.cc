@@ -86,7 +86,7 @@ int64_t Table::Shrink(int64_t keep, const Workers& workers) {
     evictor.Choose(keep, workers);
     evicted = evictor.Commit({});
   }
-  if (evicted > 0) ReturnMemory(/*least_share=*/1.0 / 16, /*least_bytes=*/0);
+  ReturnMemory(/*least_share=*/1.0 / 16, /*least_bytes=*/0);
   return evicted;
 }
 

@@ -82,9 +82,7 @@ class Table::Step {
     if (!UpdateRows(workers) && outcome_ != nullptr) *outcome_ = StepOutcome::kOverflowed;
     ++table_.counters_.step;
     AdvanceClock();
-    int64_t all_ids = 0;
-    for (const KeyGradient& lookup : lookups_) all_ids += lookup.all_ids.value_or(lookup.ids());
-    evictor_.Advance(all_ids);
+    evictor_.Advance(store_.scored() ? TrainedIds() : 0);
     new_rows_.Commit(kNoTimestamp);
     for (size_t i = 0; i < lookups_.size(); ++i) {
       evictor_.Use(lists_[i], lookups_[i].occurrences);
@@ -97,6 +95,17 @@ class Table::Step {
   }
 
  private:
+  // On all ranks. Padding is left out, as it is from a saved accumulation.
+  int64_t TrainedIds() const {
+    int64_t ids = 0;
+    for (size_t i = 0; i < lookups_.size(); ++i) {
+      const auto [rows, count] = lists_[i];
+      ids += lookups_[i].all_ids ? *lookups_[i].all_ids
+                                 : count - std::count(rows, rows + count, kLeftOut);
+    }
+    return ids;
+  }
+
   void CheckTimes(int64_t latest) const {
     const auto all_times = [this] {
       TimeScales times;
