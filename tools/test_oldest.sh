@@ -19,5 +19,7 @@ seaweed=$(.venv/bin/python tools/conda_forge.py seaweedfs 4.18)
 pytest=("$old/bin/pytest" -q --tb=short -p no:cacheprovider)
 PATH="$seaweed/bin:$PATH" "${pytest[@]}" tests/formats_test.py \
   tests/{saving/tensorflow_io,bags/matrix_bag,bags/wiring,training/stepping,layers/session}_test.py &
-"${pytest[@]}" tests/{layers/embedding,layers/weight_files,layers/copies,training/tape}_test.py
+# Keras alone tells these three forms from the others, and `make test` copies them.
+"${pytest[@]}" -k 'not (copies_test and (shared or nested or untrainable))' \
+  tests/{layers/embedding,layers/weight_files,layers/copies,training/tape}_test.py
 wait $!
