@@ -20,7 +20,7 @@ inline constexpr int64_t kUnscored = std::numeric_limits<int64_t>::max();
 //
 // Under LFU, all counts are halved at intervals. No row is written for that, as a score is its
 // count times 2^halvings: a float's bits, with more for the exponent. Its lowest bits say how far
-// into the interval the key was last used, so that of two equal counts the older leaves first.
+// into its interval the key was last used, and decide between equal counts.
 struct UsageClock {
   static constexpr int64_t kLeastStepsToHalve = 16;
   static constexpr float kMostCount = 0x1p24f;
