@@ -65,12 +65,8 @@ class WarmStart:
             raise ValueError(
                 f"Layer '{layer.name}' has rows of {layer.output_dim} values. Leave `dim` out."
             )
-        if (
-            0
-            < table._config.capacity[0]
-            < layer.input_dim - (table._config.padding_idx is not None)
-        ):
-            size, argument = table._config.capacity
+        size, argument = table._config.capacity
+        if 0 < size < layer.input_dim - (table._config.padding_idx is not None):
             raise ValueError(
                 f"Layer '{layer.name}' has {layer.input_dim} rows, which do not fit {argument}="
                 f"{size}. Raise that size."

@@ -48,7 +48,8 @@ def _agreed(config: TableConfig, world: World) -> TableConfig:
 class DistributedTable(Table):
     """`lookup`, `contains`, `usage`, `assign` and `remove` reach the whole table.
 
-    Every rank must call those. Every other method speaks of this rank's share.
+    Every rank must call those. `shrink` takes the whole table's size, and every other method
+    speaks of this rank's share.
     """
 
     def __init__(self, config: TableConfig) -> None:
