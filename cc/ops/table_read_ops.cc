@@ -42,7 +42,9 @@ REGISTER_OP("MxrecTableExport")
 class TableExportOp : public TableKernel {
   using TableKernel::TableKernel;
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    resource.table.Export({}, KeysAndValues(ctx, resource.table), WorkersOf(ctx));
+    ExportRange range;
+    range.rows_only = true;
+    resource.table.Export(range, KeysAndValues(ctx, resource.table), WorkersOf(ctx));
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableExport").Device(tf::DEVICE_CPU), TableExportOp);
@@ -64,7 +66,7 @@ class ExportStringsOp : public TableKernel {
       return ExportArrays{keys.data(), Output<float>(ctx, 1, {count, table.dim()})};
     };
     ExportRange range;
-    range.strings = true;
+    range.strings = range.rows_only = true;
     const KeyStrings strings = table.Export(range, allocate, WorkersOf(ctx)).strings;
     const int64_t count = keys.size();
     if (const int64_t lacking = count - strings.keys.size()) {

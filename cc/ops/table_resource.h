@@ -37,18 +37,22 @@ struct TableResource : tf::ResourceBase {
        "with its checkpoint. In a Session, use tf.compat.v1.saved_model.load.");
 }
 
-// What an op does to a table's rows. All but kReplace first report rows that should be there and
-// are not.
-enum class Access { kRead, kSave, kChange, kReplace };
-
-// The table whose handle is this input.
-inline TableResource& TableAt(tf::OpKernelContext* ctx, int input, Access access = Access::kRead) {
+// The table whose handle is this input, in whatever state it is.
+inline TableResource& ResourceAt(tf::OpKernelContext* ctx, int input) {
   RequireShape(ctx->input(input), {}, "The table's handle");
   const tf::ResourceHandle& handle = *Data<tf::ResourceHandle>(ctx->input(input));
   if (!handle.IsRefCounting()) FailInvalid("'", handle.name(), "' is not an mxrec table.");
   const auto found = handle.GetResource<TableResource>();
   Check(found.status());
-  TableResource& resource = **found;
+  return **found;
+}
+
+// What an op does to a table's rows. All but kReplace first report rows that should be there and
+// are not.
+enum class Access { kRead, kSave, kChange, kReplace };
+
+inline TableResource& TableAt(tf::OpKernelContext* ctx, int input, Access access = Access::kRead) {
+  TableResource& resource = ResourceAt(ctx, input);
   if (access == Access::kReplace) {
     resource.awaits_rows = false;
   } else if (resource.awaits_rows && access != Access::kSave) {  // A restore starts with a save.

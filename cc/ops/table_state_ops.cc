@@ -72,7 +72,7 @@ absl::Status SaveShapes(InferenceContext* c) {
   return absl::OkStatus();
 }
 
-// The inputs, `delta` and `next` are those of ExportRange and Exported.
+// The inputs, `delta`, `rows_only` and `next` are those of ExportRange and Exported.
 #define MXREC_SAVE               \
   Input("table: resource")       \
       .Input("start: int64")     \
@@ -83,7 +83,7 @@ absl::Status SaveShapes(InferenceContext* c) {
       .Attr("delta: bool")       \
       .SetShapeFn(SaveShapes)
 REGISTER_OP("MxrecTableSave").MXREC_SAVE;
-REGISTER_OP("MxrecTableSaveV2").MXREC_SAVE.MXREC_EXTRAS(Output);
+REGISTER_OP("MxrecTableSaveV2").MXREC_SAVE.MXREC_EXTRAS(Output).Attr("rows_only: bool = false");
 
 template <class Values>
 void Write(tf::OpKernelContext* ctx, int output, const Values& values) {
@@ -94,15 +94,21 @@ void Write(tf::OpKernelContext* ctx, int output, const Values& values) {
 class TableSaveOp : public TableKernel {
  public:
   explicit TableSaveOp(tf::OpKernelConstruction* ctx)
-      : TableKernel(ctx), delta_(Attr<bool>(ctx, "delta")), extras_(ctx, kFields + 1) {}
+      : TableKernel(ctx),
+        delta_(Attr<bool>(ctx, "delta")),
+        rows_only_(ctx->HasAttr("rows_only") && Attr<bool>(ctx, "rows_only")),
+        extras_(ctx, kFields + 1) {}
 
  private:
   Access access() const override { return Access::kSave; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     const Table& table = resource.table;
-    const ExportRange range{
-        delta_, Scalar<int64_t>(ctx, 1, "start"), Scalar<int64_t>(ctx, 2, "max_bytes"),
-        Scalar<uint64_t>(ctx, 3, "version"), /*strings=*/extras_.Has("string_keys")};
+    const ExportRange range{delta_,
+                            Scalar<int64_t>(ctx, 1, "start"),
+                            Scalar<int64_t>(ctx, 2, "max_bytes"),
+                            Scalar<uint64_t>(ctx, 3, "version"),
+                            /*strings=*/extras_.Has("string_keys"),
+                            rows_only_};
     const std::string narrow_name = ValuesName(table.options().row_type);
     const bool narrow = extras_.Has(narrow_name), scored = extras_.Has("scores");
     if (scored && table.options().when_full == WhenFull::kError) {
@@ -110,10 +116,12 @@ class TableSaveOp : public TableKernel {
     }
     const auto allocate = [&](int64_t count, bool timed) {
       int64_t* const times = Output<int64_t>(ctx, kLastSeen, {timed ? count : 0});
+      float* const state =
+          Output<float>(ctx, kState, {rows_only_ ? 0 : count, table.state_width()});
       return ExportArrays{
           Output<int64_t>(ctx, kKeys, {count}),
           Output<float>(ctx, kValues, {narrow ? 0 : count, table.dim()}),
-          Output<float>(ctx, kState, {count, table.state_width()}),
+          rows_only_ ? nullptr : state,
           timed ? times : nullptr,
           scored ? Output<int64_t>(ctx, extras_["scores"], {count}) : nullptr,
           narrow ? Output<uint16_t>(ctx, extras_[narrow_name], {count, table.dim()}) : nullptr};
@@ -131,7 +139,8 @@ class TableSaveOp : public TableKernel {
                                counters.inserted, counters.evicted, counters.clock.now,
                                counters.clock.follows_timestamps});
     // They come with the last piece.
-    const HeldGradients held = next == 0 ? resource.ledger.ExportHeld() : HeldGradients();
+    const HeldGradients held =
+        next == 0 && !rows_only_ ? resource.ledger.ExportHeld() : HeldGradients();
     Write(ctx, kHeld, held.entries);
     Write(ctx, kHeld + 1, held.loss_scales);
     Write(ctx, kHeld + 2, held.keys);
@@ -154,7 +163,7 @@ class TableSaveOp : public TableKernel {
     }
   }
 
-  const bool delta_;
+  const bool delta_, rows_only_;
   const Extras extras_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableSave").Device(tf::DEVICE_CPU), TableSaveOp);
@@ -260,24 +269,6 @@ class TableRestoreOp : public TableKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableRestore").Device(tf::DEVICE_CPU), TableRestoreOp);
 REGISTER_KERNEL_BUILDER(Name("MxrecTableRestoreV2").Device(tf::DEVICE_CPU), TableRestoreOp);
-
-REGISTER_OP("MxrecTableAdopt")
-    .Input("table: resource")
-    .Input("staged: resource")
-    .Input("checkpoint: int64")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
-
-class TableAdoptOp : public TableKernel {
-  using TableKernel::TableKernel;
-  Access access() const override { return Access::kReplace; }
-  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    TableResource& staged = TableAt(ctx, 1);
-    const auto checkpoint = Scalar<int64_t>(ctx, 2, "checkpoint");
-    resource.ledger.Import(staged.ledger.ExportHeld(),
-                           [&] { resource.table.Adopt(staged.table, checkpoint); });
-  }
-};
-REGISTER_KERNEL_BUILDER(Name("MxrecTableAdopt").Device(tf::DEVICE_CPU), TableAdoptOp);
 
 REGISTER_OP("MxrecTableMarkSaved")
     .Input("table: resource")

@@ -58,9 +58,11 @@ class RowMemory {
   void Pack(Row frame, float* record) const {
     std::copy_n(Scalars(frame), scalar_count_, std::copy_n(Floats(frame), float_count_, record));
   }
-  void Unpack(const float* record, Row frame) const {
-    std::copy_n(record, float_count_, Floats(frame));
-    std::copy_n(record + float_count_, scalar_count_, Scalars(frame));
+  void Unpack(const float* record, Row frame) const { Write(InRecord(record), frame); }
+  template <class Float>
+  void Write(RowView<Float> row, Row frame) const {
+    std::copy_n(row.floats, float_count_, Floats(frame));
+    std::copy_n(row.scalars, scalar_count_, Scalars(frame));
   }
   void Prefetch(Row frame) const {
     PrefetchBytes(Floats(frame), std::min<int64_t>(floats_.item_bytes(), kMostPrefetchedBytes));

@@ -74,21 +74,21 @@ void Table::NewRows::Admit(int64_t now) {
   wanted_.resize(kept);
 }
 
-void Table::NewRows::CheckRoom() const {
+void Table::NewRows::CheckRoom(int64_t leaving) const {
   const int64_t capacity = table_.options_.capacity;
-  const int64_t room =
-      table_.evicts() ? std::min(capacity, kMaxRows - store_.size()) : capacity - store_.size();
+  const int64_t room = std::min(table_.evicts() ? capacity : capacity - store_.size() + leaving,
+                                kMaxRows - store_.size());
   if (static_cast<int64_t>(keys_.size()) <= room) return;
   std::vector<int64_t> absent;
   std::copy_if(keys_.begin(), keys_.end(), std::back_inserter(absent),
                [&](int64_t key) { return store_.index().Find(key) == kNoRow; });
   const int64_t needed = CountDistinct(absent);
   if (table_.evicts() && needed > capacity) table_.FailCrowded(needed);
-  if (needed > room) table_.FailFull(store_.size() + needed);
+  if (needed > room) table_.FailFull(store_.size() - leaving + needed);
 }
 
-void Table::NewRows::Create() {
-  CheckRoom();
+void Table::NewRows::Create(int64_t leaving) {
+  CheckRoom(leaving);
   created_.reserve(keys_.size());
   for (size_t i = 0; i < keys_.size(); ++i) {
     if (i + kAhead < keys_.size()) store_.index().Prefetch(keys_[i + kAhead]);
@@ -117,7 +117,7 @@ void Table::NewRows::Initialize(const Row* frames, bool with_values, const Worke
   workers.ForRanges(created_.size(), grain, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const RowView<float> row = store_.memory().InFrame(frames[i]);
-      table_.layout_.WriteState(table_.layout_.initial_state(), row);
+      table_.stored().WriteState(table_.layout_.initial_state(), row);
       if (with_values) table_.Initialize(store_.Key(created_[i]), row.floats);
     }
   });

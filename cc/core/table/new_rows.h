@@ -18,8 +18,8 @@ class Table::NewRows {
   void Want(const int64_t* keys, int64_t count, Row* rows);
   // Counts the wanted keys, and drops those that stay below the table's access threshold.
   void Admit(int64_t now);
-  // Fills in the entries of `rows`, in the order wanted.
-  void Create();
+  // Fills in the entries of `rows`, in the order wanted. The caller is to erase `leaving` rows.
+  void Create(int64_t leaving = 0);
   RowList created() const { return ListOf(created_); }
   // Gives each of these rows its string, if it has none and the table keeps them.
   void KeepStrings(RowList rows, const std::string_view* strings);
@@ -35,7 +35,7 @@ class Table::NewRows {
     uint32_t occurrences;
   };
 
-  void CheckRoom() const;
+  void CheckRoom(int64_t leaving) const;
   void BoundPending();
 
   Table& table_;

@@ -60,6 +60,35 @@ TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
   CHECK(refused > 0);
 }
 
+TEST(WhereverMemoryRunsOutAllTablesTakeTheirDeltasOrNoneDoes) {
+  int refused = 0;
+  for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
+    const Case scope(allowed, " allocations");
+    Table tables[] = {Table(Options(1)), Table(Options(1))};
+    Table staged[] = {Table(Options(1)), Table(Options(1))};
+    std::vector<Table::Changes> changes;
+    for (int t = 0; t < 2; ++t) {
+      Assign(tables[t], {-1, 0}, {7, 7});
+      Assign(staged[t], KeyRange(0, 2000), std::vector<float>(2000, 1));
+      changes.push_back({&tables[t], &staged[t], {-1}, tables[t].stats().version, 0});
+    }
+    bool taken = true;
+    allocations_left = allowed;
+    try {
+      Table::OverlayAll(std::move(changes), {});
+    } catch (const std::bad_alloc&) {
+      taken = false;
+    }
+    left = std::exchange(allocations_left, INT64_MAX);
+    refused += !taken;
+    for (const Table& table : tables) {
+      CHECK_EQ(table.stats().keys, taken ? 2000 : 2);
+      CHECK_EQ(Read(table, {-1, 0}), taken ? std::vector<float>{0, 1} : std::vector<float>{7, 7});
+    }
+  }
+  CHECK(refused > 0);
+}
+
 TEST(WhereverMemoryRunsOutAFullTableLosesNoKeyAndEvictsTheRightOnesLater) {
   TableOptions options = Options(1);
   options.capacity = 3000;

@@ -30,7 +30,9 @@ TableOptions Checked(TableOptions options) {
 Table::Table(TableOptions options)
     : options_(Checked(std::move(options))),
       layout_(dim(), options_.optimizer, options_.row_type),
+      bare_layout_(dim(), Sgd(Hyperparameters({})), options_.row_type),
       padding_(options_.padding_idx, options_.padding_keys, options_.masks_zero),
+      rows_only_(options_.rows_only),
       store_(NewStore(options_.eviction_threshold.has_value())) {
   counters_.seed = options_.seed;
   counters_.usage.policy = options_.when_full;
@@ -38,8 +40,12 @@ Table::Table(TableOptions options)
 }
 
 std::unique_ptr<RowStore> Table::NewStore(bool timed) const {
-  return std::make_unique<RowStore>(layout_.floats(), layout_.scalars(), timed, evicts(),
+  return std::make_unique<RowStore>(stored().floats(), stored().scalars(), timed, evicts(),
                                     DiskOptions{options_.ssd_folders, options_.ram_rows, name()});
+}
+
+void Table::MakeRoomForTimes() {
+  if (!store_->timed() && store_->end() == 0) store_ = NewStore(true);
 }
 
 std::shared_lock<std::shared_mutex> Table::ReadLock() const {
@@ -97,6 +103,13 @@ void Table::RequireScores(const char* call) const {
   if (evicts()) return;
   FailInvalid("Table '", name(), "' keeps no scores, which ", call, " needs. Create it with ",
               "when_full='lru' or 'lfu'.");
+}
+
+void Table::RequireState(const char* to) const {
+  if (!rows_only_) return;
+  Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' was restored with rows_only=True, ",
+       "so it has no optimizer state and cannot ", to, ". Call restore_checkpoint without ",
+       "rows_only first.");
 }
 
 void Table::CheckRange(const float* values, int64_t rows) const {

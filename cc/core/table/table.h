@@ -10,6 +10,7 @@
 // table is unchanged. No method keeps a pointer that it was given.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -18,6 +19,7 @@
 #include <string>
 #include <vector>
 
+#include "cc/core/base/error.h"
 #include "cc/core/pooling/pool.h"
 #include "cc/core/storage/row_layout.h"
 #include "cc/core/storage/row_store.h"
@@ -97,15 +99,32 @@ class Table {
   // Lays a piece of a saved table over this one, which is left in no useful state if it throws.
   // A table that evicts when full keeps the best rows that fit.
   void Merge(const SavedPiece& piece, const Workers& workers);
-  // Exchanges contents with a table into which a checkpoint has been merged. Their options may
-  // differ in admission and eviction alone, and then no other thread may be using this table.
+  // Exchanges contents with a table into which a checkpoint has been merged, and leaves both at one
+  // version. Their options may differ in `rows_only`, and in admission and eviction if no other
+  // thread is using this table.
   void Adopt(Table& staged, int64_t checkpoint);
   // Replaces the whole state.
   void Import(const SavedPiece& whole, const Workers& workers);
 
+  // In table_overlay.cc.
+
+  // What has changed since a table was at `version`.
+  struct Changes {
+    Table* table;
+    // Has had the deltas merged into it. It is all in RAM, and is left at the table's new version.
+    Table* staged;
+    std::vector<int64_t> removed;  // by any of the deltas, though a later one may bring it back
+    uint64_t version;
+    int64_t checkpoint;  // as in Adopt
+  };
+  // Changes the tables in place, in a time that depends on the changes alone. The tables must be
+  // distinct, and all change or none does.
+  static void OverlayAll(std::vector<Changes> changes, const Workers& workers);
+
  private:
   class Evictor;
   class NewRows;
+  class Overlay;
   template <class T>
   class Resolution;
   class Step;
@@ -113,7 +132,24 @@ class Table {
   std::shared_lock<std::shared_mutex> ReadLock() const;
   std::unique_lock<std::shared_mutex> WriteLock() const;
 
+  // Puts things that each name a `table` in the order in which their locks are taken.
+  template <class Work>
+  static void SortForLocking(std::vector<Work>& all) {
+    std::sort(all.begin(), all.end(),
+              [](const Work& a, const Work& b) { return std::less()(a.table, b.table); });
+    for (size_t i = 1; i < all.size(); ++i) {
+      if (all[i].table == all[i - 1].table) FailInvalid("A call names one table twice.");
+    }
+  }
+
+  // That of the rows in the store. Their values lie as in layout_.
+  const RowLayout& stored() const { return rows_only_ ? bare_layout_ : layout_; }
   std::unique_ptr<RowStore> NewStore(bool timed) const;
+  // An empty table takes up times that were saved, even if it has no threshold.
+  void MakeRoomForTimes();
+  void RequireState(const char* to) const;
+  // Whether their rows are of one kind.
+  bool IsLike(const Table& other) const;
   bool evicts() const { return options_.when_full != WhenFull::kError; }
   void RequireScores(const char* call) const;
   [[noreturn]] void FailFull(int64_t needed) const;
@@ -127,13 +163,14 @@ class Table {
   // Returns whether the key had a row.
   bool Forget(int64_t key);
   // Compacts the store if its free rows are this share of all, and this large. Never throws.
-  void ReturnMemory(double least_share, int64_t least_bytes);
+  // A stream of keys soon fills free rows again, so it takes many to be worth moving the others.
+  void ReturnMemory(double least_share = 0.4, int64_t least_bytes = 1 << 20);
   void WriteRows(const std::vector<Row>& rows, const AllocateExport& allocate,
                  const Workers& workers) const;
   void MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers);
 
   TableOptions options_;  // changed only by Adopt
-  const RowLayout layout_;
+  const RowLayout layout_, bare_layout_;
   const Padding padding_;
   // Of the ids looked up in a table with a disk tier: those with a row, and those not in RAM.
   mutable std::atomic<int64_t> reads_{0}, misses_{0};
@@ -143,6 +180,7 @@ class Table {
   // A writer holds `turnstile_` while it waits, so that a stream of readers cannot starve it.
   mutable std::mutex turnstile_;
   mutable std::shared_mutex mutex_;  // guards all that follows
+  bool rows_only_;
   std::unique_ptr<RowStore> store_;
   PendingKeys pending_;
   VictimQueue queue_;

@@ -1,7 +1,9 @@
 // A copy that is given a table's deltas must stay like it, and a delta must hold no more than that
 // takes.
 #include <algorithm>
+#include <atomic>
 #include <set>
+#include <thread>
 
 #include "cc/core/testing/bag_twins.h"
 #include "cc/core/testing/tables.h"
@@ -106,6 +108,34 @@ void CheckRandomDeltas(const TableOptions& options) {
   CHECK(removed > 100);
 }
 
+// An empty table for the deltas of one with these options.
+TableOptions ForDeltas(TableOptions options) {
+  options.capacity = kMaxRows;
+  options.ssd_folders.clear();
+  return options;
+}
+
+// Lays one to three deltas at a time over a copy.
+void CheckRandomOverlays(const TableOptions& options) {
+  Table table(options), copy(options);
+  Random random(2);
+  StartDeltas(table);
+  for (int round = 0; round < 60; ++round) {
+    const Case name("round ", round);
+    Table staged(ForDeltas(options));
+    std::vector<int64_t> removed;
+    for (int64_t deltas = 1 + random.Below(3); deltas > 0; --deltas) {
+      Keys written;
+      for (int64_t calls = random.Below(6); calls > 0; --calls) Change(table, random, written);
+      const Delta delta = CatchUp(table, staged);
+      removed.insert(removed.end(), delta.removed.begin(), delta.removed.end());
+    }
+    Table::OverlayAll({{&copy, &staged, removed, copy.stats().version, 1}}, {});
+    CheckAlike(copy, table);
+    CHECK_EQ(staged.stats().version, copy.stats().version);
+  }
+}
+
 const OptimizerTwin kRowwise = {"rowwise_adagrad",
                                 {{"initial_accumulator_value", 1}, {"epsilon", 0}}};
 
@@ -122,6 +152,59 @@ TEST(DeltasCarryAdmissionEvictionAndTheClockFromEitherTier) {
   options.eviction_threshold = 9;
   CheckRandomDeltas(options);
   CheckRandomDeltas(OnDisk(options, /*ram_rows=*/20));
+}
+
+TEST(DeltasLaidOverACopyInPlaceCarryTheSame) {
+  TableOptions options = Options(2, kRowwise);
+  CheckRandomOverlays(options);
+  options.access_threshold = 2;
+  options.eviction_threshold = 9;
+  CheckRandomOverlays(options);
+  CheckRandomOverlays(OnDisk(options, /*ram_rows=*/20));
+  options.capacity = 45;
+  options.when_full = WhenFull::kLfu;
+  CheckRandomOverlays(options);
+}
+
+TEST(IfOneTableCannotTakeItsChangesNoneDoes) {
+  TableOptions options = Options(1);
+  options.capacity = 2;
+  Table first(options), second(options), one(ForDeltas(options)), two(ForDeltas(options));
+  for (Table* table : {&first, &second}) Assign(*table, {1, 2}, {1, 2});
+  Assign(one, {3}, {3});
+  Assign(two, {3, 4}, {3, 4});
+  const uint64_t version = first.stats().version;
+  const auto overlay = [&](std::vector<int64_t> removed, uint64_t at) {
+    Table::OverlayAll({{&first, &one, {1}, version, 0}, {&second, &two, removed, at, 0}}, {});
+  };
+  CHECK_FAILS(Code::kResourceExhausted, "need 3 rows", overlay({1, 1, 9}, version));
+  CHECK_FAILS(Code::kFailedPrecondition, "changed", overlay({1, 2}, version + 1));
+  for (Table* table : {&first, &second}) CHECK_EQ(Read(*table, {1, 2, 3}), {1, 2, 0});
+  overlay({1, 2, 3}, version);
+  CHECK_EQ(Read(first, {1, 2, 3, 4}), {0, 2, 3, 0});
+  CHECK_EQ(Read(second, {1, 2, 3, 4}), {0, 0, 3, 4});
+}
+
+TEST(ALookupSeesAllOfAnOverlayOrNoneOfIt) {
+  const TableOptions options = Options(32);
+  const std::vector<int64_t> keys = KeyRange(0, 200);
+  Table table(options);
+  std::atomic<bool> done{false};
+  std::atomic<int> mixed{0};
+  std::thread reader([&] {
+    while (!done) {
+      const std::vector<float> read = Read(table, keys);
+      mixed += std::count(read.begin(), read.end(), read[0]) != 200 * 32;
+    }
+  });
+  for (int step = 1; step <= 100; ++step) {
+    Table staged(options);
+    if (step % 3 != 0) Assign(staged, keys, std::vector<float>(200 * 32, step));
+    Table::OverlayAll({{&table, &staged, keys, table.stats().version, 0}}, {});
+  }
+  done = true;
+  reader.join();
+  CHECK_EQ(mixed.load(), 0);
 }
 
 TEST(AFullCopyGivesUpItsOldKeysBeforeItTakesNewOnes) {

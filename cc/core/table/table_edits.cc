@@ -10,13 +10,6 @@
 #include "cc/core/table/table.h"
 
 namespace mxrec {
-namespace {
-
-// A stream of keys soon fills free rows again, so it takes many to be worth moving the others.
-constexpr double kLargeShare = 0.4;
-constexpr int64_t kLeastReturnedBytes = 1 << 20;
-
-}  // namespace
 
 void Table::Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers,
                    const std::string_view* strings) {
@@ -58,7 +51,7 @@ bool Table::Forget(int64_t key) {
 void Table::Remove(const int64_t* keys, int64_t count) {
   const auto lock = WriteLock();
   for (int64_t i = 0; i < count; ++i) Forget(keys[i]);
-  ReturnMemory(kLargeShare, kLeastReturnedBytes);
+  ReturnMemory();
 }
 
 void Table::ReturnMemory(double least_share, int64_t least_bytes) try {
@@ -112,7 +105,7 @@ int64_t Table::Evict() {
     return true;
   });
   counters_.evicted += evicted;
-  ReturnMemory(kLargeShare, kLeastReturnedBytes);
+  ReturnMemory();
   return evicted;
 }
 

@@ -48,6 +48,7 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
     Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' changed while it was being ",
          "saved. Save between training steps, not from another thread.");
   }
+  if (!range.rows_only) RequireState("be saved or copied");
   Exported exported{{}, {}, counters_};
   const int64_t first_row = range.delta ? changes_.keys().size() : PendingKeys::kSegments;
   const int64_t end = first_row + store_->end();
@@ -60,7 +61,7 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
                static_cast<int64_t>(exported.strings.bytes.size()) <
            std::max<int64_t>(range.max_bytes, 1);
   };
-  int64_t at = std::clamp<int64_t>(range.start, 0, end);
+  int64_t at = std::clamp<int64_t>(range.start, range.rows_only ? first_row : 0, end);
   for (; at < end && has_room(); ++at) {
     if (at >= first_row) {
       if (range.delta) at = first_row + changes_.NextRow(at - first_row, store_->end());
@@ -128,8 +129,7 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
   // Counts and times are kept even without a threshold, which a FeatureSpec may bring later.
   pending_.Reserve(piece.pending);
   for (const PendingKeys::Entry& entry : piece.pending) pending_.Put(entry);
-  if (piece.rows.times != nullptr && !store_->timed() && store_->end() == 0)
-    store_ = NewStore(true);
+  if (piece.rows.times != nullptr) MakeRoomForTimes();
   int64_t step = 1 + kMergedBytes / (64 + store_->memory().record_bytes());
   if (evicts()) step = std::min(step, options_.capacity);
   for (int64_t begin = 0; begin < piece.count; begin += step) {
@@ -154,7 +154,7 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
                 "of table '", name(), "'. Load it into a layer with the padding_idx that it was ",
                 "saved with.");
   }
-  if (saved.state != nullptr) {
+  if (saved.state != nullptr && !rows_only_) {
     moderate_ &= ActiveKernels().all_within(saved.state + begin * state_width(),
                                             (end - begin) * state_width(), Moderate::kState);
   }
@@ -192,8 +192,8 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
       const RowView<float> row = store_->memory().InFrame(pinned.frames(0)[at]);
       verbatim ? layout_.CopyValues(saved.narrow + i * dim(), row.floats)
                : layout_.WriteValues(values + at * dim(), row.floats);
-      layout_.WriteState(saved.state ? saved.state + i * state_width() : layout_.initial_state(),
-                         row);
+      stored().WriteState(saved.state ? saved.state + i * state_width() : layout_.initial_state(),
+                          row);
       if (scored) store_->Score(rows[at]) = saved.scores[i];
       if (!store_->timed()) continue;
       store_->Time(rows[at]) = saved.times ? saved.times[i] : piece.counters.clock.now;
@@ -206,19 +206,23 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
   left_out_ += evictor.Commit({});
 }
 
-void Table::Adopt(Table& staged, int64_t checkpoint) {
-  const auto shape = [](const Table& table) {
-    return std::tuple(table.dim(), table.options_.optimizer.index(),
-                      table.options_.ssd_folders.empty(), table.options_.row_type,
-                      table.options_.when_full);
+bool Table::IsLike(const Table& other) const {
+  const auto kind = [](const TableOptions& options) {
+    return std::tuple(options.dim, options.optimizer.index(), options.row_type, options.when_full);
   };
-  if (&staged == this || shape(staged) != shape(*this)) {
+  return kind(options_) == kind(other.options_);
+}
+
+void Table::Adopt(Table& staged, int64_t checkpoint) {
+  if (&staged == this || !IsLike(staged) ||
+      options_.ssd_folders.empty() != staged.options_.ssd_folders.empty()) {
     FailInvalid("Table '", name(), "' cannot take the contents of table '", staged.name(), "'.");
   }
   const auto own_lock = WriteLock(), staged_lock = staged.WriteLock();
   if (auto ours = Policy(options_), theirs = Policy(staged.options_); ours != theirs) {
     ours.swap(theirs);
   }
+  std::swap(rows_only_, staged.rows_only_);
   store_.swap(staged.store_);
   std::swap(pending_, staged.pending_);
   std::swap(counters_, staged.counters_);
@@ -230,8 +234,8 @@ void Table::Adopt(Table& staged, int64_t checkpoint) {
     table->changes_.Restart(table == this ? checkpoint : 0);
     table->queue_.Clear();
     ++table->index_version_;
-    ++table->version_;
   }
+  version_ = staged.version_ = std::max(version_, staged.version_) + 1;
 }
 
 void Table::Import(const SavedPiece& whole, const Workers& workers) {

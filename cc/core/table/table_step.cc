@@ -34,6 +34,7 @@ class Table::Step {
   int64_t ids() const { return CountIds(lookups_); }
 
   void Prepare(const Workers& workers) {
+    table_.RequireState("train");
     if (!std::isfinite(learning_rate_)) {
       FailInvalid("The learning rate of table '", table_.name(), "' is ", learning_rate_,
                   ". Give its optimizer a finite one.");
@@ -247,15 +248,8 @@ double Table::SquaredNorm(const std::vector<KeyGradient>& gradients, const Worke
 }
 
 void Table::ApplyAll(std::vector<Update> updates, const Workers& workers) {
-  // Locks are taken in the order of their addresses.
-  std::sort(updates.begin(), updates.end(),
-            [](const Update& a, const Update& b) { return std::less()(a.table, b.table); });
-  std::deque<Step> steps;
-  for (size_t i = 0; i < updates.size(); ++i) {
-    if (i > 0 && updates[i].table == updates[i - 1].table)
-      FailInvalid("A step names one table twice.");
-    steps.emplace_back(updates[i]);
-  }
+  SortForLocking(updates);
+  std::deque<Step> steps(updates.begin(), updates.end());
   const auto ids = [&](int64_t i) { return steps[i].ids(); };
   workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) {
     steps[i].Prepare(own);

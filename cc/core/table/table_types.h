@@ -31,6 +31,9 @@ struct TableOptions {
   std::vector<int64_t> padding_keys;
   bool masks_zero = false;
   bool keeps_strings = false;
+  // Whether it starts with no optimizer state, as a server's table. It can then neither step nor be
+  // saved whole. This goes with the contents in Adopt.
+  bool rows_only = false;
   Initializer initializer;
   uint64_t seed = 0;
   Optimizer optimizer = Sgd(Hyperparameters({}));
@@ -144,8 +147,9 @@ struct ExportRange {
   bool delta = false;  // only what has changed since MarkSaved or Adopt
   int64_t start = 0;
   int64_t max_bytes = std::numeric_limits<int64_t>::max();  // roughly
-  uint64_t version = 0;  // unless 0, it is an error if the table is at another
-  bool strings = false;  // whether the rows' strings are wanted
+  uint64_t version = 0;    // unless 0, it is an error if the table is at another
+  bool strings = false;    // whether the rows' strings are wanted
+  bool rows_only = false;  // whether optimizer state and pending keys are not
 };
 
 struct Exported {

@@ -100,6 +100,7 @@ class Ledger {
 
   Table& table() const { return table_; }
   int64_t bytes() const;
+  int64_t max_bytes() const { return max_bytes_; }
   // Those skipped whole, and those that overflowed.
   int64_t skipped_steps() const { return skipped_; }
 
