@@ -1,10 +1,13 @@
-# One test for each pytest file. Plain `pytest` runs the same files.
+# One test for each folder, since importing TensorFlow takes as long as many a file's tests. Plain
+# `pytest` runs the same files.
+FILES = glob(["**/*_test.py"])
+
 [py_test(
-    name = test.removesuffix(".py"),
+    name = (folder or "package") + "_test",
     size = "medium",
-    timeout = "long",
+    timeout = "eternal",
     srcs = ["run_pytest.py"],
-    args = ["tests/" + test],
+    args = ["tests/" + file for file in FILES if file.rpartition("/")[0] == folder],
     data = glob(
         [
             "**/*.c",
@@ -18,4 +21,4 @@
     env_inherit = ["MXREC_TEST_DATA"],
     main = "run_pytest.py",
     deps = ["//:package"],
-) for test in glob(["**/*_test.py"])]
+) for folder in {file.rpartition("/")[0]: None for file in FILES}]

@@ -1,6 +1,7 @@
 """Runs a program on both sides, and compares them after each action."""
 
 import dataclasses
+import functools
 import re
 import tempfile
 import traceback
@@ -18,6 +19,8 @@ from .sides import Side
 
 # A step moves a weight by 0.01 to 0.2, so this notices one that is off by a percent.
 TOLERANCE = 5e-5
+# Ftrl leaves rows a hundredth as long as a unit norm makes them, and so their rounding errors too.
+STRETCHED_TOLERANCE = 1e-3
 
 
 @dataclasses.dataclass
@@ -68,6 +71,12 @@ class _Runner:
         self.probe = batches.probe(self.program.model, self.rng)
         self.explicit = self.program.explicit
         self.originals = []
+        self.accumulators_moved = False
+        stretches = any(
+            (table.rule.name, table.constraint) == ("ftrl", "unit_norm")
+            for table in self.program.model.tables
+        )
+        self.tolerance = STRETCHED_TOLERANCE if stretches else TOLERANCE
         self.place = "the start"
 
     def run(self):
@@ -77,7 +86,9 @@ class _Runner:
         for number, action in enumerate(self.program.actions):
             self.place = f"action {number}, {action}"
             refusals = len(self.outcome.refusals)
-            getattr(self, type(action).__name__.lower())(action)
+            act = functools.partial(getattr(self, type(action).__name__.lower()), action)
+            if self.refuses(act, self.accumulators_moved and "accumulators in another order"):
+                return
             self.compare(self.ours.model, self.twin.model)
             self.outcome.done += len(self.outcome.refusals) == refusals
         self.place = "the end, in a model that was copied earlier"
@@ -87,7 +98,7 @@ class _Runner:
     def compare(self, ours, twin):
         actual = self.ours.state(ours)
         for name, expected in self.twin.state(twin).items():
-            _assert_close(actual[name], expected, name)
+            self.assert_close(actual[name], expected, name)
 
     def refuses(self, act, cause):
         """Whether `act` was refused, which needs a cause and must name a table."""
@@ -126,6 +137,9 @@ class _Runner:
         if not self.refuses(lambda: self.ours.move(move), _cause_to_refuse(move)):
             self.twin.move(move)
             self.originals.append(originals)
+            # Keras keeps them in a list, so a dense twin goes on with another weight's gradient.
+            if move.way == "tf_checkpoint" and move.reorder and self.program.optimizer.accumulation:
+                self.accumulators_moved = True
 
     def rewind(self, rewind):
         sides = self.ours, self.twin
@@ -143,13 +157,12 @@ class _Runner:
     def export(self, export):
         path, expected = str(self.folder / "export"), self.twin.predict(self.twin.model)
         exports.write(export.way, self.ours.model, self.program.model, path)
-        _assert_close(exports.serve_eagerly(path, self.probe), expected, "the loaded export")
+        self.assert_close(exports.serve_eagerly(path, self.probe), expected, "the loaded export")
         # No Session can serve a bare Keras model that tf.saved_model.save wrote, dense or not.
         if export.way != "saved_model":
-            _assert_close(exports.serve_in_session(path, self.probe), expected, "the Session's")
+            self.assert_close(exports.serve_in_session(path, self.probe), expected, "the Session's")
 
-
-def _assert_close(actual, expected, name):
-    np.testing.assert_allclose(
-        actual, expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=False, err_msg=name
-    )
+    def assert_close(self, actual, expected, name):
+        np.testing.assert_allclose(
+            actual, expected, self.tolerance, self.tolerance, equal_nan=False, err_msg=name
+        )
