@@ -11,6 +11,7 @@ from mxrec._layers.collection import SparseEmbeddingCollection
 from mxrec._layers.embedding import SparseEmbedding
 from mxrec._layers.summary import summary
 from mxrec._recsdk.calls import create_table, sparse_lookup
+from mxrec._saving.changes import TableChanges, read_changes
 from mxrec._saving.export import export_model
 from mxrec._saving.restore import restore_checkpoint
 from mxrec._saving.save import save_checkpoint
@@ -23,6 +24,7 @@ __all__ = [
     "FeatureSpec",
     "SparseEmbedding",
     "SparseEmbeddingCollection",
+    "TableChanges",
     "apply_table_gradients",
     "callbacks",
     "create_table",
@@ -35,6 +37,7 @@ __all__ = [
     "init",
     "optimizers",
     "profiler",
+    "read_changes",
     "restore_checkpoint",
     "save_checkpoint",
     "sparse_lookup",

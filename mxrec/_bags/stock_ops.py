@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,50 +34,109 @@ def reduce_matrix(
     matrix: Any, bags: Bags, mode: str, padding: list[int], dtype: tf.DType
 ) -> tf.Tensor:
     indices = tf.reshape(tf.cast(bags.ids, tf.int64), [-1])
-    kept = tf.ones_like(indices, tf.bool)
+    rows, kept = tf.cast(tf.gather(matrix, indices), dtype), None
     for index in padding:
         kept = tf.not_equal(indices, index % tf.shape(matrix, tf.int64)[0])
-    return reduce_rows(tf.cast(tf.gather(matrix, indices), dtype), kept, bags, mode)
+        rows = tf.where(kept[:, None], rows, 0)
+    return reduce_rows(rows, bags, mode, kept)
 
 
-def reduce_rows(rows: tf.Tensor, kept: tf.Tensor, bags: Bags, mode: str) -> tf.Tensor:
-    """`rows` is [ids, dim]. Those that are not `kept` are left out."""
-    ids, shape, static = tf.size(kept, tf.int64), tf.shape(bags.ids, tf.int64), bags.ids.shape
-    width = None  # of a bag, where it is known
-    if bags.offsets is not None:
-        splits = tf.cast(bags.offsets, tf.int64)
-        if bags.layout == "starts":
-            splits = tf.concat([splits, [ids]], 0)
-        bag_of = tf.RaggedTensor.from_row_splits(kept, splits).value_rowids()
-        shape, static = tf.shape(splits, tf.int64) - 1, tf.TensorShape([None])
-    elif bags.layout == "each" or static.rank in (0, 1):
-        bag_of, width = tf.range(ids), 1
-    else:
-        shape = shape[: tf.maximum(tf.size(shape) - 1, 1)]
-        if static.rank is not None:
-            static, width = static[:-1], static[-1]
-        bag_of = tf.range(ids) // tf.maximum(ids // tf.maximum(tf.reduce_prod(shape), 1), 1)
-    # TensorFlow's segment ops drop the entries of a negative segment.
-    bag_of, count = tf.where(kept, bag_of, -1), tf.reduce_prod(shape)
-    add_up = (
-        _in_blocks(bag_of, count)
-        if mode != "max" and (width is None or width > _LONG_SUM)
-        else functools.partial(tf.math.unsorted_segment_sum, segment_ids=bag_of, num_segments=count)
-    )
-    weights = tf.ones_like(kept, rows.dtype)
+def reduce_rows(
+    rows: tf.Tensor, bags: Bags, mode: str, kept: Any = None, present: Any = None
+) -> tf.Tensor:
+    """`rows` is [ids, dim]. Those not `kept` are left out, and those not `present` read zeros.
+
+    Both kinds must be finite. None stands for all ids.
+    """
+    group = _Grid(bags) if bags.offsets is None else _Segments(bags, kept)
+    weights = tf.ones(tf.shape(rows, tf.int64)[:1], rows.dtype)
     if bags.weights is not None:
-        weights = tf.reshape(tf.cast(bags.weights, rows.dtype), tf.shape(kept))
-    total = add_up(weights**2 if mode == "sqrtn" else weights)
+        weights = tf.reshape(tf.cast(bags.weights, rows.dtype), tf.shape(weights))
+    if kept is not None:
+        weights = tf.where(kept, weights, 0)
     if mode == "max":
-        output = tf.where(total[:, None] > 0, tf.math.unsorted_segment_max(rows, bag_of, count), 0)
+        if present is not None:
+            rows = tf.where(present[:, None], rows, 0)
+        if kept is not None:
+            rows = tf.where(kept[:, None], rows, tf.constant(-math.inf, rows.dtype))
+        output = tf.where(group.sum(weights[:, None]) > 0, group.max(rows), 0)
     else:
-        output = add_up(rows * weights[:, None])
-    if mode in ("mean", "sqrtn"):
-        output = tf.math.divide_no_nan(
-            output, (total if mode == "mean" else tf.sqrt(total))[:, None]
-        )
-    output = tf.reshape(output, tf.concat([shape, tf.shape(rows, tf.int64)[1:]], 0))
-    return tf.ensure_shape(output, static.concatenate(rows.shape[1:]))
+        factors = weights if present is None else weights * tf.cast(present, rows.dtype)
+        output = group.sum(rows, factors)
+    if mode == "mean":
+        output = tf.math.divide_no_nan(output, group.sum(weights[:, None]))
+    elif mode == "sqrtn":
+        output = tf.math.divide_no_nan(output, tf.sqrt(group.sum(tf.square(weights)[:, None])))
+    output = tf.reshape(output, tf.concat([group.shape, tf.shape(rows, tf.int64)[1:]], 0))
+    return tf.ensure_shape(output, group.static.concatenate(rows.shape[1:]))
+
+
+class _Grid:
+    """Bags of one width. Both reductions take [ids, n] and give [bags, n]."""
+
+    def __init__(self, bags: Bags) -> None:
+        self.shape, self.static = tf.shape(bags.ids, tf.int64), bags.ids.shape
+        self._width: Any = 1
+        if bags.layout != "each" and self.static.rank not in (0, 1):
+            axes = tf.maximum(tf.size(self.shape) - 1, 1)
+            self.shape, self._width = self.shape[:axes], tf.reduce_prod(self.shape[axes:])
+            if self.static.rank is not None:
+                self.static, width = self.static[:-1], self.static[-1]
+                self._width = self._width if width is None else width
+        self._count = tf.reduce_prod(self.shape)
+
+    def _by_bag(self, terms: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(terms, [self._count, self._width, tf.shape(terms, tf.int64)[1]])
+
+    def max(self, terms: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(self._by_bag(terms), 1)
+
+    def sum(self, terms: tf.Tensor, factors: Any = None) -> tf.Tensor:
+        """Each row is multiplied by its factor. A long bag's blocks are added in float64."""
+        width, is_known = self._width, not tf.is_tensor(self._width)
+        if is_known and width == 1:
+            return terms if factors is None else terms * factors[:, None]
+        grids = [
+            self._by_bag(terms),
+            *([] if factors is None else [self._by_bag(factors[:, None])]),
+        ]
+
+        def add_up(terms: tf.Tensor, factors: Any = None) -> tf.Tensor:
+            if factors is None:
+                return tf.reduce_sum(terms, -2)
+            return tf.matmul(factors, terms, transpose_a=True)[..., 0, :]
+
+        if is_known and width <= _LONG_SUM:
+            return add_up(*grids)
+        width = tf.cast(width, tf.int64)
+        block = tf.where(width > _LONG_SUM, tf.constant(_SUM_BLOCK, tf.int64), tf.maximum(width, 1))
+
+        def in_blocks(grid: tf.Tensor) -> tf.Tensor:
+            shape = [self._count, -(-width // block), block, tf.shape(grid, tf.int64)[2]]
+            return tf.reshape(tf.pad(grid, [[0, 0], [0, -width % block], [0, 0]]), shape)
+
+        sums = tf.cast(add_up(*map(in_blocks, grids)), tf.float64)
+        return tf.cast(tf.reduce_sum(sums, 1), terms.dtype)
+
+
+class _Segments:
+    """The same for bags that have offsets."""
+
+    def __init__(self, bags: Bags, kept: tf.Tensor | None) -> None:
+        ids, splits = tf.reshape(bags.ids, [-1]), tf.cast(bags.offsets, tf.int64)
+        if bags.layout == "starts":
+            splits = tf.concat([splits, [tf.size(ids, tf.int64)]], 0)
+        self.shape, self.static = tf.shape(splits, tf.int64) - 1, tf.TensorShape([None])
+        bag_of = tf.RaggedTensor.from_row_splits(ids, splits).value_rowids()
+        # TensorFlow's segment ops drop the entries of a negative segment.
+        self._bag_of = bag_of if kept is None else tf.where(kept, bag_of, -1)
+        self._add_up = _in_blocks(self._bag_of, self.shape[0])
+
+    def sum(self, terms: tf.Tensor, factors: Any = None) -> tf.Tensor:
+        return self._add_up(terms if factors is None else terms * factors[:, None])
+
+    def max(self, terms: tf.Tensor) -> tf.Tensor:
+        return tf.math.unsorted_segment_max(terms, self._bag_of, self.shape[0])
 
 
 def _in_blocks(bag_of: tf.Tensor, count: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:

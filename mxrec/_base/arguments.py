@@ -77,3 +77,14 @@ def mode(name: str, value: Any) -> str:
         f"`{name}` must be 'sum', 'mean', 'max' or 'sqrtn' (or 0, 1, 2 for the first three). "
         f"Received: {name}={value!r}"
     )
+
+
+def table_names(wanted: Any, names: list[str], owner: str) -> list[str]:
+    """The argument `tables`, where None stands for all of the `names` that `owner` has."""
+    if wanted is None:
+        return names
+    if isinstance(wanted, str) or not all(isinstance(name, str) for name in wanted):
+        raise TypeError(f"`tables` must be a list of table names. Received: tables={wanted!r}")
+    if unknown := set(wanted) - set(names):
+        raise ValueError(f"{owner} has no table {sorted(unknown)}. It has {names}.")
+    return list(wanted)

@@ -7,6 +7,7 @@ if no thread was inside a step at the start or at the end, and no whole step cam
 
 import sys
 import threading
+import weakref
 import zlib
 from collections.abc import Iterator
 from types import FrameType
@@ -21,6 +22,8 @@ from mxrec._training.anchor import dense_variables, tables_of
 
 _STEP_OPS = "MxrecTableStepV2", "MxrecTableApplyGradientsV2"
 _UPDATE_OPS = "Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply"
+
+_ops_of: weakref.WeakKeyDictionary[tf.Graph, set[str]] = weakref.WeakKeyDictionary()
 
 
 class Watch:
@@ -93,9 +96,9 @@ def _trains(graph: tf.Graph, model: keras.Layer) -> bool:
     tables = used & {id(table.resource_handle) for table in tables_of(model)}
     if not weights and not tables:
         return False
-    definition = graph.as_graph_def()
-    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-    ops = {node.op for body in bodies for node in body}
+    # A server is asked about the same few functions at every restore.
+    if (ops := _ops_of.get(graph)) is None:
+        ops = _ops_of[graph] = tf_internals.op_types(graph)
     if tables and not ops.isdisjoint(_STEP_OPS):
         return True
     # TensorFlow takes any op that it does not know, such as that of a bag, for a write.

@@ -42,7 +42,10 @@ def saved_values(checkpoint: Checkpoint) -> list[np.ndarray]:
 
 
 def read(
-    model: keras.Layer, checkpoint: Checkpoint, tables: list[tuple[Table, int]]
+    model: keras.Layer,
+    checkpoint: Checkpoint,
+    tables: list[tuple[Table, int]],
+    with_optimizer: bool,
 ) -> list[tuple[Any, np.ndarray]]:
     """Each variable with its saved value. `tables` come with their numbers in the checkpoint."""
     values = saved_values(checkpoint)
@@ -58,7 +61,7 @@ def read(
         places = _places(_renamed(ours, theirs), theirs, "model", _OTHER_MODEL)
     pairs = _paired(variables, [values[i] for i in places], "model", _OTHER_MODEL)
 
-    if optimizer is not None and values[count:]:
+    if with_optimizer and optimizer is not None and values[count:]:
         if not optimizer.built:
             optimizer.build(model.trainable_variables)
         slots, states = optimizer.variables, values[count:]

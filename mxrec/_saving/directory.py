@@ -13,12 +13,14 @@ import dataclasses
 import enum
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from mxrec._saving import blocks, folder_lock, manifest
-from mxrec._saving.manifest import Manifest
+from mxrec._saving.manifest import Manifest, Shard
+from mxrec._table import table_state
 from mxrec._tf import files
 
 DENSE = "dense.bin"
@@ -44,6 +46,15 @@ class Checkpoint:
         """Checks the manifest and the files' sizes."""
         described = manifest.read(folder)
         return cls(folder, described, [blocks.check_size(folder, f) for f in described.files()])
+
+    def pieces(self, shard: Shard) -> Iterator[dict[str, Any]]:
+        piece: dict[str, Any] = {}
+        for piece in blocks.read(self.folder, shard.file):
+            if not table_state.is_piece(piece):
+                break
+            yield piece
+        if not table_state.is_piece(piece):
+            raise files.damaged(f"{self.folder}/{shard.file.name}", "holds no table")
 
 
 class State(enum.Enum):
@@ -91,18 +102,25 @@ class Directory:
         """Newest first."""
         return {name: self.state(name) for name in self.names()}
 
-    def chain(self, name: str) -> list[Checkpoint]:
-        """A checkpoint after all that it builds on."""
-        chain = [Checkpoint.at(self.folder(name))]
-        while (child := chain[-1].manifest).parent is not None:
+    def finished(self) -> Iterator[str]:
+        """Newest first."""
+        return (name for name in self.names() if self.state(name) is State.FINISHED)
+
+    def ancestry(self, newest: Checkpoint) -> Iterator[Checkpoint]:
+        """A checkpoint and then all that it builds on, each opened only when it is asked for."""
+        seen = [newest]
+        yield newest
+        while (child := seen[-1].manifest).parent is not None:
             parent = Checkpoint.at(self.folder(child.parent))
             tables = [[(t.name, t.dim) for t in each.tables] for each in (child, parent.manifest)]
-            if parent.manifest.id != child.parent_id or tables[0] != tables[1] or parent in chain:
-                raise files.damaged(
-                    parent.folder, f"is not the one that {chain[-1].folder} follows"
-                )
-            chain.append(parent)
-        return chain[::-1]
+            if parent.manifest.id != child.parent_id or tables[0] != tables[1] or parent in seen:
+                raise files.damaged(parent.folder, f"is not the one that {seen[-1].folder} follows")
+            seen.append(parent)
+            yield parent
+
+    def chain(self, name: str) -> list[Checkpoint]:
+        """A checkpoint after all that it builds on."""
+        return list(self.ancestry(Checkpoint.at(self.folder(name))))[::-1]
 
     def begin(self, writer: int, alone: bool) -> tuple[str, dict[str, State]]:
         """Claims a new folder. Returns its name, and the states of all older ones.

@@ -37,12 +37,16 @@ class _Report:
 
 
 def read(
-    model: keras.Layer, own: list[Table], checkpoint: Checkpoint, wanted: Sequence[str] | None
+    model: keras.Layer,
+    own: list[Table],
+    checkpoint: Checkpoint,
+    wanted: Sequence[str] | None,
+    with_optimizer: bool,
 ) -> tuple[list[tuple[Table, int]], list[tuple[Any, np.ndarray]]]:
     """The tables that fit, with their numbers, and the dense variables, with their values."""
     report = _Report()
     tables = _tables(model, own, checkpoint.manifest, wanted, report)
-    values = _variables(model, checkpoint, tables, report) if wanted is None else []
+    values = _variables(model, checkpoint, tables, report, with_optimizer) if wanted is None else []
     if not (tables or values) and (report.unrestored or report.unused):
         raise ValueError(
             f"Nothing in {checkpoint.folder} fits the model, which has "
@@ -142,7 +146,11 @@ def _tables(
 
 
 def _variables(
-    model: keras.Layer, checkpoint: Checkpoint, tables: list[tuple[Table, int]], report: _Report
+    model: keras.Layer,
+    checkpoint: Checkpoint,
+    tables: list[tuple[Table, int]],
+    report: _Report,
+    with_optimizer: bool,
 ) -> list[tuple[Any, np.ndarray]]:
     described, values = checkpoint.manifest, dense.saved_values(checkpoint)
     own, count = naming.model_variables(model), described.model_variables
@@ -181,7 +189,7 @@ def _variables(
     pairs = [(own[i][0], values[place]) for i, place in places.items()]
 
     optimizer = dense.optimizer_of(model)
-    if optimizer is None or not values[count:]:
+    if not with_optimizer or optimizer is None or not values[count:]:
         return pairs
     if not optimizer.built:
         optimizer.build(model.trainable_variables)

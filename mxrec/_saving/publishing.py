@@ -10,7 +10,9 @@ the old model or the new.
 Without them, the old files move to the stage and the new ones out of it. `saved_model.pb` leaves
 first and comes last, so that a mixture never loads.
 
-`_settle` brings any state of either to an end, after success, failure or an earlier crash.
+A numbered version is a new folder, so locally one rename of the stage puts it there whole.
+
+`_settle` brings any state of these to an end, after success, failure or an earlier crash.
 """
 
 import contextlib
@@ -32,9 +34,47 @@ _GRAPH = "saved_model.pb"
 _NO_LINKS = errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP
 
 
+def published(folder: str, version: int | None) -> contextlib.AbstractContextManager[str]:
+    """A local folder to write a SavedModel to. It is in its place when the block ends."""
+    if version is None:
+        return _replacing(folder)
+    if files.local(folder) is None:
+        return _replacing(f"{folder.rstrip('/')}/{version}")
+    return _adding(folder.removeprefix("file://"), version)
+
+
+def check_is_new(folder: str, version: int) -> None:
+    for name in files.entries(folder):
+        # TensorFlow Serving reads 007 as 7.
+        if name.isdecimal() and int(name) == version and files.entries(f"{folder}/{name}"):
+            message = (
+                f"{folder}/{name} exists, and a server never loads a version again. Export with a "
+                "higher `version`, or delete that folder."
+            )
+            raise tf.errors.AlreadyExistsError(None, None, message)
+
+
 @contextlib.contextmanager
-def staged(folder: str) -> Iterator[str]:
-    """A local folder to write a SavedModel to. It is in `folder` when the block ends."""
+def _adding(folder: str, version: int) -> Iterator[str]:
+    with _unmade_if_empty(folder), folder_lock.held(folder), files.reported(folder):
+        new = f"{folder}/{STAGE}/new"
+        _settle(folder)
+        try:
+            yield new
+            _make_durable(new, _files_in(new))
+            check_is_new(folder, version)
+            os.rename(new, f"{folder}/{version}")
+            files.make_durable(folder)
+        except BaseException:
+            # Whatever is left, the next export clears away.
+            with contextlib.suppress(OSError, tf.errors.OpError):
+                _settle(folder)
+            raise
+        _settle(folder)
+
+
+@contextlib.contextmanager
+def _replacing(folder: str) -> Iterator[str]:
     folder, is_local = folder.rstrip("/") or "/", files.local(folder) is not None
     with _unmade_if_empty(folder), folder_lock.held(folder), files.reported(folder):
         if is_local:

@@ -1,16 +1,17 @@
 """`restore_checkpoint`."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from mxrec._base import arguments
 from mxrec._comm import together
-from mxrec._saving import between_steps, dense, manifest, naming, partial, staging
-from mxrec._saving.directory import Directory, State, locate
+from mxrec._saving import between_steps, choosing, dense, naming, partial
+from mxrec._saving.catching_up import CatchUp
+from mxrec._saving.directory import Checkpoint, Directory
 from mxrec._saving.manifest import SavedTable
 from mxrec._saving.save import saved_tables
 from mxrec._table import table_state
@@ -27,11 +28,14 @@ def restore_checkpoint(
     step: int | None = None,
     tables: Sequence[str] | None = None,
     skip_mismatch: bool = False,
+    rows_only: bool = False,
+    lock: contextlib.AbstractContextManager[Any] | None = None,
 ) -> int:
     """Restores what `save_checkpoint` saved, on any number of ranks and in any storage mode.
 
-    Everything is read and checked before the model changes, so a table that already has rows holds
-    both sets for a moment.
+    A model that holds an earlier checkpoint of the same chain, unchanged, reads only the deltas
+    that it lacks, and takes them in place. Any other holds both sets of rows for a moment. Either
+    way, all is read and checked before the model changes, and other threads may predict meanwhile.
 
     Args:
         model: A built model or layer. If it is compiled, its optimizer is restored too.
@@ -41,6 +45,10 @@ def restore_checkpoint(
         tables: The names of the only tables to restore. Dense weights then stay as they are.
         skip_mismatch: Restore what still fits a model that has gained or lost features or layers.
             The rest stays as it is, and a warning names it.
+        rows_only: For a server: restore rows and dense weights, and spend no memory on optimizer
+            state or pending counts. The tables then refuse to train or to be saved.
+        lock: Is held while the model changes, and not while files are read. A request that holds
+            it too sees one step in all tables and weights.
 
     Returns:
         The checkpoint's step.
@@ -53,83 +61,43 @@ def restore_checkpoint(
     """
     step = arguments.optional_integer("step", step, low=0)
     skip_mismatch = arguments.boolean("skip_mismatch", skip_mismatch)
+    rows_only = arguments.boolean("rows_only", rows_only)
+    if not isinstance(lock, contextlib.AbstractContextManager | None):
+        raise TypeError(f"`lock` must work in `with`, as threading.Lock() does. Received: {lock!r}")
     path, own = files.path_of(directory), saved_tables(model)
-    store, name = together.on_every_rank(_OP, lambda: _choose(path, step))
-    name = together.all_gather(_OP, name)[0]
 
     def read() -> Any:
+        store, name = together.on_every_rank(_OP, lambda: choosing.choose(path, step))
+        name = together.all_gather(_OP, name)[0]
+        return together.on_every_rank(_OP, lambda: read_from(store, name))
+
+    def read_from(store: Directory, name: str) -> Any:
         # Tables alone may be replaced at any time, as they may be assigned to.
         watch = between_steps.Watch(model, "restored") if tables is None else None
-        chain = store.chain(name)
-        newest = chain[-1].manifest
-        _check_wanted(own, tables)
+        newest = Checkpoint.at(store.folder(name))
+        arguments.table_names(tables, [table._config.name for table in own], "The model")
         if skip_mismatch:
-            pairs, values = partial.read(model, own, chain[-1], tables)
+            pairs, values = partial.read(model, own, newest, tables, not rows_only)
         else:
-            pairs = _match(model, own, newest.tables, tables)
-            values = dense.read(model, chain[-1], pairs) if tables is None else []
-        staged = [(t, newest.tables[n], staging.stage(t, chain, n)) for t, n in pairs]
-        for _, _, contents in staged:
-            contents._warn_of_left_out()
+            pairs = _match(model, own, newest.manifest.tables, tables)
+            values = dense.read(model, newest, pairs, not rows_only) if tables is None else []
+        catch_up = CatchUp(store, newest, pairs, rows_only)
         if watch is not None:
             watch.check()
-        return watch, newest, values, staged
+        return watch, newest.manifest.step, values, catch_up
 
-    watch, newest, values, staged = together.on_every_rank(_OP, read)
-    steps = [int(contents._stats().steps) for _, _, contents in staged]
-    for table, saved, contents in staged:
-        continues = table_state.has_optimizer(table._config, saved.optimizer)
-        table._adopt(contents, newest.id if continues and tables is None else 0)
-        if continues and tables is None and saved.learning_rate is not None:
-            table_state.set_learning_rate(table._config, saved.learning_rate)
-    for variable, value in values:
-        variable.assign(value)
-    if watch is not None and (
-        between_steps.is_stepping(model)
-        or steps != [int(table._stats().steps) for table, _, _ in staged]
-    ):
+    watch, restored, values, catch_up = choosing.keeping_up(path, step, read)
+    with lock or contextlib.nullcontext():
+        together.on_every_rank(_OP, lambda: catch_up.apply(whole_model=tables is None))
+        for variable, value in values:
+            variable.assign(value)
+        if values and keras_internals.refresh_constants(model):
+            for kind in ("train", "test", "predict"):
+                if getattr(model, f"{kind}_function", None) is not None:
+                    getattr(model, f"make_{kind}_function")(force=True)
+    if watch is not None and (between_steps.is_stepping(model) or catch_up.has_been_trained()):
         raise watch.refusal("It may now hold parts of two steps, so restore it again. ")
-    if values and keras_internals.refresh_constants(model):
-        for kind in ("train", "test", "predict"):
-            if getattr(model, f"{kind}_function", None) is not None:
-                getattr(model, f"make_{kind}_function")(force=True)
-    return newest.step
-
-
-def _choose(path: str, step: int | None) -> tuple[Directory, str]:
-    store, only = locate(path)
-    steps, unfinished, damage = [], [], None
-    for name in [only] if only else store.names():
-        state = store.state(name)
-        if state is State.UNFINISHED:
-            unfinished.append(name)
-        elif state is State.FINISHED:
-            if step is None:
-                return store, name
-            try:
-                steps.append(manifest.read(store.folder(name)).step)
-            except tf.errors.DataLossError as error:
-                damage = damage or error
-                continue
-            if steps[-1] == step:
-                return store, name
-    if damage is not None:
-        raise damage
-    if unfinished and not steps:
-        missing = f"{store.folder(unfinished[0])}/{manifest.NAME}"
-        raise files.damaged(missing, "is missing: that save never finished, and there is no other")
-    others = f" of step {step}. It has the steps {sorted(steps)}" if steps else ""
-    raise tf.errors.NotFoundError(None, None, f"{path} holds no checkpoint{others}.")
-
-
-def _check_wanted(own: list[Table], wanted: Any) -> None:
-    names = [table._config.name for table in own]
-    if wanted is None:
-        return
-    if isinstance(wanted, str) or not all(isinstance(name, str) for name in wanted):
-        raise TypeError(f"`tables` must be a list of table names. Received: tables={wanted!r}")
-    if unknown := set(wanted) - set(names):
-        raise ValueError(f"The model has no table {sorted(unknown)} to restore. It has {names}.")
+    return restored
 
 
 def _match(

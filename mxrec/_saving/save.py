@@ -17,7 +17,7 @@ from mxrec._saving.dense import optimizer_of
 from mxrec._saving.directory import Directory, State, shard_name
 from mxrec._saving.manifest import Manifest, SavedTable, Shard
 from mxrec._table import table_state
-from mxrec._table.table import Table
+from mxrec._table.table import Held, Table
 from mxrec._tf import files, keras_internals
 from mxrec._tf.library import ops
 from mxrec._training import averaging
@@ -143,8 +143,10 @@ class _Save:
 
         shards = together.all_gather(_OP, together.on_every_rank(_OP, write_shards))
         together.on_first_rank(_OP, commit)
-        for table, stats in zip(self._tables, self._stats, strict=True):
-            ops.mxrec_table_mark_saved(table.resource_handle, self.id, stats.version)
+        for number, table in own:
+            version = int(self._stats[number].version)
+            ops.mxrec_table_mark_saved(table.resource_handle, self.id, version)
+            table._held = Held(self.id, number, version)
 
     def _parent(self) -> tuple[str, int] | None:
         """The name and id of the checkpoint that a delta can follow."""

@@ -1,22 +1,21 @@
 """Replays a chain of checkpoints into a new table."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from mxrec._saving import blocks
 from mxrec._saving.directory import Checkpoint
 from mxrec._saving.manifest import Shard
 from mxrec._table import table_state
 from mxrec._table.table import Table
-from mxrec._tf import files
 
 # The most departures that are held in memory at a time, at 12 bytes each, and twice while sorting.
 MOST_DEPARTURES = 1 << 22
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_NO_KEYS = np.zeros(0, np.int64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,19 +59,43 @@ class _Departures:
         return _Departures(self.low, high, keys[kept], last[within][first[kept]])
 
 
-def stage(table: Table, chain: list[Checkpoint], number: int) -> Table:
-    """A table like `table` that holds this rank's part of the chain's table `number`."""
-    staged = type(table)(table._config)
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """What a table is to hold: all of it, or the changes to lay over what it has."""
+
+    table: Table
+    number: int  # in the checkpoint
+    contents: Table
+    removed: np.ndarray  # by the changes
+
+
+def whole(table: Table, chain: list[Checkpoint], number: int, rows_only: bool) -> Staged:
+    """This rank's part of the chain's table `number`."""
+    staged = Staged(table, number, table._stage(rows_only, for_deltas=False), _NO_KEYS)
     if not _may_overflow(table, chain, number):
-        _replay(staged, chain, number, None)
+        _replay(staged, chain, rows_only, lambda piece, _: piece)
         return staged
     # With no row that leaves again, the table only grows: it fits on the way if it does at the end.
     low = _LOWEST
     while low <= _HIGHEST:
-        departures = _departures(staged, chain, number, low)
-        _replay(staged, chain, number, departures)
+        departures = _departures(table, chain, number, low)
+        _replay(staged, chain, rows_only, departures.lasting)
         low = departures.high + 1
     return staged
+
+
+def changes(table: Table, deltas: list[Checkpoint], number: int, rows_only: bool) -> Staged:
+    """The same for the last deltas of a chain."""
+    staged = Staged(table, number, table._stage(rows_only, for_deltas=True), _NO_KEYS)
+    removed = []
+
+    def note(piece: dict[str, Any], _: int) -> dict[str, Any]:
+        keys = table_state.departures(piece)
+        removed.append(keys[table._owns(keys)])
+        return piece
+
+    _replay(staged, deltas, rows_only, note)
+    return dataclasses.replace(staged, removed=np.concatenate(removed))
 
 
 def _may_overflow(table: Table, chain: list[Checkpoint], number: int) -> bool:
@@ -84,30 +107,19 @@ def _may_overflow(table: Table, chain: list[Checkpoint], number: int) -> bool:
     return any(len(each) != shards or each[shard].keys > capacity // shards for each in saved)
 
 
-def _own_shards(table: Table, checkpoint: Checkpoint, number: int) -> tuple[list[Shard], bool]:
+def own_shards(table: Table, checkpoint: Checkpoint, number: int) -> tuple[list[Shard], bool]:
     """The shards that hold keys of this rank, and whether they hold those of others too."""
     (shard, shards), saved = table._shard(), checkpoint.manifest.tables[number].shards
     return (saved, True) if len(saved) != shards else ([saved[shard]], False)
 
 
-def _pieces(checkpoint: Checkpoint, shard: Shard) -> Iterator[dict[str, Any]]:
-    piece: dict[str, Any] = {}
-    for piece in blocks.read(checkpoint.folder, shard.file):
-        if not table_state.is_piece(piece):
-            break
-        yield piece
-    if not table_state.is_piece(piece):
-        raise files.damaged(f"{checkpoint.folder}/{shard.file.name}", "holds no table")
-
-
 def _departures(table: Table, chain: list[Checkpoint], number: int, low: int) -> _Departures:
-    found = _Departures(low, _HIGHEST, np.zeros(0, np.int64), np.zeros(0, np.int32))
+    found = _Departures(low, _HIGHEST, _NO_KEYS, np.zeros(0, np.int32))
     more: list[tuple[np.ndarray, int]] = []
     for place, checkpoint in enumerate(chain[1:], 1):
-        for shard in _own_shards(table, checkpoint, number)[0]:
-            for piece in _pieces(checkpoint, shard):
-                # A key that lost its row and was then seen again is pending, and not removed.
-                keys = np.concatenate([piece["removed"], piece["pending"][:, 0]])
+        for shard in own_shards(table, checkpoint, number)[0]:
+            for piece in checkpoint.pieces(shard):
+                keys = table_state.departures(piece)
                 if table._config.evicts:
                     # Only a row's last score may push another out.
                     keys = np.concatenate([keys, piece["keys"]])
@@ -118,22 +130,29 @@ def _departures(table: Table, chain: list[Checkpoint], number: int, low: int) ->
 
 
 def _replay(
-    staged: Table, chain: list[Checkpoint], number: int, departures: _Departures | None
+    staged: Staged,
+    chain: list[Checkpoint],
+    rows_only: bool,
+    select: Callable[[dict[str, Any], int], dict[str, Any]],
 ) -> None:
+    """`select` takes each piece, with its checkpoint's place in the chain."""
+    contents = staged.contents
     for place, checkpoint in enumerate(chain):
-        shards, resharded = _own_shards(staged, checkpoint, number)
-        kind = "piece" if checkpoint.manifest.parent is None else "delta"
+        shards, resharded = own_shards(contents, checkpoint, staged.number)
+        is_delta = checkpoint.manifest.parent is not None
         counted = np.zeros(2, np.int64)
         for shard in shards:
-            for piece in _pieces(checkpoint, shard):
-                own: Any = piece if departures is None else departures.lasting(piece, place)
+            for piece in checkpoint.pieces(shard):
+                own: Any = select(piece, place)
+                if rows_only:
+                    own = table_state.rows_alone(own, is_delta)
                 if resharded:
-                    own = staged._own_part(own)
+                    own = contents._own_part(own)
                 if checkpoint is not chain[-1]:
                     own = table_state.without_gradients(own)
-                table_state.merge(staged, own, kind)
+                table_state.merge(contents, own, "delta" if is_delta else "piece")
             counted += piece["counters"][table_state.SHARD_COUNTERS]
         if resharded:
             # What all shards have counted goes to the first, so that the sums stay true.
-            first = staged._shard()[0] == 0
-            table_state.set_shard_counters(staged, piece, counted * first)
+            first = contents._shard()[0] == 0
+            table_state.set_shard_counters(contents, piece, counted * first)

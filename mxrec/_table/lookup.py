@@ -24,7 +24,10 @@ def look_up(
     """
     keys = [as_keys(feature.bags.ids) for feature in features]
     if stock_ops.are_required():
-        outputs = [serving.look_up(*pair) for pair in zip(features, keys, strict=True)]
+        outputs = [
+            serving.replacement_of(f.table).look_up(f, own)
+            for f, own in zip(features, keys, strict=True)
+        ]
     else:
         joined = join and all(feature.bags.reshape is None for feature in features)
         outputs = _run(features, keys, training, joined)

@@ -1,5 +1,6 @@
 """`layer.table`."""
 
+import copy
 import dataclasses
 import os
 import warnings
@@ -26,6 +27,17 @@ from mxrec._tf.library import ops
 _PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base", "left_out"
 
 
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A checkpoint that a table holds, for as long as it stays at `version`."""
+
+    checkpoint: int  # its id
+    number: int  # the table's, in it
+    version: int
+    rows_only: bool = False
+    changed: list[int] | None = None  # the times of its files, if the table has read them
+
+
 class Table(TableResource):
     """The rows behind a `SparseEmbedding`, reached as `layer.table`.
 
@@ -42,6 +54,7 @@ class Table(TableResource):
         super().__init__(config)
         # What the user calls it: a name that Keras did not make up, and its features.
         self._labels: dict[str, set[str]] = {"name": set(), "features": set()}
+        self._held: Held | None = None
 
     @property
     def optimizer(self) -> keras.optimizers.Optimizer:
@@ -186,10 +199,13 @@ class Table(TableResource):
                 f"An export of table '{config.name}' has no scores. Leave `{method}` out of it."
             )
 
+    def _left_out(self) -> int:
+        """The rows that the last restore had no room for."""
+        return int(ops.mxrec_table_more_stats(self.resource_handle).left_out)
+
     def _warn_of_left_out(self, count: Any = None) -> None:
-        """`count` defaults to the rows that the last restore had no room for."""
         if count is None:
-            count = ops.mxrec_table_more_stats(self.resource_handle).left_out
+            count = self._left_out()
         if count:
             size, argument = self._config.capacity
             where = "its slice of " * (self._shards > 1)
@@ -210,6 +226,15 @@ class Table(TableResource):
     def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         """What belongs on this rank of a saved table, or of a piece of one."""
         return state
+
+    def _stage(self, rows_only: bool, for_deltas: bool) -> "Table":
+        """An empty table to read a checkpoint into. See MxrecTableStage."""
+        staged = copy.copy(self)
+        with tf.device("CPU"):
+            staged._resource_handle = ops.mxrec_table_stage(
+                self.resource_handle, rows_only=rows_only, for_deltas=for_deltas
+            )
+        return staged
 
     def _copy(self, config: TableConfig) -> "Table":
         """New contents are staged in another table, so that a failure leaves this one as it is."""

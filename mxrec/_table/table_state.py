@@ -105,13 +105,22 @@ def row_fields(piece: Container[str]) -> list[str]:
 
 
 def piece_at(
-    table: TableResource, start: Any, max_bytes: int, *, delta: bool = False, version: int = 0
+    table: TableResource,
+    start: Any,
+    max_bytes: int,
+    *,
+    delta: bool = False,
+    version: int = 0,
+    rows_only: bool = False,
 ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
     """A piece of the state, and where the next starts. See ExportRange in table_types.h."""
     extras = _extras_of(table._config)
+    if rows_only:
+        extras = {name: dtype for name, dtype in extras.items() if name in _NARROW_FIELDS}
     saved = ops.mxrec_table_save_v2(
         *(table.resource_handle, start, max_bytes, version),
         delta=delta,
+        rows_only=rows_only,
         extra_names=list(extras),
         extra_types=list(extras.values()),
     )
@@ -121,11 +130,12 @@ def piece_at(
 
 
 def pieces(
-    table: TableResource, *, delta: bool = False, version: int = 0
+    table: TableResource, max_bytes: int = _PIECE_BYTES, **options: Any
 ) -> Iterator[dict[str, tf.Tensor]]:
+    """`options` are those of `piece_at`."""
     start = 0
     while True:
-        piece, start = piece_at(table, start, _PIECE_BYTES, delta=delta, version=version)
+        piece, start = piece_at(table, start, max_bytes, **options)
         yield piece
         if not start:
             return
@@ -151,6 +161,25 @@ def is_piece(arrays: Mapping[str, Any]) -> bool:
 
 def without_gradients(piece: Mapping[str, Any]) -> dict[str, Any]:
     return {name: array[:0] if name.startswith("held_") else array for name, array in piece.items()}
+
+
+def values_of(piece: Mapping[str, Any]) -> np.ndarray:
+    """In the type that the table stores."""
+    for name in _NARROW_FIELDS.keys() & piece.keys():
+        dtype = tf.as_dtype(name.removesuffix("_values"))
+        return np.asarray(piece[name]).view(dtype.as_numpy_dtype)
+    return np.asarray(piece["values"])
+
+
+def departures(delta: Mapping[str, Any]) -> np.ndarray:
+    """The keys that have no row after it. One that lost its row and came again is pending."""
+    return np.concatenate([delta["removed"], np.asarray(delta["pending"])[:, 0]])
+
+
+def rows_alone(piece: Mapping[str, Any], is_delta: bool) -> dict[str, Any]:
+    """Without gradients and pending keys."""
+    removed = departures(piece) if is_delta else piece["removed"]
+    return {**without_gradients(piece), "pending": piece["pending"][:0], "removed": removed}
 
 
 def set_shard_counters(table: TableResource, last: Mapping[str, Any], counted: np.ndarray) -> None:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
@@ -179,11 +180,19 @@ def layers_of(model: keras.Layer, kind: type) -> list[Any]:
 
 
 def refresh_constants(model: keras.Layer) -> bool:
-    """After variables are assigned: a Normalization layer reads copies of its own. True if any."""
+    """After variables are assigned: a Normalization layer reads copies of its own.
+
+    Returns whether any of those changed.
+    """
     layers = [layer for layer in layers_of(model, keras.layers.Normalization) if layer.built]
+
+    def copies() -> list[bytes]:
+        return [np.asarray(x).tobytes() for layer in layers for x in (layer.mean, layer.variance)]
+
+    before = copies()
     for layer in layers:
         layer.finalize_state()
-    return bool(layers)
+    return copies() != before
 
 
 def serialize_as_shared(part: Any) -> dict[str, Any]:

@@ -103,3 +103,10 @@ def names_being_restored() -> set[str] | None:
 def is_exporting() -> bool:
     """Whether TensorFlow is writing a SavedModel."""
     return save_context.in_save_context()
+
+
+def op_types(graph: tf.Graph) -> set[str]:
+    """Those of a graph and of the functions that it calls."""
+    definition = graph.as_graph_def()
+    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
+    return {node.op for body in bodies for node in body}

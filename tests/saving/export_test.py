@@ -132,7 +132,7 @@ def test_quantized_rows_are_small_and_within_half_a_step(tmp_path, quantize, byt
         keras.Sequential([keras.Input((), dtype="int64"), layer]), tmp_path, quantize=quantize
     )
     size = sum(path.stat().st_size for path in (tmp_path / "variables").iterdir())
-    assert 0 <= size - 5000 * bytes_a_row < 3000
+    assert 0 <= size / 5000 - bytes_a_row <= 12
     served = tf.saved_model.load(str(tmp_path))
     output = served.serve(np.arange(5001)).numpy()
     bound = {

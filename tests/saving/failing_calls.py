@@ -232,6 +232,13 @@ def _served_model(value):
     return keras.Sequential([keras.Input((), dtype="int64"), layer])
 
 
+def _write(folder, contents):
+    for name, data in contents.items():
+        files.make_folder(os.path.dirname(f"{folder}/{name}"))
+        with files.writing(f"{folder}/{name}") as file:
+            file.write(data)
+
+
 def exporting(sweep, whole):
     """Tracing is slow, so unless `whole`, the new export's files are copied to the stage."""
     model, ready = _served_model(2), sweep.place.with_name("ready")
@@ -242,11 +249,8 @@ def exporting(sweep, whole):
     (sweep.place / "assets.extra" / "warmup").write_text("mine")
 
     def publish(contents):
-        with publishing.staged(str(sweep.place)) as stage:
-            for name, data in contents.items():
-                files.make_folder(os.path.dirname(f"{stage}/{name}"))
-                with files.writing(f"{stage}/{name}") as file:
-                    file.write(data)
+        with publishing.published(str(sweep.place), None) as stage:
+            _write(stage, contents)
 
     def visible():
         found = contents(sweep.place)
@@ -265,7 +269,10 @@ def exporting(sweep, whole):
                 assert fault[0] == "ENOENT" or publishing.STAGE in error.__notes__[0]
                 found = old
         if not whole:
-            with contextlib.suppress(KeyboardInterrupt), publishing.staged(str(sweep.place)):
+            with (
+                contextlib.suppress(KeyboardInterrupt),
+                publishing.published(str(sweep.place), None),
+            ):
                 raise KeyboardInterrupt
             assert contents(sweep.place) == found | {"assets.extra/warmup": b"mine"}
             assert not any(path.is_symlink() for path in sweep.place.rglob("*"))
@@ -278,10 +285,31 @@ def exporting(sweep, whole):
     return sweep.run(lambda: None, export, check, "fsync", stride=1 if sweep.every_error else 13)
 
 
+def adding_a_version(sweep):
+    """A server lists the numbered folders, so none of those may ever be a part of an export."""
+    mxrec.export_model(_served_model(1), sweep.place, version=1)
+    exported = contents(sweep.place / "1")
+
+    def publish():
+        with publishing.published(str(sweep.place), 2) as stage:
+            _write(stage, exported)
+
+    def check(error, fault):
+        versions = [path for path in sweep.place.iterdir() if not path.name.startswith(".")]
+        assert all(contents(path) == exported for path in versions)
+        assert len(versions) == 2 or (error and versions == [sweep.place / "1"])
+        if len(versions) == 1:
+            publish()
+            assert sorted(os.listdir(sweep.place)) == ["1", "2"]
+
+    return sweep.run(lambda: None, publish, check)
+
+
 SCENARIOS = {
     "full save": functools.partial(saving, delta=False),
     "delta save": functools.partial(saving, delta=True),
     "restore": restoring,
+    "version": adding_a_version,
     "publishing": functools.partial(exporting, whole=False),
     "export": functools.partial(exporting, whole=True),
 }

@@ -5,7 +5,7 @@ import json
 from tests.saving import failing_calls
 
 SCENARIOS = [
-    *("full save", "delta save", "restore", "publishing", "export"),
+    *("full save", "delta save", "restore", "publishing", "version", "export"),
     *("delta save, remote", "restore, remote", "publishing, remote"),
 ]
 

@@ -1,0 +1,224 @@
+"""`read_changes`."""
+
+import collections
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec._base import arguments
+from mxrec._saving import choosing, manifest
+from mxrec._saving.directory import Checkpoint, Directory
+from mxrec._table import table_state
+from mxrec._tf import files
+
+_NO_KEYS = np.zeros(0, np.int64)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TableChanges:
+    """One batch of `read_changes`.
+
+    Attributes:
+        table: The table's name. Tables that share one have their place after it, as in `ids:1`.
+        step: The step that all batches together lead to, and so the next call's `since`.
+        keys: int64 `[n]`, the keys that are new or whose rows may have changed.
+        rows: float32 `[n, dim]`, their rows.
+        strings: With `keep_strings`, each key's string id as bytes, or None if it was given as
+            an integer. For other tables, None.
+        removed: int64, keys that have no row. Some may never have had one.
+    """
+
+    table: str
+    step: int
+    keys: np.ndarray
+    rows: np.ndarray
+    strings: np.ndarray | None
+    removed: np.ndarray
+
+
+def read_changes(
+    directory: str | os.PathLike[str],
+    *,
+    since: int | None = None,
+    step: int | None = None,
+    tables: Sequence[str] | None = None,
+    batch_size: int = 65_536,
+) -> Iterator[TableChanges]:
+    """Reads from checkpoints what a copy of their tables must change, with no model.
+
+    Each key comes at most once, so batches may be applied in any order. Each table gives at least
+    one batch. Beside a batch, it holds the keys that it has given in memory.
+
+    Args:
+        directory: The one given to `save_checkpoint`, or the folder of one checkpoint in it.
+        since: The step that the copy is at. None gives every row.
+        step: The step to bring it to. Defaults to the newest checkpoint.
+        tables: The names of the only tables to read.
+        batch_size: The most keys in a batch, changed or removed.
+
+    Raises:
+        tf.errors.NotFoundError: If the directory has no checkpoint of `since` or of `step`.
+        tf.errors.DataLossError: At a file that is damaged, or has been pruned meanwhile.
+    """
+    since = arguments.optional_integer("since", since, low=0)
+    step = arguments.optional_integer("step", step, low=0)
+    batch_size = arguments.integer("batch_size", batch_size, low=1)
+    path = files.path_of(directory)
+    chain, left = choosing.keeping_up(path, step, lambda: _plan(path, since, step))
+    newest = chain.newest.manifest
+    names = _names(newest)
+    wanted = arguments.table_names(tables, names, "The checkpoint")
+
+    def batches() -> Iterator[TableChanges]:
+        for number, name in enumerate(names):
+            if name in wanted:
+                parts = _changes(chain, left, number)
+                if since is None:
+                    parts = ((piece, fresh, _NO_KEYS) for piece, fresh, _ in parts)
+                yield from _batched(name, newest.step, newest.tables[number].dim, parts, batch_size)
+
+    return batches()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chain:
+    newest: Checkpoint
+    unread: list[Checkpoint]  # newest first
+
+
+def _plan(path: str, since: int | None, step: int | None) -> tuple[_Chain, list[_Chain]]:
+    """The checkpoints that the copy lacks, and those of other chains that it may be at."""
+    store, name = choosing.choose(path, step)
+    newest = Checkpoint.at(store.folder(name))
+    # A step can be saved more than once, as after a rollback. The changes then suit each of them.
+    starts = {} if since is None else _of_step(store, since)
+    unread: list[Checkpoint] = []
+    for checkpoint in store.ancestry(newest):
+        if starts.pop(checkpoint.manifest.id, None) and not starts:
+            return _Chain(newest, unread), []
+        unread.append(checkpoint)
+    left = [store.chain(name)[::-1] for name in starts.values()]
+    for chain in left:
+        if (theirs := _shapes(chain[0].manifest)) != (ours := _shapes(newest.manifest)):
+            raise ValueError(
+                f"{chain[0].folder} has the tables {theirs}, but {newest.folder} has {ours}. Read "
+                "every row with since=None, into an empty copy."
+            )
+    return _Chain(newest, unread), [_Chain(chain[0], chain) for chain in left]
+
+
+def _of_step(store: Directory, step: int) -> dict[int, str]:
+    """The names of that step's checkpoints, by their ids."""
+    found, steps = {}, set()
+    for name in store.finished():
+        try:
+            described = manifest.read(store.folder(name))
+        except (tf.errors.DataLossError, tf.errors.NotFoundError):
+            continue  # It is reported if it is needed.
+        steps.add(described.step)
+        if described.step == step:
+            found[described.id] = name
+    if not found:
+        message = (
+            f"{store.path} has no checkpoint of step {step}, so the keys removed since then are "
+            f"not known. It has the steps {sorted(steps)}. Read every row with since=None, into "
+            "an empty copy, and save with a larger max_to_keep."
+        )
+        raise tf.errors.NotFoundError(None, None, message)
+    return found
+
+
+def _names(described: manifest.Manifest) -> list[str]:
+    counts = collections.Counter(table.name for table in described.tables)
+    return [
+        table.name if counts[table.name] == 1 else f"{table.name}:{number}"
+        for number, table in enumerate(described.tables)
+    ]
+
+
+def _shapes(described: manifest.Manifest) -> list[tuple[str, int]]:
+    return [(table.name, table.dim) for table in described.tables]
+
+
+class _KeySet:
+    """Keys that are added count only after `settle`."""
+
+    def __init__(self) -> None:
+        self._sorted = _NO_KEYS
+        self._added: list[np.ndarray] = []
+
+    def add(self, keys: np.ndarray) -> None:
+        self._added.append(keys)
+
+    def settle(self) -> None:
+        self._sorted, self._added = np.concatenate([self._sorted, *self._added]), []
+        self._sorted.sort()
+
+    def lacks(self, keys: np.ndarray) -> np.ndarray:
+        if not len(self._sorted):
+            return np.ones(len(keys), bool)
+        return self._sorted.take(np.searchsorted(self._sorted, keys), mode="clip") != keys
+
+
+# A piece, which of its rows are given, and the keys that are removed.
+_Part = tuple[dict[str, Any], np.ndarray, np.ndarray]
+
+
+def _last_words(chain: _Chain, number: int, seen: _KeySet, remember_all: bool) -> Iterator[_Part]:
+    """What the newest checkpoint that names a key says of it, for keys that are not `seen`."""
+    for checkpoint in chain.unread:
+        seen.settle()
+        is_delta = checkpoint.manifest.parent is not None
+        for shard in checkpoint.manifest.tables[number].shards:
+            for piece in checkpoint.pieces(shard):
+                fresh = seen.lacks(piece["keys"])
+                removed = table_state.departures(piece) if is_delta else _NO_KEYS
+                removed = removed[seen.lacks(removed)]
+                if remember_all or checkpoint is not chain.unread[-1]:
+                    seen.add(np.concatenate([piece["keys"][fresh], removed]))
+                yield piece, fresh, removed
+
+
+def _changes(chain: _Chain, left: list[_Chain], number: int) -> Iterator[_Part]:
+    seen = _KeySet()
+    yield from _last_words(chain, number, seen, remember_all=bool(left))
+    # A whole chain has now been given, so whatever else the copy may have is gone.
+    for other in left:
+        for piece, fresh, removed in _last_words(other, number, seen, remember_all=True):
+            yield piece, np.zeros_like(fresh), np.concatenate([piece["keys"][fresh], removed])
+
+
+def _batched(
+    name: str, step: int, dim: int, parts: Iterator[_Part], size: int
+) -> Iterator[TableChanges]:
+    nothing = TableChanges(name, step, _NO_KEYS, np.zeros((0, dim), np.float32), None, _NO_KEYS)
+    gave_any = False
+    for piece, fresh, removed in parts:
+        places, strings = np.flatnonzero(fresh), _strings(piece)
+        if strings is not None:
+            nothing = dataclasses.replace(nothing, strings=np.zeros(0, object))
+        for start in range(0, len(removed), size):
+            yield dataclasses.replace(nothing, removed=removed[start : start + size])
+        for start in range(0, len(places), size):
+            at = places[start : start + size]
+            keys, rows = piece["keys"][at], table_state.values_of(piece)[at].astype(np.float32)
+            ids = (
+                None if strings is None else np.array(list(map(strings.get, keys.tolist())), object)
+            )
+            yield TableChanges(name, step, keys, rows, ids, _NO_KEYS)
+        gave_any |= bool(len(removed) or len(places))
+    if not gave_any:
+        yield nothing
+
+
+def _strings(piece: dict[str, Any]) -> dict[int, bytes] | None:
+    if "string_keys" not in piece:
+        return None
+    text, ends = piece["string_bytes"].tobytes(), np.cumsum(piece["string_lengths"]).tolist()
+    texts = (text[start:end] for start, end in itertools.pairwise([0, *ends]))
+    return dict(zip(piece["string_keys"].tolist(), texts, strict=True))
