@@ -68,6 +68,18 @@ class Worker:
         self._log.close()
 
 
+def measure(contender: str, threads: int, function: str, **options: Any) -> Any:
+    """An option `folder` that is True becomes an empty folder on the checkout's disk."""
+    (ROOT / ".cache").mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=ROOT / ".cache") as folder,
+        Worker(contender, threads) as worker,
+    ):
+        if options.get("folder"):
+            options["folder"] = folder
+        return worker.ask("measure", function, options)
+
+
 def mpirun(ranks: int, transports: str, module: str, *arguments: Any) -> str:
     """Runs a module on ranks of this host, and returns what they print."""
     command = [str(Path(sys.executable).with_name("mpirun")), "-n", str(ranks)]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from benchmarks import report
-from benchmarks.peers import Worker
+from benchmarks.peers import measure
 from benchmarks.race import Entry, Settings, race
 from benchmarks.workloads import A
 
@@ -12,14 +12,11 @@ _POLICIES = "lru", "lfu"
 _TYPES = "float32", "bfloat16", "float16"
 
 
-def _measure(settings: Settings, contender: str, function: str, **options: Any) -> Any:
-    with Worker(contender, settings.threads) as worker:
-        return worker.ask("measure", function, options)
-
-
 def _steps(settings: Settings) -> None:
     def row(label: str, ids: str, steps: int) -> list[str]:
-        found = _measure(settings, "bounded", "evicting_steps", bound=bound, ids=ids, steps=steps)
+        found = measure(
+            "bounded", settings.threads, "evicting_steps", bound=bound, ids=ids, steps=steps
+        )
         # The unbounded table's median is the harder baseline. A bounded one's mean includes the few
         # steps that scan the scores.
         plain = found["medians"]["unbounded"]
@@ -36,9 +33,9 @@ def _steps(settings: Settings) -> None:
 
 def _memory(settings: Settings) -> None:
     def row(label: str, **arguments: Any) -> list[str]:
-        found = _measure(
-            settings,
+        found = measure(
             "storage",
+            settings.threads,
             "stream",
             keys=keys,
             evicts=False,
@@ -66,8 +63,8 @@ def _hit_rates(settings: Settings) -> None:
     names = "lru", "exact lru", "lfu", "exact lfu"
 
     def row(lifetime: int) -> list[str]:
-        found = _measure(
-            settings, "bounded", "hit_rates", bound=20_000, lifetime=lifetime, steps=1500
+        found = measure(
+            "bounded", settings.threads, "hit_rates", bound=20_000, lifetime=lifetime, steps=1500
         )
         return [f"{lifetime:,}", *(f"{found[name]:.2%}" for name in names)]
 
@@ -86,7 +83,9 @@ def _narrow_rows(settings: Settings) -> None:
 
     def size(name: str) -> str:
         options = {"optimizer": "rowwise_adagrad", "row_dtype": name, "payload": 0}
-        found = _measure(settings, "ours", "footprint", rows=A.rows // settings.shrink, **options)
+        found = measure(
+            "ours", settings.threads, "footprint", rows=A.rows // settings.shrink, **options
+        )
         return f"{found['resident']:.1f}"
 
     report.table(

@@ -1,26 +1,12 @@
 """SSD mode, endless streams, checkpoints, Keras's files, and an export past 2 GB."""
 
 import statistics
-import tempfile
-from typing import Any
 
 from benchmarks import report
-from benchmarks.peers import ROOT, Worker
+from benchmarks.peers import measure
 from benchmarks.race import Settings
 
 _ROW_BYTES = 2 * 64 * 4
-
-
-def _measure(settings: Settings, function: str, **options: Any) -> Any:
-    """An option `folder` that is True becomes an empty folder on the checkout's disk."""
-    (ROOT / ".cache").mkdir(exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=ROOT / ".cache") as folder,
-        Worker("storage", settings.threads) as worker,
-    ):
-        if options.get("folder"):
-            options["folder"] = folder
-        return worker.ask("measure", function, options)
 
 
 def _megabytes(size: float) -> str:
@@ -29,7 +15,10 @@ def _megabytes(size: float) -> str:
 
 def _ssd(settings: Settings) -> None:
     rows = 8_000_000 // settings.shrink
-    ram, disk = (_measure(settings, "tiered", rows=rows, folder=folder) for folder in (None, True))
+    ram, disk = (
+        measure("storage", settings.threads, "tiered", rows=rows, folder=folder)
+        for folder in (None, True)
+    )
     steps = {"page cache warm": disk["warm"], "page cache dropped before each step": disk["cold"]}
     overhead = (disk["peak"] - rows // 10 * _ROW_BYTES) / rows
     report.table(
@@ -62,8 +51,14 @@ def _streams(settings: Settings) -> None:
     }
     rows = []
     for name, more in cases.items():
-        tenths = _measure(
-            settings, "stream", keys=keys, evicts=True, eviction_threshold=20, **more
+        tenths = measure(
+            "storage",
+            settings.threads,
+            "stream",
+            keys=keys,
+            evicts=True,
+            eviction_threshold=20,
+            **more,
         )["tenths"]
         rows.append([name, *(_megabytes(tenths[i]) for i in (1, 4, 9))])
     report.table(
@@ -73,15 +68,23 @@ def _streams(settings: Settings) -> None:
     )
     # Within the limit on pending keys.
     few = min(keys, 16_000_000)
-    kept = _measure(
-        settings, "stream", keys=few, evicts=False, access_threshold=2, eviction_threshold=20
+    kept = measure(
+        "storage",
+        settings.threads,
+        "stream",
+        keys=few,
+        evicts=False,
+        access_threshold=2,
+        eviction_threshold=20,
     )
     each = kept["last"] / kept["pending_keys"]
     print(f"\nWithout eviction, each of its waiting keys takes {each:.1f} bytes.")
 
 
 def _checkpoints(settings: Settings) -> None:
-    result = _measure(settings, "checkpoints", rows=4_000_000 // settings.shrink, folder=True)
+    result = measure(
+        "storage", settings.threads, "checkpoints", rows=4_000_000 // settings.shrink, folder=True
+    )
     full = _megabytes(result["bytes"])
 
     def spread(times: list[float]) -> str:
@@ -110,8 +113,13 @@ def _checkpoints(settings: Settings) -> None:
 
 def _keras_files(settings: Settings) -> None:
     def row(name: str) -> tuple[str, ...]:
-        used = _measure(
-            settings, "keras_file", rows=2**20 // settings.shrink, name=name, folder=True
+        used = measure(
+            "storage",
+            settings.threads,
+            "keras_file",
+            rows=2**20 // settings.shrink,
+            name=name,
+            folder=True,
         )
         return f"`{name}`", *map(report.figure, used.values())
 
@@ -122,7 +130,9 @@ def _keras_files(settings: Settings) -> None:
 
 
 def _export(settings: Settings) -> None:
-    result = _measure(settings, "large_export", rows=9_000_000 // settings.shrink, folder=True)
+    result = measure(
+        "storage", settings.threads, "large_export", rows=9_000_000 // settings.shrink, folder=True
+    )
     size, seconds = _megabytes(result["bytes"]), result["seconds"]
     print(f"\nAn export of {size} takes {seconds:.1f} s, and serves the same rows.")
 
