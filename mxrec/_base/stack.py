@@ -1,6 +1,8 @@
 """The call stack, which holds what Keras and TensorFlow do not tell a layer or a variable."""
 
+import itertools
 import sys
+import warnings
 from collections.abc import Iterator
 from types import FrameType
 
@@ -36,3 +38,9 @@ def owner_of(frame: FrameType) -> object:
     alive. So ask this only of frames that end soon.
     """
     return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+
+
+def warn_user(message: str) -> None:
+    """Warns at the line that called mxrec, however deep inside it this is."""
+    inside = itertools.takewhile(lambda frame: module_of(frame).startswith("mxrec."), frames())
+    warnings.warn(message, stacklevel=2 + sum(1 for _ in inside))

@@ -25,7 +25,8 @@ class TableChanges:
 
     Attributes:
         table: The table's name. Tables that share one have their place after it, as in `ids:1`.
-        step: The step that all batches together lead to, and so the next call's `since`.
+        step: The step that all batches together lead to.
+        cursor: Names that very checkpoint, for the next call's `since`.
         keys: int64 `[n]`, the keys that are new or whose rows may have changed.
         rows: float32 `[n, dim]`, their rows.
         strings: With `keep_strings`, each key's string id as bytes, or None if it was given as
@@ -35,6 +36,7 @@ class TableChanges:
 
     table: str
     step: int
+    cursor: str
     keys: np.ndarray
     rows: np.ndarray
     strings: np.ndarray | None
@@ -44,7 +46,7 @@ class TableChanges:
 def read_changes(
     directory: str | os.PathLike[str],
     *,
-    since: int | None = None,
+    since: int | str | None = None,
     step: int | None = None,
     tables: Sequence[str] | None = None,
     batch_size: int = 65_536,
@@ -56,7 +58,9 @@ def read_changes(
 
     Args:
         directory: The one given to `save_checkpoint`, or the folder of one checkpoint in it.
-        since: The step that the copy is at. None gives every row.
+        since: Where the copy is: an earlier batch's `cursor`, or a step. None gives every row. A step
+            stands for its checkpoints that are still there, so only a cursor can tell that the copy's
+            own has been pruned if that step was saved twice.
         step: The step to bring it to. Defaults to the newest checkpoint.
         tables: The names of the only tables to read.
         batch_size: The most keys in a batch, changed or removed.
@@ -65,7 +69,8 @@ def read_changes(
         tf.errors.NotFoundError: If the directory has no checkpoint of `since` or of `step`.
         tf.errors.DataLossError: At a file that is damaged, or has been pruned meanwhile.
     """
-    since = arguments.optional_integer("since", since, low=0)
+    if not isinstance(since, str):
+        since = arguments.optional_integer("since", since, low=0)
     step = arguments.optional_integer("step", step, low=0)
     batch_size = arguments.integer("batch_size", batch_size, low=1)
     path = files.path_of(directory)
@@ -80,7 +85,7 @@ def read_changes(
                 parts = _changes(chain, left, number)
                 if since is None:
                     parts = ((piece, fresh, _NO_KEYS) for piece, fresh, _ in parts)
-                yield from _batched(name, newest.step, newest.tables[number].dim, parts, batch_size)
+                yield from _batched(name, newest, newest.tables[number].dim, parts, batch_size)
 
     return batches()
 
@@ -91,12 +96,12 @@ class _Chain:
     unread: list[Checkpoint]  # newest first
 
 
-def _plan(path: str, since: int | None, step: int | None) -> tuple[_Chain, list[_Chain]]:
+def _plan(path: str, since: int | str | None, step: int | None) -> tuple[_Chain, list[_Chain]]:
     """The checkpoints that the copy lacks, and those of other chains that it may be at."""
     store, name = choosing.choose(path, step)
     newest = Checkpoint.at(store.folder(name))
     # A step can be saved more than once, as after a rollback. The changes then suit each of them.
-    starts = {} if since is None else _of_step(store, since)
+    starts = {} if since is None else _named_by(store, since)
     unread: list[Checkpoint] = []
     for checkpoint in store.ancestry(newest):
         if starts.pop(checkpoint.manifest.id, None) and not starts:
@@ -112,8 +117,12 @@ def _plan(path: str, since: int | None, step: int | None) -> tuple[_Chain, list[
     return _Chain(newest, unread), [_Chain(chain[0], chain) for chain in left]
 
 
-def _of_step(store: Directory, step: int) -> dict[int, str]:
-    """The names of that step's checkpoints, by their ids."""
+def _cursor(described: manifest.Manifest) -> str:
+    return f"{described.step}-{described.id:x}"
+
+
+def _named_by(store: Directory, since: int | str) -> dict[int, str]:
+    """The names of the checkpoints of that step or cursor, by their ids."""
     found, steps = {}, set()
     for name in store.finished():
         try:
@@ -121,11 +130,12 @@ def _of_step(store: Directory, step: int) -> dict[int, str]:
         except (tf.errors.DataLossError, tf.errors.NotFoundError):
             continue  # It is reported if it is needed.
         steps.add(described.step)
-        if described.step == step:
+        if since in (described.step, _cursor(described)):
             found[described.id] = name
     if not found:
+        wanted = f"with the cursor {since!r}" if isinstance(since, str) else f"of step {since}"
         message = (
-            f"{store.path} has no checkpoint of step {step}, so the keys removed since then are "
+            f"{store.path} has no checkpoint {wanted}, so the keys removed since then are "
             f"not known. It has the steps {sorted(steps)}. Read every row with since=None, into "
             "an empty copy, and save with a larger max_to_keep."
         )
@@ -194,9 +204,10 @@ def _changes(chain: _Chain, left: list[_Chain], number: int) -> Iterator[_Part]:
 
 
 def _batched(
-    name: str, step: int, dim: int, parts: Iterator[_Part], size: int
+    name: str, newest: manifest.Manifest, dim: int, parts: Iterator[_Part], size: int
 ) -> Iterator[TableChanges]:
-    nothing = TableChanges(name, step, _NO_KEYS, np.zeros((0, dim), np.float32), None, _NO_KEYS)
+    no_rows = np.zeros((0, dim), np.float32)
+    nothing = TableChanges(name, newest.step, _cursor(newest), _NO_KEYS, no_rows, None, _NO_KEYS)
     gave_any = False
     for piece, fresh, removed in parts:
         places, strings = np.flatnonzero(fresh), _strings(piece)
@@ -207,10 +218,11 @@ def _batched(
         for start in range(0, len(places), size):
             at = places[start : start + size]
             keys, rows = piece["keys"][at], table_state.values_of(piece)[at].astype(np.float32)
-            ids = (
-                None if strings is None else np.array(list(map(strings.get, keys.tolist())), object)
-            )
-            yield TableChanges(name, step, keys, rows, ids, _NO_KEYS)
+            batch = dataclasses.replace(nothing, keys=keys, rows=rows)
+            if strings is not None:
+                ids = np.array(list(map(strings.get, keys.tolist())), object)
+                batch = dataclasses.replace(batch, strings=ids)
+            yield batch
         gave_any |= bool(len(removed) or len(places))
     if not gave_any:
         yield nothing

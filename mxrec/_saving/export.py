@@ -86,18 +86,20 @@ def export_model(
 
 def _for_serving(table: Table, quantize: str | None) -> ServingTable:
     """The table is read twice, in pieces, so that no copy of its rows is made but the result."""
-    keys = [keys for (keys,) in _gathered(table, 1)]
+    version = int(table._stats().version)
+    keys = [keys for (keys,) in _gathered(table, version, 1)]
     served = together.on_every_rank(_OP, lambda: ServingTable(table._config, keys, quantize))
-    for piece in _gathered(table, 2):
+    for piece in _gathered(table, version, 2):
         together.on_every_rank(_OP, functools.partial(served.put, *piece))
     initial = table.lookup(served.rowless).numpy()
     together.on_every_rank(_OP, lambda: served.put(served.rowless, initial))
     return served
 
 
-def _gathered(table: Table, count: int) -> Iterator[list[np.ndarray]]:
+def _gathered(table: Table, version: int, count: int) -> Iterator[list[np.ndarray]]:
     """The first `count` of keys and rows, in pieces. Only rank 0 gets any."""
-    pieces, more = table_state.pieces(table, _PIECE_BYTES, rows_only=True), table._config.is_save
+    pieces = table_state.pieces(table, _PIECE_BYTES, version=version, rows_only=True)
+    more = table._config.is_save
     is_wanted = table._shards > 1 or together.rank_and_size()[0] == 0
     arrays: list[np.ndarray] = []
     while more:

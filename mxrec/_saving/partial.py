@@ -5,13 +5,13 @@ here names must be equal, and whatever is matched without a name of its own is r
 """
 
 import collections
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from mxrec._base import stack
 from mxrec._saving import dense, naming
 from mxrec._saving.directory import Checkpoint
 from mxrec._saving.manifest import Manifest, SavedVariable
@@ -33,7 +33,7 @@ class _Report:
             "These have other names or none, and were matched by order or shape": self.guessed,
         }
         parts = [f"{title}: {', '.join(items)}." for title, items in lists.items() if items]
-        warnings.warn(f"Not all of {folder} fits by name. {' '.join(parts)}", stacklevel=6)
+        stack.warn_user(f"Not all of {folder} fits by name. {' '.join(parts)}")
 
 
 def read(

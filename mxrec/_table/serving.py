@@ -98,13 +98,15 @@ class ServingTable:
             step, centre = (tf.bitcast(records[:, i : i + 1], tf.float32) for i in (2, 3))
             rows = rows * step + centre
         default = feature.default_row()
-        if tf.is_tensor(default) or default.any() or not self._finite:
+        # Zero times what is not finite would not be zero.
+        finite = self._finite and not tf.is_tensor(default) and np.isfinite(default).all()
+        if not finite or default.any():
             default = tf.pad(default, [[first, columns - first - config.dim]])
             rows, present = tf.where(present[:, None], rows, default), None
         no_id = [] if config.padding_idx is None else [config.padding_idx]
         if unread := config.padding if feature.combiner else no_id:
             kept = is_none_of(keys, sorted(unread))
-            if not self._finite:
+            if not finite:
                 rows = tf.where(kept[:, None], rows, 0)
         mode = feature.combiner or "sum"
         output = stock_ops.reduce_rows(rows, feature.bags, mode, kept, present)

@@ -306,3 +306,17 @@ def test_strings_come_with_their_rows(tmp_path):
     *kept, plain = mxrec.read_changes(tmp_path)
     assert {s: r for b in kept for s, r in zip(b.strings, b.rows.ravel(), strict=True)} == expected
     assert (kept[0].table, plain.table, plain.strings) == ("words:0", "words:1", None)
+
+
+def test_a_cursor_tells_apart_two_saves_of_one_step(tmp_path):
+    layer = mxrec.SparseEmbedding(1, name="ids")
+    layer.table.assign([1, 2], [[1.0], [2.0]])
+    mxrec.save_checkpoint(layer, tmp_path)
+    (first,) = mxrec.read_changes(tmp_path)
+    layer.table.remove([2])
+    mxrec.save_checkpoint(layer, tmp_path, delta=True)
+    (second,) = mxrec.read_changes(tmp_path, since=first.cursor)
+    assert (second.step, second.removed.tolist(), len(second.keys)) == (first.step, [2], 0)
+    mxrec.save_checkpoint(layer, tmp_path, max_to_keep=1)
+    with pytest.raises(tf.errors.NotFoundError, match="cursor"):
+        mxrec.read_changes(tmp_path, since=first.cursor)

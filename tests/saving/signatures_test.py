@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import mxrec
+from mxrec._table import table_state
 from tests.helpers import assert_close, sgd_layer
 from tests.saving import stock_server
 
@@ -246,3 +247,31 @@ def test_bad_arguments_are_named(tmp_path, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mxrec.export_model(model_of(sgd_layer()), tmp_path, **arguments)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("combiner", [None, "sum", "mean", "max"])
+def test_padding_reads_nothing_of_a_default_that_is_not_finite(tmp_path, combiner):
+    layer = mxrec.SparseEmbedding(2, padding_idx=0, default_value=-np.inf, combiner=combiner)
+    layer.table.assign([1], [[1.0, 2.0]])
+    model, ids = (
+        keras.Sequential([keras.Input((2,), dtype="int64"), layer]),
+        np.array([[1, 0], [1, 5]]),
+    )
+    mxrec.export_model(model, tmp_path)
+    np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path)).serve(ids), model(ids))
+
+
+def test_a_table_that_changes_between_the_pieces_of_an_export_is_refused(tmp_path, monkeypatch):
+    layer, piece_at = mxrec.SparseEmbedding(512), table_state.piece_at
+    keys = np.arange(3000)
+    layer.table.assign(keys, np.ones((3000, 512)))
+
+    def moving_a_key(*arguments, **options):
+        piece = piece_at(*arguments, **options)
+        layer.table.remove([0, 2999])
+        layer.table.assign([0, 2999], np.ones((2, 512)))
+        return piece
+
+    monkeypatch.setattr(table_state, "piece_at", moving_a_key)
+    with pytest.raises(tf.errors.FailedPreconditionError, match="changed"):
+        mxrec.export_model(keras.Sequential([keras.Input((), dtype="int64"), layer]), tmp_path)
