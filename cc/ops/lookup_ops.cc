@@ -2,6 +2,7 @@
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/sharding/sharded_lookup.h"
 #include "cc/ops/features.h"
+#include "cc/ops/message_tensors.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 
@@ -86,7 +87,7 @@ class TableLookupOp : public Kernel {
   struct Job {
     LookupRequest request;
     PoolOutputs<float> outputs;
-    const int64_t* places;
+    Message<const uint8_t> places;
   };
 
   void Run(tf::OpKernelContext* ctx) override {
@@ -95,17 +96,17 @@ class TableLookupOp : public Kernel {
     const int64_t count = features.size();
     int64_t* const index_versions = Output<int64_t>(ctx, ctx->num_outputs() - 2, {count});
     std::fill_n(Output<float>(ctx, ctx->num_outputs() - 1, {count}), count, 0);
-    const tf::Tensor& reply_bytes = ctx->input(ctx->num_inputs() - 1);
-    const Replies replies{Data<float>(reply_bytes), reply_bytes.NumElements() / 4};
+    const Message<const uint8_t> replies = AsMessage(ctx->input(ctx->num_inputs() - 1));
 
     const auto look_up = [&](int64_t i, const Workers& workers) {
       const Table& table = features[i].table();
       if (features[i].anchor >= 0 && !features[i].resource->anchor.started()) {
         CheckUnwatched(ctx->input(anchors_ + features[i].anchor), table);
       }
-      index_versions[i] = remote_[i] ? 0 : table.Lookup(jobs[i].request, jobs[i].outputs, workers);
-      if (remote_[i])
-        PoolReplies(table, jobs[i].request, jobs[i].places, replies, jobs[i].outputs, workers);
+      const auto& [request, outputs, places] = jobs[i];
+      index_versions[i] = remote_[i]
+                              ? PoolReplies(table, request, places, replies, outputs, workers)
+                              : table.Lookup(request, outputs, workers);
     };
     WorkersOf(ctx).Share(
         count, [&](int64_t i) { return features[i].keys->NumElements(); }, look_up);
@@ -141,13 +142,11 @@ class TableLookupOp : public Kernel {
             SideOutput<float>(ctx, next_gathered++, keep_values_[i], Shape(f.keys->shape(), {dim}));
       }
       const bool before_update = f.anchor >= 0 && outputs.rows != nullptr;
-      jobs.push_back({{Data<int64_t>(*f.keys), f.reduction, pooled_[i], defaults[i],
-                       send_counts_[i], before_update},
-                      outputs,
-                      nullptr});
-      if (!remote_[i]) continue;
-      RequireShape(ctx->input(next_places), f.keys->shape(), "places");
-      jobs.back().places = Data<int64_t>(ctx->input(next_places++));
+      jobs.push_back(
+          {{Data<int64_t>(*f.keys), f.reduction, pooled_[i], defaults[i], send_counts_[i],
+            before_update},
+           outputs,
+           remote_[i] ? AsMessage(ctx->input(next_places++)) : Message<const uint8_t>()});
     }
     return jobs;
   }

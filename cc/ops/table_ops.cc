@@ -3,6 +3,7 @@
 #include <mutex>
 #include <optional>
 
+#include "cc/ops/job_transport.h"
 #include "cc/ops/string_tensors.h"
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -127,10 +128,12 @@ class TableCreateOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableCreate").Device(tf::DEVICE_CPU), TableCreateOp);
 
+// `with_ranks`, every rank runs this op, and it fails on all or on none.
 REGISTER_OP("MxrecTableAssign")
     .Input("table: resource")
     .Input("keys: int64")
     .Input("values: float")
+    .Attr("with_ranks: bool = false")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
 // `strings` has the shape of `keys`.
@@ -139,13 +142,25 @@ REGISTER_OP("MxrecTableAssignWithStrings")
     .Input("keys: int64")
     .Input("values: float")
     .Input("strings: string")
+    .Attr("with_ranks: bool = false")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
 class TableAssignOp : public TableKernel {
-  using TableKernel::TableKernel;
+ public:
+  explicit TableAssignOp(tf::OpKernelConstruction* ctx)
+      : TableKernel(ctx), with_ranks_(Attr<bool>(ctx, "with_ranks")) {}
+
+ private:
   Access access() const override { return Access::kChange; }
+
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    Table& table = resource.table;
+    if (!with_ranks_) return Assign(ctx, resource.table, {});
+    JobTransport job;
+    AllOrNone(job, "agreement: " + resource.table.name(),
+              [&](const BeforeCommit& agree) { Assign(ctx, resource.table, agree); });
+  }
+
+  static void Assign(tf::OpKernelContext* ctx, Table& table, const BeforeCommit& before_commit) {
     const tf::Tensor &keys = ctx->input(1), &values = ctx->input(2);
     RequireShape(values, Shape(keys.shape(), {table.dim()}),
                  "The values for table '" + table.name() + "', a row for each key,");
@@ -156,8 +171,10 @@ class TableAssignOp : public TableKernel {
       strings = StringsFor(table, ctx->input(3));
     }
     table.Assign(Data<int64_t>(keys), count, Data<float>(values), WorkersOf(ctx),
-                 strings.empty() ? nullptr : strings.data());
+                 strings.empty() ? nullptr : strings.data(), before_commit);
   }
+
+  const bool with_ranks_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableAssign").Device(tf::DEVICE_CPU), TableAssignOp);
 REGISTER_KERNEL_BUILDER(Name("MxrecTableAssignWithStrings").Device(tf::DEVICE_CPU), TableAssignOp);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "cc/core/sharding/routing_plan.h"
 #include "cc/core/table/table.h"
 #include "cc/core/training/ledger.h"
 #include "cc/ops/anchor_watch.h"
@@ -19,6 +20,7 @@ struct TableResource : tf::ResourceBase {
 
   Table table;
   Ledger ledger;
+  KeptRoutes routes;
   AnchorWatch anchor;
   std::atomic<bool> awaits_rows;
 };

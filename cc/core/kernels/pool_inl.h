@@ -167,7 +167,7 @@ void GatherRows(const T* const* rows, int32_t count, int32_t any_dim, float* out
   for (int64_t i = 0; i < count; ++i) {
     PrefetchBytes<kRowCache>(ahead[i], row_bytes);
     PrefetchBytes(out + std::min<int64_t>(i + kStridedAhead, count - 1) * stride, bytes);
-    if constexpr (std::is_same_v<T, float>) {
+    if constexpr (std::is_same_v<T, float> && kDim < 64) {
       std::memcpy(out + i * stride, rows[i], dim * sizeof(float));
     } else {
       CopyRow<kLanes>(rows[i], dim, out + i * stride);
@@ -186,6 +186,8 @@ void Gather(const T* const* rows, int32_t count, int32_t dim, float* out, int64_
       return GatherRows<16, kLanes>(rows, count, dim, out, stride);
     case 32:
       return GatherRows<32, kLanes>(rows, count, dim, out, stride);
+    case 64:
+      return GatherRows<64, kLanes>(rows, count, dim, out, stride);
     default:
       return GatherRows<0, kLanes>(rows, count, dim, out, stride);
   }

@@ -75,11 +75,29 @@ template <int kDim, class A>
   SumTerms(runs, begin, end, 0, kDim > 0 ? kDim : runs.dim, sum);
 }
 
+// At a fixed width, each sum stays in registers until it is whole.
+template <int kDim, class A>
+void MergeRows(const Runs<A> runs, A* out) {
+  for (int64_t r = 0; r < runs.count; ++r, out += runs.dim) {
+    alignas(kCacheLine) A sum[std::max(kDim, 1)];
+    SumRun<kDim>(runs, r, kDim > 0 ? sum : out);
+    __builtin_memcpy(out, sum, kDim * sizeof(A));
+  }
+}
+
 template <class A>
 void Merge(const Runs<A>& runs, A* out) {
-  for (int64_t r = 0; r < runs.count; ++r) {
-    SumRun<0>(runs, r, out + r * runs.dim);
+  if constexpr (std::is_same_v<A, float>) {
+    switch (runs.dim) {
+      case 16:
+        return MergeRows<16>(runs, out);
+      case 32:
+        return MergeRows<32>(runs, out);
+      case 64:
+        return MergeRows<64>(runs, out);
+    }
   }
+  MergeRows<0>(runs, out);
 }
 
 template <int kDim>

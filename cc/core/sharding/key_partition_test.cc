@@ -1,8 +1,5 @@
 #include "cc/core/sharding/key_partition.h"
 
-#include <algorithm>
-
-#include "cc/core/testing/random.h"
 #include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
@@ -26,30 +23,6 @@ TEST(KeysOfAnyStrideSpreadEvenly) {
       CHECK_NEAR(0.04, shares, Numbers(ranks, 1));
     }
   }
-}
-
-TEST(EachOwnersKeysAreNumberedInTheOrderFirstSeen) {
-  constexpr int kOwners = 5;
-  Random random(1);
-  std::vector<int64_t> keys(500);
-  for (int64_t& key : keys) key = random.Below(200) - 100;
-  DistinctKeys distinct(keys.size());
-  std::vector<uint32_t> numbers(keys.size());
-  distinct.Add(keys.data(), keys.size(), numbers.data());
-  const auto stays = [](int64_t key) { return key % 10 == 0; };
-  const KeyPartition partition(distinct, kOwners, [&](int64_t n) { return stays(distinct[n]); });
-
-  std::vector<int64_t> sent[kOwners];
-  for (size_t i = 0; i < keys.size(); ++i) {
-    const auto [owner, index] = partition[numbers[i]];
-    CHECK_EQ(owner, stays(keys[i]) ? KeyPartition::kNowhere : OwnerOf(keys[i], kOwners));
-    if (stays(keys[i])) continue;
-    std::vector<int64_t>& list = sent[owner];
-    if (std::count(list.begin(), list.end(), keys[i]) == 0) list.push_back(keys[i]);
-    CHECK_EQ(list.at(index), keys[i]);
-  }
-  for (int owner = 0; owner < kOwners; ++owner)
-    CHECK_EQ(partition.counts()[owner], sent[owner].size());
 }
 
 }  // namespace

@@ -2,126 +2,230 @@
 
 #include <algorithm>
 
-#include "cc/core/sharding/key_partition.h"
+#include "cc/core/kernels/kernels.h"
 
 namespace mxrec {
 namespace {
 
-// One feature's distinct keys, and where each goes.
-struct Buckets {
-  Buckets(const RoutedFeature& feature, int ranks)
-      : distinct(feature.ids), numbers(Uninitialized<uint32_t>(feature.ids)) {
-    distinct.Add(feature.keys, feature.ids, numbers.get());
+// Starts a request, where `count` is of the keys that follow. It also starts a feature's places,
+// where that many ReplyParts follow, and then each id's number.
+struct Header {
+  uint64_t plan;  // 0 unless it is kept
+  int64_t count;
+  int64_t narrow;
+};
+
+// The rows from one owner.
+struct ReplyPart {
+  int64_t count, offset;
+};
+
+// One feature's plan, and its places.
+struct Routing {
+  Routing(const RoutedFeature& feature, int ranks) {
+    MessageCursor<uint8_t> cursor({feature.places, PlacesBytes(feature.ids, ranks)});
+    header = cursor.Take<Header>(1);
+    parts = cursor.Take<ReplyPart>(ranks);
+    Row* const numbers = cursor.Take<Row>(feature.ids);
     const Padding& padding = feature.table->padding();
-    partition = {distinct, ranks,
-                 [&](int64_t n) { return padding.IsUnread(distinct[n], feature.pooled); }};
-    feature.table->CheckSendCount(
-        *std::max_element(partition.counts().begin(), partition.counts().end()),
-        feature.send_count);
+    const auto unread = [&](size_t) {
+      for (int64_t i = 0; i < feature.ids; ++i) {
+        if (padding.IsUnread(feature.keys[i], feature.pooled)) numbers[i] = kLeftOut;
+      }
+    };
+    const RoutingPlan::LeaveOut leave_out = unread;
+    plan = std::make_shared<RoutingPlan>(
+        std::vector{RoutingPlan::Ids{feature.keys, feature.ids, numbers}}, ranks,
+        padding.any() ? &leave_out : nullptr);
+    int64_t most = 0;
+    for (int rank = 0; rank < ranks; ++rank) most = std::max(most, plan->Count(rank));
+    feature.table->CheckSendCount(most, feature.send_count);
+
+    // A padding key that is read takes no gradient, so its plan does not suit the step.
+    const auto is_padding = [&](int64_t key) { return padding.IsPaddingKey(key); };
+    const bool kept =
+        feature.kept != nullptr &&
+        (!padding.any_keys() || std::none_of(plan->keys().begin(), plan->keys().end(), is_padding));
+    *header = {kept ? plan->id() : 0, ranks, feature.narrow};
   }
 
-  DistinctKeys distinct;
-  Buffer<uint32_t> numbers;
-  KeyPartition partition;
+  Header* header;
+  ReplyPart* parts;
+  std::shared_ptr<const RoutingPlan> plan;
 };
+
+// One rank's request for one feature.
+struct Service {
+  void Run(const Workers& workers) const {
+    const int dim = feature->table->dim();
+    LookupRequest request;
+    request.keys = keys;
+    request.reduction = {Bags::OfWidth(header.count, 1)};
+    request.pooled = false;
+    request.default_row = feature->default_row;
+    request.before_update = feature->before_update;
+    const Buffer<float> wide = Uninitialized<float>(header.narrow ? header.count * dim : 0);
+    const PoolOutputs<float> outputs{header.narrow ? wide.get() : reinterpret_cast<float*>(rows),
+                                     served ? served->rows.data() : nullptr};
+    const uint64_t index_version = feature->table->Lookup(request, outputs, workers);
+    if (served) served->index_version = index_version;
+    if (!header.narrow) return;
+    workers.ForRanges(header.count, RowsPerTask(dim), [&](int64_t begin, int64_t end) {
+      ActiveKernels().narrow(RowType::kBFloat16, &wide[begin * dim], (end - begin) * dim,
+                             reinterpret_cast<uint16_t*>(rows) + begin * dim);
+    });
+  }
+
+  int asker;
+  const ServedFeature* feature;
+  Header header;
+  const int64_t* keys;
+  uint8_t* rows = nullptr;
+  std::shared_ptr<ServedKeys> served = {};
+};
+
+template <class T>
+void PoolAs(const Table& table, const LookupRequest& request, const std::vector<ReplyPart>& parts,
+            const Row* numbers, Message<const uint8_t> replies, const PoolOutputs<float>& outputs,
+            const Workers& workers) {
+  const int64_t dim = table.dim();
+  Row count = 0;
+  for (const auto [rows, offset] : parts) {
+    if (rows < 0 || rows > request.reduction.bags.ids() - count || offset < 0 || offset % 8 != 0 ||
+        offset > replies.size - rows * dim * int64_t{sizeof(T)}) {
+      FailInvalid("The rows from other ranks are too few.");
+    }
+    count += rows;
+  }
+  // By number, and then null for the ids that are left out.
+  const Buffer<const T*> addresses = Uninitialized<const T*>(count + 1);
+  const T** next = addresses.get();
+  for (const auto [rows, offset] : parts) {
+    for (int64_t i = 0; i < rows; ++i)
+      *next++ = reinterpret_cast<const T*>(replies.bytes + offset) + i * dim;
+  }
+  *next = nullptr;
+
+  const Padding& padding = table.padding();
+  const Resolver<T> resolve = [&](Resolving<T>& range) {
+    const Row* const own = numbers + range.begin;
+    const T** const out = range.addresses;
+    const int64_t size = range.size;
+    Row highest = 0;
+    for (int64_t i = 0; i < size; ++i) out[i] = addresses[std::min(own[i], count)];
+    for (int64_t i = 0; i < size; ++i) {
+      range.rows[i] = own[i] < count ? own[i] : kLeftOut;
+      highest = std::max(highest, own[i]);
+    }
+    for (int64_t i = 0; padding.any_keys() && i < size; ++i) {
+      if (padding.IsPaddingKey(request.keys[range.begin + i])) range.rows[i] = kLeftOut;
+    }
+    return highest >= count;
+  };
+  Pool<T>(request.reduction, dim, resolve, outputs, workers);
+}
 
 }  // namespace
 
-SendBuffer Route(const std::vector<RoutedFeature>& features, int ranks,
-                 const AllocateBytes& allocate, const Workers& workers) {
-  const int64_t count = features.size();
-  std::vector<std::optional<Buckets>> buckets(count);
-  workers.For(count, [&](int64_t f) { buckets[f].emplace(features[f], ranks); });
+int64_t PlacesBytes(int64_t ids, int ranks) {
+  return sizeof(Header) + PaddedBytes<ReplyPart>(ranks) + PaddedBytes<Row>(ids);
+}
+
+Routed Route(const std::vector<RoutedFeature>& features, int ranks,
+             const AllocateMessages& allocate, const Workers& workers) {
+  std::vector<std::optional<Routing>> routings(features.size());
+  workers.For(features.size(), [&](int64_t f) { routings[f].emplace(features[f], ranks); });
 
   std::vector<int64_t> sizes(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    for (const auto& bucket : buckets)
-      sizes[rank] += PaddedBytes<int64_t>(1 + bucket->partition.counts()[rank]);
+    for (const auto& routing : routings)
+      sizes[rank] += sizeof(Header) + PaddedBytes<int64_t>(routing->plan->Count(rank));
   }
-  const SendBuffer buffer = NewSendBuffer(sizes, allocate);
-  // For each feature and rank: where the keys go, and where their rows will come back.
-  std::vector<int64_t*> keys(count * ranks);
-  std::vector<int64_t> rows(count * ranks);
-  for (int64_t rank = 0, reply_floats = 0; rank < ranks; ++rank) {
-    MessageCursor cursor(buffer, rank);
-    for (int64_t f = 0; f < count; ++f) {
-      const int64_t size = *cursor.Take<int64_t>(1) = buckets[f]->partition.counts()[rank];
-      keys[f * ranks + rank] = cursor.Take<int64_t>(size);
-      rows[f * ranks + rank] = reply_floats;
-      reply_floats += PaddedBytes<float>(size * features[f].table->dim()) / sizeof(float);
+  Routed routed{allocate(sizes), {0}};
+  for (int rank = 0; rank < ranks; ++rank) {
+    MessageCursor cursor(routed.requests[rank]);
+    int64_t offset = routed.reply_splits.back();
+    for (size_t f = 0; f < features.size(); ++f) {
+      const auto& [header, parts, plan] = *routings[f];
+      const int64_t count = plan->Count(rank);
+      *cursor.Take<Header>(1) = {header->plan, count, header->narrow};
+      std::copy_n(plan->keys().data() + plan->Start(rank), count, cursor.Take<int64_t>(count));
+      parts[rank] = {count, offset};
+      offset += WholeLines(count * WireBytes(features[f].table->dim(), header->narrow));
     }
+    routed.reply_splits.push_back(offset);
   }
-  workers.For(count, [&](int64_t f) {
-    const Buckets& bucket = *buckets[f];
-    const int64_t dim = features[f].table->dim();
-    std::vector<int64_t> places(bucket.distinct.size(), -1);
-    for (int64_t n = 0; n < bucket.distinct.size(); ++n) {
-      const auto [owner, index] = bucket.partition[n];
-      if (owner == KeyPartition::kNowhere) continue;
-      keys[f * ranks + owner][index] = bucket.distinct[n];
-      places[n] = rows[f * ranks + owner] + index * dim;
-    }
-    for (int64_t i = 0; i < features[f].ids; ++i) features[f].places[i] = places[bucket.numbers[i]];
-  });
-  return buffer;
+  for (size_t f = 0; f < features.size(); ++f) {
+    if (routings[f]->header->plan != 0) features[f].kept->Keep(routings[f]->plan);
+  }
+  return routed;
 }
 
 SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& requests,
-                 const AllocateBytes& allocate, const Workers& workers) {
-  struct Job {
-    const Table* table;
-    LookupRequest request;
-    float* out;
-  };
-  std::vector<Job> jobs;
-  std::vector<int64_t> sizes(requests.ranks());
-  for (int rank = 0; rank < requests.ranks(); ++rank) {
-    MessageCursor cursor(requests, rank);
+                 const AllocateMessages& allocate, const Workers& workers) {
+  std::vector<Service> services;
+  std::vector<int64_t> sizes(requests.size());
+  for (int rank = 0; rank < static_cast<int>(requests.size()); ++rank) {
+    MessageCursor cursor(requests[rank]);
     for (const ServedFeature& feature : features) {
-      const int64_t count = *cursor.Take<const int64_t>(1);
-      LookupRequest request;
-      request.keys = cursor.Take<const int64_t>(count);
-      request.reduction = {Bags::OfWidth(count, 1)};
-      request.pooled = false;
-      request.default_row = feature.default_row;
-      request.before_update = feature.before_update;
-      jobs.push_back({feature.table, request, nullptr});
-      sizes[rank] += PaddedBytes<float>(count * feature.table->dim());
+      const Header header = *cursor.Take<const Header>(1);
+      const int64_t* const keys = cursor.Take<const int64_t>(header.count);
+      services.push_back({rank, &feature, header, keys});
+      sizes[rank] += WholeLines(header.count * WireBytes(feature.table->dim(), header.narrow));
+      if (header.plan == 0 || feature.kept == nullptr) continue;
+      services.back().served = std::make_shared<ServedKeys>(
+          ServedKeys{header.plan, {keys, keys + header.count}, std::vector<Row>(header.count)});
     }
   }
-  const SendBuffer buffer = NewSendBuffer(sizes, allocate);
-  auto job = jobs.begin();
-  for (int rank = 0; rank < requests.ranks(); ++rank) {
-    MessageCursor cursor(buffer, rank);
-    for (size_t f = 0; f < features.size(); ++f, ++job) {
-      job->out = cursor.Take<float>(job->request.reduction.bags.ids(), job->table->dim());
+  const SendBuffer replies = allocate(sizes);
+  auto service = services.begin();
+  for (const Message<uint8_t>& reply : replies) {
+    MessageCursor cursor(reply);
+    for (const ServedFeature& feature : features) {
+      const auto [plan, count, narrow] = service->header;
+      service++->rows = cursor.TakeRows(count, WireBytes(feature.table->dim(), narrow));
     }
   }
   workers.Share(
-      jobs.size(), [&](int64_t i) { return jobs[i].request.reduction.bags.ids(); },
-      [&](int64_t i, const Workers& own) {
-        jobs[i].table->Lookup(jobs[i].request, {jobs[i].out}, own);
-      });
-  return buffer;
+      services.size(), [&](int64_t i) { return services[i].header.count; },
+      [&](int64_t i, const Workers& own) { services[i].Run(own); });
+  for (const Service& each : services) {
+    if (each.served) each.feature->kept->Keep(each.asker, each.served);
+  }
+  return replies;
 }
 
-void PoolReplies(const Table& table, const LookupRequest& request, const int64_t* places,
-                 const Replies& replies, const PoolOutputs<float>& outputs,
-                 const Workers& workers) {
-  const Resolver<float> resolve = [&](Resolving<float>& range) {
-    const int64_t last = replies.size - table.dim();
-    bool gaps = false;
-    for (int64_t i = 0; i < range.size; ++i) {
-      const int64_t place = places[range.begin + i];
-      if (place > last && place >= 0) FailInvalid("The rows from other ranks are too few.");
-      const bool padding_key = table.padding().IsPaddingKey(request.keys[range.begin + i]);
-      range.addresses[i] = place < 0 ? nullptr : replies.floats + place;
-      range.rows[i] = place < 0 || padding_key ? kLeftOut : kNoRow;
-      gaps |= place < 0;
-    }
-    return gaps;
+void Fetch(const std::vector<RoutedFeature>& routed, const std::vector<ServedFeature>& served,
+           Transport& transport, const std::string& names,
+           const FunctionRef<uint8_t*(int64_t)>& allocate_replies, const Workers& workers) {
+  Scratch scratch;
+  const AllocateMessage anywhere = scratch.allocator();
+  const Routed asked = Route(routed, transport.ranks(), EachBy(anywhere), workers);
+  const RecvBuffer requests = AllToAll(transport, "keys: " + names, asked.requests, anywhere);
+
+  uint8_t* const replies = allocate_replies(asked.reply_splits.back());
+  const AllocateMessage in_place = [&](int rank, int64_t bytes) {
+    const int64_t* const splits = &asked.reply_splits[rank];
+    if (bytes != splits[1] - splits[0]) MessageCursor<uint8_t>::FailMisfit();
+    return replies + splits[0];
   };
-  Pool(request.reduction, table.dim(), resolve, outputs, workers);
+  const AllocateMessage own_in_place = [&](int rank, int64_t bytes) {
+    return (rank == transport.rank() ? in_place : anywhere)(rank, bytes);
+  };
+  const SendBuffer rows = Serve(served, requests, EachBy(own_in_place), workers);
+  AllToAll(transport, "rows: " + names, rows, in_place);
+}
+
+uint64_t PoolReplies(const Table& table, const LookupRequest& request,
+                     Message<const uint8_t> places, Message<const uint8_t> replies,
+                     const PoolOutputs<float>& outputs, const Workers& workers) {
+  MessageCursor cursor(places);
+  const Header header = *cursor.Take<const Header>(1);
+  const ReplyPart* const parts = cursor.Take<const ReplyPart>(header.count);
+  const Row* const numbers = cursor.Take<const Row>(request.reduction.bags.ids());
+  (header.narrow ? PoolAs<BFloat16> : PoolAs<float>)(table, request, {parts, parts + header.count},
+                                                     numbers, replies, outputs, workers);
+  return header.plan;
 }
 
 }  // namespace mxrec

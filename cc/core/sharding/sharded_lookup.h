@@ -5,9 +5,11 @@
 //   PoolReplies  on the asking rank: pools the rows as they lie in the replies
 #pragma once
 
+#include <string>
 #include <vector>
 
-#include "cc/core/sharding/message_buffer.h"
+#include "cc/core/sharding/routing_plan.h"
+#include "cc/core/sharding/transport.h"
 #include "cc/core/table/table.h"
 
 namespace mxrec {
@@ -18,31 +20,45 @@ struct RoutedFeature {
   int64_t ids;
   bool pooled;
   int64_t send_count;  // if positive, the most distinct keys for one rank
-  // Output: for each id, where its row will start among the floats of the replies; -1 if unread.
-  int64_t* places;
+  // Output, of PlacesBytes: tells PoolReplies where each id's row will be.
+  uint8_t* places;
+  KeptRoutes* kept = nullptr;  // if a gradient may follow
+  bool narrow = false;         // see WireBytes
 };
 
-// A request is, for each feature, a count and that many keys.
-SendBuffer Route(const std::vector<RoutedFeature>& features, int ranks,
-                 const AllocateBytes& allocate, const Workers& workers);
+int64_t PlacesBytes(int64_t ids, int ranks);
+
+struct Routed {
+  SendBuffer requests;
+  // The replies must be laid end to end, with rank r's from byte reply_splits[r].
+  std::vector<int64_t> reply_splits;
+};
+
+// A request is, for each feature, a header and its keys.
+Routed Route(const std::vector<RoutedFeature>& features, int ranks,
+             const AllocateMessages& allocate, const Workers& workers);
 
 struct ServedFeature {
   const Table* table;
   const float* default_row;  // these two as in LookupRequest
   bool before_update;
+  KeptRoutes* kept = nullptr;
 };
 
 // A reply is, for each feature, a row for each key requested.
 SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& requests,
-                 const AllocateBytes& allocate, const Workers& workers);
+                 const AllocateMessages& allocate, const Workers& workers);
 
-struct Replies {
-  const float* floats;
-  int64_t size;
-};
+// Route and Serve with their exchanges, whose names end in `names`. It writes the replies to room
+// of a size that it asks for.
+void Fetch(const std::vector<RoutedFeature>& routed, const std::vector<ServedFeature>& served,
+           Transport& transport, const std::string& names,
+           const FunctionRef<uint8_t*(int64_t)>& allocate_replies, const Workers& workers);
 
-// Stands in for table.Lookup. The gradient's rows are kNoRow or kLeftOut, at index version 0.
-void PoolReplies(const Table& table, const LookupRequest& request, const int64_t* places,
-                 const Replies& replies, const PoolOutputs<float>& outputs, const Workers& workers);
+// Stands in for table.Lookup. The gradient's rows are the numbers of its RoutingPlan, whose id it
+// returns as the index version, or 0 if the plan was not kept.
+uint64_t PoolReplies(const Table& table, const LookupRequest& request,
+                     Message<const uint8_t> places, Message<const uint8_t> replies,
+                     const PoolOutputs<float>& outputs, const Workers& workers);
 
 }  // namespace mxrec

@@ -1,5 +1,7 @@
 // Ranks that are simulated in one process, against whole tables that see every rank's batch.
+#include <condition_variable>
 #include <deque>
+#include <future>
 
 #include "cc/core/pooling/row_sums.h"
 #include "cc/core/sharding/key_partition.h"
@@ -17,40 +19,75 @@ namespace {
 template <class T>
 using Grid = std::vector<std::vector<T>>;
 
-// Stands in for MPI, and owns every message.
+// Stands in for MPI, between threads.
 class Network {
  public:
-  // Not zeros, so that a byte left unwritten shows.
-  AllocateBytes allocator() {
-    return [this](int64_t bytes) { return memory_.emplace_back(bytes, 0xab).data(); };
+  explicit Network(int ranks) : ranks_(ranks), sent_(ranks) {}
+
+  // Runs `work` on each rank. Once all have ended, it throws what the first of them threw.
+  void Run(const std::function<void(Transport&)>& work) {
+    std::vector<std::future<void>> running;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      running.push_back(std::async(std::launch::async, [=] {
+        End end(*this, rank);
+        work(end);
+      }));
+    }
+    for (auto& rank : running) rank.get();
   }
 
-  // Runs `send` on each rank, and returns what each receives.
-  std::vector<RecvBuffer> AllToAll(int ranks, const std::function<SendBuffer(int)>& send) {
-    std::vector<SendBuffer> sent;
-    for (int rank = 0; rank < ranks; ++rank) sent.push_back(send(rank));
-    std::vector<RecvBuffer> received(ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      std::vector<uint8_t>& bytes = memory_.emplace_back();
-      for (const SendBuffer& from : sent) {
-        bytes.insert(bytes.end(), from.bytes + from.splits[rank],
-                     from.bytes + from.splits[rank + 1]);
-        received[rank].splits.push_back(bytes.size());
-      }
-      received[rank].bytes = bytes.data();
-    }
-    return received;
-  }
+  std::atomic<int64_t> bytes_sent{0};
 
  private:
-  std::deque<std::vector<uint8_t>> memory_;
+  struct End : Transport {
+    End(Network& network, int own) : network(network), own(own) {}
+    int rank() const override { return own; }
+    int ranks() const override { return network.ranks_; }
+
+    std::vector<int64_t> Start(const std::string&, const SendBuffer& outgoing) override {
+      network.sent_[own] = outgoing;
+      network.Meet();
+      std::vector<int64_t> sizes;
+      for (const SendBuffer& from : network.sent_) sizes.push_back(from[own].size);
+      return sizes;
+    }
+    void Receive(const SendBuffer& incoming) override {
+      for (int from = 0; from < ranks(); ++from) {
+        if (from == own) continue;
+        std::copy_n(network.sent_[from][own].bytes, incoming[from].size, incoming[from].bytes);
+        network.bytes_sent += incoming[from].size;
+      }
+    }
+    void Finish() override { network.Meet(); }
+    void Abort(const std::string&) override { std::abort(); }
+
+    Network& network;
+    const int own;
+  };
+
+  void Meet() {
+    std::unique_lock lock(mutex_);
+    const int64_t all = (arrivals_++ / ranks_ + 1) * ranks_;
+    arrived_.notify_all();
+    arrived_.wait(lock, [&] { return arrivals_ >= all; });
+  }
+
+  const int ranks_;
+  std::vector<SendBuffer> sent_;
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  int64_t arrivals_ = 0;
 };
 
 // Each table is split among the ranks or, if `replicated`, whole on every one.
 class Cluster {
  public:
   Cluster(int ranks, const std::vector<TableOptions>& tables, bool replicated = false)
-      : ranks_(ranks), tables_(tables.size()), replicated_(replicated), shards_(ranks) {
+      : network(ranks),
+        ranks_(ranks),
+        tables_(tables.size()),
+        replicated_(replicated),
+        shards_(ranks) {
     for (auto& shards : shards_) {
       for (const TableOptions& options : tables) shards.push_back(std::make_unique<Shard>(options));
     }
@@ -60,46 +97,50 @@ class Cluster {
   Ledger& ledger(int rank, int t = 0) { return shards_[rank][t]->ledger; }
 
   // Each rank looks one batch up in each table.
-  Grid<Looked> LookUp(const Grid<Batch>& batches, LookupRequest request = {}) {
-    Grid<std::vector<int64_t>> places(ranks_);
-    Network network;
-    const auto requests = network.AllToAll(ranks_, [&](int rank) {
-      std::vector<RoutedFeature> features;
+  Grid<Looked> LookUp(const Grid<Batch>& batches, const LookupRequest& like = {}) {
+    Grid<Looked> all(ranks_);
+    network.Run([&](Transport& transport) {
+      const int rank = transport.rank();
+      Scratch scratch;
+      std::vector<RoutedFeature> routed;
+      std::vector<ServedFeature> served;
       for (int t = 0; t < tables_; ++t) {
         const Batch& batch = batches[rank][t];
-        features.push_back({&table(rank, t), batch.ids.data(), batch.size(), request.pooled,
-                            request.send_count, places[rank].emplace_back(batch.size()).data()});
+        KeptRoutes* const kept = &shards_[rank][t]->routes;
+        routed.push_back({&table(rank, t), batch.ids.data(), batch.size(), like.pooled,
+                          like.send_count,
+                          scratch.allocator()(0, PlacesBytes(batch.size(), ranks_)),
+                          keeps_routes ? kept : nullptr, narrow});
+        served.push_back({&table(rank, t), like.default_row, like.before_update, kept});
       }
-      return Route(features, ranks_, network.allocator(), workers_);
-    });
-    const auto replies = network.AllToAll(ranks_, [&](int rank) {
-      std::vector<ServedFeature> features;
-      for (int t = 0; t < tables_; ++t)
-        features.push_back({&table(rank, t), request.default_row, request.before_update});
-      return Serve(features, requests[rank], network.allocator(), workers_);
-    });
-
-    Grid<Looked> all(ranks_);
-    for (int rank = 0; rank < ranks_; ++rank) {
-      const Replies floats{reinterpret_cast<const float*>(replies[rank].bytes),
-                           replies[rank].splits.back() / 4};
+      Message<const uint8_t> replies;
+      const auto allocate = [&](int64_t bytes) {
+        uint8_t* const room = scratch.allocator()(0, bytes);
+        replies = {room, bytes};
+        return room;
+      };
+      Fetch(routed, served, transport, "", allocate, workers_);
       for (int t = 0; t < tables_; ++t) {
         Looked& looked =
             all[rank].emplace_back(Looked::Before(batches[rank][t], table(rank, t).dim()));
+        LookupRequest request = like;
         request.keys = looked.batch.ids.data();
         request.reduction = looked.batch.Reduce();
-        PoolReplies(table(rank, t), request, places[rank][t].data(), floats, looked.Outputs(),
-                    workers_);
+        looked.index_version = PoolReplies(table(rank, t), request,
+                                           {routed[t].places, PlacesBytes(routed[t].ids, ranks_)},
+                                           replies, looked.Outputs(), workers_);
       }
-    }
+    });
     return all;
   }
 
   // One step over the gradients of all these lookups. Returns each table's outcome on each rank.
   Grid<StepOutcome> Step(const std::vector<Grid<Looked>>& lookups, float rate) {
-    Grid<TableStep> steps(ranks_);
-    std::deque<std::vector<float>> sums;
-    for (int rank = 0; rank < ranks_; ++rank) {
+    Grid<StepOutcome> outcomes(ranks_);
+    network.Run([&](Transport& transport) {
+      const int rank = transport.rank();
+      std::vector<TableStep> steps;
+      std::deque<std::vector<float>> sums;
       for (int t = 0; t < tables_; ++t) {
         std::vector<float>& sum = sums.emplace_back(Ledger::kTicketSize);
         std::vector<float> ticket(sum.size());
@@ -108,16 +149,17 @@ class Cluster {
           ledger(rank, t).Park(looked[rank][t].Gradient(), nullptr, 1, ticket.data());
           for (size_t i = 0; i < sum.size(); ++i) sum[i] += ticket[i];
         }
-        steps[rank].push_back({{&ledger(rank, t), sum.data(), rate}, replicated_});
+        steps.push_back(
+            {{&ledger(rank, t), sum.data(), rate}, replicated_, &shards_[rank][t]->routes, narrow});
       }
-    }
-    Network network;
-    const auto received = network.AllToAll(ranks_, [&](int rank) {
-      return SendGradients(steps[rank], {}, ranks_, network.allocator(), workers_);
+      Scratch scratch;
+      const AllocateMessage anywhere = scratch.allocator();
+      const RecvBuffer received = AllToAll(
+          transport, "", SendGradients(steps, {}, ranks_, EachBy(anywhere), workers_), anywhere);
+      AllOrNone(transport, "", [&](const BeforeCommit& agree) {
+        outcomes[rank] = ApplyGradients(steps, received, workers_, agree);
+      });
     });
-    Grid<StepOutcome> outcomes;
-    for (int rank = 0; rank < ranks_; ++rank)
-      outcomes.push_back(ApplyGradients(steps[rank], received[rank], workers_));
     return outcomes;
   }
 
@@ -142,11 +184,15 @@ class Cluster {
     CHECK_SAME_BITS(Flatten(all.pending), Flatten(ContentsOf(whole).pending));
   }
 
+  Network network;
+  bool keeps_routes = true, narrow = false;
+
  private:
   struct Shard {
     explicit Shard(const TableOptions& options) : table(options), ledger(table, INT64_MAX) {}
     Table table;
     Ledger ledger;
+    KeptRoutes routes;
   };
 
   const int ranks_, tables_;
@@ -210,11 +256,11 @@ TEST(ALookupOverAnyNumberOfRanksGivesTheBitsOfOneTable) {
       for (int rank = 0; rank < ranks; ++rank) {
         for (int t = 0; t < 2; ++t) {
           const Case name(ranks, " ranks, call ", call, ", rank ", rank, ", table ", t);
-          Looked expected = Look(wholes[t], batches[rank][t], request);
+          const Looked expected = Look(wholes[t], batches[rank][t], request);
           CHECK_SAME_BITS(looked[rank][t].out, expected.out);
           CHECK_EQ(looked[rank][t].winners, expected.winners);
-          for (Row& row : expected.rows) row = row == kLeftOut ? kLeftOut : kNoRow;
-          CHECK_EQ(looked[rank][t].rows, expected.rows);
+          for (size_t i = 0; i < expected.rows.size(); ++i)
+            CHECK_EQ(looked[rank][t].rows[i] == kLeftOut, expected.rows[i] == kLeftOut);
         }
       }
     }
@@ -249,6 +295,12 @@ void CheckTraining(int ranks, bool replicated) {
           whole_gradients[t].emplace_back(whole.Gradient()).gradient.scale = 1.0f / ranks;
         }
       }
+    }
+    // The rows that the owners have kept may then be other keys'.
+    for (int t = 0; step % 3 == 0 && t < 2; ++t) {
+      const int64_t key = random.Below(kKeys);
+      wholes[t].Remove(&key, 1);
+      for (int rank = 0; rank < ranks; ++rank) cluster.table(rank, t).Remove(&key, 1);
     }
     cluster.Step(lookups, 0.25);
     for (int t = 0; t < 2; ++t) {
@@ -326,8 +378,70 @@ TEST(ATimestampInAnotherUnitIsRefusedEvenByARankThatIsSentNoKey) {
   looked[0].clear();
   looked[1][0].times = {kSeconds, 1000 * kSeconds};
   CHECK_FAILS(Code::kInvalidArgument, "set_clock", cluster.Step({looked}, 1));
-  // Rank 0 goes first, so it would have stepped if only rank 1 had refused.
   CHECK_EQ(cluster.table(0).stats().counters.step, 0);
+}
+
+TEST(AFullSliceStopsTheStepOfEveryTableOnEveryRank) {
+  TableOptions small = Options(1);
+  small.capacity = 3;
+  std::vector<int64_t> keys;
+  for (const int owner : {0, 2, 2, 2, 2, 1}) {
+    keys.push_back(keys.empty() ? 0 : keys.back() + 1);
+    while (OwnerOf(keys.back(), 3) != owner) ++keys.back();
+  }
+  Cluster cluster(3, {Options(1), small});
+  CHECK_FAILS(Code::kResourceExhausted, "since rank 2 failed",
+              cluster.Step({cluster.LookUp(Everywhere(3, 2, keys))}, 1));
+  for (int rank = 0; rank < 3; ++rank) {
+    for (int t = 0; t < 2; ++t) CHECK(Save(cluster.table(rank, t)) == Saved());
+  }
+  keys.erase(keys.begin() + 1);
+  for (const auto& outcomes : cluster.Step({cluster.LookUp(Everywhere(3, 2, keys))}, 1))
+    CHECK_EQ(outcomes[1], StepOutcome::kApplied);
+}
+
+// Returns the table's rows, and the bytes of the step.
+std::pair<Numbers, int64_t> OneStep(int dim, int64_t ids, bool keeps_routes, bool narrow) {
+  Cluster cluster(2, {Options(dim)});
+  cluster.keeps_routes = keeps_routes;
+  cluster.narrow = narrow;
+  Random random(dim);
+  std::vector<int64_t> keys(ids);
+  for (int64_t i = 0; i < ids; ++i) keys[i] = i < kKeys ? i : random.Below(1 + random.Below(kKeys));
+  Grid<Looked> looked = cluster.LookUp(Everywhere(2, 1, keys));
+  for (auto& own : looked) own[0].upstream = random.Values(ids * dim);
+  cluster.network.bytes_sent = 0;
+  cluster.Step({looked}, 1);
+  const int64_t bytes = cluster.network.bytes_sent;
+  const std::vector<float> rows = cluster.LookUp(Everywhere(2, 1, KeyRange(0, kKeys)))[0][0].out;
+  return {Numbers(rows.begin(), rows.end()), bytes};
+}
+
+TEST(GradientsTravelWithoutKeysToTheSameBitsOrInHalfTheBytes) {
+  for (const auto [dim, ids] : {std::pair{3, 400}, {16, 400}, {64, 9000}, {33, 20000}}) {
+    const Case name("dim ", dim);
+    const auto [keyed, keyed_bytes] = OneStep(dim, ids, false, false);
+    const auto [keyless, bytes] = OneStep(dim, ids, true, false);
+    const auto [narrow, narrow_bytes] = OneStep(dim, ids, true, true);
+    CHECK_SAME_BITS(keyless, keyed);
+    constexpr int64_t kSlack = 2 * 192;
+    CHECK(keyed_bytes >= kKeys * (8 + 4 * dim) && bytes <= kKeys * 4 * dim + kSlack);
+    CHECK(narrow_bytes <= kKeys * 2 * dim + kSlack);
+    double largest = 0, error = 0;
+    for (size_t i = 0; i < keyed.size(); ++i) {
+      largest = std::max(largest, std::abs(keyed[i]));
+      error = std::max(error, std::abs(keyed[i] - narrow[i]));
+    }
+    CHECK(error > 0 && error < largest / 64);
+  }
+}
+
+TEST(AHugeGradientFromOneRankSparesItsRow) {
+  Cluster cluster(2, {Options(64)});
+  Grid<Looked> looked = cluster.LookUp(Everywhere(2, 1, KeyRange(0, 9000)));
+  looked[1][0].upstream[64 * 77] = 3e38;
+  CHECK_EQ(cluster.Step({looked}, 100)[OwnerOf(77, 2)][0], StepOutcome::kOverflowed);
+  CHECK_EQ(Read(cluster.table(OwnerOf(77, 2)), {77}), std::vector<float>(64, 0));
 }
 
 TEST(SendCountLimitsTheDistinctKeysForEachOwner) {
@@ -349,18 +463,21 @@ TEST(SendCountLimitsTheDistinctKeysForEachOwner) {
 TEST(AMessageThatIsCutShortIsRefused) {
   Table table(Options(2));
   Ledger ledger(table, 1);
-  const int64_t words[] = {5, 1};  // a count of five keys, and one of them
-  const RecvBuffer received{reinterpret_cast<const uint8_t*>(words), {0, sizeof words}};
-  Network network;
+  const int64_t words[] = {0, 5, 0, 1};  // a header for five keys, and one of them
+  const RecvBuffer received{{reinterpret_cast<const uint8_t*>(words), sizeof words}};
+  Scratch scratch;
+  const AllocateMessage anywhere = scratch.allocator();
   CHECK_FAILS(Code::kInvalidArgument, "does not fit",
-              Serve({{&table, nullptr, false}}, received, network.allocator(), {}));
+              Serve({{&table, nullptr, false}}, received, EachBy(anywhere), {}));
   CHECK_FAILS(Code::kInvalidArgument, "does not fit",
               ApplyGradients({{{&ledger, nullptr, 1}}}, received, {}));
 
-  float floats[3] = {}, out[2];
-  const int64_t place = 2;
+  uint8_t* const places = anywhere(0, PlacesBytes(1, 1));
+  Route({{&table, words, 1, false, 0, places}}, 1, EachBy(anywhere), {});
+  float out[2];
   CHECK_FAILS(Code::kInvalidArgument, "too few",
-              PoolReplies(table, {words, {Bags::OfWidth(1, 1)}}, &place, {floats, 3}, {out}, {}));
+              PoolReplies(table, {words, {Bags::OfWidth(1, 1)}}, {places, PlacesBytes(1, 1)},
+                          {received[0].bytes, 4}, {out}, {}));
 }
 
 }  // namespace

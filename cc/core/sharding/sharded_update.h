@@ -5,24 +5,29 @@
 #include <vector>
 
 #include "cc/core/sharding/message_buffer.h"
+#include "cc/core/sharding/routing_plan.h"
 #include "cc/core/training/ledger.h"
 
 namespace mxrec {
 
 struct TableStep : Ledger::Claim {
   bool replicated = false;  // every rank holds every key, so every rank gets every gradient
+  const KeptRoutes* kept = nullptr;
+  bool narrow = false;  // see WireBytes
 };
 
-// Redeems the tickets. A message is, for each table, a header and then that many keys, times,
-// occurrences, summed gradients and strings. Times, occurrences and strings are sent only if the
-// table has a use for them.
+// In send_gradients.cc. Redeems the tickets. A message is a GradientMessage for each table. The
+// gradient of one lookup whose plan is kept goes without its keys.
 SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext& context, int ranks,
-                         const AllocateBytes& allocate, const Workers& workers);
+                         const AllocateMessages& allocate, const Workers& workers);
+
+// In apply_gradients.cc.
 
 // A table skips the step if its gradient was not finite on any rank. An update that overflows is
 // known only to its row's owner, and spares that row alone, so the ranks stay in step.
 std::vector<StepOutcome> ApplyGradients(const std::vector<TableStep>& steps,
-                                        const RecvBuffer& received, const Workers& workers);
+                                        const RecvBuffer& received, const Workers& workers,
+                                        const BeforeCommit& before_commit = {});
 
 // Ledger::SquaredNorms of what ApplyGradients would apply on this rank.
 std::vector<double> SquaredNorms(const std::vector<TableStep>& steps, const RecvBuffer& received,

@@ -67,7 +67,8 @@ class Table {
   // One optimizer step: creates the rows of the keys that it admits, sums each row's gradients,
   // and updates it once. A row keeps its values and state if any of them would cease to be finite.
   // The tables must be distinct, and all step or none does.
-  static void ApplyAll(std::vector<Update> updates, const Workers& workers);
+  static void ApplyAll(std::vector<Update> updates, const Workers& workers,
+                       const BeforeCommit& before_commit = {});
   // The squared norm of the gradient that such a step would clip: summed by row, of admitted keys
   // only, and with the regularizer's. It changes nothing, and throws where the step would.
   double SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers);
@@ -77,7 +78,7 @@ class Table {
   // Sets values, and keeps the optimizer state of keys that have a row. A repeated key takes its
   // last values; padding_idx is passed over. `strings` is as in KeyGradient.
   void Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers,
-              const std::string_view* strings = nullptr);
+              const std::string_view* strings = nullptr, const BeforeCommit& before_commit = {});
   // Forgets rows and pending counts.
   void Remove(const int64_t* keys, int64_t count);
   // Removes what has not been trained for eviction_threshold. Returns the number of rows.

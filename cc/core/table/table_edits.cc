@@ -12,7 +12,7 @@
 namespace mxrec {
 
 void Table::Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers,
-                   const std::string_view* strings) {
+                   const std::string_view* strings, const BeforeCommit& before_commit) {
   CheckRange(values, count);
   std::vector<Row> rows(count);
   for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsPaddingIdx(keys[i]) ? kLeftOut : kNoRow;
@@ -26,6 +26,7 @@ void Table::Assign(const int64_t* keys, int64_t count, const float* values, cons
   evictor.Choose(options_.capacity, workers);
   const PinnedRows pinned(*store_, {ListOf(rows), new_rows.created()}, false, workers);
   new_rows.Initialize(pinned.frames(1), /*with_values=*/false, workers);
+  if (before_commit) before_commit();
   const Row* const frames = pinned.frames(0);
   for (int64_t i = 0; i < count; ++i) {
     if (frames[i] == kLeftOut) continue;

@@ -154,6 +154,8 @@ class Table::Step {
         !Moderate::IsFraction(transform_.scale))
       return false;
     if (sums_) return sums_->AreWithin(Moderate::kGradient);
+    const auto is_known = [](const KeyGradient& lookup) { return lookup.moderate; };
+    if (std::all_of(lookups_.begin(), lookups_.end(), is_known)) return true;
     // The ids may all be one.
     const float most = Moderate::kGradient / ids();
     return std::all_of(gradients_.begin(), gradients_.end(), [&](const BagGradient<float>& g) {
@@ -247,7 +249,8 @@ double Table::SquaredNorm(const std::vector<KeyGradient>& gradients, const Worke
   return step.SquaredNorm(workers);
 }
 
-void Table::ApplyAll(std::vector<Update> updates, const Workers& workers) {
+void Table::ApplyAll(std::vector<Update> updates, const Workers& workers,
+                     const BeforeCommit& before_commit) {
   SortForLocking(updates);
   std::deque<Step> steps(updates.begin(), updates.end());
   const auto ids = [&](int64_t i) { return steps[i].ids(); };
@@ -255,6 +258,7 @@ void Table::ApplyAll(std::vector<Update> updates, const Workers& workers) {
     steps[i].Prepare(own);
     steps[i].ChooseVictims(own);
   });
+  if (before_commit) before_commit();
   workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) { steps[i].Commit(own); });
 }
 

@@ -1,6 +1,7 @@
 // What the methods of Table take and return.
 #pragma once
 
+#include <functional>
 #include <limits>
 #include <optional>
 #include <string>
@@ -76,6 +77,9 @@ struct KeyGradient {
   TimeScales other_times = {};                // of the step's ids that went to other ranks
   const std::string_view* strings = nullptr;  // what each key was hashed from, or null
   std::optional<int64_t> all_ids = {};        // how many its rank sent to all, if it came from one
+  // Whether it is known to add at most Moderate::kGradient times its scale to any one row. If all
+  // of a step's gradients say so, their scales must add up to 1 at most.
+  bool moderate = false;
 
   int64_t ids() const { return gradient.reduction.bags.ids(); }
   int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
@@ -103,6 +107,9 @@ enum class StepOutcome { kApplied, kNothingToApply, kNotFinite, kOverflowed };
 constexpr bool IsSkipped(StepOutcome outcome) {
   return outcome == StepOutcome::kNotFinite || outcome == StepOutcome::kOverflowed;
 }
+
+// Unless empty, it is called once nothing else can fail. If it throws, nothing changes.
+using BeforeCommit = std::function<void()>;
 
 // What a table counts, and saves beside its rows.
 struct TableCounters {

@@ -124,7 +124,8 @@ std::vector<StepOutcome> Ledger::RedeemAll(const std::vector<Claim>& claims,
 }
 
 std::vector<StepOutcome> Ledger::Apply(const std::vector<Claim>& claims,
-                                       const std::vector<Redeemed>& taken, const Workers& workers) {
+                                       const std::vector<Redeemed>& taken, const Workers& workers,
+                                       const BeforeCommit& before_commit) {
   std::vector<Table::Update> updates;
   std::vector<StepOutcome> outcomes(claims.size());
   for (size_t i = 0; i < claims.size(); ++i) {
@@ -138,7 +139,7 @@ std::vector<StepOutcome> Ledger::Apply(const std::vector<Claim>& claims,
     updates.push_back({&claim.ledger->table_, &taken[i].gradients, claim.learning_rate,
                        claim.decays, &outcomes[i], claim.scale});
   }
-  Table::ApplyAll(std::move(updates), workers);
+  Table::ApplyAll(std::move(updates), workers, before_commit);
   for (size_t i = 0; i < claims.size(); ++i) claims[i].ledger->skipped_ += IsSkipped(outcomes[i]);
   return outcomes;
 }

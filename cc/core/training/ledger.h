@@ -93,7 +93,8 @@ class Ledger {
   Redeemed Take(const float* tickets, const StepContext& context);
   // RedeemAll and SquaredNorms, for the gradients of each claim once they have been taken.
   static std::vector<StepOutcome> Apply(const std::vector<Claim>& claims,
-                                        const std::vector<Redeemed>& taken, const Workers& workers);
+                                        const std::vector<Redeemed>& taken, const Workers& workers,
+                                        const BeforeCommit& before_commit = {});
   static std::vector<double> SquaredNorms(const std::vector<Claim>& claims,
                                           const std::vector<Redeemed>& taken,
                                           const Workers& workers);
