@@ -18,6 +18,11 @@ _STEP = re.compile(r"step[0-9]*", re.IGNORECASE)
 _SAMPLE = re.compile(r"(.*)-(?:top[0-9]+|middle|bottom[0-9]+)")
 _SUMS = "total op info", "total hccl operators"
 _MAX_DEPTH = 4
+_METADATA = "profiler_metadata.json"
+_OWN_RANKS = (
+    f"Some ranks are their group's own, and may not be the job's, since no {_METADATA} one folder "
+    "above the file's names that group."
+)
 
 
 def read(paths: Sequence[Path]) -> Matrix:
@@ -37,8 +42,12 @@ class _Reader:
         self._warnings: dict[str, None] = {}
 
     def add(self, path: Path) -> None:
-        has_links = False
-        for step, key, siblings in _find_ops(_load(path)):
+        has_links, content = False, _load(path)
+        # A whole cluster's file has its steps under its groups, and global ranks already.
+        is_merged = isinstance(content, dict) and any(k == "p2p" or k[:1] == "(" for k in content)
+        is_merged = is_merged and any(step for step, _, _ in _find_ops(content))
+        groups = {} if is_merged else _global_ranks(path)
+        for step, key, siblings in _find_ops(content):
             name, at, group = key.partition("@")
             if name.lower() in _SUMS:
                 continue
@@ -48,11 +57,13 @@ class _Reader:
                     continue
                 self._warn(f"{path}: {name} has no -total entry, so only its samples are counted.")
             has_links = True
+            if group and group not in groups and not is_merged:
+                self._warn(_OWN_RANKS)
             links, seen = self._ops[name, group], self._seen[step, name, group]
             has_repeats = False
             for link_name, fields in siblings[key].items():
                 try:
-                    entry = _parse_link(link_name, fields)
+                    entry = _parse_link(link_name, fields, groups.get(group))
                 except ValueError as error:
                     raise ValueError(f"link {link_name!r} of {key!r} {error}") from None
                 if entry in seen:
@@ -93,6 +104,30 @@ def _load(path: Path) -> Any:
         raise ValueError(f"it is not JSON, or is cut short ({error})") from None
 
 
+def _global_ranks(path: Path) -> dict[str, list[int]]:
+    """For each group, by the number that its ops carry: the job's rank for each of its own."""
+    metadata = path.resolve().parent.parent / _METADATA
+    if not metadata.is_file():
+        return {}
+    try:
+        groups = _load(metadata).get("parallel_group_info") or {}
+        return {
+            _group_number(name): list(map(int, group["global_ranks"]))
+            for name, group in groups.items()
+        }
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(
+            f"its {metadata} does not give each group's global_ranks: {error}"
+        ) from None
+
+
+def _group_number(name: str) -> str:
+    high = low = 0
+    for code in map(ord, name):
+        high, low = (high * 29 + code) % 2**32, (low * 131 + code) % 2**32
+    return str(high << 32 | low)
+
+
 def _find_ops(node: Any, step: str = "", depth: int = 1) -> Iterator[tuple[str, str, Any]]:
     """Each op's step, its key, and the object that holds it. An op is known by its links."""
     if not isinstance(node, dict) or depth > _MAX_DEPTH:
@@ -109,13 +144,21 @@ def _is_link(name: str, fields: Any) -> bool:
     return bool(_LINK.fullmatch(name)) or (isinstance(fields, dict) and "Transport Type" in fields)
 
 
-def _parse_link(name: str, fields: Any) -> tuple[tuple[int, int, str], float, float]:
+def _parse_link(
+    name: str, fields: Any, members: list[int] | None
+) -> tuple[tuple[int, int, str], float, float]:
     if not (ranks := _LINK.fullmatch(name)):
         raise ValueError("is not named src-dst")
-    transport = fields.get("Transport Type") if isinstance(fields, dict) else None
-    if not isinstance(transport, str) or not transport.strip():
+    if not isinstance(fields, dict) or "Transport Type" not in fields:
         raise ValueError("has no 'Transport Type'")
-    key = int(ranks[1]), int(ranks[2]), transport.strip().upper()
+    if not isinstance(transport := fields["Transport Type"], str | None):
+        raise ValueError(f"has 'Transport Type' = {transport!r:.40}, which is not a name")
+    source, target = int(ranks[1]), int(ranks[2])
+    if members is not None:
+        if max(source, target) >= len(members):
+            raise ValueError(f"is outside its group, which has {len(members)} ranks in {_METADATA}")
+        source, target = members[source], members[target]
+    key = source, target, (transport or "").strip().upper() or "UNKNOWN"
     return key, _number(fields, "Transit Size(MB)"), _number(fields, "Transit Time(ms)")
 
 

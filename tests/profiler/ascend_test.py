@@ -103,7 +103,7 @@ def test_steps_and_files_merge_but_groups_and_copies_do_not(names, file):
         op: [each["size_mb"] for each in via["HCCS"]["links"]] for op, via in result["ops"].items()
     }
     assert sizes == {"a@1": [4, 5], "a@2": [7], "Total": [4, 5, 7]}
-    assert "copy.json repeats" in result["warnings"][0]
+    assert "copy.json repeats" in result["warnings"][-1]
 
 
 def test_each_op_has_its_own_shares_and_the_total_comes_from_raw_sums(file):
@@ -293,6 +293,41 @@ def test_one_slow_link_among_1024_ranks_is_found_and_drawn(file, tmp_path):
 def test_the_real_command_logs_nothing(file):
     environment = process_environment()
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
-    arguments = [sys.executable, "-c", COMMAND, "profile", file(SAMPLE)]
+    arguments = [sys.executable, "-c", COMMAND, "profile", file({"op": SAMPLE["op@1"]})]
     result = subprocess.run(arguments, env=environment, capture_output=True, text=True, check=True)
     assert result.stdout.startswith("Link 0-1 is slow.") and result.stderr == ""
+
+
+GROUP_23 = "allreduce@3985310504258004061"
+
+
+def links_in(report):
+    (transports,) = (each for name, each in report["ops"].items() if name != "Total")
+    return {via: [(x["src"], x["dst"]) for x in each["links"]] for via, each in transports.items()}
+
+
+def test_a_groups_own_ranks_become_the_jobs(tmp_path):
+    (folder := tmp_path / "ASCEND_PROFILER_OUTPUT").mkdir()
+    ops = {GROUP_23: {"0-1": link("HCCS", 8, 1)}}
+    path = write(folder / "communication_matrix.json", {"step1": {"collective": ops}})
+    merged = write(folder / "cluster.json", {"(1, 3)": {"step1": ops}})
+    report = analysis(path)
+    assert links_in(report) == {"HCCS": [(0, 1)]} and "group's own" in report["warnings"][0]
+
+    def describe(group):
+        write(
+            tmp_path / "profiler_metadata.json", {"parallel_group_info": {"group_name_23": group}}
+        )
+
+    describe({"global_ranks": [1, 3]})
+    for report, ends in (analysis(path), (1, 3)), (analysis(merged), (0, 1)):
+        assert links_in(report) == {"HCCS": [ends]} and not report["warnings"]
+    describe({"global_ranks": [1]})
+    assert "outside its group" in refusal(path)
+    describe({})
+    assert "global_ranks" in refusal(path)
+
+
+def test_a_null_transport_is_an_unknown_one(file):
+    report = analysis(file({"op": {"0-1": link(None, 8, 1), "0-2": link("HCCS", 8, 1)}}))
+    assert links_in(report) == {"UNKNOWN": [(0, 1)], "HCCS": [(0, 2)]}
