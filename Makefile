@@ -18,7 +18,7 @@ build: $(BAZEL) $(CONFIG)
 	install -m 755 $(LIBRARY) mxrec/
 	test -x $(BIN)/mxrec || $(PIP_BUILD) install --no-build-isolation --no-deps --editable .
 
-test: build
+test: build $(VENV)/mpich
 	$(BAZEL) test //... $(ARGS)
 
 test-oldest: $(BAZEL)
@@ -60,6 +60,10 @@ $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
+
+# Apart from Open MPI, whose programs have the same names.
+$(VENV)/mpich: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --prefix $@ 'mpich>=4.3'
 
 $(BAZEL): .bazelversion $(VENV)/.installed
 	$(BIN)/python tools/get_bazel.py $@

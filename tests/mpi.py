@@ -12,6 +12,8 @@ import pytest
 
 from tests.helpers import process_environment
 
+# Apart from Open MPI, whose programs have the same names.
+MPICH = Path(sys.prefix, "mpich")
 _TRANSPORTS = {
     "shm": "--mca btl self,sm",
     "tcp": "--mca btl self,tcp --mca btl_tcp_if_include lo",
@@ -45,15 +47,21 @@ def _own_network():
     return prefix if trial.returncode == 0 else []
 
 
-def mpirun(ranks, code, *arguments, check=True, transport="shm", **environment):
-    """Like `helpers.run_python`. The output of all ranks is mixed, so write whole lines."""
+def _open_mpi(transport):
     launcher = Path(sys.executable).with_name("mpirun")
-    if importlib.util.find_spec("mpi4py") is None or not launcher.exists():
-        pytest.skip("mpi4py or mpirun is absent; install the extra `mpi`")
-    command = [*_own_network(), launcher, "-n", ranks]
-    command += [*_OPTIONS.split(), *_TRANSPORTS[transport].split()]
-    if os.geteuid() == 0 or "--map-root-user" in command:
-        command.append("--allow-run-as-root")
+    as_root = os.geteuid() == 0 or "--map-root-user" in _own_network()
+    options = [*_OPTIONS.split(), *_TRANSPORTS[transport].split()]
+    return [launcher, *options, *["--allow-run-as-root"] * as_root]
+
+
+def mpirun(ranks, code, *arguments, check=True, transport="shm", mpich=False, **environment):
+    """Like `helpers.run_python`. The output of all ranks is mixed, so write whole lines."""
+    launcher = [MPICH / "bin/mpiexec", "-hosts", "127.0.0.1"] if mpich else _open_mpi(transport)
+    if importlib.util.find_spec("mpi4py") is None or not launcher[0].exists():
+        pytest.skip(f"mpi4py or {launcher[0]} is absent; `make test` installs both")
+    if mpich:
+        environment = {"MPI4PY_LIBMPI": str(MPICH / "lib/libmpi.so.12")} | environment
+    command = [*_own_network(), *launcher, "-n", ranks]
     command += [sys.executable, "-c", textwrap.dedent(code), *arguments]
     with subprocess.Popen(
         list(map(str, command)),

@@ -11,6 +11,7 @@ class Settings:
     use_dynamic_expansion: bool = False
     max_pending_bytes: int = 2**30
     timeout: float = 600.0
+    wire_dtype: str = "float32"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,8 @@ the sender is doing, so ranks that are out of step find out at once. Only point-
 used, because MPI's own collectives can neither time out nor tell which rank is missing.
 """
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import math
@@ -12,7 +14,7 @@ import os
 import struct
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +28,6 @@ _NUMBERS = struct.Struct("<Qq")
 _NOT_RECORDING = -1
 _LABEL_BYTES = 1024
 _EXITED = b"\0"
-# The sender, its payload's size and its iteration.
-_Header = tuple[int, int, int]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,24 +51,48 @@ class Channel(PointToPoint):
         super().__init__(communicator)
         self._process = os.getpid()
         # Starting from the next rank keeps all from sending to rank 0 first.
-        self._peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
+        self.peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
         self._headers = [bytearray(_NUMBERS.size + _LABEL_BYTES) for _ in range(self.size)]
         # Rounds are measured while every rank has one.
         self.recorder: pairwise.Recorder | None = None
 
-    def round(
-        self, op: str, detail: str, outgoing: Sequence[np.ndarray], capacity: int | None = None
-    ) -> list[np.ndarray]:
-        """Sends `outgoing[r]` to each rank r, and returns new arrays of what each sent here.
+    def start(self, op: str, detail: str, outgoing: Sequence[np.ndarray]) -> "Round":
+        """Starts to send `outgoing[r]` to each rank r, and waits for the size of what each sends.
 
-        All ranks must give the same `op` and `detail`, or the job ends.
+        All ranks must give the same `op` and `detail`, or the job ends. The next round may start
+        once this one's `receive` has been called.
         """
-        try:
-            return self._round(op, _label(op, detail), outgoing, capacity)
-        except BaseException:
-            # Requests are in flight, so no later round could be trusted.
-            traceback.print_exc()
-            job.abort(f"exchange {op!r} failed")
+        label, recorder = _label(op, detail), self.recorder
+        iteration = _NOT_RECORDING if recorder is None else recorder.iteration
+        arrivals, requests = self._announce(label, list(map(len, outgoing)), iteration)
+        if recorder is None:
+            requests += self.send_each(outgoing)
+        sizes, iterations = list(map(len, outgoing)), [iteration] * self.size
+        start, timeout = time.perf_counter_ns(), runtime.current.settings.timeout
+        for peer in self._completions(op, arrivals, timeout, may_sleep=True):
+            sizes[peer], iterations[peer] = self._read_header(peer, label)
+        if recorder is not None and _NOT_RECORDING not in iterations:
+            first_wait = time.perf_counter_ns() - start
+            self.wait(op, requests)
+            # The latest iteration is one that both ends of each transfer agree on.
+            return _MeasuredRound(
+                self, op, outgoing, sizes, [], recorder, max(iterations), first_wait
+            )
+        if recorder is not None:
+            requests += self.send_each(outgoing)
+        return Round(self, op, outgoing, sizes, requests)
+
+    def round(self, op: str, detail: str, outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """A whole round. It returns new arrays of what each rank sent here."""
+        with ending_job_on_failure(op):
+            started = self.start(op, detail, outgoing)
+            incoming = [np.empty(size, np.uint8) for size in started.sizes]
+            started.receive(incoming)
+            started.wait()
+        return incoming
+
+    def send_each(self, outgoing: Sequence[np.ndarray]) -> Requests:
+        return [request for peer in self.peers for request in self.send(peer, outgoing[peer])]
 
     def leave(self) -> None:
         """Tells the others that this rank has exited, and waits until they all have."""
@@ -80,70 +104,20 @@ class Channel(PointToPoint):
         self.wait("exit", sends)
         self._mpi.Finalize()
 
-    def _round(
-        self, op: str, label: bytes, outgoing: Sequence[np.ndarray], capacity: int | None
-    ) -> list[np.ndarray]:
-        recorder = self.recorder
-        iteration = _NOT_RECORDING if recorder is None else recorder.iteration
-        arrivals, sends = self._announce(label, [len(data) for data in outgoing], iteration)
-        arrived = self._completions(op, arrivals, runtime.current.settings.timeout, may_sleep=True)
-        headers: Iterable[_Header] = (self._read_header(peer, label) for peer in arrived)
-        if recorder is not None:
-            start = time.perf_counter_ns()
-            headers = list(headers)
-            first_wait = time.perf_counter_ns() - start
-            iterations = [iteration, *(theirs for _, _, theirs in headers)]
-            if _NOT_RECORDING not in iterations:
-                self.wait(op, sends)
-                sizes = {peer: size for peer, size, _ in headers}
-                incoming, transfers, last_wait = pairwise.move(self, op, outgoing, sizes)
-                # The latest iteration is one that both ends of each transfer agree on.
-                recorder.add(
-                    pairwise.Exchange(op, max(iterations), first_wait, last_wait, transfers)
-                )
-                return incoming
-        return self._move_at_once(op, outgoing, capacity, headers, sends)
-
-    def _move_at_once(
-        self,
-        op: str,
-        outgoing: Sequence[np.ndarray],
-        capacity: int | None,
-        headers: Iterable[_Header],
-        requests: Requests,
-    ) -> list[np.ndarray]:
-        """Starts all that it can before it asks for a header, since that waits for the sender."""
-        incoming = list(outgoing)
-        for peer in self._peers:
-            data = outgoing[peer]
-            if capacity is not None:
-                incoming[peer] = np.empty(capacity, np.uint8)
-                requests += self.receive(peer, incoming[peer])
-            requests += self.send(peer, data, len(data) if capacity is None else capacity)
-        incoming[self.rank] = outgoing[self.rank].copy()
-
-        for peer, size, _ in headers:
-            if capacity is None:
-                incoming[peer] = np.empty(size, np.uint8)
-                requests += self.receive(peer, incoming[peer])
-            else:
-                incoming[peer] = incoming[peer][:size]
-        self.wait(op, requests)
-        return incoming
-
     def _announce(
         self, label: bytes, sizes: Sequence[int], iteration: int
     ) -> tuple[Requests, Requests]:
         """Starts to receive and to send the headers."""
         receive, send = self._communicator.Irecv, self._communicator.Isend
         arrivals, sends = [], []
-        for peer in self._peers:
+        for peer in self.peers:
             header = _NUMBERS.pack(sizes[peer], iteration) + label
             arrivals.append((receive(self._headers[peer], peer, HEADER_TAG), peer))
             sends.append((send(header, peer, HEADER_TAG), peer))
         return arrivals, sends
 
-    def _read_header(self, peer: int, label: bytes) -> _Header:
+    def _read_header(self, peer: int, label: bytes) -> tuple[int, int]:
+        """The size of the payload, and the iteration."""
         header = self._headers[peer]
         if not header.startswith(label, _NUMBERS.size):
             theirs = _describe(peer, header[_NUMBERS.size :])
@@ -152,4 +126,47 @@ class Channel(PointToPoint):
                 "All ranks must make the same exchanges in the same order"
             )
         size, iteration = _NUMBERS.unpack_from(header)
-        return peer, size, iteration
+        return size, iteration
+
+
+@dataclasses.dataclass
+class Round:
+    """One that has started. Its buffers belong to MPI until `wait` returns."""
+
+    channel: Channel
+    op: str
+    outgoing: Sequence[np.ndarray]
+    sizes: list[int]  # of each rank's payload to this one
+    requests: Requests
+
+    def receive(self, incoming: Sequence[np.ndarray]) -> None:
+        """Starts to fill buffers of those sizes."""
+        for peer in self.channel.peers:
+            self.requests += self.channel.receive(peer, incoming[peer])
+        incoming[self.channel.rank][:] = self.outgoing[self.channel.rank]
+
+    def wait(self) -> None:
+        self.channel.wait(self.op, self.requests)
+
+
+@dataclasses.dataclass
+class _MeasuredRound(Round):
+    recorder: pairwise.Recorder
+    iteration: int
+    first_wait: int
+
+    def receive(self, incoming: Sequence[np.ndarray]) -> None:
+        transfers, last_wait = pairwise.move(self.channel, self.op, self.outgoing, incoming)
+        self.recorder.add(
+            pairwise.Exchange(self.op, self.iteration, self.first_wait, last_wait, transfers)
+        )
+
+
+@contextlib.contextmanager
+def ending_job_on_failure(op: str) -> Iterator[None]:
+    """Requests may be in flight, so no later round could be trusted."""
+    try:
+        yield
+    except BaseException:
+        traceback.print_exc()
+        job.abort(f"exchange {op!r} failed")

@@ -12,12 +12,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from mxrec._base import runtime
-from mxrec._comm.ranks import get_local_rank_size, get_rank_id, get_rank_size, rank_count
-
-
-def was_launched() -> bool:
-    """Whether mpirun started this process as one of several."""
-    return "PMIX_RANK" in os.environ and rank_count() > 1
+from mxrec._comm import launchers
+from mxrec._comm.ranks import get_rank_id, get_rank_size
 
 
 def join() -> Any:
@@ -38,6 +34,13 @@ def join() -> Any:
             if ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level):
                 abort("MPI failed to start")
         communicator = MPI.COMM_WORLD.Dup()
+    if communicator.Get_size() != get_rank_size():
+        abort(
+            f"{get_rank_size()} ranks were started, but {MPI.get_vendor()[0]}, which mpi4py has "
+            f"loaded, finds {communicator.Get_size()}. Use that library's own mpirun, or name the "
+            "launcher's library in MPI4PY_LIBMPI"
+        )
+    launchers.note_joined()
 
     # Once glibc has freed a mapped block, of up to 32 MiB, it keeps smaller ones for reuse. Without
     # that, page faults in each new receive buffer made exchanges of 500 kB four times as slow.
@@ -58,7 +61,7 @@ def abort(cause: str) -> NoReturn:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
-        sys.stderr.write(f"mxrec: rank {os.environ['PMIX_RANK']} ends the job: {cause}.\n")
+        sys.stderr.write(f"mxrec: rank {get_rank_id()} ends the job: {cause}.\n")
         sys.stderr.flush()
     # mpirun ends a job when a rank fails. Unlike MPI_Abort, this works during MPI's start too.
     os._exit(1)
@@ -82,7 +85,7 @@ def _start_up_deadline() -> Iterator[None]:
     rank, size = get_rank_id(), get_rank_size()
     folder = os.environ.get("PMIX_SERVER_TMPDIR")
     marks = []
-    if folder and get_local_rank_size() == size:
+    if folder and os.environ.get(launchers.current().local_size) == str(size):
         job = os.environ.get("PMIX_NAMESPACE", "")
         marks = [Path(folder, f"mxrec.{job}.{peer}") for peer in range(size)]
         try:

@@ -5,7 +5,7 @@ receiver signals "done". The receiver times from its "go" until it has the paylo
 from that "go" to "done". Each span holds the whole movement and needs only one clock.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from time import perf_counter_ns
 from typing import NamedTuple, Protocol
 
@@ -41,11 +41,10 @@ class Recorder(Protocol):
 
 
 def move(
-    channel: PointToPoint, op: str, outgoing: Sequence[np.ndarray], sizes: Mapping[int, int]
-) -> tuple[list[np.ndarray], list[Transfer], int]:
-    """Returns what arrived, the transfers that held data, and the wait for all to finish."""
+    channel: PointToPoint, op: str, outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray]
+) -> tuple[list[Transfer], int]:
+    """Fills `incoming`. Returns the transfers that held data, and the wait for all to finish."""
     rank = channel.rank
-    incoming = list(outgoing)
     transfers = []
     for turn in range(channel.size):
         # In each turn, a rank's partner has that rank as its partner.
@@ -53,24 +52,24 @@ def move(
         data = outgoing[peer]
         if peer == rank:
             start = perf_counter_ns()
-            incoming[rank] = data.copy()
+            incoming[rank][:] = data
             if len(data):
                 transfers.append(Transfer(rank, True, len(data), 0, perf_counter_ns() - start))
             continue
-        incoming[peer] = np.empty(sizes[peer], np.uint8)
         for sends in rank < peer, rank > peer:
             if sends and len(data):
                 transfers.append(_send(channel, op, peer, data))
-            elif not sends and sizes[peer]:
+            elif not sends and len(incoming[peer]):
                 transfers.append(_receive(channel, op, peer, incoming[peer]))
 
     # Without this barrier, a rank that a slow link held up would look late for the next round.
     start = perf_counter_ns()
+    peers = (peer for peer in range(channel.size) if peer != rank)
     signals = [
-        part for peer in sizes for part in channel.expect_signal(peer) + channel.signal(peer)
+        part for peer in peers for part in channel.expect_signal(peer) + channel.signal(peer)
     ]
     channel.wait(op, signals, may_sleep=True)
-    return incoming, transfers, perf_counter_ns() - start
+    return transfers, perf_counter_ns() - start
 
 
 def _send(channel: PointToPoint, op: str, peer: int, data: np.ndarray) -> Transfer:
@@ -78,7 +77,7 @@ def _send(channel: PointToPoint, op: str, peer: int, data: np.ndarray) -> Transf
     channel.wait(op, channel.expect_signal(peer) + channel.signal(peer), may_sleep=True)
     done = channel.expect_signal(peer)
     go = perf_counter_ns()
-    channel.wait(op, channel.send(peer, data, len(data)) + done)
+    channel.wait(op, channel.send(peer, data) + done)
     return Transfer(peer, True, len(data), go - start, perf_counter_ns() - go)
 
 

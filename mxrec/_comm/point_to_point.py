@@ -39,12 +39,11 @@ class PointToPoint:
         self.bytes_sent = 0
         self._crowded_until = 0.0
 
-    def send(self, peer: int, data: np.ndarray, room: int) -> Requests:
-        """Starts a payload to a rank that receives it into a buffer of `room` bytes."""
+    def send(self, peer: int, data: np.ndarray) -> Requests:
         self.bytes_sent += len(data)
         return [
             (self._communicator.Isend(data[at : at + _CHUNK_BYTES], peer, _PAYLOAD_TAG), peer)
-            for at in range(0, room, _CHUNK_BYTES)
+            for at in range(0, len(data), _CHUNK_BYTES)
         ]
 
     def receive(self, peer: int, buffer: np.ndarray) -> Requests:

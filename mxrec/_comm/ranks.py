@@ -5,27 +5,35 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from mxrec._comm import launchers
+from mxrec._comm.launchers import variable, whole_number
+
 _MAX_TABLE_BYTES = 64 * 2**20
 
 
 def get_rank_id() -> int:
-    """This process's rank, from `OMPI_COMM_WORLD_RANK`.
+    """This process's rank, from `OMPI_COMM_WORLD_RANK`, or MPICH's or Slurm's variable for it.
 
     Raises:
         RuntimeError: If the variable is unset.
         ValueError: If it is not a whole number.
     """
-    return _variable("OMPI_COMM_WORLD_RANK", least=0)
+    return variable(launchers.current().rank, least=0)
 
 
 def get_rank_size() -> int:
-    """The number of ranks, from `OMPI_COMM_WORLD_SIZE`. It raises as `get_rank_id` does."""
-    return _variable("OMPI_COMM_WORLD_SIZE", least=1)
+    """The ranks in all, from `OMPI_COMM_WORLD_SIZE` or its like. Raises as `get_rank_id` does."""
+    return variable(launchers.current().size, least=1)
+
+
+def get_local_rank_id() -> int:
+    """This rank's place among those on its host. Raises as `get_rank_id` does."""
+    return variable(launchers.current().local_rank, least=0)
 
 
 def get_local_rank_size() -> int:
-    """The ranks on this host, from `OMPI_COMM_WORLD_LOCAL_SIZE`. Raises as `get_rank_id` does."""
-    return _variable("OMPI_COMM_WORLD_LOCAL_SIZE", least=1)
+    """The number of ranks on this host. Raises as `get_rank_id` does."""
+    return launchers.local_size()
 
 
 def get_rank_to_device_dict() -> dict[int, int]:
@@ -56,15 +64,18 @@ def get_rank_to_device_dict() -> dict[int, int]:
 
 
 def get_device_id() -> int:
-    """This rank's device or, if it has none, that of its rank modulo the local size.
+    """This rank's device in the rank table, or else that of its local rank.
+
+    If the launcher gives no local rank, that is the rank modulo the local size.
 
     Raises:
         RuntimeError: If neither has a device.
     """
     devices, rank = get_rank_to_device_dict(), get_rank_id()
-    if rank in devices:
+    is_told = launchers.current().local_rank in os.environ
+    if rank in devices and (os.environ.get("RANK_TABLE_FILE") or not is_told):
         return devices[rank]
-    local_rank = rank % get_local_rank_size()
+    local_rank = get_local_rank_id() if is_told else rank % get_local_rank_size()
     if local_rank in devices:
         return devices[local_rank]
     raise RuntimeError(
@@ -78,35 +89,12 @@ def get_min_device_id() -> int:
     return min(get_rank_to_device_dict().values())
 
 
-def rank_count() -> int:
-    """`get_rank_size()`, or 1 outside mpirun."""
-    try:
-        return _variable("OMPI_COMM_WORLD_SIZE", least=1, default=1)
-    except ValueError as error:
-        raise ValueError(f"{error}. Unset it to run as one rank.") from None
-
-
-def _whole_number(name: str, value: Any, least: int = 0) -> int:
-    is_digits = isinstance(value, str) and value.isascii() and value.isdigit()
-    if not (is_digits or type(value) is int) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}. Received: {value!r}")
-    return int(value)
-
-
-def _variable(name: str, least: int, default: int | None = None) -> int:
-    if name in os.environ:
-        return _whole_number(name, os.environ[name], least)
-    if default is None:
-        raise RuntimeError(f"{name} is not set. Start the program with mpirun, which sets it.")
-    return default
-
-
 def _host_devices() -> dict[int, int]:
     import tensorflow as tf
 
     count = len(tf.config.list_physical_devices("GPU")) or get_local_rank_size()
-    chief = _variable("CM_CHIEF_DEVICE", least=0, default=0)
-    workers = _variable("CM_WORKER_SIZE", least=1, default=count)
+    chief = variable("CM_CHIEF_DEVICE", least=0, default=0)
+    workers = variable("CM_WORKER_SIZE", least=1, default=count)
     if chief >= count:
         raise ValueError(
             f"CM_CHIEF_DEVICE must be a device of this host, 0 to {count - 1}. Received: {chief}"
@@ -131,7 +119,7 @@ def _read_table(path: str) -> dict[int, int]:
     devices: dict[int, int] = {}
     for place, entry in _entries(table):
         rank, device = (
-            _whole_number(f"{place}.{name}", _field(entry, place, name))
+            whole_number(f"{place}.{name}", _field(entry, place, name))
             for name in ("rank_id", "device_id")
         )
         if rank in devices:

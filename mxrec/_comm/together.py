@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 
 def rank_and_size() -> tuple[int, int]:
+    """This process's rank and the number of ranks, under any launcher. Alone, they are 0 and 1."""
     world = current_world()
     return (0, 1) if world is None else (world.rank, world.size)
 

@@ -6,15 +6,17 @@ names the call in errors and traces. A collective that cannot finish ends the jo
 
 import atexit
 import json
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mxrec._comm import job
+from mxrec._comm import binding, job, launchers
 from mxrec._comm.channel import Channel
 
+ALL_TO_ALL = "all-to-all"
 _NOTHING = np.empty(0, np.uint8)
 # Up to this many bytes sent, an all-reduce saves a round by sending everyone the whole array.
 _ONE_ROUND_BYTES = 2**15
@@ -33,15 +35,11 @@ class World:
         """The payload sent to other ranks so far."""
         return self.channel.bytes_sent
 
-    def all_to_all(
-        self, op: str, outgoing: Sequence[np.ndarray], *, capacity: int | None = None
-    ) -> list[np.ndarray]:
+    def all_to_all(self, op: str, outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Sends `outgoing[r]` to rank r, and returns what each rank sent here, 8-byte aligned.
 
         Args:
             outgoing: One contiguous 1-D uint8 array for each rank, this one included.
-            capacity: A limit on any message's bytes, the same on all ranks. Receives then start
-                at once, into buffers of that size, without waiting to learn the sizes.
         """
         if len(outgoing) != self.size:
             raise ValueError(f"{op!r} needs {self.size} messages. Received: {len(outgoing)}")
@@ -51,10 +49,7 @@ class World:
                     f"{op!r} needs contiguous 1-D uint8 arrays. "
                     f"Received: {data.dtype} of shape {data.shape} and strides {data.strides}"
                 )
-            if capacity is not None and len(data) > capacity:
-                raise ValueError(f"{op!r} has room for {capacity} bytes. Received: {len(data)}")
-        detail = "all-to-all" if capacity is None else f"all-to-all of up to {capacity} bytes"
-        return self.channel.round(op, detail, outgoing, capacity)
+        return self.channel.round(op, ALL_TO_ALL, outgoing)
 
     def all_reduce(self, op: str, array: np.ndarray) -> np.ndarray:
         """The sum over ranks, with the same bits on each. Shapes and dtypes must agree."""
@@ -103,23 +98,35 @@ _joining = threading.Lock()
 
 
 def current_world() -> World | None:
-    """The job, or None unless mpirun started this process as one of several ranks.
+    """The job, or None unless a launcher started this process as one of several ranks.
 
-    Under mpirun the first call waits for that of every other rank. From then on, an uncaught
-    exception ends the whole job, and a rank that exits stays until all have.
+    In a job the first call waits for that of every other rank. From then on, an uncaught exception
+    ends the whole job, and a rank that exits stays until all have.
+
+    Raises:
+        RuntimeError: If this process is one of several, and has no way to the others.
     """
     global _world
-    if _world is None and job.was_launched():
+    if _world is None and launchers.must_join():
         with _joining:
             if _world is None:
                 channel = Channel(job.join())
                 atexit.register(channel.leave)
+                os.register_at_fork(after_in_child=_forget_world)
                 _world = World(channel)
+                binding.warn_of_idle_cores(_world.all_gather, _world.rank)
     return _world
 
 
+def _forget_world() -> None:
+    global _world
+    _world = None
+
+
 def joined_world() -> World:
-    """The job, for code that runs only under mpirun."""
-    world = current_world()
-    assert world is not None
+    """The job, for what was made in one."""
+    if (world := current_world()) is None:
+        raise RuntimeError(
+            "A forked process cannot use its parent's sharded tables. Create its own in it."
+        )
     return world

@@ -10,6 +10,7 @@ def init(
     *,
     timeout: float = runtime.Settings.timeout,
     max_pending_bytes: int = runtime.Settings.max_pending_bytes,
+    wire_dtype: str = runtime.Settings.wire_dtype,
 ) -> None:
     """Changes the process's settings. It is optional; call it before creating tables.
 
@@ -19,6 +20,8 @@ def init(
         use_dynamic_expansion: Tables grow past their `device_vocabulary_size`.
         timeout: Under mpirun, the seconds that a rank waits for another before it ends the job.
         max_pending_bytes: The most that one table holds in gradients computed but not applied.
+        wire_dtype: Under mpirun, `"bfloat16"` rounds the rows and gradients that tables exchange
+            in training, which halves their bytes.
 
     Raises:
         RuntimeError: If called again without `terminate` in between.
@@ -28,6 +31,7 @@ def init(
         arguments.boolean("use_dynamic_expansion", use_dynamic_expansion),
         arguments.integer("max_pending_bytes", max_pending_bytes, low=1),
         arguments.positive_number("timeout", timeout),
+        arguments.choice("wire_dtype", wire_dtype, ("float32", "bfloat16")),
     )
     if runtime.current.initialized:
         raise RuntimeError("mxrec.init() has been called already. Call mxrec.terminate() first.")

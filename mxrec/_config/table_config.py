@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mxrec._base import arguments, runtime
-from mxrec._comm.ranks import rank_count
+from mxrec._comm.launchers import rank_count
 from mxrec._config import initializer_spec, optimizer_spec, regularizer_spec, validation
 from mxrec._config.thresholds import Thresholds
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from mxrec._base import arguments, runtime
-from mxrec._comm.ranks import rank_count
+from mxrec._comm.launchers import rank_count
 from mxrec._config.feature_spec import FeatureSpec
 
 MAX_VOCABULARY_SIZE = 1_000_000_000

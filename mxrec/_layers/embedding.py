@@ -25,7 +25,7 @@ from mxrec._table.lookup import look_up
 from mxrec._tf import keras_internals, tapes
 from mxrec._tf.library import ops
 from mxrec._training.anchor import Anchor, dense_variables
-from mxrec._training.table_step import check_strategy
+from mxrec._training.replicas import check_strategy
 
 # No string's key is likely to be smaller.
 _LEAST_HASH = 2**32

@@ -20,7 +20,7 @@ from mxrec._base import stack
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._training.anchor import dense_variables, tables_of
 
-_STEP_OPS = "MxrecTableStepV2", "MxrecTableApplyGradientsV2"
+_STEP_OPS = "MxrecTableStepV2", "MxrecTableApplyReceived"
 _UPDATE_OPS = "Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply"
 
 _ops_of: weakref.WeakKeyDictionary[tf.Graph, set[str]] = weakref.WeakKeyDictionary()
@@ -92,7 +92,9 @@ def _trains(graph: tf.Graph, model: keras.Layer) -> bool:
     """A function that only serves or evaluates the model does not."""
     used = {id(outer) for outer, _ in graph.captures}
     trainable = dense_variables(model.trainable_variables)
-    weights = used & {id(keras_internals.uncast_value(weight).handle) for weight in trainable}
+    copies = tf.distribute.get_strategy().experimental_local_results
+    values = (each for weight in trainable for each in copies(keras_internals.uncast_value(weight)))
+    weights = used & {id(value.handle) for value in values}
     tables = used & {id(table.resource_handle) for table in tables_of(model)}
     if not weights and not tables:
         return False

@@ -58,9 +58,8 @@ def read_changes(
 
     Args:
         directory: The one given to `save_checkpoint`, or the folder of one checkpoint in it.
-        since: Where the copy is: an earlier batch's `cursor`, or a step. None gives every row. A step
-            stands for its checkpoints that are still there, so only a cursor can tell that the copy's
-            own has been pruned if that step was saved twice.
+        since: Where the copy is: an earlier batch's `cursor`, or a step. None gives every row.
+            If a step was saved twice, only a cursor can tell that the copy's own has been pruned.
         step: The step to bring it to. Defaults to the newest checkpoint.
         tables: The names of the only tables to read.
         batch_size: The most keys in a batch, changed or removed.

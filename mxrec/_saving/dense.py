@@ -62,8 +62,7 @@ def read(
     pairs = _paired(variables, [values[i] for i in places], "model", _OTHER_MODEL)
 
     if with_optimizer and optimizer is not None and values[count:]:
-        if not optimizer.built:
-            optimizer.build(model.trainable_variables)
+        build_optimizer(model)
         slots, states = optimizer.variables, values[count:]
         if saved:
             named = naming.optimizer_variables(optimizer, model, [table for table, _ in tables])
@@ -149,3 +148,9 @@ def _warn_of_order(folder: str, variables: list[Any], names: list[str]) -> None:
             "in which they were saved. Build the model just as it was, and save it again.",
             stacklevel=2,
         )
+
+
+def build_optimizer(model: keras.Layer) -> None:
+    if not model.optimizer.built:
+        with getattr(model, "distribute_strategy", tf.distribute.get_strategy()).scope():
+            model.optimizer.build(model.trainable_variables)

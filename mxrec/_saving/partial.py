@@ -191,8 +191,7 @@ def _variables(
     optimizer = dense.optimizer_of(model)
     if not with_optimizer or optimizer is None or not values[count:]:
         return pairs
-    if not optimizer.built:
-        optimizer.build(model.trainable_variables)
+    dense.build_optimizer(model)
     owners = places | {len(own) + i: count + number for i, (_, number) in enumerate(tables)}
     named = naming.optimizer_variables(optimizer, model, [table for table, _ in tables])
     slots = _slots([each for _, each in named], described.variables[count:], owners)

@@ -57,13 +57,14 @@ def save_checkpoint(
         tf.errors.FailedPreconditionError: If another thread trains the model meanwhile.
     """
     delta, max_to_keep = arguments.boolean("delta", delta), check_max_to_keep(max_to_keep)
-    store = Directory(files.path_of(directory))
+    store, tables = Directory(files.path_of(directory)), saved_tables(model)
     if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(optimizer_of(model)):
+        names = [table._config.name for table in tables]
         raise RuntimeError(
-            "Under mpirun a checkpoint cannot be saved in the middle of a gradient accumulation. "
-            "Save after a multiple of gradient_accumulation_steps, as the Checkpoint callback does."
+            f"Under mpirun the tables {names} cannot be saved in the middle of a gradient "
+            "accumulation. Save after a multiple of gradient_accumulation_steps, as the Checkpoint "
+            "callback does."
         )
-    tables = saved_tables(model)
     watch = together.on_every_rank(_OP, lambda: between_steps.Watch(model, "saved"))
     averaging.check_model(model)
     with contextlib.ExitStack() as lock:
@@ -134,7 +135,7 @@ class _Save:
             optimizer = optimizer_of(self._model)
             step = max((table.steps for table in saved), default=0)
             if optimizer is not None and optimizer.built:
-                step = int(optimizer.iterations)
+                step = int(optimizer.iterations.numpy())
             watch.check()
             if follows is None:
                 self._plan(None)

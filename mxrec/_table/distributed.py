@@ -12,7 +12,7 @@ from mxrec._config.table_config import TableConfig
 from mxrec._table import exchanges
 from mxrec._table.table import Table
 from mxrec._table.table_state import SHARD_COUNTERS, row_fields
-from mxrec._tf.in_turn import in_turn
+from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
 
 
@@ -32,6 +32,7 @@ def _agreed(config: TableConfig, world: World) -> TableConfig:
         "learning_rate": config.optimizer.source.get_config()["learning_rate"],
         "mxrec.init's use_dynamic": config.settings.use_dynamic,
         "mxrec.init's use_dynamic_expansion": config.settings.use_dynamic_expansion,
+        "mxrec.init's wire_dtype": config.settings.wire_dtype,
     }
     texts = {name: repr(value) for name, value in settings.items()}
     (seed, first), *others = world.all_gather("creating a table", (config.seed, texts))
@@ -92,7 +93,7 @@ class DistributedTable(Table):
 
         tensors = [tf.reshape(keys, [-1]), *more]
         inputs = [self._owners(tensors[0]), *tensors]
-        return in_turn(send, inputs, [tensor.dtype for tensor in tensors])
+        return numpy_in_turn(send, inputs, [tensor.dtype for tensor in tensors])
 
     def _assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor) -> None:
         dim = self._config.dim
@@ -102,9 +103,9 @@ class DistributedTable(Table):
             [tf.debugging.assert_equal(tf.shape(values), expected, message)]
         ):
             rows = tf.reshape(values, [-1, dim])
-        super()._assign(
-            *self._to_owners("assign", keys, rows, *(tf.reshape(each, [-1]) for each in strings))
-        )
+        own = self._to_owners("assign", keys, rows, *(tf.reshape(each, [-1]) for each in strings))
+        assign = ops.mxrec_table_assign_with_strings if strings else ops.mxrec_table_assign
+        in_turn(assign, self.resource_handle, *own, with_ranks=True)
 
     def _remove(self, keys: tf.Tensor) -> None:
         super()._remove(*self._to_owners("remove", keys))

@@ -1,4 +1,4 @@
-"""Moves a table's keys, rows and gradients between ranks."""
+"""Moves a table's keys and rows between ranks."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,66 +8,34 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._comm.world import joined_world
-from mxrec._table.feature import Feature
+from mxrec._table.feature import Feature, default_rows
 from mxrec._table.resource import TableResource
-from mxrec._tf.in_turn import in_turn
+from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
 
-# Static mode's buffers are no use beyond this: a lookup then learns the sizes first.
-_MOST_FIXED_BYTES = 1 << 30
 
-
-def all_to_all(
-    what: str,
-    tables: Sequence[TableResource],
-    outgoing: Sequence[tf.Tensor],
-    capacity: int | None = None,
-) -> list[tf.Tensor]:
-    """Takes and returns bytes and their splits. See cc/core/sharding/message_buffer.h."""
-    op = f"{what}: {', '.join(dict.fromkeys(table._config.name for table in tables))}"
-
-    def run(data: np.ndarray, splits: np.ndarray) -> list[np.ndarray]:
-        incoming = joined_world().all_to_all(op, np.split(data, splits[1:-1]), capacity=capacity)
-        return [_joined(incoming), np.cumsum([0, *map(len, incoming)])]
-
-    return in_turn(run, list(outgoing), [tf.uint8, tf.int64])
-
-
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    """Aligned to 64 bytes, at which TensorFlow takes an array over without copying it."""
-    size = sum(map(len, parts))
-    room = np.empty(size + 64, np.uint8)
-    start = -room.ctypes.data % 64
-    return np.concatenate(parts, out=room[start : start + size])
-
-
-def _capacity(features: Sequence[Feature], bytes_per_key: Callable[[Feature], int]) -> int | None:
-    if not all(feature.send_count for feature in features):
-        return None
-    size = sum(8 + feature.send_count * bytes_per_key(feature) for feature in features)
-    return size if size <= _MOST_FIXED_BYTES else None
+def is_narrow(table: TableResource) -> bool:
+    """Whether its rows and gradients travel in 16 bits in training."""
+    return table._config.settings.wire_dtype != "float32"
 
 
 def fetch(
-    features: Sequence[Feature], keys: list[tf.Tensor], defaults: Any, training: bool
-) -> tuple[list[tf.Tensor], tf.Tensor]:
-    """Gets the features' rows from their owners. Returns MxrecTableLookup's places and replies."""
-    tables = [feature.table for feature in features]
-    handles = [table.resource_handle for table in tables]
-    *requests, places = ops.mxrec_table_route(
-        handles,
+    features: Sequence[Feature], keys: list[tf.Tensor], training: bool, may_take_gradient: bool
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """Gets the features' rows from their owners. Returns MxrecTableLookup's replies and places."""
+    anchored = [feature.anchor is not None for feature in features]
+    return in_turn(
+        ops.mxrec_table_fetch,
+        [feature.table.resource_handle for feature in features],
         keys,
+        default_rows(features),
         pooled=[feature.combiner is not None for feature in features],
         send_counts=[feature.send_count for feature in features],
-        ranks=joined_world().size,
+        anchored=anchored,
+        narrow=[training and is_narrow(feature.table) for feature in features],
+        keep_routes=[each and may_take_gradient for each in anchored],
+        training=training,
     )
-    requests = all_to_all("keys", tables, requests, _capacity(features, lambda _: 8))
-    anchored = [feature.anchor is not None for feature in features]
-    replies = ops.mxrec_table_serve(
-        *requests, defaults, handles, anchored=anchored, training=training
-    )
-    capacity = _capacity(features, lambda feature: 4 * feature.table._config.dim)
-    return places, all_to_all("rows", tables, replies, capacity)[0]
 
 
 def ask_owners(
@@ -76,21 +44,19 @@ def ask_owners(
     """What the op `answer` says of each key on the rank that owns it."""
     if table._shards == 1:
         return answer(table.resource_handle, keys)
-    flat = tf.reshape(keys, [-1])
-    owners = tf.cast(ops.mxrec_key_owners(flat, ranks=table._shards), tf.int32)
+    op, flat = f"{what}: {table._config.name}", tf.reshape(keys, [-1])
+    owners = ops.mxrec_key_owners(flat, ranks=table._shards)
     order = tf.argsort(owners, stable=True)
-    splits = tf.searchsorted(
-        tf.gather(owners, order), tf.range(table._shards + 1), out_type=tf.int64
-    )
+    splits = tf.searchsorted(tf.gather(owners, order), tf.range(table._shards), out_type=tf.int64)
 
-    def send(words: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        outgoing = tf.reshape(tf.bitcast(words, tf.uint8), [-1]), 8 * splits
-        incoming, splits = all_to_all(what, [table], outgoing)
-        return tf.bitcast(tf.reshape(incoming, [-1, 8]), words.dtype), splits // 8
+    def send(items: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
+        outgoing = [part.view(np.uint8) for part in np.split(items, starts[1:])]
+        incoming = [part.view(items.dtype) for part in joined_world().all_to_all(op, outgoing)]
+        return [np.concatenate(incoming), np.cumsum([0, *map(len, incoming[:-1])])]
 
-    asked, splits = send(tf.gather(flat, order), splits)
+    asked, splits = numpy_in_turn(send, [tf.gather(flat, order), splits], [tf.int64, tf.int64])
     own = answer(table.resource_handle, asked)
-    answers = tf.cast(send(tf.cast(own, tf.float64), splits)[0], own.dtype)
+    answers, _ = numpy_in_turn(send, [own, splits], [own.dtype, tf.int64])
     in_order = tf.gather(answers, tf.math.invert_permutation(order))
     return tf.ensure_shape(tf.reshape(in_order, tf.shape(keys)), keys.shape)
 

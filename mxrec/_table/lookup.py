@@ -66,11 +66,11 @@ def _run(
     remote = [i for i, feature in enumerate(features) if feature.table._shards > 1]
     places: list[tf.Tensor] = []
     replies = np.zeros(0, np.uint8)
+    keep_rows = tf_internals.may_take_gradient()
     if remote:
         sharded = [features[i] for i in remote]
         own_keys = [keys[i] for i in remote]
-        places, replies = exchanges.fetch(sharded, own_keys, default_rows(sharded), bool(training))
-    keep_rows = tf_internals.may_take_gradient()
+        replies, places = exchanges.fetch(sharded, own_keys, bool(training), keep_rows)
     result = ops.mxrec_table_lookup(
         tables=[feature.table.resource_handle for feature in features],
         keys=keys,

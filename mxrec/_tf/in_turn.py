@@ -1,13 +1,15 @@
 """Runs exchanges between ranks as ops, in the order in which the program makes them."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from mxrec._tf import keras_internals
+from mxrec._comm.transport import Transport
+from mxrec._comm.world import World, joined_world
+from mxrec._tf import keras_internals, library
 
 
 @functools.cache
@@ -16,22 +18,34 @@ def _turn() -> tf.Variable:
         return tf.Variable(0, trainable=False, dtype=tf.int64, name="mxrec_exchanges")
 
 
-def in_turn(
+@functools.cache
+def _connected(world: World) -> Transport:
+    transport = Transport(world)
+    ctypes.CDLL(library.PATH).MxrecConnect(ctypes.byref(transport.calls))
+    return transport
+
+
+def in_turn(op: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Calls an op that talks to other ranks.
+
+    Each such op comes between a read and a write of one variable. TensorFlow keeps a variable's
+    accesses in program order, through nested functions and control flow too, so every rank has one
+    order of exchanges however its threads are scheduled.
+    """
+    _connected(joined_world())
+    with tf.device("CPU"):
+        if tf.executing_eagerly():
+            return op(*arguments, **keywords)
+        turn = _turn().read_value()
+        with tf.control_dependencies([turn]):
+            result = op(*arguments, **keywords)
+        with tf.control_dependencies(tf.nest.flatten(result)[:1]):
+            _turn().assign(turn + 1, read_value=False)
+    return result
+
+
+def numpy_in_turn(
     function: Callable[..., Sequence[Any]], inputs: list[Any], dtypes: list[Any]
 ) -> list[Any]:
-    """Runs a NumPy function that talks to other ranks.
-
-    Each such call reads one variable and then writes it. TensorFlow keeps a variable's accesses in
-    program order, through nested functions and control flow too, so every rank has one order of
-    exchanges however its threads are scheduled.
-    """
-
-    def run(turn: np.ndarray, *arrays: np.ndarray) -> list[Any]:
-        return [turn + 1, *function(*arrays)]
-
-    with tf.device("CPU"):
-        turn, *outputs = tf.nest.flatten(
-            tf.numpy_function(run, [_turn().read_value(), *inputs], [tf.int64, *dtypes])
-        )
-        _turn().assign(turn, read_value=False)
-    return outputs
+    """The same for a NumPy function."""
+    return tf.nest.flatten(in_turn(tf.numpy_function, function, inputs, dtypes))

@@ -4,6 +4,7 @@ None has a public twin.
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -14,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.losses import loss as losses
 
 from mxrec._base import stack
 
@@ -127,6 +129,10 @@ def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
     return optimizer._learning_rate
 
 
+def places_slot(frame: FrameType) -> bool:
+    return frame.f_code.co_name.endswith("add_variable_from_reference")
+
+
 def variables_trained_by(optimizer: Any) -> list[Any]:
     """Those that it was built for, in the order of their slots."""
     return list(optimizer._trainable_variables)
@@ -221,3 +227,38 @@ def other_shards(store: Any) -> set[Any]:
 
 def is_loading_keras_file() -> bool:
     return "keras.src.saving.saving_lib" in map(stack.module_of, stack.frames())
+
+
+@functools.cache
+def allow_empty_batches() -> None:
+    """Mends the two parts of Keras that make NaN of a batch of no samples. Others run as before."""
+    _reduce_empty_losses()
+    _keep_moments_of_empty_batches()
+
+
+def _reduce_empty_losses() -> None:
+    """Keras leaves a vector as it is if it knows that it is empty, and then takes its mean."""
+    of_samples = losses.reduce_values
+
+    def reduce_values(
+        values: tf.Tensor, sample_weight: Any = None, reduction: Any = "sum_over_batch_size"
+    ) -> tf.Tensor:
+        if tuple(values.shape) == (0,) and reduction not in (None, "none"):
+            return tf.reduce_sum(values)
+        return of_samples(values, sample_weight, reduction)
+
+    losses.reduce_values = reduce_values
+
+
+def _keep_moments_of_empty_batches() -> None:
+    """The moving moments stand in for the batch's, which leaves them as they are."""
+    layer = keras.layers.BatchNormalization
+    of_samples = layer._moments
+
+    def moments(self: Any, inputs: tf.Tensor, mask: Any) -> list[tf.Tensor]:
+        pairs = zip(
+            of_samples(self, inputs, mask), (self.moving_mean, self.moving_variance), strict=True
+        )
+        return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
+
+    layer._moments = moments

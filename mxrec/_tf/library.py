@@ -1,13 +1,12 @@
 """Loads the C++ ops, which work under one minor version of TensorFlow only."""
 
 from pathlib import Path
-from types import ModuleType
 
 import keras
 import tensorflow as tf
 
 
-def _load() -> ModuleType:
+def _find() -> str:
     if keras.backend.backend() != "tensorflow":
         raise ImportError(
             f"mxrec needs Keras's TensorFlow backend, but the backend is "
@@ -28,7 +27,8 @@ def _load() -> ModuleType:
             f"installed. Run `pip install 'tensorflow=={wanted}.*'`, or rebuild mxrec from its "
             "source with `pip install --no-build-isolation .`."
         )
-    return tf.load_op_library(str(built[installed]))
+    return str(built[installed])
 
 
-ops = _load()
+PATH = _find()
+ops = tf.load_op_library(PATH)

@@ -110,3 +110,9 @@ def op_types(graph: tf.Graph) -> set[str]:
     definition = graph.as_graph_def()
     bodies = [definition.node, *(function.node_def for function in definition.library.function)]
     return {node.op for body in bodies for node in body}
+
+
+def unreplicated() -> Any:
+    """A scope whose variables are plain ones, which all replicas of a strategy share."""
+    create = resource_variable_ops.default_variable_creator_v2
+    return tf.variable_creator_scope(lambda _, **arguments: create(**arguments))

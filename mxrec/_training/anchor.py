@@ -46,8 +46,16 @@ class Anchor(keras.Variable):
 
     def _initialize(self, value: Any) -> None:
         # TensorFlow keeps an eager kernel for ever for each name that a variable has had.
-        with tf.name_scope(""):
+        with tf.name_scope(""), tf_internals.unreplicated():
             super()._initialize(value)
+
+    @property
+    def value(self) -> Any:
+        """Where an optimizer places a slot beside it, a variable of the strategy in force."""
+        if tf.distribute.has_strategy() and keras_internals.places_slot(stack.caller()):
+            with tf.init_scope():
+                return tf.Variable(0.0, trainable=False)
+        return super().value
 
     @property
     def shape(self) -> Any:

@@ -1,5 +1,6 @@
 """`DistributedOptimizer`, and keeping dense weights the same on every rank."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ import tensorflow as tf
 
 from mxrec._comm.world import current_world, joined_world
 from mxrec._tf import keras_internals
-from mxrec._tf.in_turn import in_turn
+from mxrec._training import means
+from mxrec._training.keras_step import WAY_OUT, Scaling
+from mxrec._training.table_step import Claim, exchange
 
 
 def DistributedOptimizer(optimizer: Any) -> keras.optimizers.Optimizer:
@@ -52,6 +55,35 @@ def _is_averaged(variable: Any) -> bool:
     return not getattr(variable, "overwrite_with_gradient", False)
 
 
+class Call:
+    """One call of a DistributedOptimizer, as the tables' step in it sees it."""
+
+    def __init__(self, scope: contextlib.ExitStack) -> None:
+        self._scope = scope
+        self.sent: tuple[list[Claim], Any] | None = None  # with the messages that came back
+
+    def messages_for(self, claims: Sequence[Claim]) -> Any:
+        """None unless these have been exchanged already."""
+        if self.sent is None:
+            return None
+        sent, messages = self.sent
+        if [claim.table for claim in sent] != [claim.table for claim in claims]:
+            raise RuntimeError(
+                f"This Keras hands table '{claims[0].table._config.name}' its gradient in an "
+                f"unknown order. {WAY_OUT}"
+            )
+        return messages
+
+    def go_on_after(self, step: Any) -> None:
+        """If the tables' step fails, as it then does everywhere, no rank's dense weights move."""
+        if not tf.executing_eagerly():
+            self._scope.enter_context(tf.control_dependencies([step]))
+
+
+def call_of(optimizer: Any) -> Call | None:
+    return apply.call if (apply := averaging_of(optimizer)) else None
+
+
 class Averaging:
     """Stands in for one optimizer's `apply`."""
 
@@ -61,41 +93,62 @@ class Averaging:
         # Runs before the first step, by when a lazily built model has its weights.
         self.prepare: Callable[[Sequence[Any]], None] = check_alike
         self._prepared = False
+        self.call: Call | None = None
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        if trainable_variables is None:
+        if trainable_variables is None and not self._optimizer.built:
             raise ValueError("A DistributedOptimizer needs the variables beside their gradients.")
-        variables, grads = list(trainable_variables), list(grads)
+        if trainable_variables is None:
+            trainable_variables = keras_internals.variables_trained_by(self._optimizer)
+        variables = list(trainable_variables)
         if not self._prepared:
             with tf.init_scope():
                 self.prepare([variable for variable in variables if _is_averaged(variable)])
             self._prepared = True
+        with contextlib.ExitStack() as scope:
+            self.call = Call(scope)
+            scope.callback(setattr, self, "call", None)
+            self._apply(self._averaged(list(grads), variables, self.call), variables)
+
+    def _averaged(self, grads: list[Any], variables: list[Any], call: Call) -> list[Any]:
         present = [i for i, gradient in enumerate(grads) if gradient is not None]
-        dense = [i for i in present if _is_averaged(variables[i])]
-        terms = [tf.convert_to_tensor(grads[i]) for i in dense]
+        others = [i for i in present if not _is_averaged(variables[i])]
+        dense = []
+        for i in (i for i in present if _is_averaged(variables[i])):
+            if means.goes_by_rows(grads[i], variables[i]):
+                grads[i] = means.of_rows(grads[i])
+            else:
+                dense.append(i)
         # A loss scale skips a step if any gradient is not finite. Zero times the tables' tickets
         # tells every rank whether theirs were.
-        scales = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
-        tickets = [i for i in present if scales and not _is_averaged(variables[i])]
-        means = _means(terms + [0 * tf.reduce_sum(grads[i]) for i in tickets])
-        for i, mean in zip(dense + tickets, means, strict=True):
+        tickets = others if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer) else []
+        terms = [tf.convert_to_tensor(grads[i]) for i in dense]
+        terms += [0 * tf.reduce_sum(grads[i]) for i in tickets]
+        # Keras hands gradients over from the last to the first.
+        claims = [
+            Claim(variables[i]._table, variables[i], tf.convert_to_tensor(grads[i], tf.float32))
+            for i in reversed(others)
+            if hasattr(variables[i], "_table")
+        ]
+
+        def add_up(flat: tf.Tensor) -> tf.Tensor:
+            if not claims or (scaling := self._known_scaling()) is None:
+                return means.add_up(flat)
+            messages, total = exchange(claims, scaling, flat)
+            call.sent = claims, messages
+            return total
+
+        for i, mean in zip(dense + tickets, means.of_tensors(terms, add_up), strict=True):
             grads[i] = mean if _is_averaged(variables[i]) else grads[i] + mean
-        self._apply(grads, variables)
+        return grads
 
-
-def _means(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    if not tensors:
-        return []
-    world = joined_world()
-    dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
-    flat = tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0)
-    (total,) = in_turn(lambda a: [world.all_reduce("dense all-reduce", a)], [flat], [dtype])
-    parts = tf.split(total / world.size, [tf.size(tensor) for tensor in tensors])
-    return [
-        tf.cast(tf.reshape(part, tf.shape(tensor)), tensor.dtype)
-        for part, tensor in zip(parts, tensors, strict=True)
-    ]
+    def _known_scaling(self) -> Scaling | None:
+        """If the tables are sure to step by the gradients as given, those can travel early."""
+        is_stock = getattr(self._apply, "__func__", None) is keras.optimizers.Optimizer.apply
+        if not is_stock or self._optimizer.gradient_accumulation_steps:
+            return None
+        return Scaling(tf.cast(self._optimizer.loss_scale_factor or 1.0, tf.float32))
 
 
 def broadcast(variables: Sequence[Any]) -> None:

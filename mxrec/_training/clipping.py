@@ -57,7 +57,7 @@ class Clipping:
         squares = tf.where(self._sharing, self._squares, tf.constant(0, tf.float64))
         return tf.cast(tf.sqrt(tf.reduce_sum(squares)), tf.float32)
 
-    def apply(self, shared_factor: Any = None) -> None:
+    def apply(self, shared_factor: Any = None) -> Any:
         """`shared_factor` is what the global norm has come to, if any table shares it."""
         scales: Any = np.ones(len(self._own), np.float32)
         if self._own.any():
@@ -65,4 +65,4 @@ class Clipping:
             scales = tf.where(self._own > 0, tf.cast(own, tf.float32), scales)
         if shared_factor is not None:
             scales = tf.where(self._sharing, tf.cast(shared_factor, tf.float32), scales)
-        self._step.apply(scales)
+        return self._step.apply(scales)

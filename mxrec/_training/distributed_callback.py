@@ -68,8 +68,8 @@ class Distributed(keras.callbacks.Callback):
         for layer in keras_internals.layers_of(self.model, keras.layers.BatchNormalization):
             if np.isnan(layer.moving_mean.numpy()).any():
                 raise RuntimeError(
-                    f"Layer '{layer.name}' holds NaN, as it will after the empty batches of join. "
-                    "Give every rank the same number of batches, or use LayerNormalization."
+                    f"Layer '{layer.name}' holds NaN, as it will after an empty batch. If those "
+                    "come from join, compile the model again after calling it."
                 )
         self._combined = []
         self._combine_metrics()

@@ -1,11 +1,12 @@
 """`apply_table_gradients`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
+from mxrec._training import replicas
 from mxrec._training.anchor import table_of
 from mxrec._training.clipping import Clipping, factor_for, shared_limit
 from mxrec._training.keras_step import Scaling
@@ -51,23 +52,27 @@ def apply_table_gradients(
     loss_scale = tf.cast(loss_scale, tf.float32)
     limit = shared_limit(tables)
     dense = [gradient for gradient, _ in others if gradient is not None]
+    name = next((table._config.name for table in tables if shared_limit([table])), "")
     if limit is not None and dense and current_world() is not None:
-        name = next(table._config.name for table in tables if shared_limit([table]))
         raise ValueError(
             f"Under mpirun, table '{name}' cannot share a global norm with gradients that are yet "
             "to be averaged. Let a DistributedOptimizer take the step, or clip the table by its "
             "own norm, with clipnorm."
         )
-    clipping = factor = None
-    if claims:
-        clipping = Clipping(TableStep(claims, Scaling(loss_scale), model_rate=learning_rate))
-    if limit is not None:
-        parts = [tf.scalar_mul(1 / loss_scale, tf.cast(gradient, tf.float32)) for gradient in dense]
-        parts.append(clipping.shared_norm() if clipping else tf.zeros(()))
-        factor = factor_for(tf.linalg.global_norm(parts), limit)
-        others = [
-            (g if g is None else tf.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in others
-        ]
+
+    def clipping_of(claims: Sequence[Claim]) -> Clipping:
+        return Clipping(TableStep(claims, Scaling(loss_scale), model_rate=learning_rate))
+
+    if limit is None:
+        if claims:
+            replicas.step_once(claims, lambda summed: clipping_of(summed).apply())
+        return others
+    replicas.check_strategy(name)
+    replicas.refuse_global_norm(name)
+    clipping = clipping_of(claims) if claims else None
+    parts = [tf.scalar_mul(1 / loss_scale, tf.cast(gradient, tf.float32)) for gradient in dense]
+    parts.append(clipping.shared_norm() if clipping else tf.zeros(()))
+    factor = factor_for(tf.linalg.global_norm(parts), limit)
     if clipping:
         clipping.apply(factor)
-    return others
+    return [(g if g is None else tf.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in others]

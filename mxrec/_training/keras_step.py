@@ -168,7 +168,8 @@ def _replaced_methods(optimizer: Optimizer) -> list[str]:
 
 def _applies(frame: FrameType) -> bool:
     name = frame.f_code.co_name.removeprefix("tf__")
-    return name in ("apply", "apply_gradients", _HAND_OVER)
+    # On replicas, a loss scale calls the last of these from another thread than its `apply`.
+    return name in ("apply", "apply_gradients", _HAND_OVER, "_stateful_handle_finite_grads")
 
 
 def _is_untouched(ticket: Any, calls: list[FrameType]) -> bool:

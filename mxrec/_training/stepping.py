@@ -4,7 +4,9 @@ import dataclasses
 import threading
 import warnings
 import weakref
+from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,7 +14,7 @@ import tensorflow as tf
 from mxrec._comm.world import current_world
 from mxrec._config.optimizer_spec import CLIPPING
 from mxrec._table.table import Table
-from mxrec._training import averaging, keras_check, keras_step
+from mxrec._training import averaging, keras_check, keras_step, replicas
 from mxrec._training.clipping import Clipping, factor_for, shared_limit
 from mxrec._training.keras_step import KerasStep
 from mxrec._training.table_step import Claim, TableStep
@@ -41,17 +43,30 @@ def hand_over(frame: FrameType, claim: Claim) -> None:
         _step(unfinished.claims, unfinished.step)
 
 
-def _step(claims: list[Claim], found: KerasStep) -> None:
-    tables = [claim.table for claim in claims]
+def _step(claims: Sequence[Claim], found: KerasStep) -> None:
+    tables, name = [claim.table for claim in claims], claims[0].table._config.name
     if (limit := shared_limit(tables, found.optimizers[0])) is not None:
-        found.require_stock_clipping(tables[0]._config.name)
-    clipping = Clipping(TableStep(claims, found.scaling, found.optimizers))
-    if limit is None:
-        clipping.apply()
-    elif found.has_dense_gradients():
-        found.join_global_norm(clipping.shared_norm(), clipping.apply)
-    else:
-        clipping.apply(factor_for(clipping.shared_norm(), limit))
+        found.require_stock_clipping(name)
+        replicas.refuse_global_norm(name)
+    applying = averaging.call_of(found.optimizers[-1])
+
+    def step(claims: Sequence[Claim]) -> None:
+        messages = applying and applying.messages_for(claims)
+        clipping = Clipping(TableStep(claims, found.scaling, found.optimizers, messages=messages))
+
+        def apply(factor: Any = None) -> None:
+            op = clipping.apply(factor)
+            if applying:
+                applying.go_on_after(op)
+
+        if limit is None:
+            apply()
+        elif found.has_dense_gradients():
+            found.join_global_norm(clipping.shared_norm(), apply)
+        else:
+            apply(factor_for(clipping.shared_norm(), limit))
+
+    replicas.step_once(claims, step)
 
 
 def _begin(frame: FrameType, first: Claim) -> _Unfinished:
@@ -61,6 +76,8 @@ def _begin(frame: FrameType, first: Claim) -> _Unfinished:
     # A loss scale decides whether to step at all, which the ranks must agree on too.
     if current_world() and (len(anchors) < len(found.pairs) or len(found.optimizers) > 1):
         averaging.require_averaging(found.optimizers[-1])
+    if found.scaling.accumulation_steps > 1:
+        replicas.refuse(first.table._config.name, "gradient_accumulation_steps", "Leave it out.")
     _warn_of_unclipped([anchor._table for anchor in anchors], found)
     return _Unfinished(found, len(anchors))
 

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._comm.world import current_world
+from mxrec._comm.world import current_world, joined_world
 from mxrec._table import exchanges
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals
-from mxrec._tf.in_turn import in_turn
+from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
 from mxrec._training.keras_step import Scaling
 from mxrec.optimizers import ModelLearningRate
@@ -25,8 +25,26 @@ class Claim:
     ticket: tf.Tensor
 
 
+def exchange(claims: Sequence[Claim], scaling: Scaling, dense: Any = ()) -> tuple[Any, tf.Tensor]:
+    """Sends gradients to their rows' owners, and adds up all ranks' `dense` while they travel.
+
+    Returns the messages that have arrived, and that sum.
+    """
+    tables = [claim.table for claim in claims]
+    return in_turn(
+        ops.mxrec_table_exchange_gradients,
+        [table.resource_handle for table in tables],
+        [claim.ticket for claim in claims],
+        dense=tf.convert_to_tensor(dense),
+        replicated=[table._shards == 1 for table in tables],
+        narrow=list(map(exchanges.is_narrow, tables)),
+        ranks=joined_world().size,
+        **vars(scaling),
+    )
+
+
 class TableStep:
-    """Under mpirun, making one sends the gradients to their rows' owners.
+    """Under mpirun, making one exchanges the gradients, unless it is given their `messages`.
 
     `optimizers` are the model's, innermost first. Without any, `model_rate` stands for their rate.
     """
@@ -37,51 +55,43 @@ class TableStep:
         scaling: Scaling,
         optimizers: Sequence[keras.optimizers.Optimizer] = (),
         model_rate: Any = None,
+        messages: Any = None,
     ) -> None:
         self.tables = tables = [claim.table for claim in claims]
         with tf.init_scope():
             for table in tables:
                 table._config.optimizer.check_unchanged(table._config.name)
-        check_strategy(tables[0]._config.name)
         rates = (_learning_rate(table, scaling, optimizers, model_rate) for table in tables)
         self._settings = {
             "learning_rates": [tf.cast(rate, tf.float32) for rate in rates],
             "decays": [_decays(claim, optimizers) for claim in claims],
         }
-        handles = [table.resource_handle for table in tables]
-        self._gradients = {
-            "tables": handles,
-            "tickets": [claim.ticket for claim in claims],
-            **vars(scaling),
-        }
         self._world = current_world()
-        if self._world is not None:
-            replicated = [table._shards == 1 for table in tables]
-            outgoing = ops.mxrec_table_send_gradients(
-                replicated=replicated, ranks=self._world.size, **self._gradients
-            )
-            data, splits = exchanges.all_to_all("gradients", tables, outgoing)
-            self._gradients = {"tables": handles, "bytes": data, "splits": splits}
+        self._gradients: dict[str, Any] = {"tables": [table.resource_handle for table in tables]}
+        if self._world is None:
+            self._gradients |= {"tickets": [claim.ticket for claim in claims], **vars(scaling)}
+        else:
+            self._gradients["messages"] = messages or exchange(claims, scaling)[0]
 
     def squared_norms(self, measured: list[bool]) -> tf.Tensor:
         """Of each table's whole gradient, in float64, or 0 where it is not `measured`."""
         if (world := self._world) is None:
             return ops.mxrec_table_gradient_norms(measured=measured, **self._gradients)
-        own = ops.mxrec_table_received_norms(measured=measured, **self._gradients)
+        own = in_turn(ops.mxrec_table_received_norms, measured=measured, **self._gradients)
         # Shards add theirs, and replicas count once.
         counted = [table._shards > 1 or world.rank == 0 for table in self.tables]
 
         def add_up(squares: np.ndarray) -> list[np.ndarray]:
             return [world.all_reduce("gradient norms", np.where(counted, squares, 0))]
 
-        return tf.ensure_shape(in_turn(add_up, [own], [tf.float64])[0], [len(measured)])
+        return tf.ensure_shape(numpy_in_turn(add_up, [own], [tf.float64])[0], [len(measured)])
 
-    def apply(self, scales: Any) -> None:
-        """Steps all the tables with one op. Each gradient is first multiplied by its scale."""
-        apply = (
-            ops.mxrec_table_step_v2 if self._world is None else ops.mxrec_table_apply_gradients_v2
-        )
-        apply(scales=scales, **self._gradients, **self._settings)
+    def apply(self, scales: Any) -> Any:
+        """Steps all the tables with one op, and returns it. Each gradient is first scaled."""
+        arguments = {"scales": scales, **self._gradients, **self._settings}
+        if self._world is None:
+            return ops.mxrec_table_step_v2(**arguments)
+        return in_turn(ops.mxrec_table_apply_received, **arguments)
 
 
 def _learning_rate(
@@ -112,13 +122,3 @@ def _decays(claim: Claim, optimizers: Sequence[Any]) -> bool:
         keras_internals.excludes_from_weight_decay(optimizer, claim.anchor, names)
         for optimizer in (claim.table.optimizer, *optimizers)
     )
-
-
-def check_strategy(table_name: str) -> None:
-    """Replicas would each step the table with their own gradient, from threads of their own."""
-    strategy = tf.distribute.get_strategy()
-    if tf.distribute.has_strategy() and not isinstance(strategy, tf.distribute.OneDeviceStrategy):
-        raise RuntimeError(
-            f"Table '{table_name}' cannot run under tf.distribute.{type(strategy).__name__}. Build "
-            "and train the model outside the strategy's scope."
-        )

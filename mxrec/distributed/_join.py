@@ -3,14 +3,17 @@
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
+from mxrec._tf import keras_internals
 
 
 def join(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Lets ranks with different numbers of batches finish together. Every rank must call it.
 
-    A rank that runs out goes on with batches of no samples. A dataset that does not know its
-    length is read through once, here, to count it, and must give as many batches each time.
-    Outside mpirun the dataset is returned as it is.
+    A rank that runs out goes on with batches of no samples, which Keras's losses and
+    `BatchNormalization` are made to pass over.
+
+    A dataset that does not know its length is read through once, here, to count it, and must give
+    as many batches each time. Outside mpirun the dataset is returned as it is.
     """
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(f"`dataset` must be a batched tf.data.Dataset. Received: {dataset!r}")
@@ -25,6 +28,7 @@ def join(dataset: tf.data.Dataset) -> tf.data.Dataset:
     counts = world.all_gather("join", count)
     if set(counts) == {tf.data.INFINITE_CARDINALITY}:
         return dataset
+    keras_internals.allow_empty_batches()
     most = tf.data.INFINITE_CARDINALITY if tf.data.INFINITE_CARDINALITY in counts else max(counts)
     return dataset.concatenate(tf.data.Dataset.from_tensors(empty).repeat(max(-1, most - count)))
 

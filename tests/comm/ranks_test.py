@@ -123,3 +123,15 @@ def test_devices_that_the_host_lacks_are_refused(name, value, setenv):
     setenv(name, value)
     with pytest.raises(ValueError, match=name):
         distributed.get_rank_to_device_dict()
+
+
+@without_gpus
+def test_a_device_follows_the_launchers_local_rank(setenv):
+    """Four ranks on two hosts, placed by node. Ranks 1 and 3 share a host."""
+    setenv(LOCAL_SIZE, "2")
+    for chief in 0, 1:
+        setenv("CM_CHIEF_DEVICE", str(chief))
+        for rank in range(4):
+            setenv(RANK, str(rank))
+            setenv("OMPI_COMM_WORLD_LOCAL_RANK", str(rank // 2))
+            assert distributed.get_device_id() == (chief + rank // 2) % 2

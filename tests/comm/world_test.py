@@ -56,15 +56,23 @@ def test_collectives_give_what_each_rank_works_out_alone(ranks, transport):
             return np.random.default_rng([source, target]).integers(0, 256, length, np.uint8)
 
         for scale in 0, 1, 1001, 300_001:
-            for capacity in None, 3 * scale:
-                before = world.bytes_sent
-                outgoing = [message(rank, peer, scale) for peer in range(size)]
-                incoming = world.all_to_all("keys:a", outgoing, capacity=capacity)
-                assert world.bytes_sent - before == sum(map(len, outgoing)) - len(outgoing[rank])
-                for peer in range(size):
-                    assert np.array_equal(incoming[peer], message(peer, rank, scale))
-                    assert incoming[peer].ctypes.data % 8 == 0
-                assert not np.shares_memory(incoming[rank], outgoing[rank])
+            before = world.bytes_sent
+            outgoing = [message(rank, peer, scale) for peer in range(size)]
+            incoming = world.all_to_all("keys:a", outgoing)
+            assert world.bytes_sent - before == sum(map(len, outgoing)) - len(outgoing[rank])
+            for peer in range(size):
+                assert np.array_equal(incoming[peer], message(peer, rank, scale))
+                assert incoming[peer].ctypes.data % 8 == 0
+            assert not np.shares_memory(incoming[rank], outgoing[rank])
+
+            # Another round may run while one's messages travel.
+            started = world.channel.start("gradients", "", outgoing)
+            incoming = [np.empty(each, np.uint8) for each in started.sizes]
+            started.receive(incoming)
+            assert (world.all_reduce("dense", np.ones(scale)) == size).all()
+            started.wait()
+            for peer in range(size):
+                assert np.array_equal(incoming[peer], message(peer, rank, scale))
 
         for shape in (), (0,), (2,), (7, 3), (100_003,):
             for dtype in np.float16, np.float32, np.float64, np.int64:
@@ -94,9 +102,9 @@ def test_collectives_give_what_each_rank_works_out_alone(ranks, transport):
         assert seen == [values] * 3
 
         fine = [np.zeros(4, np.uint8)] * size
-        for outgoing, capacity in (fine[1:], None), ([np.zeros(4)] * size, None), (fine, 3):
+        for outgoing in fine[1:], [np.zeros(4)] * size:
             try:
-                world.all_to_all("keys", outgoing, capacity=capacity)
+                world.all_to_all("keys", outgoing)
                 sys.exit("a bad argument was accepted")
             except ValueError:
                 pass
@@ -117,8 +125,6 @@ def test_a_message_may_be_over_2_gib():
         data = world.all_to_all("rows", outgoing)[0]
         if rank == 1:
             assert len(data) == length and data[marks].tolist() == [1, 2, 3, 4, 5]
-        small = world.all_to_all("rows", [np.full(3, rank, np.uint8)] * 2, capacity=length)
-        assert [part.tolist() for part in small] == [[0] * 3, [1] * 3]
     """
     job(2, code)
 
@@ -145,13 +151,8 @@ def test_mpi_may_start_on_a_tensorflow_thread():
         ("all_gather(['keys:user', 'rows:item'][rank], 0)", "'keys:user'", "'rows:item'"),
         ("all_gather('x' * 2000 + str(rank), 0)", "rank 0 is in exchange", "rank 1 is in exchange"),
         ("all_reduce('dense', np.zeros(3 + rank))", "float64 (3,)", "float64 (4,)"),
-        (
-            "all_to_all('keys', [np.zeros(9**5 * rank, 'u1')] * 2, capacity=1 + 9**5 * rank)",
-            "up to 1 bytes",
-            "up to 59050 bytes",
-        ),
     ],
-    ids=["names", "long names", "shapes", "capacities"],
+    ids=["names", "long names", "shapes"],
 )
 def test_different_exchanges_end_the_job_and_are_both_named(call, first, second):
     lines = failure(2, f"current_world().{call}").splitlines()

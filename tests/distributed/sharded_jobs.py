@@ -1,6 +1,5 @@
 """What the ranks of sharding_test.py run. Each job also runs on one rank, on the joined batches."""
 
-import os
 import pickle
 import sys
 import warnings
@@ -13,12 +12,11 @@ import tensorflow as tf
 
 import mxrec
 from mxrec import distributed
+from tests.distributed import edge_jobs
 from tests.helpers import on_disk, rows, sgd_layer, step, whole_state
 from tests.models import click_model
 
-RANK, RANKS = (
-    int(os.environ.get(f"OMPI_COMM_WORLD_{n}", d)) for n, d in [("RANK", 0), ("SIZE", 1)]
-)
+RANK, RANKS = distributed.rank_and_size()
 OPTIMIZERS = {
     "sgd": lambda: keras.optimizers.SGD(0.1),
     "adagrad": lambda: keras.optimizers.Adagrad(0.1),
@@ -372,4 +370,5 @@ def main():
         else [resume, load_one_ranks_file]
     )
     results |= {job.__name__: job(folder) for job in [*jobs, strings, bounded]}
+    results |= {job.__name__: job() for job in edge_jobs.JOBS}
     (folder / f"{RANKS}-{RANK}").write_bytes(pickle.dumps(results))

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import mxrec
 from mxrec._tf.library import ops
-from tests.distributed import sharded_jobs
+from tests.distributed import edge_jobs, sharded_jobs
 from tests.helpers import assert_close, command
 from tests.models import batch
 from tests.mpi import mpirun
@@ -158,6 +158,47 @@ def test_direct_access_reaches_the_owners_and_strided_keys_balance(results, rank
     assert max(shares) < 1.1 * 2999 / ranks
     assert (copies, looked_up) == ((2999,) * ranks, ([0, 1, 2],) * ranks)
     assert len(set(seeded)) == 1
+
+
+@ON_TWO_AND_THREE
+def test_a_full_slice_stops_the_step_on_every_rank_and_the_next_goes_on(results, ranks):
+    assert results(ranks, "one_full_slice") == [[(0, 0, False), (3, 1, True)] * 3] * ranks
+
+
+@ON_TWO_AND_THREE
+def test_a_rank_without_batches_leaves_the_loss_and_moments_of_the_others(results, ranks):
+    alone = edge_jobs.a_rank_without_batches()
+    assert np.all(np.abs(alone) > 0)
+    assert_close(results(ranks, "a_rank_without_batches"), [alone] * ranks)
+
+
+@ON_TWO_AND_THREE
+def test_only_the_touched_rows_of_a_dense_embedding_travel(results, ranks):
+    for sent, rows in results(ranks, "a_large_dense_embedding"):
+        assert sent < 2000
+        assert rows == pytest.approx(dict.fromkeys(range(ranks), 0.5) | {499_999: 0.5 * ranks})
+
+
+@ON_TWO_AND_THREE
+def test_gradients_travel_without_keys_and_in_16_bits_if_asked(results, ranks):
+    found = results(ranks, "on_the_wire")
+    for dtype, width in ("float32", 4), ("bfloat16", 2):
+        sent = sum(own[dtype][0] for _, own in found)
+        assert 0 <= sent - (ranks - 1) * 2000 * (8 + 2 * 64 * width) < 200 * ranks * (ranks - 1)
+        for values, own in found:
+            rounded = [tf.cast(tf.cast(x, dtype), "float32").numpy() for x in (values, 3 * values)]
+            np.testing.assert_array_equal(own[dtype][1], rounded[0])
+            assert_close(own[dtype][2], values - rounded[1])
+
+
+@ON_TWO_AND_THREE
+def test_a_gradient_reaches_its_keys_whatever_comes_before_its_step(results, ranks):
+    assert_close(results(ranks, "a_gradient_of_an_earlier_lookup"), [[-1, -3, -1, 1, 1, 9]] * ranks)
+
+
+@ON_TWO_AND_THREE
+def test_random_programs_equal_their_dense_twins(results, ranks):
+    assert min(results(ranks, "twins")) >= 8
 
 
 def test_what_would_lose_a_shard_or_let_ranks_drift_is_refused(results):

@@ -42,9 +42,9 @@ def test_every_byte_is_recorded_on_its_link_and_results_do_not_change(transport,
             return np.full(length, source, np.uint8)
 
         def step():
-            for op, capacity in ("keys", None), ("rows:user", 3000):
+            for op in "keys", "rows:user":
                 outgoing = [message(rank, peer) for peer in range(3)]
-                for peer, data in enumerate(world.all_to_all(op, outgoing, capacity=capacity)):
+                for peer, data in enumerate(world.all_to_all(op, outgoing)):
                     assert np.array_equal(data, message(peer, rank))
             assert (world.all_reduce("dense all-reduce", np.full(30_000, rank, "f4")) == 3).all()
 

@@ -38,9 +38,7 @@ def traced_ops(layer):
         messages = ops.mxrec_table_send_gradients(
             tables, [tf.zeros(4096)], one, 1, 0, [False], ranks=2
         )
-        ops.mxrec_table_received_norms(*messages, tables, measured=[True])
         ops.mxrec_table_apply_gradients(*messages, tables, [one])
-        ops.mxrec_table_apply_gradients_v2(*messages, tables, [one], [1.0])
         graph = tf.compat.v1.get_default_graph()
         found[:] = [op for op in graph.get_operations() if op.type.startswith("Mxrec")]
         return [list(op.inputs) for op in found]
@@ -94,7 +92,7 @@ def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed, tmp_path)
         except tf.errors.OpError:
             refused.add(op.type)
             np.testing.assert_equal(whole_state(layer), before)
-    assert len(refused) >= 20
+    assert len(refused) >= 18
 
 
 def test_a_variable_is_not_a_table():

@@ -314,9 +314,9 @@ def test_use_ema_is_refused():
         fit(sequential(table()), optimizers.Adam(use_ema=True))
 
 
-def test_replicas_are_refused():
+def test_a_strategy_that_cannot_work_is_refused():
     with (
-        tf.distribute.MirroredStrategy(["CPU:0"]).scope(),
-        pytest.raises(RuntimeError, match="MirroredStrategy"),
+        tf.distribute.experimental.CentralStorageStrategy(["CPU:0"]).scope(),
+        pytest.raises(RuntimeError, match="CentralStorageStrategy"),
     ):
         table()

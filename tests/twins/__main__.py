@@ -1,4 +1,7 @@
-"""Runs the programs of many seeds, prints those that fail, and counts the outcomes."""
+"""Runs the programs of many seeds, prints those that fail, and counts the outcomes.
+
+It runs under mpirun too.
+"""
 
 import argparse
 import collections
@@ -12,7 +15,7 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from . import programs, running
+from . import programs, ranks, running
 
 gc.freeze()  # as in conftest.py
 
@@ -21,6 +24,9 @@ PROGRAMS_A_PROCESS = 100
 
 
 def outcomes(seeds):
+    if ranks.RANKS > 1:
+        yield from map(running.run_seed, seeds)
+        return
     seeds = collections.deque(seeds)
     while seeds:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -52,6 +58,8 @@ def main():
         elif outcome.refusals:
             refused += 1
             causes.update(outcome.refusals)
+    if ranks.RANK > 0:
+        return False
     print(f"equal: {count - refused - len(failed)} of {count}")
     print(f"refused in part, and else equal: {refused} ({refused / count:.1%})")
     for cause, times in causes.most_common():

@@ -1,11 +1,14 @@
 """The ids and labels that a program's models are given."""
 
+import math
+
 import numpy as np
 import tensorflow as tf
 
 from .programs import KEYS, PADDING, SPARSE_RULES, UNTRAINED_KEY
+from .ranks import RANKS
 
-SAMPLES, LENGTH = 4, 3
+SAMPLES, LENGTH = math.lcm(2, RANKS) if RANKS > 2 else 4, 3
 
 
 def all_keys(model):
@@ -53,9 +56,9 @@ def probe(model, rng):
     return _inputs(model, lambda table: _bags(rng, all_keys(model), table.padding))
 
 
-def split(data):
-    for start in range(0, len(data[1]), SAMPLES):
-        yield tf.nest.map_structure(lambda x, start=start: x[start : start + SAMPLES], data)
+def split(data, size):
+    for start in range(0, len(data[1]), size):
+        yield tf.nest.map_structure(lambda x, start=start: x[start : start + size], data)
 
 
 def _bags(rng, keys, padding):

@@ -6,16 +6,19 @@ import tensorflow as tf
 
 import mxrec
 
-from . import batches, dense, programs
+from . import batches, dense, programs, ranks
 
 
 def run(model, train, data, twin):
     if twin:
         train = dataclasses.replace(train, graph=False, steps_per_execution=1)
+    data, size = (
+        (data, batches.SAMPLES) if twin else (ranks.share(data), batches.SAMPLES // ranks.RANKS)
+    )
     if train.loop in programs.KERAS_LOOPS:
-        _keras_loop(model, train, data)
+        _keras_loop(model, train, data, size)
     else:
-        _tape_loop(model, train, data, twin)
+        _tape_loop(model, train, data, size, twin)
 
 
 def build_optimizer(model):
@@ -23,7 +26,7 @@ def build_optimizer(model):
         model.optimizer.build(model.trainable_variables)
 
 
-def _keras_loop(model, train, data):
+def _keras_loop(model, train, data, size):
     model.compile(
         model.optimizer,
         "mse",
@@ -32,14 +35,14 @@ def _keras_loop(model, train, data):
         jit_compile=False,
     )
     if train.loop == "fit":
-        dataset = tf.data.Dataset.from_tensor_slices(data).batch(batches.SAMPLES)
+        dataset = tf.data.Dataset.from_tensor_slices(data).batch(size)
         model.fit(dataset, shuffle=False, verbose=0)
     else:
-        for batch in batches.split(data):
+        for batch in batches.split(data, size):
             model.train_on_batch(*batch)
 
 
-def _tape_loop(model, train, data, twin):
+def _tape_loop(model, train, data, size, twin):
     optimizer, variables = model.optimizer, model.trainable_variables
     call_arguments = {"training": True} if train.training else {}
     if train.loop not in ("apply", "apply_gradients"):
@@ -69,5 +72,5 @@ def _tape_loop(model, train, data, twin):
                     variable.assign_sub(0.1 * gradient / scale)
 
     run_step = tf.function(step) if train.graph else step
-    for batch in batches.split(data):
+    for batch in batches.split(data, size):
         run_step(*batch)

@@ -5,6 +5,8 @@ import functools
 import keras
 import tensorflow as tf
 
+import mxrec
+
 from . import dense, programs, rules
 
 _CHANGES = {"halving": lambda g: g / 2, "clipping": lambda g: tf.clip_by_value(g, -0.05, 0.05)}
@@ -61,6 +63,11 @@ def _derive(mixins, base):
 
 def make(drawn, twin):
     """Returns the optimizer to compile with, and the one inside it that tables may share."""
+    outer, inner = _make(drawn, twin)
+    return outer if twin else mxrec.distributed.DistributedOptimizer(outer), inner
+
+
+def _make(drawn, twin):
     own_rules = (dense.OwnRules,) if twin else ()
     mixins = {"subclass": (Harmless,), "clipping_subclass": (Clipping,)}.get(drawn.wrapper, ())
     inner = rules.make(

@@ -3,10 +3,8 @@
 import dataclasses
 import functools
 import re
-import tempfile
 import traceback
 import warnings
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -14,7 +12,7 @@ import tensorflow as tf
 
 import mxrec
 
-from . import batches, exports, loops, programs
+from . import batches, exports, loops, programs, ranks
 from .sides import Side
 
 # A step moves a weight by 0.01 to 0.2, so this notices one that is off by a percent.
@@ -33,13 +31,15 @@ class Outcome:
 
 def run(program):
     outcome = Outcome(program)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+    with ranks.folders() as folders, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        runner = _Runner(outcome, Path(folder))
+        runner = _Runner(outcome, *folders)
         try:
             runner.run()
-        except Exception:
+        except Exception as error:
             outcome.failure = f"At {runner.place}:\n{traceback.format_exc()}"
+            if ranks.RANKS > 1:  # The others may be waiting.
+                raise AssertionError(f"{program}\n{runner.place}") from error
         finally:
             mxrec.terminate()
             keras.backend.clear_session(free_memory=False)
@@ -47,13 +47,15 @@ def run(program):
 
 
 def run_seed(seed):
-    return run(programs.draw(seed))
+    return run(ranks.adapted(programs.draw(seed)))
 
 
 def _cause_to_refuse(action):
     """The short list of copies that may be refused."""
     if action.way in ("legacy_h5", *programs.ARRAY_WAYS):
         return action.way
+    if ranks.RANKS > 1 and action.way in ranks.ONE_FILE_WAYS:
+        return "a sharded table in one file"
     return action.reorder and action.way != "checkpoint" and f"reordered {action.way}"
 
 
@@ -65,8 +67,9 @@ def _names_a_table(message, drawn):
 
 
 class _Runner:
-    def __init__(self, outcome, folder):
-        self.outcome, self.program, self.folder = outcome, outcome.program, folder
+    def __init__(self, outcome, own_folder, folder):
+        self.outcome, self.program = outcome, outcome.program
+        self.own_folder, self.folder = own_folder, folder
         self.rng = np.random.default_rng(self.program.seed)
         self.probe = batches.probe(self.program.model, self.rng)
         self.explicit = self.program.explicit
@@ -80,14 +83,15 @@ class _Runner:
         self.place = "the start"
 
     def run(self):
-        self.twin = Side(self.program, True, self.folder / "twin", self.probe)
+        self.twin = Side(self.program, True, self.own_folder / "twin", self.probe)
         self.ours = Side(self.program, False, self.folder / "ours", self.probe)
         self.compare(self.ours.model, self.twin.model)
         for number, action in enumerate(self.program.actions):
             self.place = f"action {number}, {action}"
             refusals = len(self.outcome.refusals)
             act = functools.partial(getattr(self, type(action).__name__.lower()), action)
-            if self.refuses(act, self.accumulators_moved and "accumulators in another order"):
+            cause = self.accumulators_moved and "accumulators in another order"
+            if self.refuses(act, cause or ranks.cause_to_refuse(self.program)):
                 return
             self.compare(self.ours.model, self.twin.model)
             self.outcome.done += len(self.outcome.refusals) == refusals

@@ -8,12 +8,12 @@ import tensorflow as tf
 
 import mxrec
 
-from . import batches, loops, models, optimizers, programs, ways
+from . import batches, loops, models, optimizers, programs, ranks, ways
 
 
 class Side:
     def __init__(self, program, twin, folder, probe):
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         self.program, self.twin, self.folder, self.probe = program, twin, folder, probe
         self.variant = models.Variant(twin, str(folder))
         self.untrainable = [table.untrainable for table in program.model.tables]
@@ -143,12 +143,13 @@ class Side:
                 size, rows = known.sum(), layer.served_rows()
             else:
                 known = strings = layer.table.contains(keys).numpy().astype(int)
-                size, rows = layer.table.size(), layer.table.lookup(keys)
+                size, rows = sum(ranks.of_all(int(layer.table.size()))), layer.table.lookup(keys)
                 # The twin has no row 0, which a masked lookup gives only zero gradients.
                 if table.mask_zero and table.combiner is None:
                     size -= int(layer.table.contains(0))
                 if table.keep_strings:
-                    strings = np.isin(keys, layer.table.export(strings=True)[0]).astype(int)
+                    own = np.isin(keys, layer.table.export(strings=True)[0])
+                    strings = np.sum(ranks.of_all(own.tolist()), 0)
             parts = {"size": size, "rows": rows, "known keys": known, "strings": strings}
             state |= {f"the {part} of {table.name}": value for part, value in parts.items()}
         for name, head in sorted(models.heads_of(model).items()):

@@ -1,0 +1,58 @@
+"""Tables under `tf.distribute`, where one table on the host serves all replicas."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mxrec._comm.world import current_world
+from mxrec._training.table_step import Claim
+
+
+def check_strategy(table_name: str) -> None:
+    """Other strategies run replicas in other processes, or where no op of mxrec's can run."""
+    strategy = tf.distribute.get_strategy()
+    if not tf.distribute.has_strategy() or isinstance(strategy, tf.distribute.OneDeviceStrategy):
+        return
+    refusal = f"Table '{table_name}' cannot run under tf.distribute.{type(strategy).__name__}"
+    if not isinstance(strategy, tf.distribute.MirroredStrategy):
+        raise RuntimeError(
+            f"{refusal}. Use MirroredStrategy for one host's devices, or mpirun for many hosts."
+        )
+    if current_world() is not None:
+        raise RuntimeError(f"{refusal} and mpirun at once. Start a rank for each device instead.")
+
+
+def are_several() -> bool:
+    """Whether this is one of several replicas, each in a thread of its own."""
+    context = tf.distribute.get_replica_context()
+    return context is not None and context.num_replicas_in_sync > 1
+
+
+def refuse(table_name: str, option: str, way_out: str) -> None:
+    if are_several():
+        raise ValueError(
+            f"Table '{table_name}' cannot train with {option} on several replicas. {way_out}"
+        )
+
+
+def refuse_global_norm(table_name: str) -> None:
+    way_out = "Keras takes that norm on each replica apart. Clip the table with clipnorm."
+    refuse(table_name, "global_clipnorm", way_out)
+
+
+def step_once(claims: Sequence[Claim], step: Callable[[Sequence[Claim]], Any]) -> None:
+    """Every replica calls it. One of them steps, by the sum of their gradients."""
+    check_strategy(claims[0].table._config.name)
+    if not are_several():
+        step(claims)
+        return
+
+    def merged(strategy: tf.distribute.Strategy, tickets: list[Any]) -> None:
+        with tf.device("CPU"):
+            sums = (tf.add_n(strategy.experimental_local_results(each)) for each in tickets)
+            step([dataclasses.replace(c, ticket=t) for c, t in zip(claims, sums, strict=True)])
+
+    merge = tf.autograph.experimental.do_not_convert(merged)
+    tf.distribute.get_replica_context().merge_call(merge, ([claim.ticket for claim in claims],))
