@@ -1,11 +1,15 @@
-"""What admission, a bound, 16-bit rows and quantization do to the demo's model on MovieLens."""
+"""What admission, a bound, 16 bits and quantization do to the demo's model on MovieLens."""
 
+import itertools
+import json
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from benchmarks import report
+from benchmarks.peers import mpirun
 from benchmarks.race import Settings
 
 _SEEDS = range(5)
@@ -77,6 +81,42 @@ def _admission_and_exports(ratings: Any) -> None:
     report.table("Exports of the MovieLens model", ("Rows", "Bytes of variables", "AUC"), exports)
 
 
+def _on_each_rank(folder: Path) -> None:
+    """Rank 0 prints each seed's AUC for each wire format."""
+    import keras
+    import numpy as np
+
+    import mxrec
+    from mxrec.demo import model, movielens
+
+    (rank, ranks), ratings = mxrec.distributed.rank_and_size(), movielens.load(folder)
+    aucs: dict[str, list[float]] = {"float32": [], "bfloat16": []}
+    for wire, seed in itertools.product(aucs, _SEEDS):
+        mxrec.init(wire_dtype=wire)
+        keras.utils.set_random_seed(seed)
+        training, held_out = (p.take(np.arange(rank, len(p), ranks)) for p in ratings.split(seed))
+        batches = training.batches(512 // ranks, shuffle=True), held_out.batches(512)
+        aucs[wire].append(model.train(model.build(), *batches, 8, 0)[0])
+        mxrec.terminate()
+    if rank == 0:
+        print(json.dumps(aucs))
+
+
+def _wire_formats(folder: Path) -> None:
+    aucs = json.loads(mpirun(2, "self,sm", __name__, folder.resolve()))
+    gaps = {
+        w: max(abs(a - b) for a, b in zip(x, aucs["float32"], strict=True)) for w, x in aucs.items()
+    }
+    report.table(
+        f"Two ranks on MovieLens, over {len(_SEEDS)} seeds",
+        ("`wire_dtype`", "Mean AUC", "Largest change of a seed"),
+        (
+            [wire, f"{statistics.mean(each):.6f}", f"{gaps[wire]:.6f}"]
+            for wire, each in aucs.items()
+        ),
+    )
+
+
 def run(settings: Settings) -> None:
     if settings.movielens is None:
         print("\nThe MovieLens figures are not measured: pass --movielens DIR.")
@@ -87,3 +127,9 @@ def run(settings: Settings) -> None:
     for name, job in {"admission, exports": _admission_and_exports, "savings": _savings}.items():
         if settings.only.lower() in name:
             job(ratings)
+    if settings.only.lower() in "wire formats":
+        _wire_formats(settings.movielens)
+
+
+if __name__ == "__main__":
+    _on_each_rank(Path(sys.argv[1]))

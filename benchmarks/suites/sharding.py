@@ -12,10 +12,12 @@ from benchmarks.peers import mpirun
 from benchmarks.race import Settings
 from benchmarks.workloads import A
 
-_ROTATIONS, _EPOCHS = 4, 5
+_ROTATIONS, _EPOCHS = 10, 5
+_JOBS = {"a": "A, Zipf, Adagrad step", "model": "B, click model under `fit`"}
+_ALONE, _PLAIN = (1, "float32"), (2, "float32")
 
 
-def _on_each_rank(shrink: int) -> None:
+def _on_each_rank(shrink: int, wire_dtype: str) -> None:
     """Rank 0 prints the figures. Each rank trains on full batches of its own."""
     from benchmarks.contenders import ours
 
@@ -23,10 +25,12 @@ def _on_each_rank(shrink: int) -> None:
     import keras
     import tensorflow as tf
 
+    import mxrec
     from benchmarks.contenders._tensorflow import CLICK_STEPS, call_times, training_step
     from mxrec._comm import together
     from mxrec._comm.world import current_world
 
+    mxrec.init(wire_dtype=wire_dtype)
     (rank, ranks), world = together.rank_and_size(), current_world()
 
     def sent() -> int:
@@ -60,31 +64,32 @@ def run(settings: Settings) -> None:
         print("\nSharding is not measured: it needs the extra `mpi`.")
         return
     # One rank and two take turns, so that a slow spell of the machine falls on both.
-    pairs = [
-        {ranks: json.loads(mpirun(ranks, "self,sm", __name__, settings.shrink)) for ranks in (1, 2)}
+    rounds = [
+        {
+            (ranks, wire): json.loads(mpirun(ranks, "self,sm", __name__, settings.shrink, wire))
+            for ranks, wire in (_ALONE, _PLAIN, (2, "bfloat16"))
+        }
         for _ in range(settings.loads)
     ]
-    runs, rows = pairs[0], []
-    for job, name in {"a": "A, Zipf, Adagrad step", "model": "B, click model under `fit`"}.items():
-        for ranks in runs:
-            ms = statistics.median(pair[ranks][job][0] for pair in pairs)
-            gains = [ranks * pair[1][job][0] / pair[ranks][job][0] for pair in pairs]
+    runs, rows = rounds[0], []
+    for job, name in _JOBS.items():
+        for case in runs:
+            ranks, ms = case[0], statistics.median(each[case][job][0] for each in rounds)
+            gains = [ranks * each[_ALONE][job][0] / each[case][job][0] for each in rounds]
             speed = map(report.figure, (ms, 1e3 * ranks * A.bags / ms))
-            sent = report.figure(runs[ranks][job][1] / 1e6)
-            rows.append([name, ranks, *speed, report.spread(gains) if ranks > 1 else "", sent])
-    header = (
-        "Job",
-        "Ranks",
-        "Step, ms",
-        "Samples a second",
-        "Against 1 rank (range)",
-        "MB sent, a rank a step",
-    )
+            sent = report.figure(runs[case][job][1] / 1e6)
+            rows.append([name, *case, *speed, report.spread(gains) if ranks > 1 else "", sent])
+    header = "Job", "Ranks", "Wire", "Step, ms", "Samples a second", "Against 1 rank", "MB sent"
     report.table("One thread a rank", header, rows)
-    shares = " and ".join(f"{size / runs[1]['bytes'][0]:.1%}" for size in runs[2]["bytes"])
+    whole = runs[_ALONE]["bytes"][0]
+    shares = " and ".join(f"{size / whole:.1%}" for size in runs[_PLAIN]["bytes"])
     print(f"\nThe two ranks hold {shares} of the one rank's bytes on A.")
-    print(f"A batch of A has {runs[2]['distinct']:,.0f} distinct keys.")
+    distinct = runs[_PLAIN]["distinct"]
+    exchanged = distinct * (8 + 8 * A.dim) / 1e6
+    costs = [(each[_PLAIN]["a"][0] - each[_ALONE]["a"][0]) / exchanged for each in rounds]
+    print(f"A batch of A has {distinct:,.0f} distinct keys, or {exchanged:.1f} MB to exchange.")
+    print(f"Each MB adds {report.spread(costs)} ms, the copy through shared memory included.")
 
 
 if __name__ == "__main__":
-    _on_each_rank(int(sys.argv[1]))
+    _on_each_rank(int(sys.argv[1]), sys.argv[2])
