@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from mxrec._saving import blocks, naming
 from mxrec._saving.directory import DENSE, Checkpoint
