@@ -36,7 +36,7 @@ def _link_ms(world: Any) -> float:
 
 
 def _on_each_rank(shrink: int) -> None:
-    """Rank 0 prints each job's milliseconds, and its MB to exchange and sent."""
+    """Rank 0 prints each job's milliseconds, its distinct keys, and its MB to exchange and sent."""
     from benchmarks.contenders import ours
 
     ours.use_threads(1)
@@ -55,7 +55,7 @@ def _on_each_rank(shrink: int) -> None:
         ms = statistics.median(times())
         sent = (world.bytes_sent - before) / steps if world else 0
         distinct = sum(len(np.unique(ids)) for ids in batch)
-        jobs[name] = [ms, distinct * (8 + 8 * dim) / 1e6, sent / 1e6]
+        jobs[name] = [ms, distinct, distinct * (8 + 8 * dim) / 1e6, sent / 1e6]
 
     def table_step(ids: str, dim: int, bags: int) -> None:
         workload = dataclasses.replace(A, rows=_ROWS // shrink, dim=dim, bags=bags)
@@ -88,8 +88,8 @@ def run(settings: Settings) -> None:
     for name in names:
         alone = statistics.median(each[1]["jobs"][name][0] for each in rounds)
         for n in _RANKS:
-            ms, exchanged, sent = np.median([each[n]["jobs"][name] for each in rounds], 0)
-            cases.append((name, n, ms, alone + link * sent, np.array([n - 1, exchanged])))
+            ms, keys, exchanged, sent = np.median([each[n]["jobs"][name] for each in rounds], 0)
+            cases.append((name, n, ms, alone + link * sent, np.array([n - 1, keys, exchanged])))
     fitted = [case for case in cases if names.index(case[0]) < len(_FITTED)]
     # By relative error.
     terms = [crowd[n] * sizes / ms for _, n, ms, _, sizes in fitted]
@@ -104,8 +104,8 @@ def run(settings: Settings) -> None:
         )
     report.table("A step over TCP", ("Job", "Use", "Ranks", "ms", "Predicted", "Error"), rows)
     print(
-        f"\n{costs[0]:.3f} ms for each other rank, {costs[1]:.3f} ms for each MB to exchange, and "
-        f"{link:.3f} ms for each MB sent."
+        f"\n{costs[0]:.3f} ms for each other rank, {1e6 * costs[1]:.1f} ns for each distinct key, "
+        f"{costs[2]:.3f} ms for each MB to exchange, and {link:.3f} ms for each MB sent."
     )
 
 
