@@ -79,6 +79,8 @@ template <int kDim, class A>
 template <int kDim, class A>
 void MergeRows(const Runs<A> runs, A* out) {
   for (int64_t r = 0; r < runs.count; ++r, out += runs.dim) {
+    PrefetchBytes(out + std::min<int64_t>(kStridedAhead, runs.count - 1 - r) * kDim,
+                  kDim * sizeof(A));
     alignas(kCacheLine) A sum[std::max(kDim, 1)];
     SumRun<kDim>(runs, r, kDim > 0 ? sum : out);
     __builtin_memcpy(out, sum, kDim * sizeof(A));

@@ -40,6 +40,63 @@ bool HasSourcePerId(const BagGradient<A>& gradient) {
   return gradient.reduction.weights != nullptr || gradient.winners != nullptr;
 }
 
+template <class A>
+int64_t CountSources(const BagGradient<A>& gradient) {
+  const Bags& bags = gradient.reduction.bags;
+  return HasSourcePerId(gradient) ? bags.ids() : bags.count();
+}
+
+void CheckSize(int64_t items, int64_t sources) {
+  if (std::max(items, sources) <= kMaxIds) return;
+  FailInvalid("One step takes at most ", kMaxIds, " ids and as many bags, but got ",
+              std::max(items, sources), ". Use a smaller batch.");
+}
+
+// Writes the sources of some bags, and each id's item at place(row). The gradient's sources start
+// at number `first_source`.
+template <class A, class Place>
+[[gnu::always_inline]] inline void PlaceTerms(const BagGradient<A>& gradient, int dim,
+                                              int64_t first_bag, int64_t end_bag,
+                                              int64_t first_source, Source<A>* sources, Item* items,
+                                              Place place) {
+  const Bags bags = gradient.reduction.bags;
+  const Row* const rows = gradient.rows;
+  const bool per_id = HasSourcePerId(gradient);
+  if (bags.one_id_each() && !per_id) {
+    // Every divisor is 1.
+    const auto placed = [&](int64_t i) {
+      const uint32_t source = first_source + i;
+      return Placed{{rows[i], source}, place(rows[i])};
+    };
+    InBatches(first_bag, end_bag, placed, [&](Placed p) { items[p.at] = p.item; });
+    const A *const upstream = gradient.upstream, scale = gradient.scale;
+    const int64_t stride = gradient.stride != 0 ? gradient.stride : dim;
+    for (int64_t i = first_bag; i < end_bag; ++i)
+      sources[first_source + i] = {upstream + i * stride, nullptr, scale, 0};
+    return;
+  }
+  for (int64_t bag = first_bag, i = bags.Start(first_bag); bag < end_bag; ++bag) {
+    const int64_t bag_end = bags.Start(bag + 1);
+    const A divisor = gradient.Divisor(bag);
+    const A* const upstream = gradient.Upstream(bag, dim);
+    if (per_id) {
+      const int32_t* const winners = gradient.winners ? gradient.winners + bag * dim : nullptr;
+      for (; i < bag_end; ++i) {
+        const uint32_t source = first_source + i;
+        sources[source] = {upstream, winners, gradient.scale * gradient.Share(i, divisor),
+                           static_cast<int32_t>(i)};
+        items[place(rows[i])] = {rows[i], source};
+      }
+    } else {
+      const uint32_t source = first_source + bag;
+      sources[source] = {upstream, nullptr, gradient.scale * gradient.Share(i, divisor), 0};
+      const auto placed = [&](int64_t id) { return Placed{{rows[id], source}, place(rows[id])}; };
+      InBatches(i, bag_end, placed, [&](Placed p) { items[p.at] = p.item; });
+      i = bag_end;
+    }
+  }
+}
+
 }  // namespace
 
 template <class A>
@@ -54,12 +111,9 @@ RowGroups<A>::RowGroups(const std::vector<BagGradient<A>>& gradients, int dim, i
       if (first < end) chunks_.push_back({&gradient, first, end, items, sources});
     }
     items += bags.ids();
-    sources += HasSourcePerId(gradient) ? bags.ids() : bags.count();
+    sources += CountSources(gradient);
   }
-  if (std::max(items, sources) > kMaxIds) {
-    FailInvalid("One step takes at most ", kMaxIds, " ids and as many bags, but got ",
-                std::max(items, sources), ". Use a smaller batch.");
-  }
+  CheckSize(items, sources);
   part_bits_ = std::min(kMaxPartBits, BitWidth(items / RowsPerTask(dim) / 4));
 
   sources_ = Uninitialized<Source<A>>(sources);
@@ -106,30 +160,8 @@ void RowGroups<A>::Deal(int64_t index) {
   for (uint32_t p = 0; p <= padding; ++p) start += std::exchange(next[p], start);
   std::copy_n(next, padding + 1, Bounds(index));
 
-  Item* const dealt = dealt_.get();
-  const bool per_id = HasSourcePerId(gradient);
-  for (int64_t bag = chunk.first_bag, i = begin; bag < chunk.end_bag; ++bag) {
-    const int64_t bag_end = bags.Start(bag + 1);
-    const A divisor = gradient.Divisor(bag);
-    const A* const upstream = gradient.Upstream(bag, dim_);
-    if (per_id) {
-      const int32_t* const winners = gradient.winners ? gradient.winners + bag * dim_ : nullptr;
-      for (; i < bag_end; ++i) {
-        const uint32_t source = chunk.first_source + i;
-        sources_[source] = {upstream, winners, gradient.scale * gradient.Share(i, divisor),
-                            static_cast<int32_t>(i)};
-        dealt[next[pile(rows[i])]++] = {rows[i], source};
-      }
-    } else {
-      const uint32_t source = chunk.first_source + bag;
-      sources_[source] = {upstream, nullptr, gradient.scale * gradient.Share(i, divisor), 0};
-      const auto place = [&](int64_t id) {
-        return Placed{{rows[id], source}, next[pile(rows[id])]++};
-      };
-      InBatches(i, bag_end, place, [&](Placed p) { dealt[p.at] = p.item; });
-      i = bag_end;
-    }
-  }
+  PlaceTerms(gradient, dim_, chunk.first_bag, chunk.end_bag, chunk.first_source, sources_.get(),
+             dealt_.get(), [&](Row row) { return next[pile(row)]++; });
 }
 
 template <class A>
@@ -180,5 +212,40 @@ Runs<A> RowGroups<A>::Sort(int64_t part) {
 
 template class RowGroups<float>;
 template class RowGroups<double>;
+
+NumberedGroups::NumberedGroups(const std::vector<BagGradient<float>>& gradients, int dim, Row count)
+    : dim_(dim), runs_(Uninitialized<Item>(count + 1)) {
+  // Ids without a row go last, where no run reads.
+  std::vector<uint32_t> counts(count + 1);
+  uint32_t* const next = counts.data();
+  int64_t items = 0, sources = 0;
+  bool stray = false;
+  for (const BagGradient<float>& gradient : gradients) {
+    const auto row_at = [rows = gradient.rows](int64_t i) { return rows[i]; };
+    InBatches(0, gradient.reduction.bags.ids(), row_at, [&](Row row) {
+      ++next[std::min(row, count)];
+      stray |= (row >= count) & (row < kLeftOut);
+    });
+    items += gradient.reduction.bags.ids();
+    sources += CountSources(gradient);
+  }
+  CheckSize(items, sources);
+  if (stray) FailStrayRow(count);
+  if (std::count(next, next + count, 0) > 0)
+    FailInvalid("The gradient leaves out one of its rows.");
+  for (uint32_t row = 0, start = 0; row <= count; ++row) {
+    runs_[row] = {row, start};
+    start += std::exchange(next[row], start);
+  }
+
+  sources_ = Uninitialized<Source<float>>(sources);
+  items_ = Uninitialized<Item>(items);
+  int64_t first_source = 0;
+  for (const BagGradient<float>& gradient : gradients) {
+    PlaceTerms(gradient, dim, 0, gradient.reduction.bags.count(), first_source, sources_.get(),
+               items_.get(), [=](Row row) { return next[std::min(row, count)]++; });
+    first_source += CountSources(gradient);
+  }
+}
 
 }  // namespace mxrec

@@ -50,4 +50,20 @@ class RowGroups {
   Buffer<Item> dealt_, front_, back_;
 };
 
+// The same for rows that are numbered from 0 without a gap, which one counting sort puts in order.
+class NumberedGroups {
+ public:
+  // As in RowGroups. It also throws unless every row below `count` has a term.
+  NumberedGroups(const std::vector<BagGradient<float>>& gradients, int dim, Row count);
+
+  Runs<float> Of(Row begin, Row end) const {
+    return {&runs_[begin], end - begin, items_.get(), sources_.get(), dim_};
+  }
+
+ private:
+  const int dim_;
+  Buffer<Source<float>> sources_;
+  Buffer<Item> items_, runs_;
+};
+
 }  // namespace mxrec

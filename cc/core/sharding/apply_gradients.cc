@@ -3,6 +3,7 @@
 
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/sharding/gradient_message.h"
+#include "cc/core/sharding/message_memory.h"
 #include "cc/core/sharding/sharded_update.h"
 
 namespace mxrec {
@@ -34,7 +35,7 @@ std::vector<std::string_view> StringsOf(const Incoming& message) {
 const float* SumsOf(const Incoming& message, int dim, Owners& owners, const Workers& workers) {
   if (!message.header->narrow) return reinterpret_cast<const float*>(message.sums);
   const int64_t count = message.header->count;
-  float* const wide = Kept(Uninitialized<float>(count * dim), owners).get();
+  const auto wide = reinterpret_cast<float*>(Kept(NewMessage(count * dim * 4), owners).get());
   workers.ForRanges(count, RowsPerTask(dim), [&](int64_t begin, int64_t end) {
     ActiveKernels().widen(RowType::kBFloat16,
                           reinterpret_cast<const uint16_t*>(message.sums) + begin * dim,

@@ -161,11 +161,6 @@ class KeySums {
     }
   }
 
-  uint8_t* SumAt(int owner, int64_t number) const {
-    return messages_[owner].sums +
-           (number - plan_->Start(owner)) * WireBytes(table_.dim(), narrow_);
-  }
-
   // `sums` may lie at `to` already.
   void Put(const float* sums, int floats, uint8_t* to) {
     if (floats == 0) return;
@@ -194,33 +189,24 @@ class KeySums {
     }
   }
 
-  // Sums each stretch of neighbouring numbers straight into its message.
+  // Sums straight into the messages, in blocks that are still in cache when they are checked.
   void MergeSums(const Workers& workers) {
     const int dim = table_.dim();
     std::vector<BagGradient<float>> gradients;
     for (const KeyGradient& lookup : lookups_) gradients.push_back(lookup.gradient);
-    RowGroups<float> groups(gradients, dim, plan_->size(), workers);
+    const NumberedGroups groups(gradients, dim, plan_->size());
     const auto merge = std::get<MergeKernel<float>>(kernels_.merge);
-    workers.For(groups.parts(), [&](int64_t part) {
-      const Runs<float> all = groups.Sort(part);
+    workers.ForRanges(plan_->size(), RowsPerTask(dim), [&](int64_t begin, int64_t end) {
       alignas(kCacheLine) float wide[kMaxTableDim];
-      for (Runs<float> stretch = all; stretch.runs < all.runs + all.count;
-           stretch.runs += stretch.count) {
-        const Row first = stretch.runs[0].row;
-        const int owner = plan_->OwnerAt(first);
-        const int64_t most = std::min<int64_t>(kMaxTableDim / dim, plan_->Start(owner + 1) - first);
-        stretch.count = 1;
-        while (stretch.count < most && stretch.runs[stretch.count].row == first + stretch.count)
-          ++stretch.count;
-        uint8_t* const to = SumAt(owner, first);
+      while (begin < end) {
+        const int owner = plan_->OwnerAt(begin);
+        const int64_t stop = std::min({end, begin + kMaxTableDim / dim, plan_->Start(owner + 1)});
+        uint8_t* const to =
+            messages_[owner].sums + (begin - plan_->Start(owner)) * WireBytes(dim, narrow_);
         float* const sums = narrow_ ? wide : reinterpret_cast<float*>(to);
-        // The processor would not foresee the next stretch, and wait for each of its lines.
-        if (const Row next = stretch.runs[stretch.count].row; next != kNoRow) {
-          PrefetchBytes<Cache::kSecondLevel>(SumAt(plan_->OwnerAt(next), next),
-                                             kMostPrefetchedBytes);
-        }
-        merge(stretch, sums);
-        Put(sums, stretch.count * dim, to);
+        merge(groups.Of(begin, stop), sums);
+        Put(sums, (stop - begin) * dim, to);
+        begin = stop;
       }
     });
   }

@@ -64,9 +64,9 @@ struct Service {
     request.pooled = false;
     request.default_row = feature->default_row;
     request.before_update = feature->before_update;
-    const Buffer<float> wide = Uninitialized<float>(header.narrow ? header.count * dim : 0);
-    const PoolOutputs<float> outputs{header.narrow ? wide.get() : reinterpret_cast<float*>(rows),
-                                     served ? served->rows.data() : nullptr};
+    const auto room = header.narrow ? NewMessage(header.count * dim * 4) : nullptr;
+    const auto wide = reinterpret_cast<float*>(header.narrow ? room.get() : rows);
+    const PoolOutputs<float> outputs{wide, served ? served->rows.data() : nullptr};
     const uint64_t index_version = feature->table->Lookup(request, outputs, workers);
     if (served) served->index_version = index_version;
     if (!header.narrow) return;
