@@ -40,7 +40,7 @@ def join() -> Any:
             f"loaded, finds {communicator.Get_size()}. Use that library's own mpirun, or name the "
             "launcher's library in MPI4PY_LIBMPI"
         )
-    launchers.note_joined()
+    launchers.claim_rank()
 
     # Once glibc has freed a mapped block, of up to 32 MiB, it keeps smaller ones for reuse. Without
     # that, page faults in each new receive buffer made exchanges of 500 kB four times as slow.
@@ -70,9 +70,10 @@ def abort(cause: str) -> NoReturn:
 def abort_overdue(op: str, missing: Iterable[int]) -> NoReturn:
     ranks = ", ".join(map(str, sorted(set(missing))))
     who = f"rank{'s' * (',' in ranks)} {ranks}" if ranks else "a rank"
+    children = f" A rank's child that makes tables of its own needs {launchers.ALONE}=1."
     abort(
-        f"it waited {runtime.current.settings.timeout:g} s for {who} in exchange {op!r}. "
-        "If that is no fault, raise `timeout` in mxrec.init()"
+        f"it waited {runtime.current.settings.timeout:g} s for {who} in exchange {op!r}."
+        f"{children * (op == 'start-up')} If that is no fault, raise `timeout` in mxrec.init()"
     )
 
 

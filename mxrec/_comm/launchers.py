@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 ALONE = "MXREC_ALONE"
-# A rank that has joined its job leaves this for its children, which inherit all else that it has.
-_JOINED = "MXREC_JOINED"
+# A rank leaves this for its children, which inherit all else that it has.
+_CLAIM = "MXREC_RANK_CLAIM"
 _MPIRUN = "Start the job with mpirun"
 
 
@@ -107,7 +107,7 @@ def rank_count() -> int:
 def must_join() -> bool:
     """Whether this process is one of several ranks. Raises if it then has no way to the others."""
     launcher = current()
-    if any(link in os.environ for link in launcher.links) and rank_count() > 1:
+    if _is_rank():
         return True
     # Programs set Open MPI's variables themselves, to try their settings for many ranks.
     if launcher is not OPEN_MPI and rank_count() > 1:
@@ -121,8 +121,14 @@ def must_join() -> bool:
     )
 
 
-def note_joined() -> None:
-    os.environ[_JOINED] = f"{os.getpid()} {_launch()}"
+def claim_rank() -> None:
+    """From now on this process's children run alone. Until then, it may only be their wrapper."""
+    if _is_rank():
+        os.environ[_CLAIM] = f"{os.getpid()} {_launch()}"
+
+
+def _is_rank() -> bool:
+    return any(link in os.environ for link in current().links) and rank_count() > 1
 
 
 def _launch() -> str:
@@ -132,7 +138,7 @@ def _launch() -> str:
 
 
 def _runs_alone() -> bool:
-    process, _, launch = os.environ.get(_JOINED, "").partition(" ")
+    process, _, launch = os.environ.get(_CLAIM, "").partition(" ")
     if launch and launch == _launch():
         return process != str(os.getpid())
     if (setting := os.environ.get(ALONE, "")) not in ("", "0", "1"):

@@ -1,6 +1,7 @@
 """`init`, `freeze` and `terminate`."""
 
 from mxrec._base import arguments, runtime
+from mxrec._comm import launchers
 from mxrec._config import validation
 
 
@@ -35,6 +36,7 @@ def init(
     )
     if runtime.current.initialized:
         raise RuntimeError("mxrec.init() has been called already. Call mxrec.terminate() first.")
+    launchers.claim_rank()
     runtime.current.settings = settings
     runtime.current.initialized = True
 

@@ -1,6 +1,7 @@
 """`DistributedOptimizer`, and keeping dense weights the same on every rank."""
 
 import contextlib
+import contextvars
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,8 +81,8 @@ class Call:
             self._scope.enter_context(tf.control_dependencies([step]))
 
 
-def call_of(optimizer: Any) -> Call | None:
-    return apply.call if (apply := averaging_of(optimizer)) else None
+# The outermost, if one DistributedOptimizer wraps another.
+current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
 
 
 class Averaging:
@@ -93,7 +94,6 @@ class Averaging:
         # Runs before the first step, by when a lazily built model has its weights.
         self.prepare: Callable[[Sequence[Any]], None] = check_alike
         self._prepared = False
-        self.call: Call | None = None
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
@@ -107,11 +107,12 @@ class Averaging:
                 self.prepare([variable for variable in variables if _is_averaged(variable)])
             self._prepared = True
         with contextlib.ExitStack() as scope:
-            self.call = Call(scope)
-            scope.callback(setattr, self, "call", None)
-            self._apply(self._averaged(list(grads), variables, self.call), variables)
+            call = None if current_call.get() else Call(scope)
+            if call is not None:
+                scope.callback(current_call.reset, current_call.set(call))
+            self._apply(self._averaged(list(grads), variables, call), variables)
 
-    def _averaged(self, grads: list[Any], variables: list[Any], call: Call) -> list[Any]:
+    def _averaged(self, grads: list[Any], variables: list[Any], call: Call | None) -> list[Any]:
         present = [i for i, gradient in enumerate(grads) if gradient is not None]
         others = [i for i in present if not _is_averaged(variables[i])]
         dense = []
@@ -133,7 +134,7 @@ class Averaging:
         ]
 
         def add_up(flat: tf.Tensor) -> tf.Tensor:
-            if not claims or (scaling := self._known_scaling()) is None:
+            if call is None or not claims or (scaling := self._known_scaling()) is None:
                 return means.add_up(flat)
             messages, total = exchange(claims, scaling, flat)
             call.sent = claims, messages

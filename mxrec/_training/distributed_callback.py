@@ -16,8 +16,8 @@ class Distributed(keras.callbacks.Callback):
 
     Put it first among the callbacks of `fit` and `evaluate`, so that the others see the combined
     metrics. It adds up the metrics' variables, which is right for all of Keras's own. After each
-    epoch it averages weights that are not trained by gradients, such as moving means. Outside
-    mpirun it does nothing.
+    epoch it averages weights that are not trained by gradients, such as moving means, by each
+    rank's number of samples. Outside mpirun it does nothing.
     """
 
     def __init__(self) -> None:
@@ -58,13 +58,14 @@ class Distributed(keras.callbacks.Callback):
         self._in_epoch = False
         averaging.check_model(self.model)
         world = joined_world()
+        share = self._share_of_samples()
         for weight in dense_variables(self.model.non_trainable_weights):
             own = weight.numpy()
             if keras.backend.is_float_dtype(weight.dtype):
                 # As a difference from rank 0's, so that equal weights stay exactly as they are.
                 first = world.broadcast("dense weights", np.asarray(own))
-                difference = np.where(own == first, 0, own - first).astype(first.dtype)
-                weight.assign(first + world.all_reduce("dense weights", difference) / world.size)
+                difference = np.where(own == first, 0, share * (own - first)).astype(first.dtype)
+                weight.assign(first + world.all_reduce("dense weights", difference))
         for layer in keras_internals.layers_of(self.model, keras.layers.BatchNormalization):
             if np.isnan(layer.moving_mean.numpy()).any():
                 raise RuntimeError(
@@ -77,6 +78,13 @@ class Distributed(keras.callbacks.Callback):
         self._epoch_logs = {
             name: keras.ops.convert_to_numpy(x).tolist() for name, x in results.items()
         }
+
+    def _share_of_samples(self) -> float:
+        """This rank's, in this epoch. Shares are equal if a custom step has counted none."""
+        trackers = (m for m in self.model.metrics if m.name == "loss" and hasattr(m, "count"))
+        own = sum(float(tracker.count.numpy()) for tracker in trackers)
+        counts = joined_world().all_gather("dense weights", own)
+        return own / sum(counts) if sum(counts) else 1 / len(counts)
 
     def _combine_metrics(self) -> None:
         """Adds what the other ranks have counted since the last call."""

@@ -38,21 +38,17 @@ def goes_by_rows(gradient: Any, variable: Any) -> bool:
     return isinstance(gradient, tf.IndexedSlices) and math.prod(variable.shape) >= _LEAST_BY_ROWS
 
 
-def of_rows(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-    """Only the rows that some rank has touched travel. The result names each of them once."""
+def of_rows(gradient: tf.IndexedSlices) -> tf.Tensor:
+    """Only the rows that some rank has touched travel. Not every optimizer would take slices."""
     ranks = joined_world().size
 
     def gather(*arrays: np.ndarray) -> list[np.ndarray]:
         return [exchanges.send_rows("dense rows", each, [slice(None)] * ranks) for each in arrays]
 
     with tf.device("CPU"):
-        own = _merged(gradient.indices, gradient.values)
+        distinct, places = tf.unique(gradient.indices)
+        own = [distinct, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(distinct))]
         indices, values = numpy_in_turn(gather, own, [each.dtype for each in own])
-        values = tf.ensure_shape(values, [None, *gradient.values.shape[1:]])
-        indices, values = _merged(tf.ensure_shape(indices, [None]), values)
-        return tf.IndexedSlices(values / ranks, indices, gradient.dense_shape)
-
-
-def _merged(indices: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
-    distinct, places = tf.unique(indices)
-    return [distinct, tf.math.unsorted_segment_sum(values, places, tf.size(distinct))]
+        values = tf.ensure_shape(values, [None, *gradient.values.shape[1:]]) / ranks
+        indices = tf.ensure_shape(indices, [None])
+        return tf.math.unsorted_segment_sum(values, indices, gradient.dense_shape[0])

@@ -48,7 +48,7 @@ def _step(claims: Sequence[Claim], found: KerasStep) -> None:
     if (limit := shared_limit(tables, found.optimizers[0])) is not None:
         found.require_stock_clipping(name)
         replicas.refuse_global_norm(name)
-    applying = averaging.call_of(found.optimizers[-1])
+    applying = averaging.current_call.get()
 
     def step(claims: Sequence[Claim]) -> None:
         messages = applying and applying.messages_for(claims)

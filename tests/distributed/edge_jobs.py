@@ -63,17 +63,15 @@ def a_rank_without_batches():
         data = tf.data.Dataset.from_tensor_slices((np.arange(count), np.ones(count))).batch(4)
         callbacks = [mxrec.callbacks.Distributed()]
         history = model.fit(distributed.join(data), verbose=0, shuffle=False, callbacks=callbacks)
-        found += history.history["loss"]
-        # The others keep the moments that they start with, which eagerly are those after a batch.
-        found += [] if eager else list(RANKS * normalize.moving_mean.numpy())
-        assert all(np.isfinite(weight).all() for weight in normalize.get_weights())
+        found += [*history.history["loss"], *np.concatenate(normalize.get_weights()[2:])]
     return found
 
 
 def a_large_dense_embedding():
     layer = keras.layers.Embedding(500_000, 16, embeddings_initializer="zeros")
     model = keras.Sequential([keras.Input((), dtype="int64"), layer])
-    model.compile(distributed.DistributedOptimizer(keras.optimizers.SGD(8.0 * RANKS)), "mse")
+    optimizer = keras.optimizers.SGD(8.0 * RANKS, loss_scale_factor=4.0)
+    model.compile(distributed.DistributedOptimizer(optimizer), "mse")
     sent = bytes_of(lambda: model.train_on_batch(np.array([RANK, 499_999]), np.ones((2, 16))))
     table = layer.embeddings.numpy()
     return sent, {int(row): table[row].mean() for row in np.flatnonzero(table.any(1))}
@@ -115,6 +113,16 @@ def a_gradient_of_an_earlier_lookup():
     return layer.table.lookup([0, 1, 2, 3, 4, 9]).numpy().ravel().tolist()
 
 
+def wrapped_twice():
+    layer, weight = sgd_layer(), keras.Variable(np.float32(0))
+    inner = distributed.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    optimizer = distributed.DistributedOptimizer(keras.optimizers.LossScaleOptimizer(inner, 8.0))
+    with tf.GradientTape() as tape:
+        loss = optimizer.scale_loss(tf.reduce_sum(layer([1])) + weight)
+    optimizer.apply(tape.gradient(loss, [*layer.weights, weight]), [*layer.weights, weight])
+    return float(layer([1])[0, 0]), float(weight.numpy())
+
+
 def twins():
     from tests.twins import running
 
@@ -127,5 +135,6 @@ JOBS = (
     a_large_dense_embedding,
     on_the_wire,
     a_gradient_of_an_earlier_lookup,
+    wrapped_twice,
     twins,
 )

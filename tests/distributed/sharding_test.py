@@ -201,6 +201,10 @@ def test_random_programs_equal_their_dense_twins(results, ranks):
     assert min(results(ranks, "twins")) >= 8
 
 
+def test_a_distributed_optimizer_may_wrap_another(results):
+    assert_close(results(2, "wrapped_twice"), [(-1, -1)] * 2)
+
+
 def test_what_would_lose_a_shard_or_let_ranks_drift_is_refused(results):
     assert results(2, "refusals") == [True, True]
 

@@ -25,10 +25,9 @@ def of_all(value):
 
 
 @contextlib.contextmanager
-def folders():
-    """One for this rank, and one that all share."""
+def shared_folder():
     with tempfile.TemporaryDirectory() as own:
-        yield Path(own), Path(of_all(own)[0])
+        yield Path(of_all(own)[0])
         of_all(None)
 
 

@@ -31,9 +31,9 @@ class Outcome:
 
 def run(program):
     outcome = Outcome(program)
-    with ranks.folders() as folders, warnings.catch_warnings():
+    with ranks.shared_folder() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        runner = _Runner(outcome, *folders)
+        runner = _Runner(outcome, folder)
         try:
             runner.run()
         except Exception as error:
@@ -67,9 +67,8 @@ def _names_a_table(message, drawn):
 
 
 class _Runner:
-    def __init__(self, outcome, own_folder, folder):
-        self.outcome, self.program = outcome, outcome.program
-        self.own_folder, self.folder = own_folder, folder
+    def __init__(self, outcome, folder):
+        self.outcome, self.program, self.folder = outcome, outcome.program, folder
         self.rng = np.random.default_rng(self.program.seed)
         self.probe = batches.probe(self.program.model, self.rng)
         self.explicit = self.program.explicit
@@ -83,7 +82,7 @@ class _Runner:
         self.place = "the start"
 
     def run(self):
-        self.twin = Side(self.program, True, self.own_folder / "twin", self.probe)
+        self.twin = Side(self.program, True, self.folder / "twin", self.probe)
         self.ours = Side(self.program, False, self.folder / "ours", self.probe)
         self.compare(self.ours.model, self.twin.model)
         for number, action in enumerate(self.program.actions):

@@ -13,7 +13,8 @@ from . import batches, loops, models, optimizers, programs, ranks, ways
 
 class Side:
     def __init__(self, program, twin, folder, probe):
-        folder.mkdir(exist_ok=True)
+        self.own_folder = folder / f"rank {ranks.RANK}"
+        self.own_folder.mkdir(parents=True)
         self.program, self.twin, self.folder, self.probe = program, twin, folder, probe
         self.variant = models.Variant(twin, str(folder))
         self.untrainable = [table.untrainable for table in program.model.tables]
@@ -43,7 +44,7 @@ class Side:
     def save(self, way):
         # The twin's nearest equal of mxrec's checkpoints: all weights, and the optimizer's.
         way = "weights_h5" if self.twin and way == "checkpoint" else way
-        return ways.save(way, self.model, self.folder)
+        return ways.save(way, self.model, self.folder if way == "checkpoint" else self.own_folder)
 
     def move(self, move):
         """Goes on with a copy. If the copy is refused, the side stays as it was."""
@@ -56,7 +57,7 @@ class Side:
             move.way in programs.FILE_WAYS and not move.reorder
         )
         if move.way in programs.WHOLE_MODEL_WAYS:
-            model = ways.duplicate(move.way, self.model, self.folder)
+            model = ways.duplicate(move.way, self.model, self.own_folder)
             self._exclude_from_decay(model)
         else:
             larger = move.from_larger and not self.twin

@@ -49,7 +49,10 @@ def save(way, model, folder):
 
 def save_larger(model, folder):
     """Like `save`, for a functional model to which a table and a layer are added."""
-    table, head = mxrec.SparseEmbedding(1, name="extra"), keras.layers.Dense(1, name="extra_head")
+    table, head = (
+        mxrec.SparseEmbedding(1, name="extra"),
+        keras.layers.Dense(1, kernel_initializer="ones", name="extra_head"),
+    )
     larger = keras.Model(model.input, [model.outputs[0], head(table(model.inputs[0]))])
     larger.optimizer = model.optimizer
     mxrec.save_checkpoint(larger, folder / "larger")
