@@ -1,6 +1,8 @@
 """The twin's stand-in for a table: an ordinary weight, plain ops and Keras's own optimizers."""
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import keras
 import numpy as np
@@ -47,7 +49,8 @@ class Matrix(keras.layers.Layer):
             elif rule.schedule:
                 # Keras reads a schedule at the last micro-step of an accumulation.
                 optimizer.learning_rate = schedule((optimizer.iterations + 1) * accumulation - 1)
-            optimizer.apply([gradient], [self.rows])
+            with _exact_roots() if rule.name == "ftrl" else contextlib.nullcontext():
+                optimizer.apply([gradient], [self.rows])
             touched = np.any(gradient, axis=1, keepdims=True)
             self.has_row.assign(np.maximum(self.has_row.numpy(), touched))
             if constraint := rules.CONSTRAINTS[self.table.constraint]:
@@ -101,6 +104,19 @@ class Matrix(keras.layers.Layer):
     def get_config(self):
         table = dataclasses.asdict(self.table)
         return {**super().get_config(), "table": table, "keys": self.keys, "dim": self.dim}
+
+
+def _exact_roots():
+    """TensorFlow's pow(x, 0.5) can be off in its last bit, and a table's square root is not.
+
+    Ftrl subtracts two nearly equal roots, and a unit norm can then make that bit an error of 1e-3.
+    """
+
+    def root(x, power):
+        assert power == 0.5
+        return tf.constant(np.sqrt(x))
+
+    return mock.patch.object(tf, "pow", root)
 
 
 def is_matrix(variable):

@@ -17,8 +17,6 @@ from .sides import Side
 
 # A step moves a weight by 0.01 to 0.2, so this notices one that is off by a percent.
 TOLERANCE = 5e-5
-# Ftrl leaves rows a hundredth as long as a unit norm makes them, and so their rounding errors too.
-STRETCHED_TOLERANCE = 1e-3
 
 
 @dataclasses.dataclass
@@ -74,11 +72,6 @@ class _Runner:
         self.explicit = self.program.explicit
         self.originals = []
         self.accumulators_moved = False
-        stretches = any(
-            (table.rule.name, table.constraint) == ("ftrl", "unit_norm")
-            for table in self.program.model.tables
-        )
-        self.tolerance = STRETCHED_TOLERANCE if stretches else TOLERANCE
         self.place = "the start"
 
     def run(self):
@@ -167,5 +160,5 @@ class _Runner:
 
     def assert_close(self, actual, expected, name):
         np.testing.assert_allclose(
-            actual, expected, self.tolerance, self.tolerance, equal_nan=False, err_msg=name
+            actual, expected, TOLERANCE, TOLERANCE, equal_nan=False, err_msg=name
         )
