@@ -1,5 +1,6 @@
 """Every use of a private part of TensorFlow. None has a public twin."""
 
+import contextlib
 import dataclasses
 import functools
 from types import FrameType
@@ -114,5 +115,7 @@ def op_types(graph: tf.Graph) -> set[str]:
 
 def unreplicated() -> Any:
     """A scope whose variables are plain ones, which all replicas of a strategy share."""
+    if not tf.distribute.has_strategy():
+        return contextlib.nullcontext()
     create = resource_variable_ops.default_variable_creator_v2
     return tf.variable_creator_scope(lambda _, **arguments: create(**arguments))

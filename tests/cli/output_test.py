@@ -19,7 +19,7 @@ def commands(tmp_path):
     """Those that read files print a name that ASCII lacks."""
     matrix = tmp_path / "communication_matrix.json"
     links = {"0-1": link("光纤", 100, 10), "1-0": link("光纤", 100, 10)}
-    matrix.write_text(json.dumps({"step": {"collective": {"allreduce@1": links}, "p2p": {}}}))
+    matrix.write_text(json.dumps({"step": {"collective": {"allreduce": links}, "p2p": {}}}))
     mxrec.save_checkpoint(sgd_layer(name="用户"), tmp_path / "saved")
     return {
         "profile": ["profile", str(matrix)],

@@ -258,7 +258,8 @@ def test_padding_reads_nothing_of_a_default_that_is_not_finite(tmp_path, combine
         np.array([[1, 0], [1, 5]]),
     )
     mxrec.export_model(model, tmp_path)
-    np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path)).serve(ids), model(ids))
+    served = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_array_equal(served.serve(ids), model(ids))
 
 
 def test_a_table_that_changes_between_the_pieces_of_an_export_is_refused(tmp_path, monkeypatch):
