@@ -64,10 +64,10 @@ class Channel(PointToPoint):
         """
         label, recorder = _label(op, detail), self.recorder
         iteration = _NOT_RECORDING if recorder is None else recorder.iteration
-        arrivals, requests = self._announce(label, list(map(len, outgoing)), iteration)
+        sizes, iterations = list(map(len, outgoing)), [iteration] * self.size
+        arrivals, requests = self._announce(label, sizes, iteration)
         if recorder is None:
             requests += self.send_each(outgoing)
-        sizes, iterations = list(map(len, outgoing)), [iteration] * self.size
         start, timeout = time.perf_counter_ns(), runtime.current.settings.timeout
         for peer in self._completions(op, arrivals, timeout, may_sleep=True):
             sizes[peer], iterations[peer] = self._read_header(peer, label)

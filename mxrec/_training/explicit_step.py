@@ -51,14 +51,6 @@ def apply_table_gradients(
             claims.append(Claim(table, variable, tf.cast(gradient, tf.float32)))
     loss_scale = tf.cast(loss_scale, tf.float32)
     limit = shared_limit(tables)
-    dense = [gradient for gradient, _ in others if gradient is not None]
-    name = next((table._config.name for table in tables if shared_limit([table])), "")
-    if limit is not None and dense and current_world() is not None:
-        raise ValueError(
-            f"Under mpirun, table '{name}' cannot share a global norm with gradients that are yet "
-            "to be averaged. Let a DistributedOptimizer take the step, or clip the table by its "
-            "own norm, with clipnorm."
-        )
 
     def clipping_of(claims: Sequence[Claim]) -> Clipping:
         return Clipping(TableStep(claims, Scaling(loss_scale), model_rate=learning_rate))
@@ -67,6 +59,14 @@ def apply_table_gradients(
         if claims:
             replicas.step_once(claims, lambda summed: clipping_of(summed).apply())
         return others
+    dense = [gradient for gradient, _ in others if gradient is not None]
+    name = next(table._config.name for table in tables if shared_limit([table]))
+    if dense and current_world() is not None:
+        raise ValueError(
+            f"Under mpirun, table '{name}' cannot share a global norm with gradients that are yet "
+            "to be averaged. Let a DistributedOptimizer take the step, or clip the table by its "
+            "own norm, with clipnorm."
+        )
     replicas.check_strategy(name)
     replicas.refuse_global_norm(name)
     clipping = clipping_of(claims) if claims else None
