@@ -20,7 +20,6 @@ ROOT = Path(__file__).resolve().parent
 # Patterns within cc, or within one of its Bazel packages.
 SOURCES = ["**/*.cc"]
 TESTS = ["**/*_test.cc"]
-GPU_SOURCES = ["**/*_gpu.cc"]  # left out without --cuda
 
 COMPILE_FLAGS = [
     "-O3",
@@ -117,8 +116,8 @@ def sources() -> list[Path]:
     def matching(patterns: list[str]) -> set[Path]:
         return {path for pattern in patterns for path in (ROOT / "cc").glob(pattern)}
 
-    folders = ["core/cuda/**/*", "core/testing/**/*"]
-    return sorted(matching(SOURCES) - matching(TESTS + GPU_SOURCES + folders))
+    folders = ["core/cuda/**/*", "core/testing/**/*", "ops/gpu/**/*"]
+    return sorted(matching(SOURCES) - matching(TESTS + folders))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -144,7 +143,6 @@ def main() -> None:
     build = detect()
     settings = {
         "CUDA": cuda,
-        "GPU_SOURCES": GPU_SOURCES,
         "LINK_FLAGS": LINK_FLAGS,
         "OPS_LIBRARY": build.output,
         "SOURCES": SOURCES,

@@ -1,4 +1,5 @@
 // A checkpoint is read into a staged table, which then replaces the live one or is laid over it.
+#include "cc/core/table/host_table.h"
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -6,7 +7,7 @@
 namespace mxrec {
 namespace {
 
-// An empty table with the options of another. One `for_deltas` has no bound, and no disk tier.
+// An empty table with the options of another. One `for_deltas` has no bound, and is all in RAM.
 REGISTER_OP("MxrecTableStage")
     .Input("table: resource")
     .Output("staged: resource")
@@ -31,8 +32,11 @@ class TableStageOp : public Kernel {
       options.capacity = kMaxRows;
       options.ssd_folders.clear();
     }
+    std::unique_ptr<Table> staged = for_deltas_ ? std::make_unique<HostTable>(std::move(options))
+                                                : like.table.Another(std::move(options));
     *Output<tf::ResourceHandle>(ctx, 0, {}) = tf::ResourceHandle::MakeRefCountingHandle(
-        new TableResource(std::move(options), like.ledger.max_bytes(), /*awaits_rows=*/false),
+        new TableResource(std::move(staged), for_deltas_ ? nullptr : like.gpu,
+                          like.ledger.max_bytes(), /*awaits_rows=*/false),
         ctx->device()->name());
   }
 

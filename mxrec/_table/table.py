@@ -301,7 +301,8 @@ class Table(TableResource):
         self._check_whole()
         if self not in object_map:
             with tf.init_scope():
-                object_map[self] = type(self)(self._config)
+                on_host = dataclasses.replace(self._config, placement="host", gpu="")
+                object_map[self] = type(self)(on_host)
         if self._config.is_save:
             table_state.merge(object_map[self], self._snapshot(), "whole")
 

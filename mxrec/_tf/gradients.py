@@ -62,6 +62,17 @@ def _split(tensors: Iterable[Any], *sizes: int) -> list[list[Any]]:
 
 @tf.RegisterGradient("MxrecTableLookup")
 def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
+    return _lookup_gradient(op, gradients, ops.mxrec_table_park, "CPU")
+
+
+@tf.RegisterGradient("MxrecGpuTableLookup")
+def _gpu_table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
+    gpu = tf.compat.as_str(op.get_attr("gpu"))
+    with tf.device(gpu):
+        return _lookup_gradient(op, gradients, ops.mxrec_gpu_table_park, gpu)
+
+
+def _lookup_gradient(op: tf.Operation, gradients: Any, park: Any, device: str) -> list[Any]:
     count, outputs = op.get_attr("N"), op.get_attr("outputs_count")
     lists = (op.get_attr(f"{name}_count") for name in ("offsets", "weights", "times", "anchors"))
     sizes = [count, count, *lists]
@@ -83,7 +94,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
             kept = np.zeros(count, np.float32)
             kept[np.flatnonzero(features["anchored"])] = wanted
             used = used * kept
-        tickets = ops.mxrec_table_park(
+        tickets = park(
             *(tables, keys, offsets, weights, times, upstream, rows, winners, epochs, used),
             anchors_count=len(anchors_at),
             **features,
@@ -101,7 +112,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
         index, own_weights, own_gathered = weights_at.pop(0), weights.pop(0), gathered.pop(0)
         if op.get_attr("keep_values")[i] and _is_wanted(op, index):
             own = upstream[0][..., ends[i] : ends[i + 1]] if outputs < count else upstream[i]
-            with tf.device("CPU"):
+            with tf.device(device):
                 result[index] = ops.mxrec_bag_weights_gradient(
                     *(own, rows[i], own_offsets, own_weights, own_gathered),
                     layout=layout,

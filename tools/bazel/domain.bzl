@@ -15,6 +15,7 @@ _ORDER = [
     "//cc/core/sharding",
     "//cc/core/cuda",
     "//cc/ops",
+    "//cc/ops/gpu",
 ]
 
 def _visible_from(package):
@@ -39,6 +40,13 @@ def domain(name, deps = [], test_deps = []):
         linkstatic = True,
         visibility = _visible_from("//" + native.package_name()),
         deps = deps,
+    )
+
+    # For nvcc, which is no cc_library's compiler.
+    native.filegroup(
+        name = "headers",
+        srcs = native.glob(["**/*.h"]),
+        visibility = ["//cc/core/cuda:__pkg__"],
     )
     domain_tests(deps = [name] + test_deps)
 

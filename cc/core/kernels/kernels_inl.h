@@ -2,6 +2,7 @@
 // own target. All of it has internal linkage, so the linker cannot mix the copies up.
 #pragma once
 
+#include "cc/core/base/hash.h"
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/kernels/pool_inl.h"
 #include "cc/core/kernels/update_inl.h"
@@ -11,15 +12,8 @@ namespace {
 
 // Initial values are defined by this function, so its results must never change.
 void Uniform(uint64_t stream, int count, float offset, float scale, float* out) {
-  const uint32_t low = stream, high = stream >> 32;
 #pragma omp simd
-  for (int i = 0; i < count; ++i) {
-    uint32_t x = low + static_cast<uint32_t>(i) * 0x9e3779b9u;
-    x = (x ^ (x >> 16)) * 0x85ebca6bu;
-    x = ((x ^ (x >> 13)) + high) * 0xc2b2ae35u;
-    x = (x ^ (x >> 16)) * 0x85ebca6bu;
-    out[i] = offset + scale * (static_cast<int32_t>((x >> 8) | 1) * 0x1p-24f);
-  }
+  for (int i = 0; i < count; ++i) out[i] = offset + scale * (OddBitsAt(stream, i) * 0x1p-24f);
 }
 
 bool AllWithin(const float* values, int64_t count, float limit) {

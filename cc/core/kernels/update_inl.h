@@ -241,6 +241,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
 #pragma omp simd
       for (int d = 0; d < dim; ++d) values[d] -= values[d] * job.weight_decay * job.learning_rate;
     }
+    if constexpr (Rule::kScalars > 0) rule.Advance(scalars, SumOfSquares(gradient, dim) / dim);
     rule.Update({dim, gradient, values, state, scalars});
     if constexpr (!kGuarded) continue;
 

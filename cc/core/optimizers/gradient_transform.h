@@ -12,12 +12,12 @@ struct GradientTransform {
             static_cast<float>(h.Or("clipvalue", 0))};
   }
 
-  [[gnu::always_inline]] bool penalizes() const { return l1 != 0 || l2 != 0; }
-  [[gnu::always_inline]] bool any() const { return penalizes() || clip_value != 0 || scale != 1; }
+  MXREC_HOT bool penalizes() const { return l1 != 0 || l2 != 0; }
+  MXREC_HOT bool any() const { return penalizes() || clip_value != 0 || scale != 1; }
 
   // Returns the new gradient, which lies in `out` if it differs. `out` may be `gradient`.
-  [[gnu::always_inline]] const float* Apply(const float* gradient, const float* values, int dim,
-                                            float* out) const {
+  MXREC_HOT const float* Apply(const float* gradient, const float* values, int dim,
+                               float* out) const {
     if (penalizes()) {
       const float slope = l1, twice = 2 * l2;
 #pragma omp simd

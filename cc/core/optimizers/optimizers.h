@@ -7,7 +7,9 @@
 //   kScalars   how many single floats of state a row has
 //   Initial    the starting value of state vector (or, after those, scalar) `slot`
 //   Prepare    work done once a step; `step` counts from 1
-//   Update     plain loops, which are vectorised for each instruction set
+//   Update     a plain loop over some columns, which is vectorised for each instruction set. A GPU
+//              thread runs it on a few, so no column may depend on another
+//   Advance    if it has scalars: updates them, before Update, from the gradient's mean square
 //   IsStable   optional, for speed: see Moderate
 #pragma once
 
@@ -17,6 +19,8 @@
 #include <map>
 #include <string>
 #include <variant>
+
+#include "cc/core/base/host_device.h"
 
 namespace mxrec {
 
@@ -31,13 +35,13 @@ class Hyperparameters {
   std::map<std::string, double> values_;
 };
 
-// The row being updated. `state` holds its state vectors, one after another.
+// `dim` columns of the row being updated. `state` holds its state vectors, one after another.
 struct RowUpdate {
   int dim;
   const float* gradient;
   float* values;
   float* state;
-  float* scalars;
+  const float* scalars;
 };
 
 // Checking each updated row for overflow adds a quarter to a step's instructions. A table goes
@@ -83,7 +87,7 @@ struct Sgd : RuleDefaults {
   explicit Sgd(const Hyperparameters&) {}
   bool IsStable() const { return true; }
 
-  [[gnu::always_inline]] void Update(RowUpdate r) const {
+  MXREC_HOT void Update(RowUpdate r) const {
 #pragma omp simd
     for (int i = 0; i < r.dim; ++i) r.values[i] -= r.gradient[i] * rate;
   }
@@ -96,7 +100,7 @@ struct Momentum : RuleDefaults {
   // A velocity stops growing at 2^25 times its largest push.
   bool IsStable() const { return Moderate::IsFraction(momentum); }
 
-  [[gnu::always_inline]] void Update(RowUpdate r) const {
+  MXREC_HOT void Update(RowUpdate r) const {
 #pragma omp simd
     for (int i = 0; i < r.dim; ++i) {
       const float push = r.gradient[i] * rate;
@@ -115,7 +119,7 @@ struct Adagrad : RuleDefaults {
   float Initial(int) const { return initial; }
   bool IsStable() const { return initial >= 0 && Moderate::IsEpsilon(epsilon); }
 
-  [[gnu::always_inline]] void Update(RowUpdate r) const {
+  MXREC_HOT void Update(RowUpdate r) const {
 #pragma omp simd
     for (int i = 0; i < r.dim; ++i) {
       const float g = r.gradient[i];
@@ -133,8 +137,8 @@ struct RowwiseAdagrad : Adagrad {
   static constexpr int kScalars = 1;
   using Adagrad::Adagrad;
 
-  [[gnu::always_inline]] void Update(RowUpdate r) const {
-    r.scalars[0] += SumOfSquares(r.gradient, r.dim) / r.dim;
+  MXREC_HOT void Advance(float* scalars, float mean_square) const { scalars[0] += mean_square; }
+  MXREC_HOT void Update(RowUpdate r) const {
     const float scale = rate / std::sqrt(r.scalars[0] + epsilon);
 #pragma omp simd
     for (int j = 0; j < r.dim; ++j) r.values[j] -= r.gradient[j] * scale;
@@ -162,7 +166,7 @@ struct AdamRule : RuleDefaults {
     rate = learning_rate * std::sqrt(1 - std::pow(beta_2, t)) / (1 - std::pow(beta_1, t));
   }
 
-  [[gnu::always_inline]] void Update(RowUpdate r) const {
+  MXREC_HOT void Update(RowUpdate r) const {
     float* const first = r.state;
     float* const second = first + r.dim;
     float* const largest = second + r.dim;
@@ -191,12 +195,12 @@ struct Ftrl : RuleDefaults {
         beta(h["beta"]) {}
   float Initial(int slot) const { return slot == 0 ? initial : 0; }
 
-  [[gnu::always_inline]] void Update(RowUpdate r) const {
+  MXREC_HOT void Update(RowUpdate r) const {
     power == 0.5f ? UpdateWith<true>(r) : UpdateWith<false>(r);
   }
 
   template <bool kSquareRoot>
-  [[gnu::always_inline]] void UpdateWith(RowUpdate r) const {
+  MXREC_HOT void UpdateWith(RowUpdate r) const {
     float* const squares = r.state;
     float* const linear = squares + r.dim;
     const float ridge = 2 * (l2 + beta / (2 * rate));

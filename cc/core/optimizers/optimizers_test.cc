@@ -32,8 +32,10 @@ void CheckAgainstTwin(Rule rule, const OptimizerTwin& twin, int dim) {
     const std::vector<float> gradient = random.Values(dim);
     const float rate = 0.05f * step;
     rule.Prepare(rate, step);
-    rule.Update(
-        {dim, gradient.data(), values.data(), state.data(), state.data() + Rule::kVectors * dim});
+    float* const scalars = state.data() + Rule::kVectors * dim;
+    if constexpr (Rule::kScalars > 0)
+      rule.Advance(scalars, SumOfSquares(gradient.data(), dim) / dim);
+    rule.Update({dim, gradient.data(), values.data(), state.data(), scalars});
     twin.Update(gradient, rate, step, expected);
     CHECK_NEAR(5e-5, values, expected.values);
     CHECK_NEAR(5e-5, state, expected.state);

@@ -190,7 +190,7 @@ class Cluster {
  private:
   struct Shard {
     explicit Shard(const TableOptions& options) : table(options), ledger(table, INT64_MAX) {}
-    Table table;
+    HostTable table;
     Ledger ledger;
     KeptRoutes routes;
   };
@@ -236,7 +236,7 @@ TEST(ALookupOverAnyNumberOfRanksGivesTheBitsOfOneTable) {
   const std::vector<float> default_row = random.Values(5);
   for (const int ranks : {1, 2, 3, 8}) {
     Cluster cluster(ranks, options);
-    Table wholes[] = {Table(options[0]), Table(options[1])};
+    HostTable wholes[] = {HostTable(options[0]), HostTable(options[1])};
     for (int t = 0; t < 2; ++t) {
       for (int64_t key = 1; key < kKeys; key += 2) {
         const std::vector<float> values = random.Values(options[t].dim);
@@ -270,7 +270,7 @@ TEST(ALookupOverAnyNumberOfRanksGivesTheBitsOfOneTable) {
 void CheckTraining(int ranks, bool replicated) {
   const std::vector<TableOptions> options = TwoTables();
   Cluster cluster(ranks, options, replicated);
-  Table wholes[] = {Table(options[0]), Table(options[1])};
+  HostTable wholes[] = {HostTable(options[0]), HostTable(options[1])};
   Random random(ranks);
   for (int step = 0; step < 30; ++step) {
     const Case name(ranks, " ranks, step ", step);
@@ -348,7 +348,7 @@ TEST(ARankWithoutAGradientStepsWithTheRestButNoGradientAtAllIsNoStep) {
     CHECK_EQ(outcomes[0], StepOutcome::kApplied);
   for (const auto& outcomes : cluster.Step({}, 1))
     CHECK_EQ(outcomes[0], StepOutcome::kNothingToApply);
-  Table whole(Options(1));
+  HostTable whole(Options(1));
   Train(whole, KeyRange(0, 10), std::vector(10, 0.5f));
   cluster.CheckHolds(0, whole);
 }
@@ -461,7 +461,7 @@ TEST(SendCountLimitsTheDistinctKeysForEachOwner) {
 }
 
 TEST(AMessageThatIsCutShortIsRefused) {
-  Table table(Options(2));
+  HostTable table(Options(2));
   Ledger ledger(table, 1);
   const int64_t words[] = {0, 5, 0, 1};  // a header for five keys, and one of them
   const RecvBuffer received{{reinterpret_cast<const uint8_t*>(words), sizeof words}};

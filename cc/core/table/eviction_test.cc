@@ -62,7 +62,7 @@ void TrainAt(Table& table, std::vector<int64_t> keys, const std::vector<int64_t>
 }
 
 TEST(AStepThatLeapsChangesNothingUntilTheClockIsSet) {
-  Table table(Evicting());
+  HostTable table(Evicting());
   CHECK_FAILS(Code::kInvalidArgument, "set_clock",
               TrainAt(table, {1, 2}, {kSeconds, kMilliseconds}));
   CHECK_EQ(table.stats().keys, 0);
@@ -78,7 +78,7 @@ TEST(AStepThatLeapsChangesNothingUntilTheClockIsSet) {
 TEST(SettingTheClockBackLetsKeysAndCountsFromTheFutureAge) {
   TableOptions options = Evicting();
   options.access_threshold = 2;
-  Table table(options);
+  HostTable table(options);
   TrainAt(table, {1, 1, 2}, std::vector(3, kMilliseconds));
   TrainAt(table, {3, 3}, std::vector(2, kSeconds - 1));
   table.SetClock(kSeconds);
@@ -92,7 +92,7 @@ TEST(SettingTheClockBackLetsKeysAndCountsFromTheFutureAge) {
 }
 
 TEST(AClockThatCountsStepsGoesOnFromWhereItIsSet) {
-  Table table(Evicting());
+  HostTable table(Evicting());
   CHECK_FAILS(Code::kInvalidArgument, "counts steps", table.SetClock(-1));
   table.SetClock(40);
   Train(table, {1}, {1});

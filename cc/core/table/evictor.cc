@@ -6,7 +6,7 @@
 
 namespace mxrec {
 
-Table::Evictor::~Evictor() {
+HostTable::Evictor::~Evictor() {
   if (choosing_) table_.queue_.Clear();
   if (!marking_) return;
   std::vector<uint64_t>& marks = table_.marks_;
@@ -25,12 +25,12 @@ Table::Evictor::~Evictor() {
   unmark(ListOf(victims_));
 }
 
-void Table::Evictor::StartMarking() {
+void HostTable::Evictor::StartMarking() {
   table_.marks_.resize(store_.end() / 64 + 1);
   marking_ = true;
 }
 
-void Table::Evictor::Spare(const std::vector<RowList>& lists) {
+void HostTable::Evictor::Spare(const std::vector<RowList>& lists) {
   const int64_t capacity = table_.options_.capacity;
   if (store_.size() <= capacity) return;
   spared_ = lists;
@@ -50,7 +50,7 @@ void Table::Evictor::Spare(const std::vector<RowList>& lists) {
   if (needed > capacity) table_.FailCrowded(needed);
 }
 
-void Table::Evictor::Choose(int64_t keep, const Workers& workers) {
+void HostTable::Evictor::Choose(int64_t keep, const Workers& workers) {
   const int64_t excess = store_.size() - keep;
   if (excess <= 0) return;
   victims_.reserve(excess);
@@ -66,11 +66,11 @@ void Table::Evictor::Choose(int64_t keep, const Workers& workers) {
   }
 }
 
-void Table::Evictor::Advance(int64_t step_ids) {
+void HostTable::Evictor::Advance(int64_t step_ids) {
   table_.counters_.usage.Advance(table_.options_.halving_period, step_ids);
 }
 
-void Table::Evictor::Use(RowList list, const uint32_t* occurrences) {
+void HostTable::Evictor::Use(RowList list, const uint32_t* occurrences) {
   if (!store_.scored()) return;
   constexpr int64_t kAhead = 32;
   const UsageClock clock = table_.counters_.usage;
@@ -87,7 +87,7 @@ void Table::Evictor::Use(RowList list, const uint32_t* occurrences) {
   }
 }
 
-int64_t Table::Evictor::Commit(RowList created) {
+int64_t HostTable::Evictor::Commit(RowList created) {
   constexpr size_t kAhead = 16;
   // From the last down, so that the free rows are handed out in the order of the scan.
   for (size_t i = victims_.size(); i-- > 0;) {

@@ -2,16 +2,16 @@
 
 #include <vector>
 
-#include "cc/core/table/table.h"
+#include "cc/core/table/host_table.h"
 
 namespace mxrec {
 
 // Brings a table that has scores back to its bound at the end of one call, and does nothing for any
 // other. Until then the call's new rows lie beyond the bound, so a call that fails has cost no key.
 // Its methods are called in the order below, under the table's write lock.
-class Table::Evictor {
+class HostTable::Evictor {
  public:
-  explicit Evictor(Table& table) : table_(table), store_(*table.store_) {}
+  explicit Evictor(HostTable& table) : table_(table), store_(*table.store_) {}
   ~Evictor();
 
   // The call's own rows, which stay. Throws unless they fit. The lists must outlive this object.
@@ -37,7 +37,7 @@ class Table::Evictor {
   }
   void StartMarking();
 
-  Table& table_;
+  HostTable& table_;
   RowStore& store_;
   std::vector<RowList> spared_;
   std::vector<Row> victims_, passed_over_;

@@ -107,7 +107,7 @@ Keys Draw(Random& random, int64_t count, int64_t capacity, int64_t step) {
 void Compare(const TableOptions& options, int64_t most_ids, int steps) {
   const Case name(kWhenFullNames[static_cast<int>(options.when_full)], ", ", options.capacity);
   ThreadPool pool(2);
-  Table table(options), replica(options);
+  HostTable table(options), replica(options);
   Twin twin(options);
   Random random(options.capacity);
   table.MarkSaved(1, table.stats().version);
@@ -148,7 +148,7 @@ TEST(AFullTableEvictsExactlyItsLowestKeysThroughRemovalsShrinksDeltasAndRestores
 
 TEST(EveryThreadCountEvictsAlikeAndLeavesTheRowsInOneOrder) {
   EveryWay([](const Workers& workers) {
-    Table table(Bounded(WhenFull::kLfu, 70000));
+    HostTable table(Bounded(WhenFull::kLfu, 70000));
     Random random(1);
     for (int step = 0; step < 5; ++step) Touch(table, Draw(random, 40000, 70000, step), workers);
     const Keys keys = Save(table).keys;
@@ -158,7 +158,7 @@ TEST(EveryThreadCountEvictsAlikeAndLeavesTheRowsInOneOrder) {
 }
 
 TEST(AStepSparesItsOwnKeysHoweverRare) {
-  Table table(Bounded(WhenFull::kLfu, 3));
+  HostTable table(Bounded(WhenFull::kLfu, 3));
   Touch(table, {1, 1, 1, 2, 2, 3});
   Touch(table, {3, 4});
   CHECK_EQ(KeysOf(table), {1, 3, 4});
@@ -168,7 +168,7 @@ TEST(AStepSparesItsOwnKeysHoweverRare) {
 TEST(ABatchThatCannotFitIsRefusedAndChangesNothing) {
   TableOptions options = Bounded(WhenFull::kLru, 4);
   options.padding_keys = {0, 0, 9};
-  Table table(options);
+  HostTable table(options);
   Assign(table, {0, 1, 2, 3}, {5, 5, 5, 5});
   const Contents before = ContentsOf(table);
   CHECK_FAILS(Code::kResourceExhausted, "at least 6", Touch(table, KeyRange(10, 6)));
@@ -182,7 +182,7 @@ TEST(ABatchThatCannotFitIsRefusedAndChangesNothing) {
 }
 
 TEST(MeasuringANormEvictsAndCountsNothing) {
-  Table table(Bounded(WhenFull::kLfu, 2));
+  HostTable table(Bounded(WhenFull::kLfu, 2));
   Touch(table, {1, 2, 2});
   const Contents before = ContentsOf(table);
   const Looked looked = Look(table, Batch::Unpooled({3}));
@@ -194,16 +194,16 @@ TEST(AnAdmittedKeyKeepsTheOccurrencesThatEarnedItsRow) {
   TableOptions options = Bounded(WhenFull::kLfu, 2);
   options.access_threshold = 6;
   options.count_weight = 2;
-  Table table(options);
+  HostTable table(options);
   Touch(table, {1, 1, 2});
   Touch(table, {1, 1, 2});
   CHECK_EQ(UsageOf(table, {1, 2}), {4, 0});
 }
 
 TEST(ASmallerTableTakesTheBestOfASavedOneAndNoDeltaFollowsThat) {
-  Table large(Bounded(WhenFull::kLru, 100));
+  HostTable large(Bounded(WhenFull::kLru, 100));
   for (int64_t key = 100; key-- > 0;) Touch(large, {key});
-  Table staged(Bounded(WhenFull::kLru, 7)), table(staged.options());
+  HostTable staged(Bounded(WhenFull::kLru, 7)), table(staged.options());
   staged.Merge(Save(large).Piece(/*delta=*/false), {});
   table.Adopt(staged, /*checkpoint=*/5);
   CHECK_EQ(KeysOf(table), KeyRange(0, 7));
@@ -212,7 +212,7 @@ TEST(ASmallerTableTakesTheBestOfASavedOneAndNoDeltaFollowsThat) {
 }
 
 TEST(ScoresOfAnotherPolicyStartAfreshAndImpossibleOnesAreDamage) {
-  Table lru(Bounded(WhenFull::kLru, 2)), lfu(Bounded(WhenFull::kLfu, 2));
+  HostTable lru(Bounded(WhenFull::kLru, 2)), lfu(Bounded(WhenFull::kLfu, 2));
   Touch(lru, {1, 2});
   Saved saved = Save(lru);
   Load(lfu, saved);
@@ -226,7 +226,7 @@ TEST(ScoresOfAnotherPolicyStartAfreshAndImpossibleOnesAreDamage) {
 }
 
 TEST(AGradientFromBeforeAShrinkStillReachesItsKeys) {
-  Table table(Bounded(WhenFull::kLru, 1000));
+  HostTable table(Bounded(WhenFull::kLru, 1000));
   Touch(table, KeyRange(0, 990));
   Touch(table, KeyRange(990, 10));
   const Looked looked = Look(table, Batch::Unpooled({995}));
@@ -241,7 +241,7 @@ TEST(PendingCountsStayWithinTheirLimitAndTheOldestGo) {
   TableOptions options = Options(1);
   options.capacity = 2000;
   options.access_threshold = 2;
-  Table table(options), resumed(options);
+  HostTable table(options), resumed(options);
   table.MarkSaved(1, table.stats().version);
   for (int64_t step = 0; step < 40; ++step) {
     Touch(table, KeyRange(1000 * step, 1000));

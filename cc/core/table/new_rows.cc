@@ -16,14 +16,14 @@ constexpr int64_t kLeastPending = 1 << 12, kLeastPendingIfGrowing = 1 << 24;
 
 }  // namespace
 
-Table::NewRows::~NewRows() {
+HostTable::NewRows::~NewRows() {
   if (committed_) return;
   for (const Row row : given_strings_) store_.strings().Erase(row);
   // In reverse, so that the same rows are handed out in the same order next time.
   for (auto row = created_.rbegin(); row != created_.rend(); ++row) store_.Erase(store_.Key(*row));
 }
 
-void Table::NewRows::Want(const KeyGradient& source, Row* rows) {
+void HostTable::NewRows::Want(const KeyGradient& source, Row* rows) {
   for (int64_t i = 0, ids = source.ids(); i < ids; ++i) {
     if (rows[i] != kNoRow) continue;
     keys_.push_back(source.keys[i]);
@@ -31,11 +31,11 @@ void Table::NewRows::Want(const KeyGradient& source, Row* rows) {
   }
 }
 
-void Table::NewRows::Want(const int64_t* keys, int64_t count, Row* rows) {
+void HostTable::NewRows::Want(const int64_t* keys, int64_t count, Row* rows) {
   Want({{{Bags::OfWidth(count, 1)}}, keys}, rows);
 }
 
-void Table::NewRows::Admit(int64_t now) {
+void HostTable::NewRows::Admit(int64_t now) {
   const uint64_t threshold = table_.options_.access_threshold;
   if (threshold == 0 || keys_.empty()) return;
   DistinctKeys distinct(keys_.size());
@@ -74,7 +74,7 @@ void Table::NewRows::Admit(int64_t now) {
   wanted_.resize(kept);
 }
 
-void Table::NewRows::CheckRoom(int64_t leaving) const {
+void HostTable::NewRows::CheckRoom(int64_t leaving) const {
   const int64_t capacity = table_.options_.capacity;
   const int64_t room = std::min(table_.evicts() ? capacity : capacity - store_.size() + leaving,
                                 kMaxRows - store_.size());
@@ -87,7 +87,7 @@ void Table::NewRows::CheckRoom(int64_t leaving) const {
   if (needed > room) table_.FailFull(store_.size() - leaving + needed);
 }
 
-void Table::NewRows::Create(int64_t leaving) {
+void HostTable::NewRows::Create(int64_t leaving) {
   CheckRoom(leaving);
   created_.reserve(keys_.size());
   for (size_t i = 0; i < keys_.size(); ++i) {
@@ -101,7 +101,7 @@ void Table::NewRows::Create(int64_t leaving) {
   }
 }
 
-void Table::NewRows::KeepStrings(RowList list, const std::string_view* strings) {
+void HostTable::NewRows::KeepStrings(RowList list, const std::string_view* strings) {
   if (strings == nullptr || !table_.options_.keeps_strings) return;
   for (int64_t i = 0; i < list.count; ++i) {
     const Row row = list.rows[i];
@@ -111,7 +111,8 @@ void Table::NewRows::KeepStrings(RowList list, const std::string_view* strings) 
   }
 }
 
-void Table::NewRows::Initialize(const Row* frames, bool with_values, const Workers& workers) const {
+void HostTable::NewRows::Initialize(const Row* frames, bool with_values,
+                                    const Workers& workers) const {
   // The first write to a page clears it, so a task covers a few huge pages of its own.
   const int64_t grain = 16 * RowsPerTask(table_.dim());
   workers.ForRanges(created_.size(), grain, [&](int64_t begin, int64_t end) {
@@ -123,7 +124,7 @@ void Table::NewRows::Initialize(const Row* frames, bool with_values, const Worke
   });
 }
 
-void Table::NewRows::Commit(int64_t time) {
+void HostTable::NewRows::Commit(int64_t time) {
   PendingKeys& pending = table_.pending_;
   for (size_t i = 0; store_.scored() && i < created_.size(); ++i) store_.Score(created_[i]) = 0;
   for (size_t i = 0; i < created_.size() && (store_.timed() || pending.size() > 0); ++i) {
@@ -150,7 +151,7 @@ void Table::NewRows::Commit(int64_t time) {
   committed_ = true;
 }
 
-void Table::NewRows::BoundPending() {
+void HostTable::NewRows::BoundPending() {
   const int64_t capacity = table_.options_.capacity;
   const int64_t most = capacity == kMaxRows
                            ? std::max(kLeastPendingIfGrowing, kPendingPerRow * store_.size())

@@ -2,15 +2,15 @@
 
 #include <vector>
 
-#include "cc/core/table/table.h"
+#include "cc/core/table/host_table.h"
 
 namespace mxrec {
 
 // Gives rows to the keys of one call that have none, and takes them back unless Commit is reached.
 // Its methods are called in the order below, under the table's write lock.
-class Table::NewRows {
+class HostTable::NewRows {
  public:
-  explicit NewRows(Table& table) : table_(table), store_(*table.store_) {}
+  explicit NewRows(HostTable& table) : table_(table), store_(*table.store_) {}
   ~NewRows();
 
   // Notes each of the source's ids whose entry in `rows` is kNoRow.
@@ -38,7 +38,7 @@ class Table::NewRows {
   void CheckRoom(int64_t leaving) const;
   void BoundPending();
 
-  Table& table_;
+  HostTable& table_;
   RowStore& store_;
   std::vector<int64_t> keys_;
   std::vector<Wanted> wanted_;  // one for each of keys_

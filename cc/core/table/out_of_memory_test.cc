@@ -3,7 +3,7 @@
 #include <new>
 #include <utility>
 
-#include "cc/core/table/table.h"
+#include "cc/core/table/host_table.h"
 #include "cc/core/testing/tables.h"
 #include "cc/core/testing/test.h"
 
@@ -31,7 +31,7 @@ TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
   int refused = 0;
   for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
     const Case scope(allowed, " allocations");
-    Table tables[] = {Table(Options(64)), Table(Options(1)), Table(Options(1))};
+    HostTable tables[] = {HostTable(Options(64)), HostTable(Options(1)), HostTable(Options(1))};
     Looked looked[3];
     std::vector<KeyGradient> gradients[3];
     std::vector<Table::Update> updates;
@@ -64,8 +64,8 @@ TEST(WhereverMemoryRunsOutAllTablesTakeTheirDeltasOrNoneDoes) {
   int refused = 0;
   for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
     const Case scope(allowed, " allocations");
-    Table tables[] = {Table(Options(1)), Table(Options(1))};
-    Table staged[] = {Table(Options(1)), Table(Options(1))};
+    HostTable tables[] = {HostTable(Options(1)), HostTable(Options(1))};
+    HostTable staged[] = {HostTable(Options(1)), HostTable(Options(1))};
     std::vector<Table::Changes> changes;
     for (int t = 0; t < 2; ++t) {
       Assign(tables[t], {-1, 0}, {7, 7});
@@ -96,7 +96,7 @@ TEST(WhereverMemoryRunsOutAFullTableLosesNoKeyAndEvictsTheRightOnesLater) {
   int refused = 0;
   for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
     const Case scope(allowed, " allocations");
-    Table table(options);
+    HostTable table(options);
     for (int64_t first = 0; first <= 3000; first += 500) {
       Assign(table, KeyRange(first, 500), std::vector<float>(500));
     }

@@ -1,9 +1,9 @@
-// Table: construction, locking, and what its other files share.
+// Table: all that does not depend on where the rows lie.
 #include "cc/core/table/table.h"
 
 #include <algorithm>
+#include <cmath>
 
-#include "cc/core/base/error.h"
 #include "cc/core/kernels/kernels.h"
 
 namespace mxrec {
@@ -25,6 +25,20 @@ TableOptions Checked(TableOptions options) {
   return options;
 }
 
+// Puts things that each name a `table` in the order in which their locks are taken.
+template <class Work>
+void SortForLocking(std::vector<Work>& all) {
+  std::sort(all.begin(), all.end(),
+            [](const Work& a, const Work& b) { return std::less()(a.table, b.table); });
+  for (size_t i = 1; i < all.size(); ++i) {
+    if (all[i].table == all[i - 1].table) FailInvalid("A call names one table twice.");
+  }
+}
+
+auto Policy(TableOptions& options) {
+  return std::tie(options.access_threshold, options.count_weight, options.eviction_threshold);
+}
+
 }  // namespace
 
 Table::Table(TableOptions options)
@@ -32,20 +46,10 @@ Table::Table(TableOptions options)
       layout_(dim(), options_.optimizer, options_.row_type),
       bare_layout_(dim(), Sgd(Hyperparameters({})), options_.row_type),
       padding_(options_.padding_idx, options_.padding_keys, options_.masks_zero),
-      rows_only_(options_.rows_only),
-      store_(NewStore(options_.eviction_threshold.has_value())) {
+      rows_only_(options_.rows_only) {
   counters_.seed = options_.seed;
   counters_.usage.policy = options_.when_full;
   ActiveKernels();  // A bad MXREC_ISA fails here, not in the middle of an update.
-}
-
-std::unique_ptr<RowStore> Table::NewStore(bool timed) const {
-  return std::make_unique<RowStore>(stored().floats(), stored().scalars(), timed, evicts(),
-                                    DiskOptions{options_.ssd_folders, options_.ram_rows, name()});
-}
-
-void Table::MakeRoomForTimes() {
-  if (!store_->timed() && store_->end() == 0) store_ = NewStore(true);
 }
 
 std::shared_lock<std::shared_mutex> Table::ReadLock() const {
@@ -61,23 +65,162 @@ std::unique_lock<std::shared_mutex> Table::WriteLock() const {
 TableStats Table::stats() const {
   const auto lock = ReadLock();
   TableStats stats{};
-  stats.keys = store_->size();
-  stats.pending_keys = pending_.size();
-  stats.bytes = store_->bytes() + pending_.bytes() + changes_.bytes() + queue_.bytes() +
-                marks_.size() * sizeof(uint64_t);
-  if (const RowCache* const cache = store_->cache()) {
-    stats.disk_keys = cache->disk_rows();
-    stats.disk_bytes = cache->disk_bytes();
-  }
-  stats.misses = misses_;
-  stats.reads = reads_;
-  stats.missed = missed_;
-  stats.looked_up = looked_up_;
+  CountRows(stats);
   stats.left_out = left_out_;
   stats.counters = counters_;
   stats.version = version_;
   stats.delta_base = changes_.base();
   return stats;
+}
+
+void Table::CheckSendCount(int64_t needed, int64_t send_count) const {
+  if (send_count <= 0 || needed <= send_count) return;
+  FailInvalid("Table '", name(), "' has send_count=", send_count, ", but this lookup sends ",
+              needed, " distinct keys to one rank. Raise send_count to at least ", needed,
+              ", or use mxrec.init(use_dynamic=True).");
+}
+
+void Table::ApplyAll(std::vector<Update> updates, const Workers& workers,
+                     const BeforeCommit& before_commit) {
+  SortForLocking(updates);
+  std::vector<std::unique_ptr<Transaction>> steps;
+  for (const Update& update : updates) steps.push_back(update.table->BeginStep(update));
+  const auto ids = [&](int64_t i) { return CountIds(*updates[i].gradients); };
+  workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) { steps[i]->Prepare(own); });
+  if (before_commit) before_commit();
+  workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) { steps[i]->Commit(own); });
+}
+
+void Table::CheckStep(float learning_rate) const {
+  RequireState("train");
+  if (std::isfinite(learning_rate)) return;
+  FailInvalid("The learning rate of table '", name(), "' is ", learning_rate,
+              ". Give its optimizer a finite one.");
+}
+
+Optimizer Table::NextRule(float learning_rate) const {
+  Optimizer optimizer = options_.optimizer;
+  std::visit([&](auto& rule) { rule.Prepare(learning_rate, counters_.step + 1); }, optimizer);
+  return optimizer;
+}
+
+void Table::SetClock(int64_t now) {
+  const auto lock = WriteLock();
+  if (!counters_.clock.CanRead(now)) {
+    FailInvalid("Table '", name(), "' has had no timestamps, so its clock counts steps and cannot ",
+                "read ", now, ". Give set_clock a number from 0 to ", kMostSteps, ".");
+  }
+  counters_.clock.now = now;
+  ++version_;
+  LimitTimes();
+}
+
+Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
+                       const Workers& workers) const {
+  if (range.delta && range.start == 0) {
+    const auto lock = WriteLock();
+    changes_.DropRepeatedKeys();
+  }
+  const auto lock = ReadLock();
+  if ((range.version != 0 && range.version != version_) || (range.delta && changes_.base() == 0)) {
+    Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' changed while it was being ",
+         "saved. Save between training steps, not from another thread.");
+  }
+  if (!range.rows_only) RequireState("be saved or copied");
+  Exported exported{{}, {}, counters_};
+  ExportRows(range, allocate, workers, exported);
+  return exported;
+}
+
+void Table::MarkSaved(int64_t checkpoint, uint64_t version) {
+  const auto lock = WriteLock();
+  RestartChanges(version == version_ ? checkpoint : 0);
+}
+
+void Table::Merge(const SavedPiece& piece, const Workers& workers) {
+  const TableCounters& saved = piece.counters;
+  if (!IsCount(saved.step)) FailDamaged("its step count is ", saved.step, ".");
+  const int64_t ticks = saved.clock.follows_timestamps ? 0 : saved.clock.now;
+  for (const int64_t count : {saved.inserted, saved.evicted, ticks}) {
+    if (!IsCount(count)) FailDamaged("one of its counts is ", count, ".");
+  }
+  if (!saved.usage.IsSound()) FailDamaged("the clock of its scores cannot be right.");
+  if (!piece.strings.IsSound()) FailDamaged("its strings do not have their lengths.");
+  if (std::any_of(piece.rows.keys, piece.rows.keys + piece.count,
+                  [this](int64_t key) { return padding_.IsPaddingIdx(key); })) {
+    FailInvalid("The saved table has a row for key ", *options_.padding_idx, ", which is the ",
+                "padding_idx of table '", name(), "'. Load it into a layer with the padding_idx ",
+                "that it was saved with.");
+  }
+  const auto lock = WriteLock();
+  RestartChanges(0);
+  ++version_;
+  MergeRows(piece, workers);
+  const bool same_policy = saved.usage.policy == options_.when_full;
+  const UsageClock usage = same_policy ? saved.usage : counters_.usage;
+  counters_ = saved;
+  counters_.usage = usage;
+  altered_ |= !same_policy || (piece.count > 0 && piece.narrow_type != options_.row_type);
+}
+
+bool Table::IsLike(const Table& other) const {
+  const auto kind = [](const TableOptions& options) {
+    return std::tuple(options.dim, options.optimizer.index(), options.row_type, options.when_full);
+  };
+  return kind(options_) == kind(other.options_);
+}
+
+void Table::Adopt(Table& staged, int64_t checkpoint) {
+  if (&staged == this || !IsLike(staged)) FailMisfit(staged);
+  const auto own_lock = WriteLock(), staged_lock = staged.WriteLock();
+  if (!SwapRows(staged)) FailMisfit(staged);
+  if (auto ours = Policy(options_), theirs = Policy(staged.options_); ours != theirs) {
+    ours.swap(theirs);
+  }
+  std::swap(rows_only_, staged.rows_only_);
+  std::swap(counters_, staged.counters_);
+  std::swap(left_out_, staged.left_out_);
+  // A delta cannot follow a checkpoint that holds something else than the table does.
+  if (staged.altered_ || left_out_ > 0) checkpoint = 0;
+  for (Table* const table : {this, &staged}) {
+    table->RestartChanges(table == this ? checkpoint : 0);
+    ++table->index_version_;
+  }
+  version_ = staged.version_ = std::max(version_, staged.version_) + 1;
+}
+
+void Table::Import(const SavedPiece& whole, const Workers& workers) {
+  if (whole.count > options_.capacity && !evicts()) FailFull(whole.count);
+  const std::unique_ptr<Table> staged = Another(options_);
+  staged->Merge(whole, workers);
+  Adopt(*staged, 0);
+}
+
+void Table::OverlayAll(std::vector<Changes> changes, const Workers& workers) {
+  SortForLocking(changes);
+  std::vector<std::unique_ptr<Transaction>> overlays;
+  for (Changes& each : changes) overlays.push_back(each.table->BeginOverlay(each));
+  for (const auto& overlay : overlays) overlay->Prepare(workers);
+  for (const auto& overlay : overlays) overlay->Commit(workers);
+}
+
+void Table::CheckOverlay(const Changes& changes) const {
+  if (version_ != changes.version) {
+    Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' changed while deltas ",
+         "were being read for it. Nothing was restored, so restore it again.");
+  }
+  const Table& staged = *changes.staged;
+  if (&staged == this || !IsLike(staged) || rows_only_ != staged.rows_only_) FailMisfit(staged);
+}
+
+void Table::CommitOverlay(const Changes& changes, const FunctionRef<void()>& change_rows) {
+  Table& staged = *changes.staged;
+  const bool follows = changes_.base() != 0 && !staged.altered_;
+  RestartChanges(0);
+  change_rows();
+  counters_ = staged.counters_;
+  RestartChanges(follows ? changes.checkpoint : 0);
+  staged.version_ = version_;
 }
 
 void Table::FailFull(int64_t needed) const {
@@ -89,20 +232,16 @@ void Table::FailFull(int64_t needed) const {
        "' is full: ", options_.capacity_argument, "=", options_.capacity, ", and this call needs ",
        needed,
        " rows. Raise that size, leave it out for a growing table, or remove keys. "
-       "With when_full='lru' or 'lfu', it makes room by itself.");
+       "With when_full='lru' or 'lfu', a table on the host makes room by itself.");
 }
 
-void Table::FailCrowded(int64_t needed) const {
-  Fail(Error::Code::kResourceExhausted, "Table '", name(), "' has ", options_.capacity_argument,
-       "=", options_.capacity, ", but this call needs at least ", needed,
-       " rows at once, as it evicts none of its own keys and no padding key. Raise that size, or "
-       "use a smaller batch.");
-}
-
-void Table::RequireScores(const char* call) const {
-  if (evicts()) return;
+void Table::FailUnscored(const char* call) const {
   FailInvalid("Table '", name(), "' keeps no scores, which ", call, " needs. Create it with ",
               "when_full='lru' or 'lfu'.");
+}
+
+void Table::FailMisfit(const Table& staged) const {
+  FailInvalid("Table '", name(), "' cannot take the rows of table '", staged.name(), "'.");
 }
 
 void Table::RequireState(const char* to) const {
@@ -110,20 +249,6 @@ void Table::RequireState(const char* to) const {
   Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' was restored with rows_only=True, ",
        "so it has no optimizer state and cannot ", to, ". Call restore_checkpoint without ",
        "rows_only first.");
-}
-
-void Table::CheckRange(const float* values, int64_t rows) const {
-  if (const std::optional<float> value = layout_.FindTooLarge(values, rows)) {
-    FailInvalid("Table '", name(), "' has row_dtype='", NameOf(options_.row_type),
-                "', which cannot hold the value ", *value, ". Use a type with a wider range.");
-  }
-}
-
-void Table::Initialize(int64_t key, void* stored) const {
-  float wide[kMaxTableDim];
-  float* const values = layout_.narrow() ? wide : static_cast<float*>(stored);
-  options_.initializer.Fill(counters_.seed, key, dim(), values);
-  if (layout_.narrow()) layout_.WriteValues(values, stored);
 }
 
 }  // namespace mxrec

@@ -87,7 +87,7 @@ std::vector<int64_t> Among(const Keys& keys, const std::map<int64_t, Numbers>& h
 }
 
 void CheckRandomDeltas(const TableOptions& options) {
-  Table table(options), copy(options);
+  HostTable table(options), copy(options);
   Random random(1);
   StartDeltas(table);
   size_t removed = 0;
@@ -117,12 +117,12 @@ TableOptions ForDeltas(TableOptions options) {
 
 // Lays one to three deltas at a time over a copy.
 void CheckRandomOverlays(const TableOptions& options) {
-  Table table(options), copy(options);
+  HostTable table(options), copy(options);
   Random random(2);
   StartDeltas(table);
   for (int round = 0; round < 60; ++round) {
     const Case name("round ", round);
-    Table staged(ForDeltas(options));
+    HostTable staged(ForDeltas(options));
     std::vector<int64_t> removed;
     for (int64_t deltas = 1 + random.Below(3); deltas > 0; --deltas) {
       Keys written;
@@ -169,7 +169,7 @@ TEST(DeltasLaidOverACopyInPlaceCarryTheSame) {
 TEST(IfOneTableCannotTakeItsChangesNoneDoes) {
   TableOptions options = Options(1);
   options.capacity = 2;
-  Table first(options), second(options), one(ForDeltas(options)), two(ForDeltas(options));
+  HostTable first(options), second(options), one(ForDeltas(options)), two(ForDeltas(options));
   for (Table* table : {&first, &second}) Assign(*table, {1, 2}, {1, 2});
   Assign(one, {3}, {3});
   Assign(two, {3, 4}, {3, 4});
@@ -188,7 +188,7 @@ TEST(IfOneTableCannotTakeItsChangesNoneDoes) {
 TEST(ALookupSeesAllOfAnOverlayOrNoneOfIt) {
   const TableOptions options = Options(32);
   const std::vector<int64_t> keys = KeyRange(0, 200);
-  Table table(options);
+  HostTable table(options);
   std::atomic<bool> done{false};
   std::atomic<int> mixed{0};
   std::thread reader([&] {
@@ -198,7 +198,7 @@ TEST(ALookupSeesAllOfAnOverlayOrNoneOfIt) {
     }
   });
   for (int step = 1; step <= 100; ++step) {
-    Table staged(options);
+    HostTable staged(options);
     if (step % 3 != 0) Assign(staged, keys, std::vector<float>(200 * 32, step));
     Table::OverlayAll({{&table, &staged, keys, table.stats().version, 0}}, {});
   }
@@ -210,7 +210,7 @@ TEST(ALookupSeesAllOfAnOverlayOrNoneOfIt) {
 TEST(AFullCopyGivesUpItsOldKeysBeforeItTakesNewOnes) {
   TableOptions options = Options(1);
   options.capacity = 2;
-  Table table(options), copy(options);
+  HostTable table(options), copy(options);
   StartDeltas(table);
   Assign(table, {1, 2}, {1, 2});
   CatchUp(table, copy);
@@ -221,7 +221,7 @@ TEST(AFullCopyGivesUpItsOldKeysBeforeItTakesNewOnes) {
 }
 
 TEST(NoDeltaComesFromATableWithoutABaseOrOneThatChangedMeanwhile) {
-  Table table(Options(1));
+  HostTable table(Options(1));
   CHECK_FAILS(Code::kFailedPrecondition, "changed while", Save(table, {}, {/*delta=*/true}));
   StartDeltas(table);
   const uint64_t version = table.stats().version;
@@ -234,7 +234,7 @@ TEST(NoDeltaComesFromATableWithoutABaseOrOneThatChangedMeanwhile) {
 TEST(TheFirstTimestampsChangeEveryKeysTimeAndSoEndTheBase) {
   TableOptions options = Options(1);
   options.eviction_threshold = 9;
-  Table table(options);
+  HostTable table(options);
   Train(table, {1}, {1});
   for (const int64_t base : {0, 1}) {
     StartDeltas(table);
@@ -246,7 +246,7 @@ TEST(TheFirstTimestampsChangeEveryKeysTimeAndSoEndTheBase) {
 }
 
 TEST(AnAdoptedCheckpointIsTheBaseOfTheNextDelta) {
-  Table table(Options(1)), staged(Options(1)), copy(Options(1));
+  HostTable table(Options(1)), staged(Options(1)), copy(Options(1));
   StartDeltas(table);
   Assign(table, {8, 9}, {8, 9});
   for (Table* const restored : {&staged, &copy}) Load(*restored, {{1, 2}, {1, 2}});

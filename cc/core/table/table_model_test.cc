@@ -187,7 +187,7 @@ class Comparison {
   const Scenario scenario_;
   const int dim_;
   const TableOptions options_;
-  Table table_;
+  HostTable table_;
   Model model_, saved_model_;
   Saved saved_;
   std::vector<Looked> waiting_;

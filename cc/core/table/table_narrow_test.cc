@@ -53,7 +53,7 @@ TEST(AnAssignedValueGoesToTheNearestAndAtATieToTheEven) {
     constexpr int kDim = 37;
     given.resize((given.size() / kDim + 1) * kDim), expected.resize(given.size());
     const auto exported = [&](const Workers& workers) {
-      Table table(Narrow(type, Options(kDim)));
+      HostTable table(Narrow(type, Options(kDim)));
       Assign(table, KeyRange(0, given.size() / kDim), given);
       return Save(table, workers).values;
     };
@@ -67,7 +67,7 @@ TEST(LookupsEqualThoseOfAFloatTableWithTheSameValues) {
       const Case name(NameOf(type), ", dim ", dim);
       TableOptions options = Options(dim);
       options.padding_idx = 0;
-      Table narrow(Narrow(type, dim == 21 ? OnDisk(options, 5) : options)), wide(options);
+      HostTable narrow(Narrow(type, dim == 21 ? OnDisk(options, 5) : options)), wide(options);
       Random random(dim);
       Assign(narrow, KeyRange(0, 30), random.Values(30 * dim));
       Load(wide, Save(narrow));
@@ -103,7 +103,7 @@ TEST(AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
         options.transform.l2 = 0.25;
         const std::vector<int64_t> keys = KeyRange(0, 50);
         const std::vector<float> upstream = Random(1).Values(50 * dim);
-        Table narrow(Narrow(type, options)), wide(options);
+        HostTable narrow(Narrow(type, options)), wide(options);
         Assign(wide, keys, Read(narrow, keys));
         const Looked looked = Look(wide, Batch::Unpooled(keys));
         KeyGradient anywhere = looked.Gradient();
@@ -112,7 +112,7 @@ TEST(AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
 
         Train(wide, keys, upstream, 0.1);
         const Numbers stepped = EveryWay([&](const Workers& workers) {
-          Table table(narrow.options());
+          HostTable table(narrow.options());
           Train(table, keys, upstream, 0.1, workers);
           CHECK_SAME_BITS(Save(table).state, Save(wide).state);
           return Save(table).values;
@@ -133,7 +133,7 @@ TEST(StepsFarBelowTheLastDigitAddUp) {
         std::tuple(RowType::kFloat16, 0.0f, 1e-9f)}) {
     TableOptions options = Narrow(type, Options(64));
     options.initializer.offset = start;
-    Table table(options);
+    HostTable table(options);
     for (int i = 0; i < 200; ++i) Train(table, KeyRange(0, 64), std::vector<float>(64 * 64, -step));
     std::vector<double> by_key(64), by_column(64);
     const std::vector<float> values = Save(table).values;
@@ -154,7 +154,7 @@ TEST(RoundingFollowsTheSeedAndKeyAndNotTheRowOrFrame) {
     TableOptions options =
         Narrow(RowType::kBFloat16, on_disk ? OnDisk(Options(64), 1) : Options(64));
     options.seed = seed;
-    Table table(options);
+    HostTable table(options);
     Assign(table, keys, std::vector<float>(keys.size() * 64));
     Train(table, {7}, std::vector<float>(64, 0.3));
     return Read(table, {7});
@@ -165,7 +165,7 @@ TEST(RoundingFollowsTheSeedAndKeyAndNotTheRowOrFrame) {
 }
 
 TEST(AnUpdateBeyondTheRangeLeavesItsRowAndAnAssignmentIsRefused) {
-  Table table(
+  HostTable table(
       Narrow(RowType::kFloat16, Options(2, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}})));
   Assign(table, {1, 2}, {60000, 1, 3, 4});
   Looked looked = Look(table, Batch::Unpooled({1, 2}));

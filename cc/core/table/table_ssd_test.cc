@@ -18,7 +18,7 @@ TEST(AnySizeOfRamTierGivesTheSameBits) {
   ThreadPool pool(2);
   for (const int64_t ram_rows : {1, 150, 1500}) {
     const Case name("RAM rows ", ram_rows);
-    Table flat(options), tiered(OnDisk(options, ram_rows));
+    HostTable flat(options), tiered(OnDisk(options, ram_rows));
     Random random(ram_rows);
     for (int call = 0; call < 120; ++call) {
       std::vector<int64_t> keys(random.Below(900));
@@ -44,7 +44,7 @@ TEST(AnySizeOfRamTierGivesTheSameBits) {
 }
 
 TEST(ReadersSeeWholeStepsWhileRowsMoveBetweenTheTiers) {
-  Table table(OnDisk(Options(4), 40));
+  HostTable table(OnDisk(Options(4), 40));
   const std::vector<int64_t> keys = KeyRange(0, 100);
   std::atomic<bool> done{false}, torn{false};
   std::thread reader([&] {

@@ -42,13 +42,13 @@ void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step
   options.initializer = {Initializer::Kind::kUniform, -1, 2};
   Saved saved;
   EveryWay([&](const Workers& workers) {
-    Table table(options);
+    HostTable table(options);
     for (const Step& step : steps) Train(table, step.keys, step.upstream, step.rate, workers);
     saved = Save(table, workers);
     return WholeState(table);
   });
 
-  const Table untrained(options);
+  const HostTable untrained(options);
   std::map<int64_t, RowTwin> rows;
   for (size_t t = 0; t < steps.size(); ++t) {
     std::map<int64_t, Numbers> sums;
@@ -97,7 +97,7 @@ TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
       const Case name(twin.name, ", dim ", dim);
       TableOptions options = Options(dim, twin);
       options.padding_idx = -1;
-      Table summed(options), sorted(options);
+      HostTable summed(options), sorted(options);
       for (const Kernels* const kernels : SupportedKernels()) {
         ForceKernels(*kernels);
         Train(summed, small.keys, small.upstream, small.rate);
@@ -114,7 +114,7 @@ TEST(TheWidestRowFollowsTheSameFormulas) {
 }
 
 TEST(GradientsAreSummedBeforeANonLinearUpdate) {
-  Table table(Options(1, {"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}}));
+  HostTable table(Options(1, {"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}}));
   Train(table, {5, 5}, {1, 2});
   CHECK_EQ(Save(table).values, {-1});
   CHECK_EQ(Save(table).state, {9});
@@ -124,7 +124,7 @@ TEST(AnUntouchedRowKeepsItsValuesAndMoments) {
   TableOptions options =
       Options(1, {"adam", {{"beta_1", 0.9}, {"beta_2", 0.999}, {"epsilon", 1e-7}}});
   options.weight_decay = 0.5;
-  Table table(options);
+  HostTable table(options);
   Train(table, {1}, {1});
   const Saved before = Save(table);
   Train(table, {2}, {1});
@@ -147,7 +147,7 @@ TEST(ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
     for (const int dim : {1, 3, 8, 21, 64}) {
       const Case name(optimizer.name, ", dim ", dim);
       EveryWay([&](const Workers& workers) {
-        Table table(Options(dim, optimizer)), twin(Options(dim, optimizer));
+        HostTable table(Options(dim, optimizer)), twin(Options(dim, optimizer));
         for (Table* t : {&table, &twin}) Train(*t, {1, 2}, std::vector<float>(2 * dim, 1), 0.5);
         for (int column = 0; column < dim; ++column) {
           std::vector<float> upstream(3 * dim, 1);
@@ -180,7 +180,7 @@ TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
       const Case name(optimizer.name, ", trial ", trial);
       TableOptions options = Options(1, optimizer);
       options.padding_idx = -1;
-      Table table(options);
+      HostTable table(options);
       Assign(table, {0, 1}, {any(1), any(1)});
       for (int step = 0; step < 4; ++step) {
         Batch batch{{0, 0, 1, 0}, {0, 3, 4}, static_cast<Mode>(random.Below(3))};
@@ -201,7 +201,7 @@ TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
 
 TEST(AVelocityLeftByAHugeStepCannotOverflowAnOrdinaryOneEvenAfterALoad) {
   for (const bool load : {false, true}) {
-    Table table(Options(1, {"momentum", {{"momentum", 0.9}, {"nesterov", 0}}}));
+    HostTable table(Options(1, {"momentum", {{"momentum", 0.9}, {"nesterov", 0}}}));
     CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {2e38}, 1), StepOutcome::kApplied);
     if (load) Load(table, Save(table));
     CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {1}, 1), StepOutcome::kOverflowed);
@@ -210,7 +210,7 @@ TEST(AVelocityLeftByAHugeStepCannotOverflowAnOrdinaryOneEvenAfterALoad) {
 }
 
 TEST(LargeValuesThatStayFiniteAndThoseThatNeverWereDoNotHoldARowBack) {
-  Table table(Options(4));
+  HostTable table(Options(4));
   Assign(table, {1, 2}, {0, 0, 0, 0, -INFINITY, 0, 0, 0});
   CHECK_EQ(StepOnce(table, Batch::Unpooled({1, 2}), {3e38, 3e38, 3e38, 3e38, 1, 1, 1, 1}, 1),
            StepOutcome::kApplied);
@@ -220,7 +220,7 @@ TEST(LargeValuesThatStayFiniteAndThoseThatNeverWereDoNotHoldARowBack) {
 TEST(UpToTheLimitASumHasTheBitsOfALoop) {
   float sum = 0;
   for (int i = 0; i < kLongSum; ++i) sum += 0.1f;
-  Table table(Options(1));
+  HostTable table(Options(1));
   Assign(table, {1}, {0.1});
   const Batch batch{std::vector<int64_t>(3 * kLongSum, 1), {0, kLongSum, 3 * kLongSum}};
   CHECK_EQ(Look(table, batch).out[0], sum);
@@ -235,7 +235,7 @@ TEST(AHotKeyGetsTheSameBitsInASmallStepAsInALargeOne) {
   for (const int dim : {1, 8}) {
     TableOptions options = Options(dim);
     options.padding_idx = -1;
-    Table small(options), large(options);
+    HostTable small(options), large(options);
     std::vector<int64_t> keys(30'000, 1);
     CHECK(RowSums::Suits(keys.size(), dim));
     Train(small, keys, std::vector(keys.size() * dim, 0.1f));
@@ -248,7 +248,7 @@ TEST(AHotKeyGetsTheSameBitsInASmallStepAsInALargeOne) {
 
 TEST(EachColumnOfALongRunOfMaximaGoesToItsWinner) {
   constexpr int kDim = 1030, kBags = kLongSum + 1;
-  Table table(Options(kDim));
+  HostTable table(Options(kDim));
   std::vector<float> values(2 * kDim), expected(2 * kDim);
   for (int d = 0; d < kDim; ++d) {
     const int winner = (d % 3 == 0) * kDim + d;

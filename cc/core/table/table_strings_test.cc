@@ -40,7 +40,7 @@ void TrainWith(Table& table, std::vector<int64_t> keys, std::vector<std::string_
 TEST(AStringLivesAsLongAsItsRow) {
   TableOptions options = Keeping();
   options.access_threshold = 2;
-  Table table(options);
+  HostTable table(options);
   TrainWith(table, {1, 1, 2, 3, 3, 4, 4}, {"one", "one", "pending", "", "", {}, {}});
   CHECK(StringsOf(table) == Strings({{1, "one"}, {3, ""}}));
   const int64_t bytes = table.stats().bytes;
@@ -52,7 +52,7 @@ TEST(AStringLivesAsLongAsItsRow) {
 }
 
 TEST(ANormKeepsNoString) {
-  Table table(Keeping());
+  HostTable table(Keeping());
   Assign(table, {1}, {0});
   const Looked looked = Look(table, Batch::Unpooled({1, 2}));
   const std::string_view strings[] = {"old", "new"};
@@ -63,7 +63,7 @@ TEST(ANormKeepsNoString) {
 }
 
 TEST(AnImportTakesTheStringsOfItsOwnKeysAndRefusesDamagedOnes) {
-  Table table(Keeping());
+  HostTable table(Keeping());
   const Saved rows{{1}, {0}};
   SavedPiece piece = rows.Piece(/*delta=*/false);
   piece.strings = {{2, 1}, {5, 3}, "otherown"};

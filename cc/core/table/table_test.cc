@@ -1,6 +1,5 @@
-#include "cc/core/table/table.h"
-
 #include "cc/core/kernels/kernels.h"
+#include "cc/core/table/host_table.h"
 #include "cc/core/testing/tables.h"
 #include "cc/core/testing/test.h"
 
@@ -19,7 +18,7 @@ TEST(ALookupStoresNothingAndReadsInitialValuesOrTheDefault) {
   TableOptions options = Options(2);
   options.initializer = {Initializer::Kind::kNormal, 0, 1};
   options.seed = 5;
-  Table table(options);
+  HostTable table(options);
   std::vector<float> initial(2);
   options.initializer.Fill(5, 42, 2, initial.data());
   const float default_row[] = {7, 8};
@@ -35,21 +34,21 @@ TEST(EveryInt64IsAKeyOfItsOwn) {
   const std::vector<int64_t> keys = {
       1 << 24, (1 << 24) + 1, int64_t{1} << 53, (int64_t{1} << 53) + 1, INT64_MIN, INT64_MAX, 0,
       -1};
-  Table table(Options(1));
+  HostTable table(Options(1));
   Train(table, keys, {1, 2, 3, 4, 5, 6, 7, 8});
   CHECK_EQ(Read(table, keys), {-1, -2, -3, -4, -5, -6, -7, -8});
   CHECK_EQ(Save(table).keys, keys);
 }
 
 TEST(TheLookupsOfOneStepAreSummed) {
-  Table table(Options(1));
+  HostTable table(Options(1));
   Apply(table, {Look(table, {{1}, {0, 1}}).Gradient(), Look(table, {{1, 2}, {0, 2}}).Gradient()});
   CHECK_EQ(Read(table, {1, 2}), {-2, -1});
   CHECK_EQ(table.stats().counters.step, 1);
 }
 
 TEST(AssignKeepsOptimizerStateAndARepeatedKeysLastValues) {
-  Table table(Options(1, kMomentum));
+  HostTable table(Options(1, kMomentum));
   Train(table, {1}, {2});
   Assign(table, {1, 2, 1, 2}, {10, 20, 30, 40});
   CHECK_EQ(Save(table).values, {30, 40});
@@ -57,7 +56,7 @@ TEST(AssignKeepsOptimizerStateAndARepeatedKeysLastValues) {
 }
 
 TEST(AGradientForARemovedKeyStartsItAfreshAndSparesItsOldRowsNewOwner) {
-  Table table(Options(1, kMomentum));
+  HostTable table(Options(1, kMomentum));
   Train(table, {1}, {8});
   const Looked looked = Look(table, {{1}, {0, 1}});
   Remove(table, {1});
@@ -68,7 +67,7 @@ TEST(AGradientForARemovedKeyStartsItAfreshAndSparesItsOldRowsNewOwner) {
 }
 
 TEST(AGradientFindsARowCreatedSinceItsLookup) {
-  Table table(Options(1));
+  HostTable table(Options(1));
   const Looked looked = Look(table, {{1}, {0, 1}});
   Assign(table, {1}, {50});
   Apply(table, {looked.Gradient()});
@@ -76,7 +75,7 @@ TEST(AGradientFindsARowCreatedSinceItsLookup) {
 }
 
 TEST(AGradientFindsItsKeyAfterAnImport) {
-  Table table(Options(1));
+  HostTable table(Options(1));
   Assign(table, {1, 2}, {0, 0});
   const Looked looked = Look(table, {{1}, {0, 1}});
   Load(table, {{2, 1}, {20, 10}});
@@ -88,7 +87,7 @@ TEST(PaddingIdxReadsZerosIsLeftOutOfBagsAndIsNeverStored) {
   TableOptions options = Options(1);
   options.padding_idx = 0;
   options.initializer.offset = 9;
-  Table table(options);
+  HostTable table(options);
   Assign(table, {2, 0, 4}, {2, 100, 4});
   CHECK_EQ(Read(table, {0, 2, 5}), {0, 2, 9});
   const Looked looked = Look(table, {{2, 4, 0, 0, 0, 0}, {0, 4, 6}, Mode::kMean});
@@ -107,7 +106,7 @@ TableOptions WithPaddingKeys() {
 }
 
 TEST(PaddingKeysReadTheirOwnRowsUnpooledButAreLeftOutOfBags) {
-  Table table(WithPaddingKeys());
+  HostTable table(WithPaddingKeys());
   Assign(table, {7, 1}, {70, 10});
   const float default_row = -5;
   LookupRequest request = WithDefault(&default_row);
@@ -118,7 +117,7 @@ TEST(PaddingKeysReadTheirOwnRowsUnpooledButAreLeftOutOfBags) {
 }
 
 TEST(AnUnpooledPaddingKeyShiftsNoGatheredRow) {
-  Table table(WithPaddingKeys());
+  HostTable table(WithPaddingKeys());
   Assign(table, {7, 1}, {70, 10});
   const int64_t keys[] = {-1, 7, 1};
   std::vector<float> out(3), gathered(3);
@@ -131,7 +130,7 @@ TEST(AnUnpooledPaddingKeyShiftsNoGatheredRow) {
 TEST(PaddingKeysAreNeverUpdatedEvenByAnOutdatedLookup) {
   TableOptions options = WithPaddingKeys();
   options.weight_decay = 0.5;
-  Table table(options);
+  HostTable table(options);
   Assign(table, {7, 1}, {70, 10});
   Train(table, {7, 8, -1}, {1, 1, 1});
   const Looked looked = Look(table, {{7, 8, -1}, {0, 3}});
@@ -142,7 +141,7 @@ TEST(PaddingKeysAreNeverUpdatedEvenByAnOutdatedLookup) {
 }
 
 TEST(SendCountLimitsTheDistinctKeysThatAreRead) {
-  const Table table(WithPaddingKeys());
+  const HostTable table(WithPaddingKeys());
   LookupRequest request;
   request.send_count = 2;
   const Batch batch = Batch::Unpooled({1, 2, 1, -1, 7});
@@ -160,7 +159,7 @@ TableOptions WithCapacity(int64_t capacity) {
 }
 
 TEST(RepeatedKeysAndPaddingTakeNoRoomAndRemovalMakesSome) {
-  Table table(WithCapacity(2));
+  HostTable table(WithCapacity(2));
   Train(table, {1, 1, -1, 2, 2}, {1, 1, 1, 1, 1});
   Assign(table, {1, 2, 1, -1}, {1, 2, 3, 4});
   Remove(table, {2, 2, 9});
@@ -169,7 +168,7 @@ TEST(RepeatedKeysAndPaddingTakeNoRoomAndRemovalMakesSome) {
 }
 
 TEST(ACallThatNeedsTooManyRowsChangesNothing) {
-  Table table(WithCapacity(3));
+  HostTable table(WithCapacity(3));
   Train(table, {1, 2}, {1, 2});
   const Saved before = Save(table);
   const char* const words = "device_vocabulary_size=3, and this call needs 4 rows";
@@ -180,7 +179,7 @@ TEST(ACallThatNeedsTooManyRowsChangesNothing) {
 }
 
 TEST(ANonFiniteLearningRateChangesNothing) {
-  Table table(Options(1, kMomentum));
+  HostTable table(Options(1, kMomentum));
   Train(table, {1}, {1});
   const Saved before = Save(table);
   for (const float rate : {NAN, INFINITY}) {
@@ -190,7 +189,7 @@ TEST(ANonFiniteLearningRateChangesNothing) {
 }
 
 TEST(AStepThatFailsAfterCreatingRowsTakesThemBack) {
-  Table table(Options(1, kMomentum));
+  HostTable table(Options(1, kMomentum));
   Train(table, {1}, {1});
   const Saved before = Save(table);
   Looked looked = Look(table, {{2, 3, 1}, {0, 3}});
@@ -202,7 +201,7 @@ TEST(AStepThatFailsAfterCreatingRowsTakesThemBack) {
 }
 
 TEST(ADamagedImportChangesNothing) {
-  Table table(WithCapacity(10));
+  HostTable table(WithCapacity(10));
   Train(table, {1}, {1});
   const Saved before = Save(table);
   CHECK_FAILS(Code::kDataLoss, "key 5 appears twice", Load(table, {{5, 6, 5}, {1, 2, 3}}));
@@ -213,7 +212,8 @@ TEST(ADamagedImportChangesNothing) {
 }
 
 TEST(AnImportWithoutStateStartsTheOptimizerAfresh) {
-  Table table(Options(2, {"rowwise_adagrad", {{"initial_accumulator_value", 3}, {"epsilon", 0}}}));
+  HostTable table(
+      Options(2, {"rowwise_adagrad", {{"initial_accumulator_value", 3}, {"epsilon", 0}}}));
   Train(table, {1, 2}, {1, 1, 1, 1});
   Load(table, {{1}, {5, 6}});
   CHECK_EQ(Save(table).values, {5, 6});
@@ -224,9 +224,9 @@ TEST(ATableWithAnotherSeedResumesExactlyFromAnExport) {
   TableOptions options =
       Options(1, {"adam", {{"beta_1", 0.9}, {"beta_2", 0.99}, {"epsilon", 1e-7}}});
   options.initializer = {Initializer::Kind::kUniform, 0, 1};
-  Table original(options);
+  HostTable original(options);
   options.seed = 99;
-  Table resumed(options);
+  HostTable resumed(options);
   Train(original, {1, 2}, {1, -2});
   Train(original, {2, 3}, {3, 4});
   Load(resumed, Save(original));
@@ -236,7 +236,7 @@ TEST(ATableWithAnotherSeedResumesExactlyFromAnExport) {
 
 TEST(ADimOutOfRangeIsNamed) {
   for (const int dim : {-1, 0, kMaxTableDim + 1}) {
-    CHECK_FAILS(Code::kInvalidArgument, Text("'items' has dim ", dim), Table{Options(dim)});
+    CHECK_FAILS(Code::kInvalidArgument, Text("'items' has dim ", dim), HostTable{Options(dim)});
   }
 }
 

@@ -38,7 +38,7 @@ int BadReads(int writes, const std::function<void(int)>& write, const std::funct
 TEST(ALookupSeesAllOfAStepOrNoneOfIt) {
   ThreadPool pool(2);
   const Workers workers = pool.workers();
-  Table table(Options(kDim));
+  HostTable table(Options(kDim));
   const Batch batch = Batch::Unpooled(KeyRange(0, 3 * RowsPerTask(kDim)));
   const std::vector<float> ones(batch.size() * kDim, 1);
   const auto write = [&](int) { Train(table, batch.ids, ones, 1, workers); };
@@ -50,7 +50,7 @@ TEST(ALookupSeesAllOfAStepOrNoneOfIt) {
 TEST(ALookupNeverSeesAnotherKeysRowWhileKeysComeAndGo) {
   // The table grows past several splits of its index while freed rows pass to other keys.
   constexpr int kGroup = 1000, kGroups = 40;
-  Table table(Options(kDim));
+  HostTable table(Options(kDim));
   const auto write = [&](int group) {
     const std::vector<int64_t> keys = KeyRange(group * kGroup, kGroup);
     std::vector<float> upstream;
@@ -74,7 +74,7 @@ TEST(ALookupNeverSeesAnotherKeysRowWhileKeysComeAndGo) {
 }
 
 TEST(AnExportMatchesTheStepCountThatComesWithIt) {
-  Table table(Options(kDim));
+  HostTable table(Options(kDim));
   const std::vector<int64_t> keys = KeyRange(0, 500);
   const auto write = [&](int) { Train(table, keys, std::vector<float>(500 * kDim, -1)); };
   const auto read = [&] {

@@ -45,7 +45,7 @@ TEST(TheGradientIsPenalizedThenClippedThenScaled) {
     for (const GradientTransform& transform : kTransforms) {
       TableOptions options = RandomRows(dim);
       options.transform = transform;
-      const Table untrained(options);
+      const HostTable untrained(options);
       const Looked looked = RandomGradient(untrained, 40);
       std::vector<int64_t> keys;
       Numbers expected;
@@ -56,7 +56,7 @@ TEST(TheGradientIsPenalizedThenClippedThenScaled) {
           expected.push_back(Read(untrained, {key})[d] - 0.5 * std::clamp(sum[d], -most, most));
       }
       const Numbers actual = EveryWay([&](const Workers& workers) -> Numbers {
-        Table table(options);
+        HostTable table(options);
         const std::vector<KeyGradient> gradients = {looked.Gradient()};
         Table::ApplyAll({{&table, &gradients, 1, true, nullptr, /*scale=*/0.5}}, workers);
         return Read(table, keys);
@@ -72,7 +72,7 @@ TEST(ANormHasTheSameBitsEveryWayAndChangesNothing) {
     TableOptions options = RandomRows(dim);
     options.transform = kTransforms[dim == 16 ? 0 : 2];
     for (const TableOptions& stored : {options, OnDisk(options, 20)}) {
-      Table table(stored);
+      HostTable table(stored);
       Assign(table, {0, 1}, std::vector<float>(2 * dim, 0.5));
       const Looked looked = RandomGradient(table, ids);
       double expected = 0;
@@ -95,7 +95,7 @@ TEST(AConstraintActsOnTheUpdatedValuesAlone) {
        {std::pair{non_negative, std::vector<float>{0, 4}}, {halfway, {-2.4, 3.2}}}) {
     TableOptions options = Options(2, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}});
     options.constraint = constraint;
-    Table table(options);
+    HostTable table(options);
     Train(table, {7}, {3, -4});
     CHECK_NEAR(1e-6, Read(table, {7}), expected);
     CHECK_EQ(Save(table).state, {-3, 4});
@@ -107,7 +107,7 @@ TEST(APenaltyThatOverflowsLeavesItsRowAsItWas) {
       Options(1, {"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 1}}});
   options.transform.l2 = 0.5;
   for (const int64_t huge : {0, 25, 49}) {
-    Table table(options);
+    HostTable table(options);
     std::vector<float> values(50, 0);
     values[huge] = 1e30;
     Assign(table, KeyRange(0, 50), values);

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -63,6 +64,8 @@ struct LookupRequest {
   int64_t send_count = 0;  // if positive, the most distinct keys allowed
   // An update of these keys should follow, so rows that are on disk are brought into RAM.
   bool before_update = false;
+  // Whether the keys, the weights and the outputs are in the memory of the table's GPU.
+  bool on_device = false;
 };
 
 // The gradient of one lookup. Its row numbers are used only if no key has left since
@@ -80,6 +83,8 @@ struct KeyGradient {
   // Whether it is known to add at most Moderate::kGradient times its scale to any one row. If all
   // of a step's gradients say so, their scales must add up to 1 at most.
   bool moderate = false;
+  // Whether the keys and all of `gradient` but its offsets are in the memory of the table's GPU.
+  bool on_device = false;
 
   int64_t ids() const { return gradient.reduction.bags.ids(); }
   int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
@@ -99,6 +104,9 @@ inline int64_t CountIds(const std::vector<KeyGradient>& lookups) {
   for (const KeyGradient& lookup : lookups) ids += lookup.ids();
   return ids;
 }
+
+// Whatever keeps some arrays alive.
+using Owners = std::vector<std::shared_ptr<const void>>;
 
 // What became of a step. After kOverflowed, some rows are as they were, since their update was not
 // finite, and the rest have stepped. kNotFinite is a gradient that is not, and changes nothing.
@@ -124,9 +132,10 @@ struct TableCounters {
 struct TableStats {
   int64_t keys, pending_keys, disk_keys;
   int64_t bytes, disk_bytes;
-  int64_t reads, misses;      // see Table::reads_
-  int64_t looked_up, missed;  // see Table::looked_up_
-  int64_t left_out;           // saved rows for which Merge had no room
+  int64_t reads, misses;  // see HostTable::reads_
+  // The ids that lookups have read, padding aside, and those of them that had no row.
+  int64_t looked_up, missed;
+  int64_t left_out;  // saved rows for which Merge had no room
   TableCounters counters;
   uint64_t version;
   int64_t delta_base;  // the checkpoint that a delta would follow, or 0

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "cc/core/table/table.h"
+#include "cc/core/table/host_table.h"
 #include "cc/core/testing/batch.h"
 #include "cc/core/testing/optimizer_twin.h"
 

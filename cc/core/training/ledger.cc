@@ -7,7 +7,6 @@
 
 #include "cc/core/base/error.h"
 #include "cc/core/kernels/kernels.h"
-#include "cc/core/pooling/pool_gradient.h"
 
 namespace mxrec {
 namespace {
@@ -21,12 +20,14 @@ constexpr double kCodeTolerance = 0x1p-18;
 
 // A dynamic loss scale can climb to 2^127, whose inverse is flushed to zero as a float. A factor
 // near that is applied to a copy of the gradient instead, in double.
-void Scale(BagGradient<float>& gradient, double factor, int dim,
-           std::vector<std::shared_ptr<const void>>& owners) {
+KeyGradient Scaled(KeyGradient lookup, double factor, const Table& table, Owners& owners) {
+  BagGradient<float>& gradient = lookup.gradient;
   if (std::abs(factor) > 0x1p-64) {
     gradient.scale = factor;
-    return;
+    return lookup;
   }
+  lookup = table.OnHost(lookup, owners);
+  const int dim = table.dim();
   const auto copy = std::make_shared<std::vector<float>>();
   for (int64_t bag = 0; bag < gradient.reduction.bags.count(); ++bag) {
     for (int d = 0; d < dim; ++d) copy->push_back(gradient.Upstream(bag, dim)[d] * factor);
@@ -34,6 +35,7 @@ void Scale(BagGradient<float>& gradient, double factor, int dim,
   gradient.upstream = copy->data();
   gradient.stride = 0;
   owners.push_back(copy);
+  return lookup;
 }
 
 }  // namespace
@@ -62,7 +64,7 @@ void Ledger::DropOldest() {
 void Ledger::Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
                   float* ticket, bool finite_upstream) {
   std::fill_n(ticket, kTicketSize, 0);
-  if (!IsFinite(gradient.gradient, table_.dim(), finite_upstream)) {
+  if (!table_.IsFinite(gradient, finite_upstream)) {
     ticket[0] = NAN;
     return;
   }
@@ -169,6 +171,7 @@ std::vector<double> Ledger::SquaredNorms(const std::vector<Claim>& claims,
 Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) {
   const std::lock_guard lock(mutex_);
   Redeemed redeemed = Match(tickets, context);
+  for (KeyGradient& each : redeemed.gradients) each = table_.OnHost(each, redeemed.owners);
   Settle(redeemed);
   return redeemed;
 }
@@ -221,8 +224,8 @@ Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context)
     }
     redeemed.slots.push_back(slot);
     redeemed.owners.insert(redeemed.owners.end(), {entry->owner, entry->strings_owner});
-    Scale(redeemed.gradients.emplace_back(entry->gradient).gradient,
-          weight / (loss_scale * context.accumulation_steps), table_.dim(), redeemed.owners);
+    const double factor = weight / (loss_scale * context.accumulation_steps);
+    redeemed.gradients.push_back(Scaled(entry->gradient, factor, table_, redeemed.owners));
   }
   return redeemed;
 }

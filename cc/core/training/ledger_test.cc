@@ -60,7 +60,7 @@ struct Books {
     CHECK_EQ(ledger.bytes(), bytes);
   }
 
-  Table table;
+  HostTable table;
   Ledger ledger;
   std::weak_ptr<const void> newest;  // the arrays of the last gradient offered
 };
@@ -383,7 +383,7 @@ TEST(DamagedHeldGradientsOrRowsChangeNothing) {
 TEST(TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
   // Fewer steps in all than a gradient may wait, however long one trainer is held up.
   constexpr int kDim = 24, kTrainers = 4, kSteps = Ledger::kMaxAge / kTrainers;
-  Table table(Options(kDim));
+  HostTable table(Options(kDim));
   Ledger ledger(table, 1 << 30);
   const Batch batch = Batch::Unpooled(KeyRange(0, 2000));
   std::vector<std::thread> trainers;

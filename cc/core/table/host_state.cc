@@ -1,11 +1,11 @@
-// Table: saving and restoring its whole state, at once or in pieces.
+// HostTable: saving and restoring its whole state, at once or in pieces.
 #include <algorithm>
 
 #include "cc/core/base/error.h"
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/table/evictor.h"
+#include "cc/core/table/host_table.h"
 #include "cc/core/table/new_rows.h"
-#include "cc/core/table/table.h"
 
 namespace mxrec {
 namespace {
@@ -13,43 +13,12 @@ namespace {
 // Bounds the scratch space of a merge, and the frames that it borrows.
 constexpr int64_t kMergedBytes = 16 << 20;
 
-template <class... Parts>
-[[noreturn]] void FailDamaged(const Table& table, const Parts&... parts) {
-  Fail(Error::Code::kDataLoss, "The saved table '", table.name(), "' is damaged: ", parts...);
-}
-
-auto Policy(TableOptions& options) {
-  return std::tie(options.access_threshold, options.count_weight, options.eviction_threshold);
-}
-
-void CheckCounters(const Table& table, const TableCounters& counters) {
-  const int64_t ticks = counters.clock.follows_timestamps ? 0 : counters.clock.now;
-  if (!IsCount(counters.step)) {
-    FailDamaged(table, "its step count is ", counters.step, ".");
-  }
-  for (const int64_t count : {counters.inserted, counters.evicted, ticks}) {
-    if (!IsCount(count)) FailDamaged(table, "one of its counts is ", count, ".");
-  }
-  if (!counters.usage.IsSound()) FailDamaged(table, "the clock of its scores cannot be right.");
-}
-
 }  // namespace
 
 // A position counts through the pending keys' segments or, in a delta, the keys in the change log,
 // and then on through the row numbers. So a restore makes room before it adds rows.
-Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
-                       const Workers& workers) const {
-  if (range.delta && range.start == 0) {
-    const auto lock = WriteLock();
-    changes_.DropRepeatedKeys();
-  }
-  const auto lock = ReadLock();
-  if ((range.version != 0 && range.version != version_) || (range.delta && changes_.base() == 0)) {
-    Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' changed while it was being ",
-         "saved. Save between training steps, not from another thread.");
-  }
-  if (!range.rows_only) RequireState("be saved or copied");
-  Exported exported{{}, {}, counters_};
+void HostTable::ExportRows(const ExportRange& range, const AllocateExport& allocate,
+                           const Workers& workers, Exported& exported) const {
   const int64_t first_row = range.delta ? changes_.keys().size() : PendingKeys::kSegments;
   const int64_t end = first_row + store_->end();
   const int64_t row_bytes = (2 + evicts()) * sizeof(int64_t) + store_->memory().record_bytes();
@@ -79,10 +48,10 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
   }
   exported.next = at < end ? at : 0;
   WriteRows(rows, allocate, workers);
-  return exported;
 }
 
-void Table::Sample(int64_t count, const AllocateExport& allocate, const Workers& workers) const {
+void HostTable::Sample(int64_t count, const AllocateExport& allocate,
+                       const Workers& workers) const {
   const auto lock = ReadLock();
   const int64_t size = store_->size(), wanted = std::clamp<int64_t>(count, 0, size);
   std::vector<Row> rows;
@@ -95,8 +64,8 @@ void Table::Sample(int64_t count, const AllocateExport& allocate, const Workers&
   WriteRows(rows, allocate, workers);
 }
 
-void Table::WriteRows(const std::vector<Row>& rows, const AllocateExport& allocate,
-                      const Workers& workers) const {
+void HostTable::WriteRows(const std::vector<Row>& rows, const AllocateExport& allocate,
+                          const Workers& workers) const {
   const ExportArrays out = allocate(rows.size(), store_->timed());
   const auto write = [&](int64_t i, RowView<const float> row) {
     out.keys[i] = store_->Key(rows[i]);
@@ -109,21 +78,11 @@ void Table::WriteRows(const std::vector<Row>& rows, const AllocateExport& alloca
   store_->Visit(rows, write, workers);
 }
 
-void Table::MarkSaved(int64_t checkpoint, uint64_t version) {
-  const auto lock = WriteLock();
-  changes_.Restart(version == version_ ? checkpoint : 0);
-}
-
-void Table::Merge(const SavedPiece& piece, const Workers& workers) {
-  CheckCounters(*this, piece.counters);
-  if (!piece.strings.IsSound()) FailDamaged(*this, "its strings do not have their lengths.");
-  const auto lock = WriteLock();
-  changes_.Restart(0);
-  ++version_;
+void HostTable::MergeRows(const SavedPiece& piece, const Workers& workers) {
   for (const int64_t key : piece.removed) Forget(key);
   for (const PendingKeys::Entry& entry : piece.pending) {
     if (entry.count == 0 || (Forget(entry.key) && !piece.delta)) {
-      FailDamaged(*this, "the count of key ", int64_t{entry.key}, " cannot be right.");
+      FailDamaged("the count of key ", int64_t{entry.key}, " cannot be right.");
     }
   }
   // Counts and times are kept even without a threshold, which a FeatureSpec may bring later.
@@ -133,27 +92,17 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
   int64_t step = 1 + kMergedBytes / (64 + store_->memory().record_bytes());
   if (evicts()) step = std::min(step, options_.capacity);
   for (int64_t begin = 0; begin < piece.count; begin += step) {
-    MergeRows(piece, begin, std::min(piece.count, begin + step), workers);
+    MergeRange(piece, begin, std::min(piece.count, begin + step), workers);
   }
   piece.strings.ForEach([&](int64_t key, std::string_view text) {
     const Row row = options_.keeps_strings ? store_->index().Find(key) : kNoRow;
     if (row != kNoRow && !store_->strings().Has(row)) store_->strings().Put(row, text);
   });
-  const bool same_policy = piece.counters.usage.policy == options_.when_full;
-  const UsageClock usage = same_policy ? piece.counters.usage : counters_.usage;
-  counters_ = piece.counters;
-  counters_.usage = usage;
-  altered_ |= !same_policy || (piece.count > 0 && piece.narrow_type != options_.row_type);
 }
 
-void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers) {
+void HostTable::MergeRange(const SavedPiece& piece, int64_t begin, int64_t end,
+                           const Workers& workers) {
   const ImportArrays& saved = piece.rows;
-  for (int64_t i = begin; i < end; ++i) {
-    if (!padding_.IsPaddingIdx(saved.keys[i])) continue;
-    FailInvalid("The saved table has a row for key ", saved.keys[i], ", which is the padding_idx ",
-                "of table '", name(), "'. Load it into a layer with the padding_idx that it was ",
-                "saved with.");
-  }
   if (saved.state != nullptr && !rows_only_) {
     moderate_ &= ActiveKernels().all_within(saved.state + begin * state_width(),
                                             (end - begin) * state_width(), Moderate::kState);
@@ -161,7 +110,7 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
   const bool scored = evicts() && saved.scores && piece.counters.usage.policy == options_.when_full;
   for (int64_t i = begin; scored && i < end; ++i) {
     if (saved.scores[i] >= 0 && saved.scores[i] != kUnscored) continue;
-    FailDamaged(*this, "the score of key ", saved.keys[i], " is ", saved.scores[i], ".");
+    FailDamaged("the score of key ", saved.keys[i], " is ", saved.scores[i], ".");
   }
   // Values of the table's own type are copied, and any others go by way of floats.
   const bool verbatim = saved.narrow != nullptr && piece.narrow_type == options_.row_type;
@@ -180,8 +129,7 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
   // Where every key is new, the rows were created in the order of the keys.
   const RowList created = new_rows.created();
   const auto old = std::mismatch(created.rows, created.rows + created.count, rows.begin()).second;
-  if (!piece.delta && old != rows.end())
-    FailDamaged(*this, "key ", store_->Key(*old), " appears twice.");
+  if (!piece.delta && old != rows.end()) FailDamaged("key ", store_->Key(*old), " appears twice.");
 
   const PinnedRows pinned(*store_, {{rows.data(), end - begin}}, /*use=*/false, workers);
   new_rows.Commit(0);
@@ -206,43 +154,17 @@ void Table::MergeRows(const SavedPiece& piece, int64_t begin, int64_t end, const
   left_out_ += evictor.Commit({});
 }
 
-bool Table::IsLike(const Table& other) const {
-  const auto kind = [](const TableOptions& options) {
-    return std::tuple(options.dim, options.optimizer.index(), options.row_type, options.when_full);
-  };
-  return kind(options_) == kind(other.options_);
-}
-
-void Table::Adopt(Table& staged, int64_t checkpoint) {
-  if (&staged == this || !IsLike(staged) ||
-      options_.ssd_folders.empty() != staged.options_.ssd_folders.empty()) {
-    FailInvalid("Table '", name(), "' cannot take the contents of table '", staged.name(), "'.");
+bool HostTable::SwapRows(Table& staged) {
+  HostTable* const other = dynamic_cast<HostTable*>(&staged);
+  if (other == nullptr || options_.ssd_folders.empty() != other->options_.ssd_folders.empty()) {
+    return false;
   }
-  const auto own_lock = WriteLock(), staged_lock = staged.WriteLock();
-  if (auto ours = Policy(options_), theirs = Policy(staged.options_); ours != theirs) {
-    ours.swap(theirs);
-  }
-  std::swap(rows_only_, staged.rows_only_);
-  store_.swap(staged.store_);
-  std::swap(pending_, staged.pending_);
-  std::swap(counters_, staged.counters_);
-  std::swap(moderate_, staged.moderate_);
-  std::swap(left_out_, staged.left_out_);
-  // A delta cannot follow a checkpoint that holds something else than the table does.
-  if (staged.altered_ || left_out_ > 0) checkpoint = 0;
-  for (Table* const table : {this, &staged}) {
-    table->changes_.Restart(table == this ? checkpoint : 0);
-    table->queue_.Clear();
-    ++table->index_version_;
-  }
-  version_ = staged.version_ = std::max(version_, staged.version_) + 1;
-}
-
-void Table::Import(const SavedPiece& whole, const Workers& workers) {
-  if (whole.count > options_.capacity && !evicts()) FailFull(whole.count);
-  Table staged(options_);
-  staged.Merge(whole, workers);
-  Adopt(staged, 0);
+  store_.swap(other->store_);
+  std::swap(pending_, other->pending_);
+  std::swap(moderate_, other->moderate_);
+  queue_.Clear();
+  other->queue_.Clear();
+  return true;
 }
 
 }  // namespace mxrec

@@ -1,20 +1,17 @@
-// Table: laying deltas over a table that is in use.
+// HostTable: laying deltas over a table that is in use.
 #include <algorithm>
-#include <deque>
 
+#include "cc/core/table/host_table.h"
 #include "cc/core/table/new_rows.h"
-#include "cc/core/table/table.h"
 
 namespace mxrec {
 
 // All that needs no lock on the table is done first, so that lookups wait as little as they can.
-// Prepare does all that can fail, and is undone unless Commit follows.
-class Table::Overlay {
+class HostTable::Overlay final : public Transaction {
  public:
-  explicit Overlay(Changes& changes)
-      : table_(*changes.table), staged_(*changes.staged), changes_(changes) {
+  Overlay(HostTable& table, HostTable& staged, Changes& changes)
+      : table_(table), staged_(staged), changes_(changes) {
     const RowStore& source = *staged_.store_;
-    if (&staged_ == &table_ || source.cache() != nullptr) FailMisfit();
     for (Row row = 0; row < source.end(); ++row) {
       if (!source.IsLive(row)) continue;
       sources_.push_back(row);
@@ -34,13 +31,9 @@ class Table::Overlay {
     rows_.resize(keys_.size());
   }
 
-  void Prepare(const Workers& workers) {
+  void Prepare(const Workers& workers) override {
     lock_ = table_.WriteLock();
-    if (table_.version_ != changes_.version) {
-      Fail(Error::Code::kFailedPrecondition, "Table '", table_.name(), "' changed while deltas ",
-           "were being read for it. Nothing was restored, so restore it again.");
-    }
-    if (!table_.IsLike(staged_) || table_.rows_only_ != staged_.rows_only_) FailMisfit();
+    table_.CheckOverlay(changes_);
     if (staged_.store_->timed()) table_.MakeRoomForTimes();
     RowStore& store = *table_.store_;
     workers.ForRanges(keys_.size(), RowsPerTask(0), [&](int64_t begin, int64_t end) {
@@ -59,27 +52,21 @@ class Table::Overlay {
     pinned_.emplace(store, std::vector{ListOf(rows_)}, /*use=*/false, workers);
   }
 
-  void Commit(const Workers& workers) {
-    const bool follows = table_.changes_.base() != 0 && !staged_.altered_;
-    table_.changes_.Restart(0);
+  void Commit(const Workers& workers) override {
+    table_.CommitOverlay(changes_, [&] { ChangeRows(workers); });
+  }
+
+ private:
+  void ChangeRows(const Workers& workers) {
     new_rows_->Commit(0);
     workers.ForRanges(rows_.size(), RowsPerTask(table_.dim()),
                       [&](int64_t begin, int64_t end) { CopyRows(begin, end); });
     pinned_.reset();
     for (const int64_t key : changes_.removed) table_.Forget(key);
     for (const PendingKeys::Entry& entry : pending_) table_.pending_.Put(entry);
-    table_.counters_ = staged_.counters_;
     table_.moderate_ &= staged_.moderate_;
     table_.queue_.Clear();
     table_.ReturnMemory();
-    table_.changes_.Restart(follows ? changes_.checkpoint : 0);
-    staged_.version_ = table_.version_;
-  }
-
- private:
-  [[noreturn]] void FailMisfit() const {
-    FailInvalid("Table '", table_.name(), "' cannot take the rows of table '", staged_.name(),
-                "'.");
   }
 
   void CopyRows(int64_t begin, int64_t end) const {
@@ -96,7 +83,7 @@ class Table::Overlay {
     }
   }
 
-  Table &table_, &staged_;
+  HostTable &table_, &staged_;
   const Changes& changes_;
   // For each staged row: its key, its string, and its number there and in the table.
   std::vector<int64_t> keys_;
@@ -108,11 +95,10 @@ class Table::Overlay {
   std::optional<PinnedRows> pinned_;
 };
 
-void Table::OverlayAll(std::vector<Changes> changes, const Workers& workers) {
-  SortForLocking(changes);
-  std::deque<Overlay> overlays(changes.begin(), changes.end());
-  for (Overlay& overlay : overlays) overlay.Prepare(workers);
-  for (Overlay& overlay : overlays) overlay.Commit(workers);
+std::unique_ptr<Table::Transaction> HostTable::BeginOverlay(Changes& changes) {
+  HostTable* const staged = dynamic_cast<HostTable*>(changes.staged);
+  if (staged == nullptr || staged->store_->cache() != nullptr) FailMisfit(*changes.staged);
+  return std::make_unique<Overlay>(*this, *staged, changes);
 }
 
 }  // namespace mxrec

@@ -1,17 +1,17 @@
-// Table: lookups.
+// HostTable: lookups.
 #include <algorithm>
 
 #include "cc/core/base/distinct_keys.h"
 #include "cc/core/base/error.h"
-#include "cc/core/table/table.h"
+#include "cc/core/table/host_table.h"
 
 namespace mxrec {
 
 // Finds the values that each id of one lookup reads, in a table that stores them as T.
 template <class T>
-class Table::Resolution {
+class HostTable::Resolution {
  public:
-  Resolution(const Table& table, const LookupRequest& request)
+  Resolution(const HostTable& table, const LookupRequest& request)
       : table_(table), store_(*table.store_), request_(request) {
     if (request.default_row == nullptr) return;
     default_row_ = Uninitialized<T>(table.dim());
@@ -135,7 +135,7 @@ class Table::Resolution {
     return unread > 0;
   }
 
-  const Table& table_;
+  const HostTable& table_;
   const RowStore& store_;
   const LookupRequest& request_;
   Buffer<T> default_row_;
@@ -143,8 +143,8 @@ class Table::Resolution {
   std::optional<PinnedRows> pinned_;
 };
 
-uint64_t Table::Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
-                       const Workers& workers) const {
+uint64_t HostTable::Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
+                           const Workers& workers) const {
   const int64_t ids = request.reduction.bags.ids();
   if (request.send_count > 0 && ids > request.send_count) {
     std::vector<int64_t> sent;
@@ -171,33 +171,28 @@ uint64_t Table::Lookup(const LookupRequest& request, const PoolOutputs<float>& o
   return pool(false);
 }
 
-void Table::Contains(const int64_t* keys, int64_t count, bool* out, const Workers& workers) const {
+template <class Found>
+void HostTable::FindEach(const int64_t* keys, int64_t count, const Workers& workers,
+                         Found found) const {
   const auto lock = ReadLock();
   workers.ForRanges(count, RowsPerTask(0), [&](int64_t begin, int64_t end) {
     const Buffer<Row> rows = Uninitialized<Row>(end - begin);
     store_->index().FindMany(keys + begin, end - begin, rows.get());
-    for (int64_t i = begin; i < end; ++i) out[i] = rows[i - begin] != kNoRow;
+    for (int64_t i = begin; i < end; ++i) found(i, rows[i - begin]);
   });
 }
 
-void Table::Usage(const int64_t* keys, int64_t count, double* out, const Workers& workers) const {
-  RequireScores("usage");
-  const auto lock = ReadLock();
-  workers.ForRanges(count, RowsPerTask(0), [&](int64_t begin, int64_t end) {
-    const Buffer<Row> rows = Uninitialized<Row>(end - begin);
-    store_->index().FindMany(keys + begin, end - begin, rows.get());
-    for (int64_t i = begin; i < end; ++i) {
-      const Row row = rows[i - begin];
-      out[i] = row != kNoRow ? counters_.usage.Usage(store_->Score(row)) : 0;
-    }
-  });
+void HostTable::Contains(const int64_t* keys, int64_t count, bool* out,
+                         const Workers& workers) const {
+  FindEach(keys, count, workers, [out](int64_t i, Row row) { out[i] = row != kNoRow; });
 }
 
-void Table::CheckSendCount(int64_t needed, int64_t send_count) const {
-  if (send_count <= 0 || needed <= send_count) return;
-  FailInvalid("Table '", name(), "' has send_count=", send_count, ", but this lookup sends ",
-              needed, " distinct keys to one rank. Raise send_count to at least ", needed,
-              ", or use mxrec.init(use_dynamic=True).");
+void HostTable::Usage(const int64_t* keys, int64_t count, double* out,
+                      const Workers& workers) const {
+  if (!evicts()) FailUnscored("usage");
+  FindEach(keys, count, workers, [&](int64_t i, Row row) {
+    out[i] = row != kNoRow ? counters_.usage.Usage(store_->Score(row)) : 0;
+  });
 }
 
 }  // namespace mxrec

@@ -1,4 +1,4 @@
-// Table: assignment, removal, eviction and its clock.
+// HostTable: assignment, removal, eviction and its clock.
 #include <malloc.h>
 
 #include <algorithm>
@@ -6,13 +6,14 @@
 
 #include "cc/core/base/error.h"
 #include "cc/core/table/evictor.h"
+#include "cc/core/table/host_table.h"
 #include "cc/core/table/new_rows.h"
-#include "cc/core/table/table.h"
 
 namespace mxrec {
 
-void Table::Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers,
-                   const std::string_view* strings, const BeforeCommit& before_commit) {
+void HostTable::Assign(const int64_t* keys, int64_t count, const float* values,
+                       const Workers& workers, const std::string_view* strings,
+                       const BeforeCommit& before_commit) {
   CheckRange(values, count);
   std::vector<Row> rows(count);
   for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsPaddingIdx(keys[i]) ? kLeftOut : kNoRow;
@@ -39,7 +40,7 @@ void Table::Assign(const int64_t* keys, int64_t count, const float* values, cons
   changes_.NoteRows(rows.data(), count, store_->end());
 }
 
-bool Table::Forget(int64_t key) {
+bool HostTable::Forget(int64_t key) {
   const bool had_row = store_->Erase(key);
   if (had_row || pending_.Erase(key)) {
     NoteKey(key);
@@ -49,13 +50,13 @@ bool Table::Forget(int64_t key) {
   return had_row;
 }
 
-void Table::Remove(const int64_t* keys, int64_t count) {
+void HostTable::Remove(const int64_t* keys, int64_t count) {
   const auto lock = WriteLock();
   for (int64_t i = 0; i < count; ++i) Forget(keys[i]);
   ReturnMemory();
 }
 
-void Table::ReturnMemory(double least_share, int64_t least_bytes) try {
+void HostTable::ReturnMemory(double least_share, int64_t least_bytes) try {
   const int64_t free = store_->end() - store_->size();
   if (free <= least_share * store_->end() || free * store_->memory().record_bytes() < least_bytes) {
     return;
@@ -70,8 +71,8 @@ void Table::ReturnMemory(double least_share, int64_t least_bytes) try {
   // The table works as well with its free rows.
 }
 
-int64_t Table::Shrink(int64_t keep, const Workers& workers) {
-  RequireScores("shrink");
+int64_t HostTable::Shrink(int64_t keep, const Workers& workers) {
+  if (!evicts()) FailUnscored("shrink");
   if (keep < 0) FailInvalid("Table '", name(), "' cannot shrink to ", keep, " keys.");
   const auto lock = WriteLock();
   int64_t evicted;
@@ -84,7 +85,7 @@ int64_t Table::Shrink(int64_t keep, const Workers& workers) {
   return evicted;
 }
 
-int64_t Table::Evict() {
+int64_t HostTable::Evict() {
   const auto lock = WriteLock();
   const EvictionRule rule = eviction();
   if (!rule.threshold) return 0;
@@ -110,14 +111,8 @@ int64_t Table::Evict() {
   return evicted;
 }
 
-void Table::SetClock(int64_t now) {
-  const auto lock = WriteLock();
-  if (!counters_.clock.CanRead(now)) {
-    FailInvalid("Table '", name(), "' has had no timestamps, so its clock counts steps and cannot ",
-                "read ", now, ". Give set_clock a number from 0 to ", kMostSteps, ".");
-  }
-  counters_.clock.now = now;
-  ++version_;
+void HostTable::LimitTimes() {
+  const int64_t now = counters_.clock.now;
   for (Row row = 0; store_->timed() && row < store_->end(); ++row) {
     if (!store_->IsLive(row) || store_->Time(row) <= now) continue;
     store_->Time(row) = now;

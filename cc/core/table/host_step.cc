@@ -1,8 +1,7 @@
-// Table: the optimizer's step.
+// HostTable: the optimizer's step.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <deque>
 
 #include "cc/core/base/error.h"
 #include "cc/core/base/prefetch.h"
@@ -10,17 +9,15 @@
 #include "cc/core/pooling/row_groups.h"
 #include "cc/core/pooling/row_sums.h"
 #include "cc/core/table/evictor.h"
+#include "cc/core/table/host_table.h"
 #include "cc/core/table/new_rows.h"
-#include "cc/core/table/table.h"
 
 namespace mxrec {
 
-// Holds the table's write lock. Prepare and ChooseVictims do all that can fail, and are undone
-// unless Commit follows.
-class Table::Step {
+class HostTable::Step final : public Transaction {
  public:
-  explicit Step(const Update& update)
-      : table_(*update.table),
+  Step(HostTable& table, const Update& update)
+      : table_(table),
         lock_(table_.WriteLock()),
         store_(*table_.store_),
         lookups_(*update.gradients),
@@ -31,14 +28,44 @@ class Table::Step {
     transform_.scale = update.scale;
   }
 
-  int64_t ids() const { return CountIds(lookups_); }
+  void Prepare(const Workers& workers) override {
+    GroupByRow(workers);
+    evictor_.Choose(table_.options_.capacity, workers);
+  }
 
-  void Prepare(const Workers& workers) {
-    table_.RequireState("train");
-    if (!std::isfinite(learning_rate_)) {
-      FailInvalid("The learning rate of table '", table_.name(), "' is ", learning_rate_,
-                  ". Give its optimizer a finite one.");
+  // In place of Prepare and Commit.
+  double SquaredNorm(const Workers& workers) {
+    GroupByRow(workers);
+    ExactSum total;
+    std::mutex adding;
+    ForEachJob(nullptr, workers, [&](const UpdateJob& job) {
+      ExactSum part;
+      ActiveKernels().add_squares(job, part);
+      const std::lock_guard lock(adding);
+      total.Add(part);
+    });
+    return total.value();
+  }
+
+  void Commit(const Workers& workers) override {
+    if (!UpdateRows(workers) && outcome_ != nullptr) *outcome_ = StepOutcome::kOverflowed;
+    ++table_.counters_.step;
+    AdvanceClock();
+    evictor_.Advance(store_.scored() ? TrainedIds() : 0);
+    new_rows_.Commit(kNoTimestamp);
+    for (size_t i = 0; i < lookups_.size(); ++i) {
+      evictor_.Use(lists_[i], lookups_[i].occurrences);
+      table_.changes_.NoteRows(lists_[i].rows, lists_[i].count, store_.end());
+      ForEachTime(i, [&](int64_t id, int64_t& time) {
+        time = std::max(time, std::min(lookups_[i].Time(id), clock_.now));
+      });
     }
+    evictor_.Commit(new_rows_.created());
+  }
+
+ private:
+  void GroupByRow(const Workers& workers) {
+    table_.CheckStep(learning_rate_);
     int64_t latest = kNoTimestamp;
     for (const KeyGradient& lookup : lookups_) {
       lists_.push_back({RowsOf(lookup, workers), lookup.ids()});
@@ -64,38 +91,6 @@ class Table::Step {
     if (!sums_) groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
   }
 
-  void ChooseVictims(const Workers& workers) { evictor_.Choose(table_.options_.capacity, workers); }
-
-  // In place of ChooseVictims and Commit.
-  double SquaredNorm(const Workers& workers) {
-    ExactSum total;
-    std::mutex adding;
-    ForEachJob(nullptr, workers, [&](const UpdateJob& job) {
-      ExactSum part;
-      ActiveKernels().add_squares(job, part);
-      const std::lock_guard lock(adding);
-      total.Add(part);
-    });
-    return total.value();
-  }
-
-  void Commit(const Workers& workers) {
-    if (!UpdateRows(workers) && outcome_ != nullptr) *outcome_ = StepOutcome::kOverflowed;
-    ++table_.counters_.step;
-    AdvanceClock();
-    evictor_.Advance(store_.scored() ? TrainedIds() : 0);
-    new_rows_.Commit(kNoTimestamp);
-    for (size_t i = 0; i < lookups_.size(); ++i) {
-      evictor_.Use(lists_[i], lookups_[i].occurrences);
-      table_.changes_.NoteRows(lists_[i].rows, lists_[i].count, store_.end());
-      ForEachTime(i, [&](int64_t id, int64_t& time) {
-        time = std::max(time, std::min(lookups_[i].Time(id), clock_.now));
-      });
-    }
-    evictor_.Commit(new_rows_.created());
-  }
-
- private:
   // On all ranks. Padding is left out, as it is from a saved accumulation.
   int64_t TrainedIds() const {
     int64_t ids = 0;
@@ -157,7 +152,7 @@ class Table::Step {
     const auto is_known = [](const KeyGradient& lookup) { return lookup.moderate; };
     if (std::all_of(lookups_.begin(), lookups_.end(), is_known)) return true;
     // The ids may all be one.
-    const float most = Moderate::kGradient / ids();
+    const float most = Moderate::kGradient / CountIds(lookups_);
     return std::all_of(gradients_.begin(), gradients_.end(), [&](const BagGradient<float>& g) {
       return TermsAreWithin(g, table_.dim(), most, workers);
     });
@@ -165,9 +160,7 @@ class Table::Step {
 
   // Returns whether every row could be updated.
   bool UpdateRows(const Workers& workers) {
-    Optimizer optimizer = table_.options_.optimizer;
-    std::visit([&](auto& rule) { rule.Prepare(learning_rate_, table_.counters_.step + 1); },
-               optimizer);
+    const Optimizer optimizer = table_.NextRule(learning_rate_);
     table_.moderate_ = table_.moderate_ && IsModerate(optimizer, workers);
     std::atomic<bool> all{true};
     ForEachJob(&optimizer, workers, [&](const UpdateJob& job) {
@@ -225,7 +218,7 @@ class Table::Step {
     }
   }
 
-  Table& table_;
+  HostTable& table_;
   const std::unique_lock<std::shared_mutex> lock_;
   RowStore& store_;
   const std::vector<KeyGradient>& lookups_;
@@ -243,23 +236,16 @@ class Table::Step {
   std::optional<RowSums> sums_;
 };
 
-double Table::SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers) {
-  Step step({this, &gradients, /*learning_rate=*/0});
-  step.Prepare(workers);
-  return step.SquaredNorm(workers);
+std::unique_ptr<Table::Transaction> HostTable::BeginStep(const Update& update) {
+  return std::make_unique<Step>(*this, update);
 }
 
-void Table::ApplyAll(std::vector<Update> updates, const Workers& workers,
-                     const BeforeCommit& before_commit) {
-  SortForLocking(updates);
-  std::deque<Step> steps(updates.begin(), updates.end());
-  const auto ids = [&](int64_t i) { return steps[i].ids(); };
-  workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) {
-    steps[i].Prepare(own);
-    steps[i].ChooseVictims(own);
-  });
-  if (before_commit) before_commit();
-  workers.Share(steps.size(), ids, [&](int64_t i, const Workers& own) { steps[i].Commit(own); });
+double HostTable::SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers) {
+  return Step(*this, {this, &gradients, /*learning_rate=*/0}).SquaredNorm(workers);
+}
+
+bool HostTable::IsFinite(const KeyGradient& gradient, bool finite_upstream) const {
+  return mxrec::IsFinite(gradient.gradient, dim(), finite_upstream);
 }
 
 }  // namespace mxrec

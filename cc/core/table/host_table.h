@@ -1,0 +1,91 @@
+#pragma once
+
+#include "cc/core/storage/row_store.h"
+#include "cc/core/table/table.h"
+#include "cc/core/table/victim_queue.h"
+
+namespace mxrec {
+
+// A table whose rows lie in RAM, and perhaps in files behind it. It honours every option.
+class HostTable final : public Table {
+ public:
+  explicit HostTable(TableOptions options);
+  std::unique_ptr<Table> Another(TableOptions options) const override;
+
+  // In host_lookup.cc.
+  uint64_t Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
+                  const Workers& workers) const override;
+  void Contains(const int64_t* keys, int64_t count, bool* out,
+                const Workers& workers) const override;
+  void Usage(const int64_t* keys, int64_t count, double* out,
+             const Workers& workers) const override;
+
+  // In host_step.cc.
+  bool IsFinite(const KeyGradient& gradient, bool finite_upstream) const override;
+  KeyGradient OnHost(const KeyGradient& gradient, Owners&) const override { return gradient; }
+  double SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers) override;
+
+  // In host_edits.cc.
+  void Assign(const int64_t* keys, int64_t count, const float* values, const Workers& workers,
+              const std::string_view* strings = nullptr,
+              const BeforeCommit& before_commit = {}) override;
+  void Remove(const int64_t* keys, int64_t count) override;
+  int64_t Evict() override;
+  int64_t Shrink(int64_t keep, const Workers& workers) override;
+
+  // In host_state.cc.
+  void Sample(int64_t count, const AllocateExport& allocate, const Workers& workers) const override;
+
+ private:
+  class Evictor;
+  class NewRows;
+  class Overlay;
+  template <class T>
+  class Resolution;
+  class Step;
+
+  std::unique_ptr<Transaction> BeginStep(const Update& update) override;
+  std::unique_ptr<Transaction> BeginOverlay(Changes& changes) override;
+  void CountRows(TableStats& stats) const override;
+  void ExportRows(const ExportRange& range, const AllocateExport& allocate, const Workers& workers,
+                  Exported& exported) const override;
+  void MergeRows(const SavedPiece& piece, const Workers& workers) override;
+  bool SwapRows(Table& staged) override;
+  void LimitTimes() override;
+
+  std::unique_ptr<RowStore> NewStore(bool timed) const;
+  // An empty table takes up times that were saved, even if it has no threshold.
+  void MakeRoomForTimes();
+  [[noreturn]] void FailCrowded(int64_t needed) const;
+  // Throws if a value of these rows is too large for the table's type.
+  void CheckRange(const float* values, int64_t rows) const;
+  // Writes a key's initial values, as they are stored.
+  void Initialize(int64_t key, void* stored) const;
+  EvictionRule eviction() const { return {options_.eviction_threshold, counters_.clock}; }
+  void NoteKey(int64_t key) { changes_.NoteKey(key, store_->size() + pending_.size()); }
+  // Returns whether the key had a row.
+  bool Forget(int64_t key);
+  // Compacts the store if its free rows are this share of all, and this large. Never throws.
+  // A stream of keys soon fills free rows again, so it takes many to be worth moving the others.
+  void ReturnMemory(double least_share = 0.4, int64_t least_bytes = 1 << 20);
+  // Calls found(i, row) for each key, from many threads.
+  template <class Found>
+  void FindEach(const int64_t* keys, int64_t count, const Workers& workers, Found found) const;
+  void WriteRows(const std::vector<Row>& rows, const AllocateExport& allocate,
+                 const Workers& workers) const;
+  void MergeRange(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers);
+
+  // Of the ids looked up in a table with a disk tier: those with a row, and those not in RAM.
+  mutable std::atomic<int64_t> reads_{0}, misses_{0};
+  // See TableStats.
+  mutable std::atomic<int64_t> looked_up_{0}, missed_{0};
+
+  // The lock guards all that follows.
+  std::unique_ptr<RowStore> store_;
+  PendingKeys pending_;
+  VictimQueue queue_;
+  std::vector<uint64_t> marks_;  // a bit a row, which only an Evictor sets
+  bool moderate_ = true;         // whether all steps and loaded state have been: see optimizers.h
+};
+
+}  // namespace mxrec
