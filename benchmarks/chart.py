@@ -30,7 +30,7 @@ def write(path: Path, results: dict[str, list[list[Timing]]]) -> None:
         )
         for job, by_ids in results.items()
         for place, peer in enumerate(by_ids[0])
-        if peer.entry.target is not None
+        if peer.target is not None and not peer.entry.label.startswith("floor")
     ]
     bottom = _TOP + _ROW * len(bars)
     parts = [_text(12, 20, "mxrec's speed as a multiple of the peer's (log scale)", "start")]

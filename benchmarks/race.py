@@ -35,7 +35,9 @@ class Entry:
     contender: str
     case: str
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    target: float | None = None  # the least that its time should be, as a multiple of the first's
+    # The least that its time should be, as a multiple of the first's: for all ids, or for uniform
+    # and Zipf ones.
+    target: float | tuple[float, float] | None = None
     # "all": its results must match the first entry's. "single": only in rows that a step names
     # once. "none": it does another job.
     agrees: str = "all"
@@ -46,6 +48,11 @@ class Timing:
     entry: Entry
     distribution: str
     rounds: list[float]  # each round's median, in milliseconds
+
+    @property
+    def target(self) -> float | None:
+        target = self.entry.target
+        return target[self.distribution == "zipf"] if isinstance(target, tuple) else target
 
     @property
     def median(self) -> float:
@@ -88,7 +95,7 @@ def race_once(entries: Sequence[Entry], ids: str, settings: Settings) -> list[li
     for _ in range(settings.loads):
         for timing in timings:
             with Worker(timing.entry.contender, settings.threads) as worker:
-                options = {"shrink": settings.shrink}
+                options = {"shrink": settings.shrink, **timing.entry.options}
                 timing.rounds.append(worker.ask("measure", timing.entry.case, options))
     return [timings]
 

@@ -31,7 +31,7 @@ def race_rows(job: str, results: list[list[Timing]]) -> Iterable[Sequence[str]]:
     for place in range(1, len(results[0])):
         for timings in results:
             ours, peer = timings[0], timings[place]
-            ratios, target = peer.ratios(ours), peer.entry.target
+            ratios, target = peer.ratios(ours), peer.target
             ratio = statistics.median(ratios)
             yield (
                 job,

@@ -72,6 +72,49 @@ def drifting(ranks: int, lifetime: int, shape: tuple[int, ...]) -> Iterator[np.n
         yield drawn + ranks * ((step + births[drawn]) // lifetime)
 
 
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """Features of every size, whose keys come and go. No batch repeats."""
+
+    largest: int = 4_000_000
+    features: int = 26
+    dim: int = 16
+    bags: int = 4096
+    new_share: float = 0.05
+
+    @property
+    def tables(self) -> list[Workload]:
+        """Their sizes rise by equal factors, and every fourth feature has several values."""
+        sizes = np.rint(np.geomspace(20, self.largest, self.features)).astype(int).tolist()
+        return [
+            Workload(rows, self.dim, self.bags, width=4 + i // 2 if i % 4 == 1 else 1)
+            for i, rows in enumerate(sizes)
+        ]
+
+    def upstream(self) -> np.ndarray:
+        return Workload(dim=self.dim, bags=self.bags, tables=self.features).upstream()
+
+    def batches(self, count: int) -> tuple[list[list[np.ndarray]], int]:
+        """Each batch's keys for each feature, and how many of all those the tables start without.
+
+        Ranks are Zipf. One that a batch draws has first passed to a new key with `new_share`.
+        """
+        rng, streams, new = np.random.default_rng(8), [], 0
+        for table in self.tables:
+            keys, stream = table.keys.copy(), []
+            for (ranks,) in table.batches("zipf", count):
+                drawn = np.unique(ranks)
+                passed = drawn[rng.random(len(drawn)) < self.new_share]
+                keys[passed] = -1 - rng.integers(0, 2**63 - 1, len(passed))
+                new += len(passed)
+                stream.append(keys[ranks])
+            streams.append(stream)
+        return list(map(list, zip(*streams, strict=True))), new
+
+
+C = Traffic()
+
+
 # Stands for nothing in the padded cases.
 PADDING_ROW = 0
 

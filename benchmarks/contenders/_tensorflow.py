@@ -1,6 +1,7 @@
 """What the three TensorFlow contenders share."""
 
 import dataclasses
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,14 +9,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.workloads import A, B, Workload
+from benchmarks.workloads import A, B, C, Traffic, Workload
 
-CLICK_STEPS = 16
+CLICK_STEPS = 48
+TRAFFIC_STEPS = 60
 
 
 def use_threads(count: int) -> None:
     tf.config.threading.set_intra_op_parallelism_threads(count)
     tf.config.threading.set_inter_op_parallelism_threads(count)
+
+
+def names_of(features: int) -> list[str]:
+    return [f"f{i:02}" for i in range(features)]
 
 
 def inference(layer: Any) -> Callable[[Any], tf.Tensor]:
@@ -24,7 +30,7 @@ def inference(layer: Any) -> Callable[[Any], tf.Tensor]:
 
 
 def training_step(
-    workload: Workload, forward: Callable[[Any], tf.Tensor], layer: Any, optimizer: Any
+    workload: Workload | Traffic, forward: Callable[[Any], tf.Tensor], layer: Any, optimizer: Any
 ) -> Callable[[Any], tf.Tensor]:
     upstream = tf.constant(workload.upstream())
 
@@ -63,6 +69,23 @@ def filling_times(call: Callable[[Any], Any], size: Callable[[], Any], shrink: i
     return times[1:]
 
 
+def traffic_time(
+    embed: Callable[[list[Workload]], tuple[Any, Callable[[], int]]], optimizer: Any, shrink: int
+) -> float:
+    """The mean milliseconds of a step on workload C.
+
+    `embed` gives a layer that joins a dict of features from filled tables, and a count of its keys.
+    """
+    traffic = dataclasses.replace(C, largest=C.largest // shrink)
+    layer, size = embed(traffic.tables)
+    call = training_step(traffic, lambda ids: layer(ids, training=True), layer, optimizer)
+    batches, new = traffic.batches(TRAFFIC_STEPS)
+    inputs = [dict(zip(names_of(len(b)), map(tf.constant, b), strict=True)) for b in batches]
+    times = call_times(call, inputs)
+    np.testing.assert_equal(size(), sum(table.rows for table in traffic.tables) + new)
+    return statistics.mean(times[TRAFFIC_STEPS // 6 :])
+
+
 def click_model_fit(
     keras: Any,
     embed: Callable[[Workload, dict[str, Any]], Any],
@@ -79,7 +102,7 @@ def click_model_fit(
     the features' rows, from tables that hold every key. `share` picks this rank's batches.
     """
     workload = dataclasses.replace(B, rows=B.rows // shrink)
-    names = [f"f{i:02}" for i in range(B.tables)]
+    names = names_of(B.tables)
     inputs = {name: keras.Input((), dtype="int64", name=name) for name in names}
     hidden = embed(workload, inputs)
     for units in (256, 128):

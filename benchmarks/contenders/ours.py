@@ -74,19 +74,33 @@ def _collection(workload: Workload, names: list[str], **arguments: Any) -> Any:
     return mxrec.SparseEmbeddingCollection(layers, concatenate=True)
 
 
-def collection_step(workload: Workload, **arguments: Any) -> Case:
-    names = [f"f{i:02}" for i in range(workload.tables)]
+def collection_step(workload: Workload, as_dict: bool = True, **arguments: Any) -> Case:
+    names = _tensorflow.names_of(workload.tables)
     collection = _collection(workload, names, **arguments)
 
-    # All the tables' ids arrive in one tensor, as they do for FBGEMM. Splitting it is timed.
-    def forward(ids: tf.Tensor) -> tf.Tensor:
-        return collection(dict(zip(names, tf.unstack(ids), strict=True)))
+    def prepare(batch: np.ndarray) -> Any:
+        keys = workload.keys[batch]
+        if as_dict:
+            return dict(zip(names, map(tf.constant, keys), strict=True))
+        return tf.constant(keys[..., 0].T)
 
     def read(rows: np.ndarray) -> tf.Tensor:
         return collection.features[names[-1]].table.lookup(workload.keys[rows])
 
-    call = training_step(workload, forward, collection, keras.optimizers.SGD())
-    return Case(lambda batch: tf.constant(workload.keys[batch]), call, read)
+    return Case(
+        prepare, training_step(workload, collection, collection, keras.optimizers.SGD()), read
+    )
+
+
+def traffic(shrink: int) -> float:
+    def embed(tables: list[Workload]) -> tuple[Any, Callable[[], int]]:
+        layers = dict(
+            zip(_tensorflow.names_of(len(tables)), map(filled_layer, tables), strict=True)
+        )
+        collection = mxrec.SparseEmbeddingCollection(layers, concatenate=True)
+        return collection, lambda: sum(int(layer.table.size()) for layer in layers.values())
+
+    return _tensorflow.traffic_time(embed, keras.optimizers.SGD(), shrink)
 
 
 def fill_times(shrink: int) -> list[float]:

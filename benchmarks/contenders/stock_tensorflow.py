@@ -45,3 +45,27 @@ def click_model(shrink: int) -> float:
 
     optimizer = keras.optimizers.Adagrad(LEARNING_RATE)
     return _tensorflow.click_model_fit(keras, embed, optimizer, shrink, hashed=False)()
+
+
+class _ConstantRows(keras.layers.Layer):
+    """With `differentiated`, the model takes their gradient, as it must for any table."""
+
+    def __init__(self, workload: Workload, differentiated: bool) -> None:
+        super().__init__()
+        self.rows = tf.constant(workload.upstream() / 20)
+        self.handle = self.add_weight((), "zeros", trainable=differentiated)
+
+    def call(self, ids: dict[str, Any]) -> tf.Tensor:
+        @tf.custom_gradient
+        def rows(_handle: tf.Tensor) -> Any:
+            return self.rows, lambda gradient: gradient[0, 0]
+
+        return rows(tf.convert_to_tensor(self.handle))
+
+
+def constant_model(shrink: int, differentiated: bool = False) -> float:
+    def embed(workload: Workload, inputs: dict[str, Any]) -> Any:
+        return _ConstantRows(workload, differentiated)(inputs)
+
+    optimizer = keras.optimizers.Adagrad(LEARNING_RATE)
+    return _tensorflow.click_model_fit(keras, embed, optimizer, shrink, hashed=False)()

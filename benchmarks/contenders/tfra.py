@@ -63,6 +63,25 @@ def fill(shrink: int) -> float:
     return statistics.mean(_tensorflow.filling_times(call, layer.params.size, shrink))
 
 
+class _Joined(tf.keras.layers.Layer):
+    def __init__(self, tables: list[Workload]) -> None:
+        super().__init__()
+        self.tables = list(map(_filled_layer, tables))
+
+    def call(self, ids: dict[str, tf.Tensor]) -> tf.Tensor:
+        return tf.concat([table(x) for table, x in zip(self.tables, ids.values(), strict=True)], 1)
+
+    def size(self) -> int:
+        return sum(int(table.params.size()) for table in self.tables)
+
+
+def traffic(shrink: int) -> float:
+    def embed(tables: list[Workload]) -> tuple[Any, Any]:
+        return (joined := _Joined(tables)), joined.size
+
+    return _tensorflow.traffic_time(embed, _adagrad(), shrink)
+
+
 def click_model(shrink: int) -> float:
     def embed(workload: Workload, inputs: dict[str, Any]) -> Any:
         rows = [_filled_layer(workload, de.keras.layers.Embedding)(ids) for ids in inputs.values()]

@@ -39,8 +39,8 @@ def build(folder: Path, architectures: list[int] | None) -> None:
         return folder / "objects" / f"{source.parent.name}_{source.stem}.o"
 
     def compile_(source: Path) -> None:
-        command = [*(compiler if source == device else cxx), f"-I{configure.ROOT}", "-c", source]
-        subprocess.run([*command, "-o", object_of(source)], check=True)
+        command = [*(compiler if source == device else cxx), f"-I{configure.ROOT}", "-c"]
+        subprocess.run([*command, source, "-o", object_of(source)], check=True)
 
     def link(output: Path, own: list[Path], *flags: str) -> None:
         objects = map(object_of, [*own, device, *core])

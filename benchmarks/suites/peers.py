@@ -31,7 +31,7 @@ def _ours(case: str, options: dict[str, Any] | None = None) -> Entry:
 _JOBS = {
     "A, `embedding_bag` sum": _on_a(
         _ours("bag"),
-        Entry("torch", "pytorch", "bag", target=1.0),
+        Entry("torch", "pytorch", "bag", target=(1, 0.9)),
         Entry("`embedding_lookup_sparse`", "stock_tensorflow", "bag", target=10),
         Entry("floor: bare read", "floors", "read", agrees="none"),
     ),
@@ -41,25 +41,33 @@ _JOBS = {
     "A, sum with padding": _on_a(
         _ours("bag", _PADDED), Entry("torch", "pytorch", "bag", _PADDED, target=10)
     ),
-    "A, table lookup and sum": _on_a(_ours("lookup"), Entry("TFRA", "tfra", "lookup", target=12)),
+    "A, table lookup and sum": _on_a(
+        _ours("lookup"), Entry("TFRA", "tfra", "lookup", target=(12, 10))
+    ),
     "A, Adagrad step": _on_a(
         _ours("step"),
-        Entry("FBGEMM", "pytorch", "step", target=6),
+        Entry("FBGEMM", "pytorch", "step", target=(8, 7)),
         Entry("TFRA", "tfra", "step", target=20),
         # Keras squares the gradients of a repeated id one by one.
         Entry("Keras `Embedding`", "stock_tensorflow", "step", target=40, agrees="single"),
-        Entry("floor: bare read-modify-write", "floors", "modify", agrees="none"),
+        Entry("floor: bare read-modify-write", "floors", "modify", {}, (0.45, 0.35), "none"),
     ),
     "A, row-wise Adagrad step": _on_a(
-        _ours("step", _ROWWISE), Entry("FBGEMM", "pytorch", "step", _ROWWISE, target=1.5)
+        _ours("step", _ROWWISE), Entry("FBGEMM", "pytorch", "step", _ROWWISE, target=(2, 2.5))
     ),
-    "B, Adagrad step": _on_b(
+    "B fed a dict, Adagrad step": _on_b(
         _ours("collection_step"),
-        Entry("FBGEMM", "pytorch", "step", target=5),
+        Entry("FBGEMM", "pytorch", "step", target=7),
         Entry("floor: bare read-modify-write", "floors", "modify", agrees="none"),
     ),
-    "B, row-wise Adagrad step": _on_b(
-        _ours("collection_step", _ROWWISE), Entry("FBGEMM", "pytorch", "step", _ROWWISE, target=2)
+    "B fed a dict, row-wise Adagrad step": _on_b(
+        _ours("collection_step", _ROWWISE), Entry("FBGEMM", "pytorch", "step", _ROWWISE, target=3.5)
+    ),
+    "B fed one tensor, Adagrad step": _on_b(
+        _ours("collection_step", {"as_dict": False}), Entry("FBGEMM", "pytorch", "step", target=7)
+    ),
+    "C, Adagrad step": _whole(
+        "drifting", _ours("traffic"), Entry("TFRA", "tfra", "traffic", target=15)
     ),
     "Filling 4,000,000 keys, a step": _whole(
         "new", _ours("fill"), Entry("TFRA", "tfra", "fill", target=10)
@@ -69,6 +77,13 @@ _JOBS = {
         _ours("click_model"),
         Entry("Keras `Embedding`", "stock_tensorflow", "click_model", target=5),
         Entry("TFRA", "tfra", "click_model", target=2),
+        Entry("floor: constant rows", "stock_tensorflow", "constant_model", target=0.85),
+        Entry(
+            "floor: those, and their gradient",
+            "stock_tensorflow",
+            "constant_model",
+            {"differentiated": True},
+        ),
     ),
 }
 

@@ -148,9 +148,8 @@ class TableParkOp : public Kernel {
       bytes += held->emplace_back(ctx->input(i)).TotalBytes();
     int parked = 0;
     for (int i = 0; i < count; ++i) parked += features[i].anchor >= 0 && Data<float>(used)[i] != 0;
-    std::vector<bool> finite;
-    for (int i = upstream_; i < rows_; ++i)
-      finite.push_back(!features[0].on_device && AllFinite(ctx->input(i), WorkersOf(ctx)));
+    const std::vector<float> largest =
+        features[0].on_device ? std::vector(features_.outputs(), INFINITY) : Largest(ctx);
 
     for (int i = 0; i < count; ++i) {
       const Feature& f = features[i];
@@ -162,8 +161,9 @@ class TableParkOp : public Kernel {
       }
       KeyGradient gradient{Gradient(ctx, f, i), Data<int64_t>(*f.keys),
                            Data<uint64_t>(index_versions)[i], f.times, f.latest};
+      gradient.gradient.most_upstream = largest[f.output];
       gradient.on_device = f.on_device;
-      f.resource->ledger.Park(gradient, held, bytes / parked, ticket, finite[f.output]);
+      f.resource->ledger.Park(gradient, held, bytes / parked, ticket);
     }
   }
 
@@ -180,12 +180,28 @@ class TableParkOp : public Kernel {
             1,           f.stride};
   }
 
-  static bool AllFinite(const tf::Tensor& tensor, const Workers& workers) {
-    std::atomic<bool> finite{true};
-    workers.ForRanges(tensor.NumElements(), 1 << 18, [&](int64_t begin, int64_t end) {
-      if (!ActiveKernels().all_finite(Data<float>(tensor) + begin, end - begin)) finite = false;
+  // The largest magnitude in each upstream gradient. It is infinite where there is a NaN.
+  std::vector<float> Largest(tf::OpKernelContext* ctx) const {
+    constexpr int64_t kGrain = 1 << 16;
+    std::vector<std::pair<int, int64_t>> parts;  // an output, and where the part starts in it
+    for (int i = 0; i < features_.outputs(); ++i) {
+      const int64_t size = ctx->input(upstream_ + i).NumElements();
+      for (int64_t begin = 0; begin < size; begin += kGrain) parts.emplace_back(i, begin);
+    }
+    std::vector<float> found(parts.size()), largest(features_.outputs());
+    WorkersOf(ctx).ForRanges(parts.size(), 4, [&](int64_t first, int64_t end) {
+      for (int64_t p = first; p < end; ++p) {
+        const auto [output, begin] = parts[p];
+        const tf::Tensor& upstream = ctx->input(upstream_ + output);
+        found[p] = ActiveKernels().largest(Data<float>(upstream) + begin,
+                                           std::min(kGrain, upstream.NumElements() - begin));
+      }
     });
-    return finite;
+    for (size_t p = 0; p < parts.size(); ++p) {
+      float& most = largest[parts[p].first];
+      most = std::isnan(found[p]) ? INFINITY : std::max(most, found[p]);
+    }
+    return largest;
   }
 
   const Features features_;

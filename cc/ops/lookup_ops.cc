@@ -47,14 +47,14 @@ absl::Status TicketShapes(InferenceContext* c) {
 // KeyGradient). `uses` is zeros; its gradient says which outputs had one. `training_if_recorded` is
 // for a graph, which does not know when it is traced whether a gradient will be taken: it is, if
 // anything reads `rows`.
-#define MXREC_LOOKUP                                     \
+#define MXREC_LOOKUP(Row)                                \
   MXREC_FEATURES.Input("anchors: anchors_count * float") \
       .Input("defaults: float")                          \
       .Input("places: places_count * int64")             \
       .Input("replies: uint8")                           \
       .Output("out: outputs_count * float")              \
-      .Output("rows: N * int32")                         \
-      .Output("winners: N * int32")                      \
+      .Output("rows: N * " #Row)                         \
+      .Output("winners: N * " #Row)                      \
       .Output("gathered: weights_count * float")         \
       .Output("epochs: int64")                           \
       .Output("uses: float")                             \
@@ -68,7 +68,7 @@ absl::Status TicketShapes(InferenceContext* c) {
       .Attr("keep_values: list(bool)")                   \
       .Attr("training_if_recorded: bool = false")        \
       .SetShapeFn(LookupShapes)
-REGISTER_OP("MxrecTableLookup").MXREC_LOOKUP;
+REGISTER_OP("MxrecTableLookup").MXREC_LOOKUP(int32);
 REGISTER_KERNEL_BUILDER(Name("MxrecTableLookup").Device(tf::DEVICE_CPU), TableLookupOp);
 
 // Passes on one of a lookup's `features` outputs. Its gradient marks that feature in `uses`.
@@ -83,22 +83,23 @@ REGISTER_KERNEL_BUILDER(Name("MxrecNoteUse").Device(tf::DEVICE_CPU), NoteUseOp);
 
 // The gradient of MxrecTableLookup with respect to its anchors. It changes no row. A feature whose
 // entry in `used` is 0 has no gradient, and a ticket of zeros.
-#define MXREC_PARK                                        \
+#define MXREC_PARK(Row)                                   \
   MXREC_FEATURES.Input("upstream: outputs_count * float") \
-      .Input("rows: N * int32")                           \
-      .Input("winners: N * int32")                        \
+      .Input("rows: N * " #Row)                           \
+      .Input("winners: N * " #Row)                        \
       .Input("epochs: int64")                             \
       .Input("used: float")                               \
       .Output("tickets: anchors_count * float")           \
       .SetShapeFn(TicketShapes)
-REGISTER_OP("MxrecTablePark").MXREC_PARK;
+REGISTER_OP("MxrecTablePark").MXREC_PARK(int32);
 REGISTER_KERNEL_BUILDER(Name("MxrecTablePark").Device(tf::DEVICE_CPU), TableParkOp);
 
 // The same two for tables on the device `gpu`. A table's handle is always on the host, so that one
 // op can step tables wherever they are, and TensorFlow would otherwise put these beside it. Their
-// CPU kernels are for a SavedModel that is loaded without a GPU.
-REGISTER_OP("MxrecGpuTableLookup").MXREC_LOOKUP.Attr("gpu: string");
-REGISTER_OP("MxrecGpuTablePark").MXREC_PARK;
+// CPU kernels are for a SavedModel that is loaded without a GPU. TensorFlow would take int32
+// tensors through the host.
+REGISTER_OP("MxrecGpuTableLookup").MXREC_LOOKUP(uint32).Attr("gpu: string");
+REGISTER_OP("MxrecGpuTablePark").MXREC_PARK(uint32);
 const tf::input_colocation_exemption_registration::InputColocationExemptionRegistration
     exempt_lookup("MxrecGpuTableLookup"),
     exempt_park("MxrecGpuTablePark");

@@ -11,6 +11,7 @@
 
 #include "cc/core/pooling/matrix_bag.h"
 #include "cc/ops/bag_call.h"
+#include "cc/ops/huge_pages.h"
 
 namespace mxrec {
 
@@ -36,7 +37,13 @@ class BagOp : public Kernel {
     if (ctx->input_dtype(0) != tf::DT_RESOURCE) return RunOn(ctx, ctx->input(0));
     const auto variable = VariableAt(ctx, 0, "The variable's handle");
     const tf::tf_shared_lock lock(*variable->mu());
-    RunOn(ctx, *variable->tensor());
+    const tf::Tensor& weight = *variable->tensor();
+    if (ctx->device()->device_type() == tf::DEVICE_CPU && weight.dims() == 2 &&
+        weight.NumElements() > 0) {
+      const int64_t size = weight.TotalBytes(), row_bytes = size / weight.dim_size(0);
+      NoteRandomReads(weight.data(), size, ctx->input(1).NumElements() * row_bytes, WorkersOf(ctx));
+    }
+    RunOn(ctx, weight);
   }
 
   void RunOn(tf::OpKernelContext* ctx, const tf::Tensor& weight) const {

@@ -3,9 +3,10 @@
 import functools
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from mxrec._base import arguments
@@ -32,7 +33,8 @@ class SparseEmbeddingCollection(LookupLayer):
         **layer_kwargs: The arguments of every Keras layer.
 
     Call arguments:
-        ids: A dict with each feature's ids. Other entries are passed over.
+        ids: A dict with each feature's ids; other entries are passed over. Or one dense tensor,
+            `[batch, features]` or `[batch, features, bag]`, in the order of `layers`.
         weights: A dict with the weights of those features that have any.
         timestamps, training: As for `SparseEmbedding`, and the same for every feature.
         combiner: The pooling of this call: one for all features, or a dict for some of them.
@@ -78,7 +80,7 @@ class SparseEmbeddingCollection(LookupLayer):
     @tf.autograph.experimental.do_not_convert
     def __call__(
         self,
-        ids: Mapping[str, Any],
+        ids: Any,
         weights: Mapping[str, Any] | None = None,
         timestamps: Any = None,
         training: bool | None = None,
@@ -87,11 +89,8 @@ class SparseEmbeddingCollection(LookupLayer):
         **kwargs: Any,
     ) -> Any:
         features, poolings = self.features, self._poolings(combiner)
-        if not isinstance(ids, Mapping) or features.keys() - ids.keys():
-            received = list(ids) if isinstance(ids, Mapping) else type(ids).__name__
-            raise ValueError(
-                f"'{self.name}' takes a dict with the ids of {list(features)}. Received: {received}"
-            )
+        if isinstance(ids, Mapping) and features.keys() - ids.keys():
+            self._refuse(list(ids))
         if weights is not None:
             if not isinstance(weights, Mapping) or weights.keys() - features.keys():
                 received = list(weights) if isinstance(weights, Mapping) else type(weights).__name__
@@ -101,9 +100,41 @@ class SparseEmbeddingCollection(LookupLayer):
             kwargs["weights"] = {
                 name: features[name]._as_weights(w, poolings[name]) for name, w in weights.items()
             }
-        tensors = {name: layer._as_ids(ids[name]) for name, layer in features.items()}
+        if isinstance(ids, Mapping):
+            ids = {name: layer._as_ids(ids[name]) for name, layer in features.items()}
+        else:
+            ids = self._as_stacked(ids)
         combiner = dict(combiner) if isinstance(combiner, Mapping) else combiner
-        return self._run(tensors, timestamps, training, combiner, kwargs)
+        return self._run(ids, timestamps, training, combiner, kwargs)
+
+    def _refuse(self, received: Any) -> NoReturn:
+        raise ValueError(
+            f"'{self.name}' takes a dict with the ids of {self._names}, or one dense tensor of "
+            f"shape [batch, {len(self._names)}]. Received: {received}"
+        )
+
+    def _as_stacked(self, ids: Any) -> Any:
+        # A list of tensors, one for each feature, would be stacked the other way round.
+        if not isinstance(ids, tf.Tensor | np.ndarray | keras.KerasTensor) or any(
+            getattr(ids, kind, False) for kind in ("ragged", "sparse")
+        ):
+            self._refuse(type(ids).__name__)
+        ids = self._members[0].table._as_ids(ids)
+        if isinstance(ids, tf.Tensor) and ids.shape.rank is None:
+            self._refuse("a tensor of unknown rank. Give it one with tf.ensure_shape.")
+        if len(ids.shape) < 2 or ids.shape[1] not in (None, len(self._names)):
+            self._refuse(f"shape {ids.shape}")
+        return ids
+
+    def _by_feature(self, ids: Any) -> Mapping[str, Any]:
+        if isinstance(ids, Mapping):
+            return ids
+        if isinstance(ids, keras.KerasTensor):
+            return {name: ids[:, i] for i, name in enumerate(self._names)}
+        # Each feature's ids then lie together, and unstacking copies none.
+        ids = tf.ensure_shape(ids, [None, len(self._names), *ids.shape[2:]])
+        by_feature = tf.transpose(ids, [1, 0, *range(2, ids.shape.rank)])
+        return dict(zip(self._names, tf.unstack(by_feature), strict=True))
 
     def _poolings(self, combiner: Any) -> dict[str, str | None]:
         """What the `combiner` of a call comes to, for each feature."""
@@ -122,14 +153,14 @@ class SparseEmbeddingCollection(LookupLayer):
 
     def call(
         self,
-        ids: dict[str, Any],
+        ids: Any,
         weights: dict[str, Any] | None = None,
         timestamps: Any = None,
         training: bool | None = None,
         *,
         combiner: Any = OWN,
     ) -> Any:
-        poolings = self._poolings(combiner)
+        ids, poolings = self._by_feature(ids), self._poolings(combiner)
         features = [
             layer._feature(
                 ids[name], (weights or {}).get(name), timestamps, bool(training), poolings[name]
@@ -140,8 +171,8 @@ class SparseEmbeddingCollection(LookupLayer):
         outputs = look_up(features, training, self._concatenate)
         return outputs[0] if self._concatenate else dict(zip(self._names, outputs, strict=True))
 
-    def compute_output_spec(self, ids: dict[str, Any], *_: Any, **kwargs: Any) -> Any:
-        poolings = self._poolings(kwargs.get("combiner", OWN))
+    def compute_output_spec(self, ids: Any, *_: Any, **kwargs: Any) -> Any:
+        ids, poolings = self._by_feature(ids), self._poolings(kwargs.get("combiner", OWN))
         specs = {
             name: layer.compute_output_spec(
                 ids[name],
@@ -155,8 +186,9 @@ class SparseEmbeddingCollection(LookupLayer):
         shape = keras.ops.concatenate(list(specs.values()), -1).shape
         return keras.KerasTensor(shape, first.dtype, ragged=first.ragged)
 
-    def compute_mask(self, ids: dict[str, Any], previous_mask: Any = None) -> Any:
-        earlier, poolings = previous_mask or {}, self._poolings(self._combiner_of_call())
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
+        ids, poolings = self._by_feature(ids), self._poolings(self._combiner_of_call())
+        earlier = {} if previous_mask is None else self._by_feature(previous_mask)
         masks = {
             name: layer._mask(ids[name], earlier.get(name), poolings[name])
             for name, layer in self.features.items()

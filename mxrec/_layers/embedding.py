@@ -22,7 +22,7 @@ from mxrec._layers.warm_start import WarmStart
 from mxrec._table.distributed import new_table
 from mxrec._table.feature import Feature
 from mxrec._table.lookup import look_up
-from mxrec._tf import gpus, keras_internals, tapes, tf_internals
+from mxrec._tf import gpus, keras_internals, tf_internals
 from mxrec._tf.library import ops
 from mxrec._training.anchor import Anchor, dense_variables
 from mxrec._training.replicas import check_strategy
@@ -346,10 +346,10 @@ class SparseEmbedding(LookupLayer):
                 "strings themselves, or leave keep_strings out."
             )
 
-    def _anchor_value(self) -> tf.Tensor:
+    def _anchor_value(self) -> tf.Variable | tf.Tensor:
         value = self._anchor.value
         if value is self._anchor._value:
-            return tapes.read(value)
+            return value
         value = tf.convert_to_tensor(value)
         if not keras_internals.is_wiring():
             ops.mxrec_table_check_anchor(self.table.resource_handle, value)

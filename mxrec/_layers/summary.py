@@ -28,8 +28,8 @@ def summary(model: keras.Layer, print_fn: Callable[[str], Any] = print) -> None:
     >>> _ = layer([1, 2, 3, -1])
     >>> mxrec.summary(layer)
     Table  Dim  Optimizer  Mode   Keys  Pending keys  Bytes in RAM  Bytes on disk  Inserted  Evicted  Missed
-    users   16       adam   HBM  1,000             0       331,217              0     1,000        0   25.0%
-    Total                        1,000             0       331,217              0     1,000        0   25.0%
+    users   16       adam   HBM  1,000             0       331,273              0     1,000        0   25.0%
+    Total                        1,000             0       331,273              0     1,000        0   25.0%
     """  # noqa: E501
     tables = tables_of(model)
     stats = [table.stats() for table in tables]

@@ -16,7 +16,7 @@ class Feature:
     table: TableResource
     bags: Bags
     combiner: str | None = None
-    anchor: Any = None  # the value that takes the table's gradient, if it has one
+    anchor: Any = None  # the variable or value that takes the table's gradient, if it has one
     times: tuple[tf.Tensor, tf.Tensor] | None = None
     send_count: int = 0
     dtype: Any = tf.float32

@@ -46,14 +46,14 @@ def contains(table: TableResource, keys: tf.Tensor) -> tf.Tensor:
     return exchanges.ask_owners("contains", table, keys, ops.mxrec_table_contains)
 
 
-def _anchor_of(feature: Feature) -> tf.Tensor:
+def _with_strings(feature: Feature, anchor: tf.Tensor) -> tf.Tensor:
     """Strings that are to be kept join the anchor's gradient on its way back."""
     table, ids = feature.table, feature.bags.ids
     if not (table._config.keep_strings and ids.dtype == tf.string):
-        return feature.anchor
+        return anchor
     with tf.device("CPU"):
-        noted = ops.mxrec_note_strings(feature.anchor, table.resource_handle, ids)
-    return tapes.read_through(noted, feature.anchor)
+        noted = ops.mxrec_note_strings(anchor, table.resource_handle, ids)
+    return tapes.read_through(noted, anchor)
 
 
 def _run_apart(
@@ -72,6 +72,10 @@ def _run_apart(
 def _lookup_op(gpu: str, **arguments: Any) -> Any:
     if not gpu:
         return ops.mxrec_table_lookup(**arguments)
+    with tf.device("CPU"):
+        arguments |= {
+            name: tf.convert_to_tensor(arguments[name]) for name in ("defaults", "replies")
+        }
     with tf.device(gpu):
         return ops.mxrec_gpu_table_lookup(gpu=gpu, **arguments)
 
@@ -82,7 +86,8 @@ def _run(
     tf_internals.refuse_xla()
     bags = [feature.bags for feature in features]
     weights = [None if b.weights is None else tf.cast(b.weights, tf.float32) for b in bags]
-    anchors = [_anchor_of(feature) for feature in features if feature.anchor is not None]
+    anchored = [feature for feature in features if feature.anchor is not None]
+    anchors = list(map(_with_strings, anchored, tapes.read_all([f.anchor for f in anchored])))
     if training is None:
         training = tapes.is_recorded(anchors)
     remote = [i for i, feature in enumerate(features) if feature.table._shards > 1]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec._tf import tapes
+from mxrec._tf import tapes, tf_internals
 from mxrec._tf.library import ops
 
 # The attributes that a table lookup shares with its gradient. See cc/ops/features.h.
@@ -68,8 +68,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
 @tf.RegisterGradient("MxrecGpuTableLookup")
 def _gpu_table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
     gpu = tf.compat.as_str(op.get_attr("gpu"))
-    with tf.device(gpu):
-        return _lookup_gradient(op, gradients, ops.mxrec_gpu_table_park, gpu)
+    return _lookup_gradient(op, gradients, ops.mxrec_gpu_table_park, gpu)
 
 
 def _lookup_gradient(op: tf.Operation, gradients: Any, park: Any, device: str) -> list[Any]:
@@ -89,16 +88,18 @@ def _lookup_gradient(op: tf.Operation, gradients: Any, park: Any, device: str) -
     wanted = [_is_wanted(op, i) and not no for i, no in zip(anchors_at, unwanted, strict=True)]
     if any(wanted):
         _warn_of_unseen_tape(op)
-        used = gradients[-1] if outputs > 1 else np.ones(count, np.float32)
-        if not all(wanted):
-            kept = np.zeros(count, np.float32)
-            kept[np.flatnonzero(features["anchored"])] = wanted
-            used = used * kept
-        tickets = park(
-            *(tables, keys, offsets, weights, times, upstream, rows, winners, epochs, used),
-            anchors_count=len(anchors_at),
-            **features,
-        )
+        with tf.device("CPU"):
+            used = gradients[-1] if outputs > 1 else tf.constant(np.ones(count, np.float32))
+            if not all(wanted):
+                kept = np.zeros(count, np.float32)
+                kept[np.flatnonzero(features["anchored"])] = wanted
+                used = used * kept
+        with tf.device(device):
+            tickets = park(
+                *(tables, keys, offsets, weights, times, upstream, rows, winners, epochs, used),
+                anchors_count=len(anchors_at),
+                **features,
+            )
         for index, ticket in itertools.compress(zip(anchors_at, tickets, strict=True), wanted):
             result[index] = tapes.marked(ticket)
 
@@ -114,7 +115,7 @@ def _lookup_gradient(op: tf.Operation, gradients: Any, park: Any, device: str) -
             own = upstream[0][..., ends[i] : ends[i + 1]] if outputs < count else upstream[i]
             with tf.device(device):
                 result[index] = ops.mxrec_bag_weights_gradient(
-                    *(own, rows[i], own_offsets, own_weights, own_gathered),
+                    *(own, tf.bitcast(rows[i], tf.int32), own_offsets, own_weights, own_gathered),
                     layout=layout,
                     mode=features["modes"][i],
                     weighted=True,
@@ -133,11 +134,20 @@ def _warn_of_unseen_tape(op: tf.Operation) -> None:
         )
 
 
+@tf.RegisterGradient("MxrecReadVariables")
+def _read_variables_gradient(_op: tf.Operation, *gradients: Any) -> Any:
+    return gradients
+
+
+tf_internals.declare_read_only("MxrecReadVariables")
+
+
 @tf.RegisterGradient("MxrecNoteUse")
 def _note_use_gradient(op: tf.Operation, upstream: Any) -> list[Any]:
     mark = np.zeros(op.get_attr("features"), np.float32)
     mark[op.get_attr("feature")] = 1
-    return [upstream, tf.constant(mark)]
+    with tf.device("CPU"):
+        return [upstream, tf.constant(mark)]
 
 
 @tf.RegisterGradient("MxrecNoteStrings")

@@ -1,12 +1,14 @@
 """What the gradient tapes around a lookup want of it."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from mxrec._base import stack
 from mxrec._tf import tf_internals
+from mxrec._tf.library import ops
 
 _TRACING = "tensorflow.python.eager.polymorphic_function"
 _VECTORIZING = "tensorflow.python.ops.parallel_for"
@@ -41,15 +43,33 @@ def is_recorded(tensors: list[tf.Tensor]) -> bool | None:
     return True if recorded and any(own_tapes) else None
 
 
-def read(variable: tf.Variable) -> tf.Tensor:
-    """The variable's value, which `unwanted` can trace back to it."""
-    value = tf.convert_to_tensor(variable)
-    value._mxrec_handle = variable.handle
-    return value
+def read_all(values: Sequence[Any]) -> list[Any]:
+    """Reads those that are variables: with one op for all that are float32 and on the host.
+
+    `unwanted` can trace each value back to its variable.
+    """
+    variables = {id(each): each for each in values if isinstance(each, tf.Variable)}
+    plain = {key: tf_internals.watched_handle(v) for key, v in variables.items() if _is_plain(v)}
+    read = {key: tf.convert_to_tensor(v) for key, v in variables.items() if key not in plain}
+    if plain:
+        with tf.device("CPU"):
+            read |= zip(plain, ops.mxrec_read_variables(list(plain.values())), strict=True)
+    for key, value in read.items():
+        if tf_internals.has_one_handle(variables[key]):
+            value._mxrec_handle = variables[key].handle
+    return [read.get(id(each), each) for each in values]
+
+
+def _is_plain(value: tf.Variable) -> bool:
+    return (
+        tf_internals.has_one_handle(value)
+        and value.dtype == tf.float32
+        and tf.DeviceSpec.from_string(value.device).device_type == "CPU"
+    )
 
 
 def read_through(passed_on: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """Lets `unwanted` trace the output of an op that passes on a result of `read`."""
+    """Lets `unwanted` trace the output of an op that passes on a result of `read_all`."""
     passed_on._mxrec_handle = getattr(value, "_mxrec_handle", None)
     return passed_on
 

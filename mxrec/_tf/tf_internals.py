@@ -22,6 +22,17 @@ def watched_handle(variable: tf.Variable) -> tf.Tensor:
     return variable.handle
 
 
+def has_one_handle(variable: tf.Variable) -> bool:
+    """A strategy's variables have one for each replica."""
+    is_resource = isinstance(variable, resource_variable_ops.BaseResourceVariable)
+    return is_resource and not isinstance(variable, tf.distribute.DistributedValues)
+
+
+def declare_read_only(op: str) -> None:
+    """In a function, such an op waits for writes to its variables, and not for other reads."""
+    auto_control_deps_utils.register_read_only_resource_op(op)
+
+
 @functools.cache
 def has_gpu_kernel(op: str) -> bool:
     return any(k.device_type == "GPU" for k in kernels.get_registered_kernels_for_op(op).kernel)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from mxrec._comm.world import current_world, joined_world
 from mxrec._table import exchanges
 from mxrec._table.table import Table
-from mxrec._tf import keras_internals
+from mxrec._tf import keras_internals, tapes
 from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
 from mxrec._training.keras_step import Scaling
@@ -62,8 +62,9 @@ class TableStep:
             for table in tables:
                 table._config.optimizer.check_unchanged(table._config.name)
         rates = (_learning_rate(table, scaling, optimizers, model_rate) for table in tables)
+        values = tapes.read_all([r.value if isinstance(r, keras.Variable) else r for r in rates])
         self._settings = {
-            "learning_rates": [tf.cast(rate, tf.float32) for rate in rates],
+            "learning_rates": [tf.cast(rate, tf.float32) for rate in values],
             "decays": [_decays(claim, optimizers) for claim in claims],
         }
         self._world = current_world()

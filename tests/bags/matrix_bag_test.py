@@ -394,3 +394,12 @@ def test_a_nested_read_of_a_variable_has_its_gradient(nesting):
         return tf.convert_to_tensor(tape.gradient(loss, variable))
 
     assert gradient().numpy().tolist() == [[0], [2]]
+
+
+def test_a_large_variable_reads_the_same_once_it_is_on_huge_pages():
+    rng = np.random.default_rng(0)
+    matrix, ids = rng.random((150_000, 64), np.float32), rng.integers(0, 150_000, (10_000, 2))
+    variable = tf.Variable(matrix)
+    for _ in range(10):
+        assert_close(mxrec.embedding_bag(variable, ids, mode="sum"), matrix[ids].sum(1), 0)
+    np.testing.assert_equal(variable.numpy(), matrix)

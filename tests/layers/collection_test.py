@@ -86,27 +86,85 @@ def test_a_collection_equals_separate_calls(run, concatenate, size):
 
 
 @pytest.mark.parametrize("concatenate", [False, True])
-def test_26_tables_take_one_lookup_op_and_one_update_op(concatenate):
-    layers = {f"f{i}": sgd_layer(2) for i in range(26)}
-    collection = mxrec.SparseEmbeddingCollection(layers, concatenate)
-    optimizer = keras.optimizers.SGD()
+def test_a_step_runs_the_same_few_ops_for_any_number_of_tables(concatenate):
+    def ops_of(tables):
+        layers = {f"f{i}": sgd_layer(2) for i in range(tables)}
+        collection = mxrec.SparseEmbeddingCollection(layers, concatenate)
+        optimizer = keras.optimizers.SGD()
 
-    @tf.function
-    def train():
-        step(
-            collection, lambda: tf.nest.flatten(collection(dict.fromkeys(layers, (1,)))), optimizer
-        )
+        @tf.function
+        def train(ids):
+            with tf.GradientTape() as tape:
+                output = collection(ids)
+            variables = collection.trainable_variables
+            optimizer.apply(tape.gradient(output, variables), variables)
 
-    train()
-    types = [op.type for op in train.get_concrete_function().graph.get_operations()]
-    # The last only forwards its input.
-    working = (t for t in types if t.startswith(("Mxrec", "Concat")) and t != "MxrecNoteUse")
-    assert collections.Counter(working) == {
-        "MxrecTableLookup": 1,
-        "MxrecTablePark": 1,
-        "MxrecTableStepV2": 1,
-    }
-    assert all(rows(layer) == {1: [-1, -1]} for layer in layers.values())
+        ids = tf.ones((1, tables), tf.int64)
+        train(ids)
+        assert all(rows(layer) == {1: [-1, -1]} for layer in layers.values())
+        graph = train.get_concrete_function(ids).graph
+        needed, fresh = set(), set(graph.control_outputs)
+        while fresh:
+            needed |= fresh
+            fresh = {x for op in fresh for x in [*op.control_inputs, *(t.op for t in op.inputs)]}
+            fresh -= needed
+        return collections.Counter(op.type for op in needed)
+
+    few, many = ops_of(3), ops_of(26)
+    for name in "MxrecTableLookup", "MxrecTablePark", "MxrecTableStepV2":
+        assert many[name] == 1
+    # Separate outputs each have their own gradient, which says that they were used.
+    of_outputs = set() if concatenate else {"MxrecNoteUse", "Const", "Fill"}
+    assert (many - few).keys() <= {"Placeholder", *of_outputs}
+
+
+@eager_and_traced
+@pytest.mark.parametrize("shape", [(5, 3), (5, 3, 4)])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, str])
+def test_one_tensor_gives_what_a_dict_of_its_columns_does(run, shape, dtype):
+    ids = tf.constant(np.random.default_rng(0).integers(0, 9, shape).astype(dtype))
+
+    def trained(given):
+        layers = {
+            name: mxrec.SparseEmbedding(2, combiner=combiner, optimizer="adagrad", seed=1)
+            for name, combiner in {"c": "sum", "a": "max", "b": "mean"}.items()
+        }
+        collection = mxrec.SparseEmbeddingCollection(layers, concatenate=True)
+        run(step)(collection, lambda: collection(given) ** 2, keras.optimizers.SGD())
+        return collection(given).numpy().tolist(), list(map(rows, layers.values()))
+
+    assert trained(ids) == trained({"a": ids[:, 1], "b": ids[:, 2], "c": ids[:, 0]})
+
+
+def test_a_model_of_one_tensor_is_fitted_masked_saved_and_exported(tmp_path):
+    layers = {name: sgd_layer(2, padding_idx=0) for name in "ab"}
+    collection = mxrec.SparseEmbeddingCollection(layers, concatenate=True)
+    inputs = keras.Input((2, 3), dtype="int64")
+    model = keras.Model(inputs, keras.layers.GlobalAveragePooling1D()(collection(inputs)))
+    model.compile("sgd", "mse")
+    ids = np.array([[[1, 0, 0], [2, 0, 0]]])
+    model.fit(ids, np.full((1, 4), 2.0), verbose=0)
+    assert [rows(layer) for layer in layers.values()] == [{1: [1, 1]}, {2: [1, 1]}]
+    model.save(tmp_path / "m.keras")
+    mxrec.export_model(model, tmp_path / "export")
+    exported = tf.saved_model.load(tmp_path / "export")
+    for copy in model, keras.saving.load_model(tmp_path / "m.keras"), exported.serve:
+        assert_close(copy(ids), [[1, 1, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("ids", "received"),
+    [
+        (np.ones((4, 3), int), r"shape \(4, 3\)"),
+        (np.ones(2, int), r"shape \(2,\)"),
+        ([tf.constant([1, 2])] * 2, "list"),
+        (tf.ragged.constant([[1, 2]]), "RaggedTensor"),
+    ],
+)
+def test_a_tensor_without_a_column_for_each_feature_is_refused(ids, received):
+    collection = mxrec.SparseEmbeddingCollection({name: sgd_layer() for name in "ab"})
+    with pytest.raises(ValueError, match=rf"shape \[batch, 2\]. Received: {received}"):
+        collection(ids)
 
 
 @eager_and_traced
@@ -203,7 +261,7 @@ def test_mistakes_are_named():
         mxrec.SparseEmbeddingCollection({"a": keras.layers.Embedding(2, 2)})
     layers = {"a": sgd_layer(name="first"), "b": sgd_layer(name="second")}
     collection = mxrec.SparseEmbeddingCollection(layers, concatenate=True)
-    with pytest.raises(ValueError, match=r"\['a', 'b'\]. Received: \['a'\]"):
+    with pytest.raises(ValueError, match=r"\['a', 'b'\], or .* Received: \['a'\]"):
         collection({"a": [1]})
     with pytest.raises(ValueError, match=r"Received: \['c'\]"):
         collection({"a": [1], "b": [1]}, {"c": [1.0]})

@@ -16,6 +16,7 @@ _ORDER = [
     "//cc/core/cuda",
     "//cc/ops",
     "//cc/ops/gpu",
+    "//benchmarks",
 ]
 
 def _visible_from(package):

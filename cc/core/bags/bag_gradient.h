@@ -17,6 +17,7 @@ struct BagGradient {
   const A* upstream = nullptr;       // [bags, dim]
   A scale = 1;                       // multiplies the whole gradient
   int64_t stride = 0;                // from one row of `upstream` to the next, if not dim
+  A most_upstream = INFINITY;  // where it is finite, no value of `upstream` is larger in magnitude
 
   const A* Upstream(int64_t bag, int dim) const { return upstream + bag * (stride ? stride : dim); }
   A Divisor(int64_t bag) const { return reduction.Divisor(bag, rows + reduction.bags.Start(bag)); }

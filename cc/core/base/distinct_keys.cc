@@ -1,6 +1,9 @@
 #include "cc/core/base/distinct_keys.h"
 
+#include <numeric>
+
 #include "cc/core/base/hash.h"
+#include "cc/core/base/piles.h"
 #include "cc/core/base/prefetch.h"
 
 namespace mxrec {
@@ -37,6 +40,62 @@ void DistinctKeys::Add(const Key* keys, int64_t count, uint32_t* numbers) {
 
 template void DistinctKeys::Add(const int64_t*, int64_t, uint32_t*);
 template void DistinctKeys::Add(const uint32_t*, int64_t, uint32_t*);
+
+namespace {
+
+// Writes the first position of each position's key. Equal keys fall into one pile.
+void FindFirsts(const int64_t* keys, int64_t count, int pile_count, uint32_t* firsts,
+                const Workers& workers) {
+  const auto pile_of = [=, salt = NewSalt()](int64_t i) {
+    return (Mix64(keys[i] ^ salt) >> 32) * pile_count >> 32;
+  };
+  const Piles piles(count, pile_count, pile_of, workers);
+  workers.For(pile_count, [&](int64_t pile) {
+    const uint32_t* const positions = piles.positions(pile);
+    const int64_t size = piles.size(pile);
+    const Buffer<int64_t> own = Uninitialized<int64_t>(size);
+    const Buffer<uint32_t> numbers = Uninitialized<uint32_t>(size);
+    const Buffer<uint32_t> first_of = Uninitialized<uint32_t>(size);
+    for (int64_t i = 0; i < size; ++i) own[i] = keys[positions[i]];
+    DistinctKeys(size).Add(own.get(), size, numbers.get());
+    for (int64_t i = size; i-- > 0;) first_of[numbers[i]] = positions[i];
+    for (int64_t i = 0; i < size; ++i) firsts[positions[i]] = first_of[numbers[i]];
+  });
+}
+
+}  // namespace
+
+int64_t NumberKeys(const int64_t* keys, int64_t count, uint32_t* numbers, int64_t* distinct,
+                   const Workers& workers) {
+  const int pile_count = Piles::CountFor(count, workers);
+  if (pile_count == 1) {
+    DistinctKeys all(count);
+    all.Add(keys, count, numbers);
+    for (int64_t n = 0; n < all.size(); ++n) distinct[n] = all[n];
+    return all.size();
+  }
+  const Buffer<uint32_t> firsts = Uninitialized<uint32_t>(count);
+  FindFirsts(keys, count, pile_count, firsts.get(), workers);
+  const int64_t grain = count / pile_count + 1;
+  std::vector<uint32_t> before(pile_count + 1);
+  workers.ForRanges(count, grain, [&](int64_t begin, int64_t end) {
+    uint32_t fresh = 0;
+    for (uint32_t i = begin; i < end; ++i) fresh += firsts[i] == i;
+    before[begin / grain + 1] = fresh;
+  });
+  std::partial_sum(before.begin(), before.end(), before.begin());
+  workers.ForRanges(count, grain, [&](int64_t begin, int64_t end) {
+    for (uint32_t i = begin, next = before[begin / grain]; i < end; ++i) {
+      if (firsts[i] == i) distinct[numbers[i] = next++] = keys[i];
+    }
+  });
+  workers.ForRanges(before.back() < count ? count : 0, grain, [&](int64_t begin, int64_t end) {
+    for (uint32_t i = begin; i < end; ++i) {
+      if (firsts[i] != i) numbers[i] = numbers[firsts[i]];
+    }
+  });
+  return before.back();
+}
 
 int64_t CountDistinct(const std::vector<int64_t>& keys) {
   DistinctKeys distinct(keys.size());

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cc/core/base/buffer.h"
+#include "cc/core/base/workers.h"
 
 namespace mxrec {
 
@@ -27,6 +28,10 @@ class DistinctKeys {
   const Buffer<int64_t> keys_;
   int64_t size_ = 0;
 };
+
+// The same numbers, on many threads. Writes each distinct key too, and returns how many there are.
+int64_t NumberKeys(const int64_t* keys, int64_t count, uint32_t* numbers, int64_t* distinct,
+                   const Workers& workers);
 
 int64_t CountDistinct(const std::vector<int64_t>& keys);
 

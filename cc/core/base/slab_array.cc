@@ -9,7 +9,6 @@
 namespace mxrec {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
 // Large enough that the part of a slab past its last whole huge page is a small share of it.
 constexpr size_t kLeastSlabBytes = 16 * kHugePage;
 

@@ -7,6 +7,8 @@
 
 namespace mxrec {
 
+inline constexpr size_t kHugePage = 2 << 20;
+
 // Asks for huge pages wherever a whole one fits in a range. A kernel that refuses is only slower.
 void AdviseHugePages(void* start, size_t bytes);
 

@@ -36,7 +36,14 @@ struct Job {
 
 }  // namespace
 
-void Workers::For(int64_t count, const FunctionRef<void(int64_t)>& task) const {
+Workers Workers::Pretending(int threads, RunAll run_all) {
+  Workers workers(threads, {});
+  workers.run_all_ = std::move(run_all);
+  return workers;
+}
+
+void Workers::For(int64_t count, const Task& task) const {
+  if (run_all_) return run_all_(count, task);
   const int64_t helpers = std::min<int64_t>(threads_, count) - 1;
   std::shared_ptr<Job> job;
   try {
@@ -63,10 +70,14 @@ void Workers::ForRanges(int64_t count, int64_t grain,
 
 void Workers::Share(int64_t count, const FunctionRef<int64_t(int64_t)>& size,
                     const FunctionRef<void(int64_t, const Workers&)>& job) const {
-  constexpr int64_t kWorthAThread = 2048;
+  // Below the second size, a job has too few tasks for many threads: several are better side by
+  // side.
+  constexpr int64_t kWorthAThread = 2048, kWorthMany = 16384;
   int64_t total = 0;
   for (int64_t i = 0; i < count; ++i) total += size(i);
-  const int64_t largest_small = total >= kWorthAThread ? total / (4 * threads_) : -1;
+  const int64_t largest_small =
+      total >= kWorthAThread ? std::max(total / (4 * threads_), std::min(total / 8, kWorthMany))
+                             : -1;
   bool any_small = false;
   for (int64_t i = 0; i < count; ++i) {
     if (size(i) > largest_small) {

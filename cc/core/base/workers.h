@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <utility>
@@ -17,11 +18,23 @@ class Workers {
  public:
   using Schedule = std::function<void(std::function<void()>)>;
 
+  using Task = FunctionRef<void(int64_t)>;
+  using RunAll = std::function<void(int64_t count, const Task&)>;
+
   Workers() = default;
   Workers(int threads, Schedule schedule) : threads_(threads), schedule_(std::move(schedule)) {}
+  // Divides work as for that many threads, but has `run_all` do what For does. For simulations.
+  static Workers Pretending(int threads, RunAll run_all);
+
+  // How many tasks keep every thread busy until near the end.
+  int64_t tasks() const { return threads_ > 1 ? 4 * threads_ : 1; }
+  // `usual` items a task, or down to a quarter of that where there would be too few tasks.
+  int64_t Grain(int64_t count, int64_t usual) const {
+    return count <= usual ? usual : std::clamp((count - 1) / tasks() + 1, usual / 4 + 1, usual);
+  }
 
   // Calls task(0) to task(count - 1), each once. If any throws, one exception is rethrown here.
-  void For(int64_t count, const FunctionRef<void(int64_t)>& task) const;
+  void For(int64_t count, const Task& task) const;
 
   // Calls task(begin, end) on pieces of [0, count) that hold at most `grain` items.
   void ForRanges(int64_t count, int64_t grain,
@@ -36,6 +49,7 @@ class Workers {
  private:
   int threads_ = 1;
   Schedule schedule_;
+  RunAll run_all_;
 };
 
 // How many rows of `dim` values make a task: long enough to hide the cost of starting it, and

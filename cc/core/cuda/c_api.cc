@@ -153,7 +153,7 @@ const char* mxrec_table_step(const Call* call) {
                                         call->index_version}};
     gradients[0].on_device = true;
     StepOutcome outcome = StepOutcome::kNotFinite;
-    if (call->table->IsFinite(gradients[0], false)) {
+    if (call->table->IsFinite(gradients[0])) {
       outcome = StepOutcome::kApplied;
       Table::ApplyAll({{call->table, &gradients, 0.1, true, &outcome}}, {});
     }

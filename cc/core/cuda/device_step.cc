@@ -128,8 +128,8 @@ double DeviceTable::SquaredNorm(const std::vector<KeyGradient>& gradients, const
   return step.SquaredNorm();
 }
 
-bool DeviceTable::IsFinite(const KeyGradient& lookup, bool finite_upstream) const {
-  if (!lookup.on_device) return mxrec::IsFinite(lookup.gradient, dim(), finite_upstream);
+bool DeviceTable::IsFinite(const KeyGradient& lookup) const {
+  if (!lookup.on_device) return mxrec::IsFinite(lookup.gradient, dim());
   Scratch scratch(*device_);
   BagGradient<float> gradient = lookup.gradient;
   gradient.reduction.bags = scratch.Upload(gradient.reduction.bags);

@@ -24,7 +24,7 @@ class DeviceTable final : public Table {
   }
 
   // In device_step.cc.
-  bool IsFinite(const KeyGradient& gradient, bool finite_upstream) const override;
+  bool IsFinite(const KeyGradient& gradient) const override;
   KeyGradient OnHost(const KeyGradient& gradient, Owners& owners) const override;
   double SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers&) override;
 

@@ -347,7 +347,7 @@ TEST(OnlyWhatReachesARowNeedsToBeFinite) {
       if (bad_weight >= 0) batch.weights[bad_weight] = INFINITY;
       std::vector<float> upstream(4 * dim, 1);
       if (bad_bag >= 0) upstream[(bad_bag + 1) * dim - 1] = NAN;
-      return table.IsFinite(LookedOnDevice(table, batch, {}, 4).Gradient(upstream), false);
+      return table.IsFinite(LookedOnDevice(table, batch, {}, 4).Gradient(upstream));
     };
     for (const int bag : {-1, 0, 1, 2, 3}) CHECK_EQ(is_finite(bag, -1), bag < 2);
     for (const int id : {0, 1, 2, 3, 4}) CHECK_EQ(is_finite(-1, id), id != 2 && id != 4);

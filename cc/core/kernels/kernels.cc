@@ -1,6 +1,7 @@
 #include "cc/core/kernels/kernels.h"
 
 #include <strings.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstdlib>
@@ -29,6 +30,10 @@ const Kernels* Choose() {
 }
 
 }  // namespace
+
+// A system that does not know says 0.
+const int64_t kBytesAhead =
+    std::clamp<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10, 64 << 10) / 4;
 
 std::vector<const Kernels*> SupportedKernels() {
   std::vector<const Kernels*> supported;

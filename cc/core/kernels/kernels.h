@@ -24,11 +24,12 @@
 
 namespace mxrec {
 
-// How many rows ahead a pooling loop prefetches. What is on its way has to fit in the first-level
-// cache. At dim 64 on a Zen 5 EPYC, Zipf ids gain up to 48 rows and uniform ones lose past 64.
+// The bytes of rows that a loop has on their way: a quarter of this processor's first-level cache,
+// where they have to fit beside the loop's other data.
+extern const int64_t kBytesAhead;
 inline constexpr int kMostPoolAhead = 64;
-constexpr int PoolAhead(int64_t row_bytes) {
-  return std::clamp<int64_t>(48 * 256 / std::max<int64_t>(row_bytes, 1), 16, kMostPoolAhead);
+[[gnu::always_inline]] inline int PoolAhead(int64_t row_bytes) {
+  return std::clamp<int64_t>(kBytesAhead / std::max<int64_t>(row_bytes, 1), 16, kMostPoolAhead);
 }
 // And along the rows of a joined output or its gradient, which lie too far apart for the
 // processor's own prefetcher.
@@ -107,6 +108,19 @@ struct UpdateJob {
   uint64_t rounding_seed;
 };
 
+// Looks for each of at most kFindBlock keys in its home bucket of a KeyIndex.
+inline constexpr int kFindBlock = 2048;
+struct FindJob {
+  const int64_t* keys;
+  int count;
+  uint64_t salt;
+  int depth;
+  KeyBucket* const* directory;
+  Row* rows;
+  const KeyBucket** homes;
+  uint16_t* unsettled;  // the positions of the keys that may lie further on
+};
+
 inline constexpr int kMaxTableDim = 8192;
 
 template <class T>
@@ -118,6 +132,11 @@ using GatherKernel = void (*)(const T* const* rows, int32_t count, int32_t dim, 
 // Writes the summed gradient of run r to row r of `out`.
 template <class A>
 using MergeKernel = void (*)(const Runs<A>&, A* out);
+
+template <class Index>
+using AddressKernel = bool (*)(const Index* indices, int64_t count, int64_t row_count,
+                               const void* matrix, int64_t row_bytes, Row* rows,
+                               const void** addresses);
 
 struct Kernels {
   const char* name;
@@ -133,15 +152,23 @@ struct Kernels {
   // Writes offset + scale * x for each of `count` columns of a stream. x is 24 random bits, as a
   // float in (0, 1).
   void (*uniform)(uint64_t stream, int count, float offset, float scale, float* out);
-  // Whether no value is NaN or larger in magnitude than `limit`.
-  bool (*all_within)(const float* values, int64_t count, float limit);
+  // The largest magnitude among the values, or NaN if there is one.
+  float (*largest)(const float* values, int64_t count);
+  // Whether any is kNoRow.
+  bool (*any_rowless)(const Row* rows, int64_t count);
   // To the nearest value of a 16-bit type, and back. `count` is positive. The first returns whether
   // every result is finite.
   bool (*narrow)(RowType type, const float* from, int count, uint16_t* to);
   void (*widen)(RowType type, const uint16_t* from, int count, float* to);
-  // SpotOf, for each key.
-  void (*spots)(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* out);
+  // Returns how many keys are unsettled.
+  int (*find)(const FindJob&);
+  // Writes each index as a row, and as the address of that row in a matrix. Returns whether all are
+  // below `row_count`.
+  std::tuple<AddressKernel<int32_t>, AddressKernel<int64_t>> address;
 
+  bool all_within(const float* values, int64_t count, float limit) const {
+    return largest(values, count) <= limit;
+  }
   bool all_finite(const float* values, int64_t count) const {
     return all_within(values, count, std::numeric_limits<float>::max());
   }

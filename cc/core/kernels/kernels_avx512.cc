@@ -1,5 +1,6 @@
 #ifdef __x86_64__
 
+#define MXREC_AVX512
 #define MXREC_TARGET "avx512f,avx512bw,avx512dq,avx512vl,f16c"
 #include "cc/core/kernels/target_inl.h"
 

@@ -1,6 +1,7 @@
 #ifdef __x86_64__
 
 #define MXREC_ROWS_TO_SECOND_LEVEL
+#define MXREC_AVX512
 #define MXREC_TARGET "avx512f,avx512bw,avx512dq,avx512vl,f16c"
 #include "cc/core/kernels/target_inl.h"
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cc/core/base/hash.h"
+#include "cc/core/kernels/find_inl.h"
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/kernels/pool_inl.h"
 #include "cc/core/kernels/update_inl.h"
@@ -16,21 +17,34 @@ void Uniform(uint64_t stream, int count, float offset, float scale, float* out) 
   for (int i = 0; i < count; ++i) out[i] = offset + scale * (OddBitsAt(stream, i) * 0x1p-24f);
 }
 
-bool AllWithin(const float* values, int64_t count, float limit) {
+float Largest(const float* values, int64_t count) {
   int32_t largest = 0;
 #pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) {
     const int32_t magnitude = __builtin_bit_cast(int32_t, values[i]) & 0x7fffffff;
     largest = magnitude > largest ? magnitude : largest;
   }
-  return largest <= __builtin_bit_cast(int32_t, limit);
+  return __builtin_bit_cast(float, largest);
 }
 
-void Spots(const int64_t* keys, int count, uint64_t salt, int depth, KeySpot* __restrict out) {
-  for (int i = 0; i < count; ++i) {
-    const auto [entry, bucket] = SpotOf(keys[i], salt, depth);
-    out[i].entry = entry, out[i].bucket = bucket;
+bool AnyRowless(const Row* rows, int64_t count) {
+  Row largest = 0;
+  for (int64_t i = 0; i < count; ++i) largest = rows[i] > largest ? rows[i] : largest;
+  return largest == kNoRow;
+}
+
+template <class Index>
+bool Address(const Index* indices, int64_t count, int64_t row_count, const void* matrix,
+             int64_t row_bytes, Row* __restrict rows, const void** __restrict addresses) {
+  uint64_t signs = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint64_t index = indices[i];
+    signs |= index | (row_count - 1 - index);
+    rows[i] = index;
+    addresses[i] =
+        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(matrix) + index * row_bytes);
   }
+  return signs >> 63 == 0;
 }
 
 template <int kVectorBytes>
@@ -45,10 +59,12 @@ constexpr Kernels MakeKernels(const char* name) {
           Update<kLanes>,
           AddSquares<kLanes>,
           Uniform,
-          AllWithin,
+          Largest,
+          AnyRowless,
           Narrow,
           Widen<kLanes>,
-          Spots};
+          Find,
+          {Address<int32_t>, Address<int64_t>}};
 }
 
 }  // namespace

@@ -10,9 +10,12 @@
 namespace mxrec {
 namespace {
 
-// How far ahead an update prefetches. Flat from half to twice these on Zen 3 and Zen 5 EPYCs, with
-// Adagrad at dim 64. The second level has room for more rows.
-inline constexpr int kRowsAhead = kRowCache == Cache::kFirstLevel ? 12 : 24;
+// How many rows ahead an update prefetches. Flat from half to twice this on Zen 3 and Zen 5 EPYCs,
+// with Adagrad at dim 64. The second level has room for more rows.
+[[gnu::always_inline]] inline int RowsAhead(int row_bytes) {
+  const int rows = std::clamp<int>(kBytesAhead / 2 / row_bytes, 8, 16);
+  return kRowCache == Cache::kFirstLevel ? rows : 2 * rows;
+}
 inline constexpr int kRowsAheadAgain = 3;
 inline constexpr int kTermsAhead = 8;
 inline constexpr int kPagesAhead = 32;
@@ -159,11 +162,12 @@ void AddSquaresOfRows(const UpdateJob job, ExactSum& total) {
   const Runs<float>& runs = job.runs;
   const int dim = kDim > 0 ? kDim : runs.dim;
   const int bytes = std::min<int>(FloatsOf(job.type, dim) * sizeof(float), kMostPrefetchedBytes);
+  const int distance = RowsAhead(bytes);
   alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim], wide[std::size(sum)];
   for (int64_t r = 0; r < runs.count; ++r) {
     const float* gradient = GradientOf<kDim>(job, r, sum);
     if (job.transform.penalizes()) {
-      const Row ahead = runs.runs[std::min(r + kRowsAhead, runs.count - 1)].row;
+      const Row ahead = runs.runs[std::min(r + distance, runs.count - 1)].row;
       PrefetchBytes<kRowCache>(job.rows.At<float>(ahead), bytes);
       const Row row = runs.runs[r].row;
       const bool narrow = job.type != RowType::kFloat32;
@@ -196,6 +200,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
   const bool narrow = kGuarded && job.type != RowType::kFloat32;
   const int value_floats = narrow ? FloatsOf(job.type, dim) : dim, vectors = dim * Rule::kVectors;
   const int bytes = std::min<int>((value_floats + vectors) * sizeof(float), kMostPrefetchedBytes);
+  const int distance = RowsAhead(bytes);
   alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
   alignas(kCacheLine) float wide[kGuarded ? std::size(sum) : 1];
   alignas(kCacheLine) float before[std::size(sum) * (1 + Rule::kVectors) + Rule::kScalars];
@@ -210,8 +215,8 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
       for (int64_t far = r + kPagesAhead; far < end; ++far)
         PrefetchLine<kRowCache>(job.rows.At<float>(runs.runs[far].row));
     }
-    if (r + kRowsAhead >= 0 && r + kRowsAhead < runs.count) {
-      const Row ahead = runs.runs[r + kRowsAhead].row;
+    if (r + distance >= 0 && r + distance < runs.count) {
+      const Row ahead = runs.runs[r + distance].row;
       PrefetchBytes<kRowCache>(job.rows.At<float>(ahead), bytes);
       if constexpr (Rule::kScalars > 0) PrefetchLine(job.scalars.At<float>(ahead));
       if (narrow) PrefetchLine(job.keys.At(ahead));

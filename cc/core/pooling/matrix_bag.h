@@ -8,6 +8,7 @@
 #include "cc/core/bags/bag_rules.h"
 #include "cc/core/base/error.h"
 #include "cc/core/base/prefetch.h"
+#include "cc/core/kernels/kernels.h"
 #include "cc/core/pooling/pool.h"
 
 namespace mxrec {
@@ -43,26 +44,22 @@ void PoolMatrix(const Matrix<T>& matrix, const Index* indices, int64_t padding,
   CheckRowCount(matrix.rows);
   const Resolver<T> resolve = [&](Resolving<T>& range) {
     const Index* const ids = indices + range.begin;
-    const T* const values = matrix.values;
-    const int64_t dim = matrix.dim, row_count = matrix.rows, size = range.size, left_out = padding;
+    const int64_t size = range.size, left_out = padding;
     const T** const addresses = range.addresses;
     Row* const rows = range.rows;
     PrefetchBytes(ids, std::min<int64_t>(size, RowsPerTask(0)) * sizeof(Index));
+    const auto address = std::get<AddressKernel<Index>>(ActiveKernels().address);
+    if (!address(ids, size, matrix.rows, matrix.values, matrix.dim * sizeof(T), rows,
+                 reinterpret_cast<const void**>(addresses))) {
+      FailOutside(indices, range.begin + size, matrix.rows);
+    }
     bool gaps = false;
-    for (int64_t i = 0; i < size; ++i) {
-      const int64_t id = ids[i];
-      if (IsOutside(id, row_count)) FailOutside(indices, range.begin + size, row_count);
-      if (left_out < 0) {
-        addresses[i] = values + id * dim;
-        rows[i] = id;
-        continue;
-      }
+    for (int64_t i = 0; left_out >= 0 && i < size; ++i) {
       // Arithmetic, not a branch: padding falls where no predictor can guess it.
-      const uint64_t keep = -static_cast<uint64_t>(id != left_out);
-      addresses[i] =
-          reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(values + id * dim) & keep);
-      rows[i] = (id & keep) | (kLeftOut & ~keep);
-      gaps |= id == left_out;
+      const uint64_t keep = -static_cast<uint64_t>(ids[i] != left_out);
+      addresses[i] = reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(addresses[i]) & keep);
+      rows[i] = (rows[i] & keep) | (kLeftOut & ~keep);
+      gaps |= keep == 0;
     }
     return gaps;
   };

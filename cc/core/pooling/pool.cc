@@ -151,7 +151,7 @@ class PoolTask {
 template <class T>
 void Pool(const Reduction<Accumulator<T>>& reduction, int dim, const Resolver<T>& resolve,
           const PoolOutputs<Accumulator<T>>& outputs, const Workers& workers) {
-  const int64_t grain = RowsPerTask(dim);
+  const int64_t grain = workers.Grain(reduction.bags.ids(), RowsPerTask(dim));
   workers.For(reduction.bags.Parts(grain), [&](int64_t part) {
     const auto [first, end] = reduction.bags.Part(part, grain);
     if (first < end) PoolTask<T>(reduction, dim, first, end).Run(resolve, outputs);

@@ -19,11 +19,12 @@ A Dot(const A* x, const A* y, int dim) {
 
 }  // namespace
 
-bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream) {
+bool IsFinite(const BagGradient<float>& gradient, int dim) {
   const Kernels& kernels = ActiveKernels();
   const Bags& bags = gradient.reduction.bags;
   const float* const weights = gradient.reduction.weights;
-  if (finite_upstream && (weights == nullptr || kernels.all_finite(weights, bags.ids())))
+  if (std::isfinite(gradient.most_upstream) &&
+      (weights == nullptr || kernels.all_finite(weights, bags.ids())))
     return true;
   // A NaN at a padded position reaches no row.
   for (int64_t bag = 0; bag < bags.count(); ++bag) {
@@ -39,30 +40,34 @@ bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream)
 bool TermsAreWithin(const BagGradient<float>& gradient, int dim, float limit,
                     const Workers& workers) {
   const Bags& bags = gradient.reduction.bags;
-  const auto all_within = ActiveKernels().all_within;
+  const Kernels& kernels = ActiveKernels();
   // No share is above 1 without weights. With them, the limit is split between the two factors.
   const bool weighted = gradient.reduction.weights != nullptr;
   const float most_share = weighted ? std::sqrt(limit) : 1;
   const float factor = std::abs(gradient.scale) * most_share;
   if (!(factor <= limit)) return false;
   const float most = std::min(limit / factor, std::numeric_limits<float>::max());
+  const bool bounded = gradient.most_upstream <= most;
+  if (bounded && !weighted) return true;
 
   std::atomic<bool> within{true};
-  workers.ForRanges(bags.count(), 16 * RowsPerTask(dim), [&](int64_t begin, int64_t end) {
-    bool all = true;
-    const int64_t together = gradient.stride == 0 || gradient.stride == dim ? end - begin : 1;
-    for (int64_t bag = begin; bag < end; bag += together) {
-      all &= all_within(gradient.Upstream(bag, dim), together * dim, most);
-    }
-    for (int64_t bag = begin; weighted && bag < end; ++bag) {
-      const int64_t first = bags.Start(bag);
-      const float divisor = std::abs(gradient.Divisor(bag));
-      const float most_weight = std::min(std::numeric_limits<float>::max(), most_share * divisor);
-      all &= divisor == 0 || all_within(gradient.reduction.weights + first,
-                                        bags.Start(bag + 1) - first, most_weight);
-    }
-    if (!all) within = false;
-  });
+  workers.ForRanges(
+      bags.count(), workers.Grain(bags.count(), RowsPerTask(dim)), [&](int64_t begin, int64_t end) {
+        bool all = true;
+        const int64_t together = gradient.stride == 0 || gradient.stride == dim ? end - begin : 1;
+        for (int64_t bag = begin; !bounded && bag < end; bag += together) {
+          all &= kernels.all_within(gradient.Upstream(bag, dim), together * dim, most);
+        }
+        for (int64_t bag = begin; weighted && bag < end; ++bag) {
+          const int64_t first = bags.Start(bag);
+          const float divisor = std::abs(gradient.Divisor(bag));
+          const float most_weight =
+              std::min(std::numeric_limits<float>::max(), most_share * divisor);
+          all &= divisor == 0 || kernels.all_within(gradient.reduction.weights + first,
+                                                    bags.Start(bag + 1) - first, most_weight);
+        }
+        if (!all) within = false;
+      });
   return within;
 }
 

@@ -8,8 +8,7 @@
 namespace mxrec {
 
 // Whether everything that would reach a row is finite.
-// `finite_upstream` says that all of `upstream` is known to be.
-bool IsFinite(const BagGradient<float>& gradient, int dim, bool finite_upstream = false);
+bool IsFinite(const BagGradient<float>& gradient, int dim);
 
 // Whether every term, and the factor that it is made with, is at most `limit` in magnitude. It may
 // say no where they are.

@@ -29,10 +29,19 @@ template <class Load, class Use>
   for (; begin < end; ++begin) use(load(begin));
 }
 
-struct Placed {
-  Item item;
-  uint32_t at;
-};
+// The same for a counting sort, which writes item(i) to out[next[pile(row)]++].
+template <class ItemAt, class Pile>
+[[gnu::always_inline]] inline void Place(int64_t begin, int64_t end, ItemAt item, Pile pile,
+                                         uint32_t* next, Item* out) {
+  for (; begin + 4 <= end; begin += 4) {
+    const Item a = item(begin), b = item(begin + 1), c = item(begin + 2), d = item(begin + 3);
+    const uint32_t w = next[pile(a.row)]++, x = next[pile(b.row)]++;
+    const uint32_t y = next[pile(c.row)]++, z = next[pile(d.row)]++;
+    asm volatile("" ::: "memory");  // or the compiler would mix these stores in among the loads
+    out[w] = a, out[x] = b, out[y] = c, out[z] = d;
+  }
+  for (; begin < end; ++begin) out[next[pile(item(begin).row)]++] = item(begin);
+}
 
 // Ids of one bag share a source, unless a weight or a maximum tells them apart.
 template <class A>
@@ -52,23 +61,24 @@ void CheckSize(int64_t items, int64_t sources) {
               std::max(items, sources), ". Use a smaller batch.");
 }
 
-// Writes the sources of some bags, and each id's item at place(row). The gradient's sources start
-// at number `first_source`.
-template <class A, class Place>
+// Writes the sources of some bags, and places each id's item. The gradient's sources start at
+// number `first_source`.
+template <class A, class Pile>
 [[gnu::always_inline]] inline void PlaceTerms(const BagGradient<A>& gradient, int dim,
                                               int64_t first_bag, int64_t end_bag,
-                                              int64_t first_source, Source<A>* sources, Item* items,
-                                              Place place) {
+                                              int64_t first_source, Source<A>* sources, Pile pile,
+                                              uint32_t* next, Item* items) {
   const Bags bags = gradient.reduction.bags;
   const Row* const rows = gradient.rows;
   const bool per_id = HasSourcePerId(gradient);
+  if (per_id || bags.one_id_each()) {
+    const auto item = [=](int64_t i) {
+      return Item{rows[i], static_cast<uint32_t>(first_source + i)};
+    };
+    Place(bags.Start(first_bag), bags.Start(end_bag), item, pile, next, items);
+  }
   if (bags.one_id_each() && !per_id) {
     // Every divisor is 1.
-    const auto placed = [&](int64_t i) {
-      const uint32_t source = first_source + i;
-      return Placed{{rows[i], source}, place(rows[i])};
-    };
-    InBatches(first_bag, end_bag, placed, [&](Placed p) { items[p.at] = p.item; });
     const A *const upstream = gradient.upstream, scale = gradient.scale;
     const int64_t stride = gradient.stride != 0 ? gradient.stride : dim;
     for (int64_t i = first_bag; i < end_bag; ++i)
@@ -82,16 +92,13 @@ template <class A, class Place>
     if (per_id) {
       const int32_t* const winners = gradient.winners ? gradient.winners + bag * dim : nullptr;
       for (; i < bag_end; ++i) {
-        const uint32_t source = first_source + i;
-        sources[source] = {upstream, winners, gradient.scale * gradient.Share(i, divisor),
-                           static_cast<int32_t>(i)};
-        items[place(rows[i])] = {rows[i], source};
+        sources[first_source + i] = {upstream, winners, gradient.scale * gradient.Share(i, divisor),
+                                     static_cast<int32_t>(i)};
       }
     } else {
       const uint32_t source = first_source + bag;
       sources[source] = {upstream, nullptr, gradient.scale * gradient.Share(i, divisor), 0};
-      const auto placed = [&](int64_t id) { return Placed{{rows[id], source}, place(rows[id])}; };
-      InBatches(i, bag_end, placed, [&](Placed p) { items[p.at] = p.item; });
+      Place(i, bag_end, [=](int64_t id) { return Item{rows[id], source}; }, pile, next, items);
       i = bag_end;
     }
   }
@@ -101,20 +108,23 @@ template <class A, class Place>
 
 template <class A>
 RowGroups<A>::RowGroups(const std::vector<BagGradient<A>>& gradients, int dim, int64_t row_count,
-                        const Workers& workers)
+                        const Workers& workers, int64_t wanted_parts)
     : dim_(dim), row_count_(row_count) {
   int64_t items = 0, sources = 0;
   for (const BagGradient<A>& gradient : gradients) {
     const Bags& bags = gradient.reduction.bags;
-    for (int64_t i = 0; i < bags.Parts(kChunkIds); ++i) {
-      const auto [first, end] = bags.Part(i, kChunkIds);
+    const int64_t grain = workers.Grain(bags.ids() + bags.count(), kChunkIds);
+    for (int64_t i = 0; i < bags.Parts(grain); ++i) {
+      const auto [first, end] = bags.Part(i, grain);
       if (first < end) chunks_.push_back({&gradient, first, end, items, sources});
     }
     items += bags.ids();
     sources += CountSources(gradient);
   }
   CheckSize(items, sources);
-  part_bits_ = std::min(kMaxPartBits, BitWidth(items / RowsPerTask(dim) / 4));
+  const int64_t tasks = items / RowsPerTask(dim);
+  part_bits_ =
+      std::min(kMaxPartBits, BitWidth(std::max(tasks / 4, std::min(2 * tasks, wanted_parts - 1))));
 
   sources_ = Uninitialized<Source<A>>(sources);
   dealt_ = Uninitialized<Item>(items);
@@ -161,39 +171,42 @@ void RowGroups<A>::Deal(int64_t index) {
   std::copy_n(next, padding + 1, Bounds(index));
 
   PlaceTerms(gradient, dim_, chunk.first_bag, chunk.end_bag, chunk.first_source, sources_.get(),
-             dealt_.get(), [&](Row row) { return next[pile(row)]++; });
+             pile, next, dealt_.get());
 }
 
 template <class A>
 Runs<A> RowGroups<A>::Sort(int64_t part) {
+  // The sort key is the row number less the bits that the whole part shares.
+  constexpr uint32_t kNeighbours = (1 << kNeighbourBits) - 1;
+  const int part_bits = part_bits_;
+  const auto keyed = [=](Item item) {
+    return Item{(item.row >> part_bits & ~kNeighbours) | (item.row & kNeighbours), item.index};
+  };
+  const auto row_of = [=, shared = static_cast<Row>(part) << kNeighbourBits](uint32_t key) {
+    return (key & ~kNeighbours) << part_bits | shared | (key & kNeighbours);
+  };
   Item* items = &front_[part_starts_[part]];
   Item* spare = &back_[part_starts_[part]];
   uint32_t size = 0;
   for (size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
     const uint32_t* const bounds = Bounds(chunk) + part;
-    std::copy(dealt_.get() + bounds[0], dealt_.get() + bounds[1], items + size);
+    std::transform(dealt_.get() + bounds[0], dealt_.get() + bounds[1], items + size, keyed);
     size += bounds[1] - bounds[0];
   }
 
-  // The sort key is the row number less the bits that the whole part shares.
-  constexpr uint32_t kNeighbours = (1 << kNeighbourBits) - 1;
-  const int part_bits = part_bits_;
   const int key_bits = std::max(kNeighbourBits, BitWidth(row_count_) - part_bits);
   const int widest = std::clamp(BitWidth(size), 4, kMaxDigitBits);
   const int passes = (key_bits + widest - 1) / widest;
   const int digit_bits = (key_bits + passes - 1) / passes;
   const uint32_t digits = 1 << digit_bits;
   for (int shift = 0; shift < key_bits && size > 1; shift += digit_bits) {
-    const auto digit = [=](Item item) {
-      const uint32_t key = (item.row >> part_bits & ~kNeighbours) | (item.row & kNeighbours);
-      return key >> shift & (digits - 1);
-    };
+    const auto digit = [=](Row row) { return row >> shift & (digits - 1); };
     uint32_t next[1 << kMaxDigitBits];
     std::fill_n(next, digits, 0);
-    InBatches(0, size, [&](int64_t i) { return digit(items[i]); }, [&](uint32_t d) { ++next[d]; });
+    InBatches(
+        0, size, [&](int64_t i) { return digit(items[i].row); }, [&](uint32_t d) { ++next[d]; });
     for (uint32_t d = 0, start = 0; d < digits; ++d) start += std::exchange(next[d], start);
-    const auto place = [&](int64_t i) { return Placed{items[i], next[digit(items[i])]++}; };
-    InBatches(0, size, place, [&](Placed p) { spare[p.at] = p.item; });
+    Place(0, size, [=](int64_t i) { return items[i]; }, digit, next, spare);
     std::swap(items, spare);
   }
 
@@ -206,6 +219,7 @@ Runs<A> RowGroups<A>::Sort(int64_t part) {
         spare[count] = start;
         count += start.row != std::exchange(previous, start.row);
       });
+  for (int64_t r = 0; r < count; ++r) spare[r].row = row_of(spare[r].row);
   spare[count] = {kNoRow, size};
   return {spare, count, items, sources_.get(), dim_};
 }
@@ -242,8 +256,9 @@ NumberedGroups::NumberedGroups(const std::vector<BagGradient<float>>& gradients,
   items_ = Uninitialized<Item>(items);
   int64_t first_source = 0;
   for (const BagGradient<float>& gradient : gradients) {
-    PlaceTerms(gradient, dim, 0, gradient.reduction.bags.count(), first_source, sources_.get(),
-               items_.get(), [=](Row row) { return next[std::min(row, count)]++; });
+    PlaceTerms(
+        gradient, dim, 0, gradient.reduction.bags.count(), first_source, sources_.get(),
+        [=](Row row) { return std::min(row, count); }, next, items_.get());
     first_source += CountSources(gradient);
   }
 }

@@ -9,7 +9,6 @@
 namespace mxrec {
 namespace {
 
-constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kLeastKept = kHugePage / 2, kMostKept = 256 << 20;
 
 struct Block {
@@ -31,7 +30,7 @@ class Spares {
   Held Take(int64_t bytes) {
     Held held;
     const auto fits = [&](const Block& b) {
-      return b.size >= bytes && b.size / 2 <= bytes + kHugePage;
+      return b.size >= bytes && b.size / 2 <= bytes + int64_t{kHugePage};
     };
     const std::lock_guard lock(mutex_);
     if (const auto found = std::find_if(blocks_.begin(), blocks_.end(), fits);

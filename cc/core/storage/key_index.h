@@ -7,6 +7,7 @@
 #include "cc/core/base/key_spot.h"
 #include "cc/core/base/prefetch.h"
 #include "cc/core/base/slab_array.h"
+#include "cc/core/base/workers.h"
 
 namespace mxrec {
 
@@ -30,20 +31,17 @@ class KeyIndex {
 
   // The key must be absent. Throws std::bad_alloc, and then maps the same keys as before.
   void Insert(int64_t key, Row row);
+  // The same for distinct keys. Each segment is filled, or split, by one thread.
+  void InsertMany(const int64_t* keys, const Row* rows, int64_t count, const Workers& workers);
   // Returns the key's row, or kNoRow.
   Row Erase(int64_t key);
 
  private:
-  static constexpr int kSlots = 5;
+  using Bucket = KeyBucket;
+  static constexpr int kSlots = Bucket::kSlots;
   static constexpr uint32_t kBuckets = kSegmentBuckets;
 
-  // All zero bytes is an empty bucket.
-  struct alignas(64) Bucket {
-    int64_t keys[kSlots];
-    uint32_t rows_plus_one[kSlots];  // 0 in a free slot
-    uint32_t passed;                 // keys stored further on because this bucket was full
-  };
-  struct Segment {
+  struct alignas(kCacheLine) Segment {
     int32_t size;
     int32_t depth;  // how many leading bits of their entries its keys share
   };
@@ -58,28 +56,22 @@ class KeyIndex {
     return reinterpret_cast<Bucket*>((address & ~kMask) | ((address + sizeof(Bucket)) & kMask));
   }
 
-  // The key's row plus one, or 0. A free slot may hold any key, but Put fills the first free slot,
-  // so no stale copy of a key ever comes before the live one.
-  static uint32_t Match(const Bucket* bucket, int64_t key) {
-    uint32_t found = 0;
-    for (int i = kSlots - 1; i >= 0; --i) {
-      uint32_t row = bucket->rows_plus_one[i];
-      asm("" : "+r"(row));  // loaded in any case, so that the choice is no branch
-      found = __builtin_expect_with_probability(bucket->keys[i] == key, true, 0.5) ? row : found;
-    }
-    asm("" : "+r"(found));  // or the caller's test of it would bring a branch back
-    return found;
-  }
-
   static Row Probe(const Bucket* bucket, int64_t key) {
     for (uint32_t visited = 1;; ++visited, bucket = Next(bucket)) {
-      const uint32_t found = Match(bucket, key);
+      const uint32_t found = bucket->Match(key);
       if (found != 0 || bucket->passed == 0 || visited == kBuckets) return found - 1;
     }
   }
 
+  bool IsFull(uint32_t entry) const;
   void Put(KeySpot spot, int64_t key, uint32_t row_plus_one);
-  void Split(size_t entry);
+  // Puts the keys at these positions, but for those whose segment is full. It moves the positions
+  // of those to the front, and returns how many they are. It allocates nothing.
+  int64_t PutWhereRoom(const int64_t* keys, const Row* rows, uint32_t* positions, int64_t count);
+  // Splits the segment of each of these keys, which must be distinct segments.
+  void Split(const std::vector<int64_t>& keys, const Workers& workers);
+  // Puts a segment's keys where the directory now says that they belong.
+  void Rehash(uint32_t segment);
 
   const uint64_t salt_;
   SlabArray memory_;

@@ -5,6 +5,7 @@
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/testing/random.h"
 #include "cc/core/testing/test.h"
+#include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
 namespace {
@@ -106,6 +107,27 @@ TEST(ReplacingKeysAtASteadySizeTakesNoMoreMemory) {
     index.Insert(key + kHeld, key + kHeld);
   }
   CHECK_EQ(index.bytes(), bytes);
+}
+
+TEST(ManyThreadsInsertWhileSegmentsSplit) {
+  ThreadPool pool(3);
+  for (const Workers& workers : {Workers(), pool.workers()}) {
+    KeyIndex index;
+    std::vector<int64_t> keys;
+    std::vector<Row> rows;
+    for (const int64_t more : {0, 1, 100000, 3000, 150000, 7}) {
+      const int64_t known = keys.size();
+      for (int64_t i = known; i < known + more; ++i) keys.push_back(-i << 20), rows.push_back(i);
+      index.InsertMany(keys.data() + known, rows.data() + known, more, workers);
+      std::vector<Row> found(keys.size());
+      index.FindMany(keys.data(), keys.size(), found.data());
+      CHECK_EQ(found, rows);
+      CHECK_EQ(index.size(), known + more);
+      CHECK_EQ(index.Find(1), kNoRow);
+    }
+    for (const int64_t key : keys) index.Erase(key);
+    CHECK_EQ(index.size(), 0);
+  }
 }
 
 }  // namespace

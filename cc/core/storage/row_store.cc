@@ -1,6 +1,7 @@
 #include "cc/core/storage/row_store.h"
 
 #include <exception>
+#include <numeric>
 
 namespace mxrec {
 
@@ -17,22 +18,24 @@ int64_t RowStore::bytes() const {
          strings_.bytes() + (cache_ ? cache_->bytes() : end() * memory_.record_bytes());
 }
 
-Row RowStore::Insert(int64_t key) {
-  if (first_free_ == kNoRow) {
-    const size_t fresh = end();
-    cache_ ? cache_->Reserve(fresh + 1) : memory_.Reserve(fresh + 1);
-    keys_.Reserve(fresh + 1);
-    times_.Reserve(fresh + 1);
-    scores_.Reserve(fresh + 1);
-    live_.push_back(false);
-    *keys_.At<int64_t>(fresh) = kNoRow;
-    first_free_ = fresh;
-  }
-  const Row row = first_free_;
-  index_->Insert(key, row);
-  first_free_ = std::exchange(*keys_.At<int64_t>(row), key);
-  live_[row] = true;
-  return row;
+void RowStore::Insert(const int64_t* keys, int64_t count, Row* rows, const Workers& workers) {
+  int64_t reused = 0;
+  Row next_free = first_free_;
+  for (; reused < count && next_free != kNoRow; next_free = Key(next_free))
+    rows[reused++] = next_free;
+  const size_t new_end = end() + count - reused;
+  std::iota(rows + reused, rows + count, end());
+  cache_ ? cache_->Reserve(new_end) : memory_.Reserve(new_end);
+  for (SlabArray* const array : {&keys_, &times_, &scores_}) array->Reserve(new_end);
+  if (new_end > live_.capacity()) live_.reserve(2 * new_end);
+  index_->InsertMany(keys, rows, count, workers);
+
+  first_free_ = next_free;
+  live_.resize(new_end, true);
+  for (int64_t i = 0; i < reused; ++i) live_[rows[i]] = true;
+  workers.ForRanges(count, 4 * RowsPerTask(0), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) *keys_.At<int64_t>(rows[i]) = keys[i];
+  });
 }
 
 bool RowStore::Erase(int64_t key) {

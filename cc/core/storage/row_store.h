@@ -27,9 +27,9 @@ class RowStore {
   int64_t end() const { return live_.size(); }
   const KeyIndex& index() const { return *index_; }
 
-  // The key must be absent. The row's contents are unspecified. Throws std::bad_alloc, and then
-  // holds the same keys as before.
-  Row Insert(int64_t key);
+  // The keys must be distinct and absent. Writes their rows, whose contents are unspecified. Throws
+  // std::bad_alloc, and then holds the same keys as before.
+  void Insert(const int64_t* keys, int64_t count, Row* rows, const Workers& workers);
   // Returns whether the key was there. Never throws.
   bool Erase(int64_t key);
   // Moves the last rows into the free numbers, and gives the memory beyond them back. If it throws

@@ -9,22 +9,28 @@
 namespace mxrec::testing {
 namespace {
 
+Row Insert(RowStore& store, int64_t key) {
+  Row row;
+  store.Insert(&key, 1, &row, {});
+  return row;
+}
+
 TEST(ANewStoreNumbersItsRowsInOrder) {
   RowStore store(1, 0);
-  for (Row row = 0; row < 100; ++row) CHECK_EQ(store.Insert(-7 * int64_t{row}), row);
+  for (Row row = 0; row < 100; ++row) CHECK_EQ(Insert(store, -7 * int64_t{row}), row);
 }
 
 TEST(FreedRowsAreReusedBeforeTheStoreGrows) {
   RowStore store(4, 1);
-  for (int64_t key = 0; key < 10; ++key) store.Insert(key);
+  for (int64_t key = 0; key < 10; ++key) Insert(store, key);
   const int64_t bytes = store.bytes();
   CHECK(store.Erase(3) && store.Erase(8));
   CHECK(!store.Erase(3) && !store.IsLive(3) && !store.IsLive(8));
-  std::vector<Row> reused = {store.Insert(INT64_MIN), store.Insert(kNoRow)};
+  std::vector<Row> reused = {Insert(store, INT64_MIN), Insert(store, kNoRow)};
   std::sort(reused.begin(), reused.end());
   CHECK_EQ(reused, {3, 8});
   CHECK_EQ(store.bytes(), bytes);
-  CHECK_EQ(store.Insert(20), 10);
+  CHECK_EQ(Insert(store, 20), 10);
   CHECK(store.bytes() > bytes);
 }
 
@@ -42,7 +48,7 @@ TEST(ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
   for (int i = 0; i < 20000; ++i) {
     const int64_t key = random.Below(2500) - 1000;
     if (model.count(key) == 0) {
-      const Row row = store.Insert(key);
+      const Row row = Insert(store, key);
       float* const floats = store.memory().Floats(row);
       floats[0] = floats[kFloats - 1] = store.memory().Scalars(row)[0] =
           store.memory().Scalars(row)[1] = key;

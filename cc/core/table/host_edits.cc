@@ -19,8 +19,8 @@ void HostTable::Assign(const int64_t* keys, int64_t count, const float* values,
   for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsPaddingIdx(keys[i]) ? kLeftOut : kNoRow;
   const auto lock = WriteLock();
   NewRows new_rows(*this);
-  new_rows.Want(keys, count, rows.data());
-  new_rows.Create();
+  new_rows.Want(keys, count, rows.data(), workers);
+  new_rows.Create(workers);
   new_rows.KeepStrings({rows.data(), count}, strings);
   Evictor evictor(*this);
   evictor.Spare({ListOf(rows)});

@@ -4,6 +4,7 @@
 #include "cc/core/base/distinct_keys.h"
 #include "cc/core/base/error.h"
 #include "cc/core/table/host_table.h"
+#include "cc/core/table/rowless.h"
 
 namespace mxrec {
 
@@ -112,14 +113,14 @@ class HostTable::Resolution {
     const T* const default_row = default_row_.get();
     T* made_up = range.Keep(default_row == nullptr || padding.any_keys() ? rowless * dim : 0);
     int64_t unread = 0, missed = 0;
-    for (int64_t i = 0; i < range.size; ++i) {
+    const auto fill_in = [&](int64_t i) {
       const int64_t key = request_.keys[range.begin + i];
       const bool padding_key = padding.IsPaddingKey(key);
       if (padding.IsUnread(key, request_.pooled)) {
         range.addresses[i] = nullptr;
         range.rows[i] = kLeftOut;
         ++unread;
-        continue;
+        return;
       }
       missed += range.rows[i] == kNoRow && !padding_key;
       if (range.rows[i] == kNoRow && default_row != nullptr && !padding_key) {
@@ -129,6 +130,11 @@ class HostTable::Resolution {
         range.addresses[i] = std::exchange(made_up, made_up + dim);
       }
       if (padding_key) range.rows[i] = kLeftOut;
+    };
+    if (padding.any()) {
+      for (int64_t i = 0; i < range.size; ++i) fill_in(i);
+    } else {
+      ForEachRowless(range.rows, 0, range.size, fill_in);
     }
     if (unread > 0) table_.looked_up_ -= unread;
     if (missed > 0) table_.missed_ += missed;

@@ -28,7 +28,7 @@ class HostTable::Overlay final : public Transaction {
     gone.erase(std::remove_if(gone.begin(), gone.end(), is_back), gone.end());
     std::sort(gone.begin(), gone.end());
     gone.erase(std::unique(gone.begin(), gone.end()), gone.end());
-    rows_.resize(keys_.size());
+    rows_.resize(keys_.size(), kNoRow);
   }
 
   void Prepare(const Workers& workers) override {
@@ -36,16 +36,13 @@ class HostTable::Overlay final : public Transaction {
     table_.CheckOverlay(changes_);
     if (staged_.store_->timed()) table_.MakeRoomForTimes();
     RowStore& store = *table_.store_;
-    workers.ForRanges(keys_.size(), RowsPerTask(0), [&](int64_t begin, int64_t end) {
-      store.index().FindMany(&keys_[begin], end - begin, &rows_[begin]);
-    });
     std::vector<Row> gone(changes_.removed.size());
     store.index().FindMany(changes_.removed.data(), gone.size(), gone.data());
     const int64_t leaving = gone.size() - std::count(gone.begin(), gone.end(), kNoRow);
 
     new_rows_.emplace(table_);
-    new_rows_->Want(keys_.data(), keys_.size(), rows_.data());
-    new_rows_->Create(leaving);
+    new_rows_->Want(keys_.data(), keys_.size(), rows_.data(), workers);
+    new_rows_->Create(workers, leaving);
     if (store.size() - leaving > table_.options_.capacity) table_.FailFull(store.size() - leaving);
     new_rows_->KeepStrings(ListOf(rows_), strings_.empty() ? nullptr : strings_.data());
     table_.pending_.Reserve(pending_);
@@ -97,7 +94,8 @@ class HostTable::Overlay final : public Transaction {
 
 std::unique_ptr<Table::Transaction> HostTable::BeginOverlay(Changes& changes) {
   HostTable* const staged = dynamic_cast<HostTable*>(changes.staged);
-  if (staged == nullptr || staged->store_->cache() != nullptr) FailMisfit(*changes.staged);
+  if (staged == nullptr || staged == this || staged->store_->cache() != nullptr)
+    FailMisfit(*changes.staged);
   return std::make_unique<Overlay>(*this, *staged, changes);
 }
 

@@ -124,8 +124,8 @@ void HostTable::MergeRange(const SavedPiece& piece, int64_t begin, int64_t end,
 
   std::vector<Row> rows(end - begin, kNoRow);
   NewRows new_rows(*this);
-  new_rows.Want(saved.keys + begin, rows.size(), rows.data());
-  new_rows.Create();
+  new_rows.Want(saved.keys + begin, rows.size(), rows.data(), workers);
+  new_rows.Create(workers);
   // Where every key is new, the rows were created in the order of the keys.
   const RowList created = new_rows.created();
   const auto old = std::mismatch(created.rows, created.rows + created.count, rows.begin()).second;

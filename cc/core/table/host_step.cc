@@ -73,8 +73,8 @@ class HostTable::Step final : public Transaction {
     }
     CheckTimes(latest);
     clock_ = table_.counters_.clock.After(latest);
-    new_rows_.Admit(clock_.now);
-    new_rows_.Create();
+    new_rows_.Admit(clock_.now, workers);
+    new_rows_.Create(workers);
     for (size_t i = 0; i < lookups_.size(); ++i)
       new_rows_.KeepStrings(lists_[i], lookups_[i].strings);
     evictor_.Spare(lists_);
@@ -88,7 +88,7 @@ class HostTable::Step final : public Transaction {
     }
     // There are never more frames than rows.
     sums_ = RowSums::IfSuited(gradients_, table_.dim(), store_.end());
-    if (!sums_) groups_.emplace(gradients_, table_.dim(), store_.end(), workers);
+    if (!sums_) groups_.emplace(gradients_, table_.dim(), store_.end(), workers, workers.tasks());
   }
 
   // On all ranks. Padding is left out, as it is from a saved accumulation.
@@ -121,19 +121,24 @@ class HostTable::Step final : public Transaction {
     const Row* const seen = lookup.gradient.rows;
     const int64_t ids = lookup.ids();
     const bool current = lookup.index_version == table_.index_version_;
-    uint32_t missing = 0;
-    for (int64_t i = 0; i < ids; ++i) missing |= seen[i] == kNoRow;
-    if (current && missing == 0) return seen;
+    std::atomic<bool> complete{current};
+    workers.ForRanges(current ? ids : 0, workers.Grain(ids, 8 * RowsPerTask(0)),
+                      [&](int64_t begin, int64_t end) {
+                        if (ActiveKernels().any_rowless(seen + begin, end - begin))
+                          complete = false;
+                      });
+    if (complete) return seen;
 
-    Row* const rows = resolved_.emplace_back(seen, seen + ids).data();
-    workers.ForRanges(current ? 0 : ids, RowsPerTask(0), [&](int64_t begin, int64_t end) {
-      store_.index().FindMany(lookup.keys + begin, end - begin, rows + begin);
-      for (int64_t i = begin; i < end; ++i) {
-        if (seen[i] == kLeftOut || table_.padding_.TakesNoGradient(lookup.keys[i]))
-          rows[i] = kLeftOut;
+    Row* const rows = resolved_.emplace_back(Uninitialized<Row>(ids)).get();
+    workers.ForRanges(ids, 4 * RowsPerTask(0), [&](int64_t begin, int64_t end) {
+      std::copy(seen + begin, seen + end, rows + begin);
+      for (int64_t i = begin; !current && i < end; ++i) {
+        const bool left_out =
+            seen[i] == kLeftOut || table_.padding_.TakesNoGradient(lookup.keys[i]);
+        rows[i] = left_out ? kLeftOut : kNoRow;
       }
     });
-    new_rows_.Want(lookup, rows);
+    new_rows_.Want(lookup, rows, workers);
     return rows;
   }
 
@@ -148,14 +153,15 @@ class HostTable::Step final : public Transaction {
     if (table_.layout_.narrow() || transform_.penalizes() ||
         !Moderate::IsFraction(transform_.scale))
       return false;
-    if (sums_) return sums_->AreWithin(Moderate::kGradient);
     const auto is_known = [](const KeyGradient& lookup) { return lookup.moderate; };
     if (std::all_of(lookups_.begin(), lookups_.end(), is_known)) return true;
     // The ids may all be one.
-    const float most = Moderate::kGradient / CountIds(lookups_);
-    return std::all_of(gradients_.begin(), gradients_.end(), [&](const BagGradient<float>& g) {
+    const float most = Moderate::kGradient / std::max<int64_t>(CountIds(lookups_), 1);
+    const auto is_within = [&](const BagGradient<float>& g) {
       return TermsAreWithin(g, table_.dim(), most, workers);
-    });
+    };
+    return std::all_of(gradients_.begin(), gradients_.end(), is_within) ||
+           (sums_ && sums_->AreWithin(Moderate::kGradient));
   }
 
   // Returns whether every row could be updated.
@@ -227,7 +233,7 @@ class HostTable::Step final : public Transaction {
   GradientTransform transform_;
   NewRows new_rows_{table_};
   TableClock clock_;
-  std::vector<std::vector<Row>> resolved_;
+  std::vector<Buffer<Row>> resolved_;
   std::vector<RowList> lists_;  // each lookup's rows, and then the new ones
   Evictor evictor_{table_};
   std::optional<PinnedRows> pinned_;
@@ -244,8 +250,8 @@ double HostTable::SquaredNorm(const std::vector<KeyGradient>& gradients, const W
   return Step(*this, {this, &gradients, /*learning_rate=*/0}).SquaredNorm(workers);
 }
 
-bool HostTable::IsFinite(const KeyGradient& gradient, bool finite_upstream) const {
-  return mxrec::IsFinite(gradient.gradient, dim(), finite_upstream);
+bool HostTable::IsFinite(const KeyGradient& gradient) const {
+  return mxrec::IsFinite(gradient.gradient, dim());
 }
 
 }  // namespace mxrec

@@ -21,7 +21,7 @@ class HostTable final : public Table {
              const Workers& workers) const override;
 
   // In host_step.cc.
-  bool IsFinite(const KeyGradient& gradient, bool finite_upstream) const override;
+  bool IsFinite(const KeyGradient& gradient) const override;
   KeyGradient OnHost(const KeyGradient& gradient, Owners&) const override { return gradient; }
   double SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers) override;
 

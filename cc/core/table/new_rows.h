@@ -13,14 +13,15 @@ class HostTable::NewRows {
   explicit NewRows(HostTable& table) : table_(table), store_(*table.store_) {}
   ~NewRows();
 
-  // Notes each of the source's ids whose entry in `rows` is kNoRow.
-  void Want(const KeyGradient& source, Row* rows);
-  void Want(const int64_t* keys, int64_t count, Row* rows);
+  // Looks up each of the source's ids whose entry in `rows` is kNoRow, and notes those that stay
+  // so.
+  void Want(const KeyGradient& source, Row* rows, const Workers& workers);
+  void Want(const int64_t* keys, int64_t count, Row* rows, const Workers& workers);
   // Counts the wanted keys, and drops those that stay below the table's access threshold.
-  void Admit(int64_t now);
+  void Admit(int64_t now, const Workers& workers);
   // Fills in the entries of `rows`, in the order wanted. The caller is to erase `leaving` rows.
-  void Create(int64_t leaving = 0);
-  RowList created() const { return ListOf(created_); }
+  void Create(const Workers& workers, int64_t leaving = 0);
+  RowList created() const { return {created_.get(), created_count_}; }
   // Gives each of these rows its string, if it has none and the table keeps them.
   void KeepStrings(RowList rows, const std::string_view* strings);
   // `frames` are those of created(). They get fresh optimizer state.
@@ -29,21 +30,30 @@ class HostTable::NewRows {
   void Commit(int64_t time);
 
  private:
-  struct Wanted {
-    Row* row;
-    int64_t time;
-    uint32_t occurrences;
+  // Some of one source's ids, which one task takes.
+  struct Stretch {
+    size_t source;
+    Row* rows;  // of the whole source
+    int64_t begin, end;
+    int64_t first_wanted = 0;  // how many are wanted before it
   };
 
-  void CheckRoom(int64_t leaving) const;
+  // Lists the wanted ids in keys_ and entries_, once.
+  void Collect(const Workers& workers);
+  void CheckRoom(int64_t needed, int64_t leaving) const;
   void BoundPending();
 
   HostTable& table_;
   RowStore& store_;
-  std::vector<int64_t> keys_;
-  std::vector<Wanted> wanted_;  // one for each of keys_
+  std::vector<KeyGradient> sources_;
+  std::vector<Stretch> stretches_;  // those with any wanted id
+  int64_t wanted_ = 0;
+  Buffer<int64_t> keys_;
+  Buffer<Row*> entries_;
   std::vector<PendingKeys::Entry> still_pending_;
-  std::vector<Row> created_, given_strings_;
+  Buffer<Row> created_;
+  int64_t created_count_ = 0;
+  std::vector<Row> given_strings_;
   bool committed_ = false;
 };
 

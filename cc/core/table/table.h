@@ -59,7 +59,7 @@ class Table {
   // Steps.
 
   // As in pool_gradient.h.
-  virtual bool IsFinite(const KeyGradient& gradient, bool finite_upstream) const = 0;
+  virtual bool IsFinite(const KeyGradient& gradient) const = 0;
   // The same gradient in host memory. What keeps any copies alive is added to `owners`.
   virtual KeyGradient OnHost(const KeyGradient& gradient, Owners& owners) const = 0;
 

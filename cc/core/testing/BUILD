@@ -2,13 +2,19 @@
 load("//tools/bazel:domain.bzl", "test_helper")
 
 test_helper(
+    name = "pool",
+    needs = "//cc/core/base",
+    stems = ["thread_pool"],
+)
+
+test_helper(
     name = "harness",
     needs = "//cc/core/base",
     stems = [
         "random",
         "test",
-        "thread_pool",
     ],
+    deps = [":pool"],
 )
 
 test_helper(

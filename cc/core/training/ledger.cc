@@ -34,6 +34,7 @@ KeyGradient Scaled(KeyGradient lookup, double factor, const Table& table, Owners
   }
   gradient.upstream = copy->data();
   gradient.stride = 0;
+  gradient.most_upstream = INFINITY;
   owners.push_back(copy);
   return lookup;
 }
@@ -62,9 +63,9 @@ void Ledger::DropOldest() {
 }
 
 void Ledger::Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
-                  float* ticket, bool finite_upstream) {
+                  float* ticket) {
   std::fill_n(ticket, kTicketSize, 0);
-  if (!table_.IsFinite(gradient, finite_upstream)) {
+  if (!table_.IsFinite(gradient)) {
     ticket[0] = NAN;
     return;
   }

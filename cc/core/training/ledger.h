@@ -57,7 +57,7 @@ class Ledger {
   // Writes the gradient's ticket. `owner` keeps its arrays, `bytes` in all, alive and unchanged.
   // A gradient that is not finite is not parked, and its ticket is NaN.
   void Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
-            float* ticket, bool finite_upstream = false);
+            float* ticket);
 
   // Gives the gradient that Park wrote this ticket for a string for each of its ids. `owner` keeps
   // them alive, `bytes` in all.
