@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent
 # Patterns within cc, or within one of its Bazel packages.
 SOURCES = ["**/*.cc"]
 TESTS = ["**/*_test.cc"]
+GPU_SOURCES = ["**/*_gpu.cc"]  # left out without --cuda
 
 COMPILE_FLAGS = [
     "-O3",
@@ -116,8 +117,8 @@ def sources() -> list[Path]:
     def matching(patterns: list[str]) -> set[Path]:
         return {path for pattern in patterns for path in (ROOT / "cc").glob(pattern)}
 
-    folders = ["core/cuda/**/*", "core/testing/**/*", "ops/gpu/**/*"]
-    return sorted(matching(SOURCES) - matching(TESTS + folders))
+    folders = ["core/cuda/**/*", "core/testing/**/*"]
+    return sorted(matching(SOURCES) - matching(TESTS + GPU_SOURCES + folders))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -143,6 +144,7 @@ def main() -> None:
     build = detect()
     settings = {
         "CUDA": cuda,
+        "GPU_SOURCES": GPU_SOURCES,
         "LINK_FLAGS": LINK_FLAGS,
         "OPS_LIBRARY": build.output,
         "SOURCES": SOURCES,

@@ -2,18 +2,12 @@
 # `pytest` runs the same files.
 FILES = glob(["**/*_test.py"])
 
-# See gpu/devices.py.
-EMULATED = "//cc/ops/gpu:libmxrec_emulated.so"
-
 [py_test(
     name = (folder or "package") + "_test",
     size = "medium",
     timeout = "eternal",
     srcs = ["run_pytest.py"],
-    args = ["tests/" + file for file in FILES if file.rpartition("/")[0] == folder] + ([
-        "-p",
-        "tests.gpu.devices",
-    ] if folder == "gpu" else []),
+    args = ["tests/" + file for file in FILES if file.rpartition("/")[0] == folder],
     data = glob(
         [
             "**/*.c",
@@ -23,8 +17,7 @@ EMULATED = "//cc/ops/gpu:libmxrec_emulated.so"
     ) + [
         "//:docs",
         "//:pyproject.toml",
-    ] + ([EMULATED] if folder == "gpu" else []),
-    env = {"MXREC_EMULATED_GPU": "$(rootpath {})".format(EMULATED)} if folder == "gpu" else {},
+    ],
     env_inherit = ["MXREC_TEST_DATA"],
     main = "run_pytest.py",
     deps = ["//:package"],

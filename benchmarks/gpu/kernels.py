@@ -1,4 +1,4 @@
-"""Calls the kernels on PyTorch's tensors, and on its default stream."""
+"""Calls the kernels on PyTorch's tensors, on its stream and with its allocator."""
 
 import ctypes
 import dataclasses
@@ -10,6 +10,7 @@ import torch
 MODES = ("sum", "mean", "sqrtn", "max")
 MATRIX_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
 _AllocateSlices = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _NUMBERS = "matrix_type index_bytes mode row_count dim ids bags padding by_frequency"
 _ARRAYS = (
@@ -20,13 +21,13 @@ _ARRAYS = (
 
 class _Call(ctypes.Structure):
     _fields_ = (
+        ("stream", ctypes.c_void_p),
+        ("allocate", _Allocate),
         *((name, ctypes.c_int64) for name in _NUMBERS.split()),
         *((name, ctypes.c_void_p) for name in _ARRAYS.split()),
         ("allocate_slices", _AllocateSlices),
         ("slice_rows", ctypes.c_void_p),
         ("slice_values", ctypes.c_void_p),
-        ("table", ctypes.c_void_p),
-        ("index_version", ctypes.c_uint64),
     )
 
 
@@ -113,6 +114,17 @@ class Kernels:
         return described
 
     def _run(self, name: str, call: _Call, case: Case, arrays: Tensors) -> None:
+        scratch: list[torch.Tensor] = []
+
+        def allocate(size: int) -> int | None:
+            try:
+                scratch.append(case.empty(size, dtype=torch.uint8))
+            except RuntimeError:
+                return None
+            return scratch[-1].data_ptr()
+
+        call.stream = torch.cuda.current_stream().cuda_stream if case.matrix.is_cuda else None
+        call.allocate = _Allocate(allocate)
         call.matrix_type = MATRIX_TYPES.index(case.matrix.dtype)
         call.index_bytes = case.indices.element_size()
         call.mode = MODES.index(case.mode)
@@ -122,42 +134,13 @@ class Kernels:
         call.by_frequency = case.by_frequency
         inputs = {key: value for key, value in vars(case).items() if torch.is_tensor(value)}
         _point_at(call, inputs | arrays)
-        self.call(name, call)
 
-    def call(self, name: str, call: _Call) -> None:
-        function = getattr(self._library, name)
+        function = self._library[name]
         function.restype = ctypes.c_char_p
-        if (error := function(ctypes.byref(call))) is not None:
+        error = function(ctypes.byref(call))
+        scratch.clear()
+        if error is not None:
             raise KernelError(error.decode())
-
-
-class Table:
-    """A table with Adagrad, whose rows start at zero. Keys are `[bags, width]`, and are summed."""
-
-    def __init__(self, kernels: Kernels, dim: int) -> None:
-        self.dim, self._kernels, self._call = dim, kernels, _Call(dim=dim)
-        kernels.call("mxrec_table_create", self._call)
-
-    def __enter__(self) -> "Table":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._kernels.call("mxrec_table_delete", self._call)
-
-    def lookup(self, keys: torch.Tensor, rows: torch.Tensor | None = None) -> torch.Tensor:
-        call, out = self._call, keys.new_empty((len(keys), self.dim), dtype=torch.float32)
-        call.bags, call.ids = len(keys), keys.numel()
-        call.indices, call.out = keys.data_ptr(), out.data_ptr()
-        call.rows = None if rows is None else rows.data_ptr()
-        self._kernels.call("mxrec_table_lookup", call)
-        return out
-
-    def step(self, keys: torch.Tensor, upstream: torch.Tensor) -> None:
-        """A lookup, and a step by this gradient of its output."""
-        rows = torch.empty_like(keys, dtype=torch.int32)
-        self.lookup(keys, rows)
-        self._call.upstream = upstream.data_ptr()
-        self._kernels.call("mxrec_table_step", self._call)
 
 
 def _point_at(call: _Call, tensors: Tensors) -> None:

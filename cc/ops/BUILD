@@ -1,12 +1,14 @@
-load("//tools/bazel:config.bzl", "CUDA", "SOURCES")
+load("//tools/bazel:config.bzl", "CUDA", "GPU_SOURCES", "SOURCES")
 
 # Apart from the binary, so that adding the GPU kernels to it compiles none of this again.
 cc_library(
     name = "cpu",
-    srcs = glob(SOURCES),
+    srcs = glob(
+        SOURCES,
+        exclude = GPU_SOURCES,
+    ),
     hdrs = glob(["*.h"]),
     linkstatic = True,
-    visibility = ["//cc/ops/gpu:__pkg__"],
     deps = [
         "//cc/core/bags",
         "//cc/core/base",
@@ -20,9 +22,21 @@ cc_library(
     alwayslink = True,
 )
 
+[cc_library(
+    name = "gpu",
+    srcs = glob(GPU_SOURCES),
+    linkstatic = True,
+    deps = [
+        ":cpu",
+        "//cc/core/cuda:cuda_device",
+        "//cc/core/cuda:device_bags",
+    ],
+    alwayslink = True,
+)] if CUDA else []
+
 cc_binary(
     name = "libmxrec_ops.so",
     linkshared = True,
     visibility = ["//:__pkg__"],
-    deps = [":cpu"] + (["//cc/ops/gpu"] if CUDA else []),
+    deps = [":cpu"] + ([":gpu"] if CUDA else []),
 )

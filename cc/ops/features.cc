@@ -54,11 +54,6 @@ std::vector<Feature> Features::Read(tf::OpKernelContext* ctx) const {
         &TableAt(ctx, i), &keys, inputs.call.Reduce<float>(bags, keys, optional(inputs.weights)),
         nullptr, kNoTimestamp, inputs.anchor, joined_ ? 0 : i, shape, joined_ ? width : 0, 0});
     width += feature.stride = feature.table().dim();
-    feature.on_device = feature.resource->gpu == ctx->device()->UnderlyingDevice();
-    if (!feature.on_device && ctx->device()->device_type() != tf::DEVICE_CPU) {
-      Fail(Error::Code::kFailedPrecondition, "Table '", feature.table().name(), "' is not on ",
-           ctx->device()->name(), ", where its lookup has been placed.");
-    }
     if (inputs.times >= 0) {
       RequireShape(ctx->input(inputs.times), keys.shape(), "The times, like the ids,");
       feature.times = Data<int64_t>(ctx->input(inputs.times));

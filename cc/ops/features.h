@@ -50,8 +50,6 @@ struct Feature {
   tf::TensorShape shape;   // of that output, less the last axis
   int64_t column, stride;  // where it lies in that output's rows, and their width
 
-  bool on_device = false;  // whether the op runs on the table's GPU
-
   const Table& table() const { return resource->table; }
 };
 

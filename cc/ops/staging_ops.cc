@@ -35,8 +35,7 @@ class TableStageOp : public Kernel {
     std::unique_ptr<Table> staged = for_deltas_ ? std::make_unique<HostTable>(std::move(options))
                                                 : like.table.Another(std::move(options));
     *Output<tf::ResourceHandle>(ctx, 0, {}) = tf::ResourceHandle::MakeRefCountingHandle(
-        new TableResource(std::move(staged), for_deltas_ ? nullptr : like.gpu,
-                          like.ledger.max_bytes(), /*awaits_rows=*/false),
+        new TableResource(std::move(staged), like.ledger.max_bytes(), /*awaits_rows=*/false),
         ctx->device()->name());
   }
 

@@ -7,9 +7,7 @@
 #include "cc/ops/job_transport.h"
 #include "cc/ops/string_tensors.h"
 #include "cc/ops/table_resource.h"
-#include "tensorflow/core/common_runtime/device_mgr.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/function.h"
 #include "tensorflow/core/framework/op.h"
 
 namespace mxrec {
@@ -25,7 +23,6 @@ Enum Named(const std::string& name, const char* const (&names)[kCount]) {
 //
 // Eager code runs the op once and keeps the handle, so each run makes a table. A Session runs the
 // node again for every call that needs the handle, so there a node stands for one table.
-// `gpu` names the device of the rows, unless they are on the host.
 // A table that `awaits_rows` is a SavedModel's, and refuses all use until they are restored.
 REGISTER_OP("MxrecTableCreate")
     .Input("padding_keys: int64")
@@ -54,7 +51,6 @@ REGISTER_OP("MxrecTableCreate")
     .Attr("row_dtype: {'float32', 'bfloat16', 'float16'} = 'float32'")
     .Attr("when_full: {'error', 'lru', 'lfu'} = 'error'")
     .Attr("halving_period: int >= 1 = 1")
-    .Attr("gpu: string = ''")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -64,7 +60,6 @@ class TableCreateOp : public Kernel {
       : Kernel(ctx),
         initializer_(Attr<std::string>(ctx, "initializer")),
         optimizer_(Attr<std::string>(ctx, "optimizer")),
-        gpu_(Attr<std::string>(ctx, "gpu")),
         names_(Attr<std::vector<std::string>>(ctx, "hyperparameter_names")),
         max_unapplied_bytes_(Attr<int64_t>(ctx, "max_pending_bytes")),
         awaits_rows_(Attr<bool>(ctx, "awaits_rows")) {
@@ -118,32 +113,14 @@ class TableCreateOp : public Kernel {
     options.weight_decay = hyperparameters["weight_decay"];
     options.transform = GradientTransform::From(hyperparameters);
     options.constraint = Constraint::From(hyperparameters);
-    tf::DeviceBase* const gpu = FindGpu(ctx);
-    std::unique_ptr<Table> table = gpu != nullptr ? make_gpu_table(std::move(options), *gpu)
-                                                  : std::make_unique<HostTable>(std::move(options));
     return tf::ResourceHandle::MakeRefCountingHandle(
-        new TableResource(std::move(table), gpu, max_unapplied_bytes_, awaits_rows_),
+        new TableResource(std::make_unique<HostTable>(std::move(options)), max_unapplied_bytes_,
+                          awaits_rows_),
         ctx->device()->name());
   }
 
-  // Only a SavedModel can name a GPU that is not there. Its table then goes where TensorFlow puts
-  // its lookups.
-  tf::DeviceBase* FindGpu(tf::OpKernelContext* ctx) const {
-    if (gpu_.empty()) return nullptr;
-    for (const std::string& name : {gpu_, std::string("/device:GPU:0")}) {
-      tf::Device* device = nullptr;
-      if (make_gpu_table != nullptr &&
-          ctx->function_library()->device_mgr()->LookupDevice(name, &device).ok()) {
-        return device->UnderlyingDevice();
-      }
-    }
-    LOG(WARNING) << "Table '" << options_.name << "' was saved with placement='gpu', and is loaded "
-                 << "on the host, as there is no GPU that mxrec can use.";
-    return nullptr;
-  }
-
   TableOptions options_;
-  const std::string initializer_, optimizer_, gpu_;
+  const std::string initializer_, optimizer_;
   const std::vector<std::string> names_;
   const int64_t max_unapplied_bytes_;
   const bool awaits_rows_;

@@ -12,22 +12,14 @@
 
 namespace mxrec {
 
-// Null in a build without GPU kernels.
-inline std::unique_ptr<Table> (*make_gpu_table)(TableOptions, tf::DeviceBase&) = nullptr;
-
 // Owned by the tensors that hold its handle: the table is freed with the last of them.
 struct TableResource : tf::ResourceBase {
-  TableResource(std::unique_ptr<Table> made, const tf::DeviceBase* gpu, int64_t max_unapplied_bytes,
-                bool awaits_rows)
-      : owned(std::move(made)),
-        gpu(gpu),
-        ledger(table, max_unapplied_bytes),
-        awaits_rows(awaits_rows) {}
+  TableResource(std::unique_ptr<Table> made, int64_t max_unapplied_bytes, bool awaits_rows)
+      : owned(std::move(made)), ledger(table, max_unapplied_bytes), awaits_rows(awaits_rows) {}
   std::string DebugString() const override { return "mxrec table '" + table.name() + "'"; }
 
   const std::unique_ptr<Table> owned;
   Table& table = *owned;
-  const tf::DeviceBase* const gpu;  // null on the host
   Ledger ledger;
   KeptRoutes routes;
   AnchorWatch anchor;

@@ -219,13 +219,9 @@ class _Reduction:
         weighted = self.bags.weights is not None
         weights = tf.cast(self.bags.weights, sum_dtype) if weighted else tf.constant([], sum_dtype)
         source = tf_internals.watched_handle(weight) if _is_read_in_place(weight) else weight
-        ids = self.bags.ids
-        if tf.executing_eagerly() and tf_internals.has_gpu_kernel("MxrecBag"):
-            # An eager op with an output in host memory takes int32 tensors to be there too.
-            ids = tf.cast(ids, tf.int64)
         outputs = ops.mxrec_bag(
             source,
-            ids,
+            self.bags.ids,
             _offsets(self.bags),
             weights,
             layout=self.bags.layout,

@@ -23,7 +23,6 @@ _IDS_TO_HALVE = 10
 class TableConfig:
     name: str
     dim: int
-    placement: str
     row_dtype: str
     optimizer: optimizer_spec.OptimizerSpec
     initializer: initializer_spec.InitializerSpec
@@ -48,26 +47,6 @@ class TableConfig:
     is_grad: bool
     is_save: bool
     settings: runtime.Settings  # as they were at creation
-    gpu: str = ""  # the device that `placement` has come to
-
-    def __post_init__(self) -> None:
-        host_only = {
-            "host_vocabulary_size": self.host_vocabulary_size,
-            "ssd_vocabulary_size": self.ssd_vocabulary_size,
-            "when_full": self.evicts and self.when_full,
-            "row_dtype": self.row_dtype != "float32" and self.row_dtype,
-            "keep_strings": self.keep_strings,
-            "access_threshold": self.thresholds.access_threshold,
-        }
-        given = {name: value for name, value in host_only.items() if value}
-        if self.thresholds.eviction_threshold is not None:
-            given["eviction_threshold"] = self.thresholds.eviction_threshold
-        if self.placement == "gpu" and given:
-            listed = ", ".join(f"{name}={value!r}" for name, value in given.items())
-            raise ValueError(
-                f"Table '{self.name}' has placement='gpu', which cannot honour {listed}. Leave "
-                "that out, or use placement='host'."
-            )
 
     @classmethod
     def parse(
@@ -75,7 +54,6 @@ class TableConfig:
         name: str,
         dim: Any,
         *,
-        placement: Any,
         row_dtype: Any,
         optimizer: Any,
         embeddings_initializer: Any,
@@ -113,7 +91,6 @@ class TableConfig:
         config = cls(
             name=name,
             dim=dim,
-            placement=arguments.choice("placement", placement, ("host", "gpu")),
             row_dtype=_row_dtype(row_dtype, initializer),
             optimizer=optimizer_spec.parse(optimizer),
             initializer=initializer,
@@ -159,7 +136,6 @@ class TableConfig:
         """The arguments that `parse` turns back into this, less the seed and the optimizer."""
         return {
             "dim": self.dim,
-            "placement": self.placement,
             "row_dtype": self.row_dtype,
             "embeddings_initializer": self.initializer.config,
             "embeddings_regularizer": self.regularizer.config,
@@ -200,8 +176,6 @@ class TableConfig:
 
     @property
     def mode(self) -> str:
-        if self.placement == "gpu":
-            return "GPU"
         return "SSD" if self.ssd_vocabulary_size else "DDR" if self.host_vocabulary_size else "HBM"
 
     @property

@@ -22,7 +22,7 @@ from mxrec._layers.warm_start import WarmStart
 from mxrec._table.distributed import new_table
 from mxrec._table.feature import Feature
 from mxrec._table.lookup import look_up
-from mxrec._tf import gpus, keras_internals, tf_internals
+from mxrec._tf import keras_internals
 from mxrec._tf.library import ops
 from mxrec._training.anchor import Anchor, dense_variables
 from mxrec._training.replicas import check_strategy
@@ -68,8 +68,6 @@ class SparseEmbedding(LookupLayer):
             the ids' last axis; 1-D ids are then one id a sample.
         optimizer: `"sgd"`, `"adagrad"`, `"adam"`, `"adamw"`, `"ftrl"` or `"rowwise_adagrad"`, or an
             object of that kind. Only the rows that a step touches are updated.
-        placement: `"host"`, or `"gpu"` to keep the rows in the memory of the first GPU, or of the
-            one that `tf.device` names. See docs/gpu.md for the options that it refuses.
         row_dtype: `"float32"`, or `"bfloat16"` or `"float16"` for half the bytes. Arithmetic and
             the optimizer's state stay float32, and updates are rounded stochastically.
         embeddings_initializer: Zeros, ones, constant, uniform, normal or truncated normal, by Keras
@@ -122,7 +120,6 @@ class SparseEmbedding(LookupLayer):
         *,
         combiner: str | None = None,
         optimizer: Any = "adam",
-        placement: str = "host",
         row_dtype: Any = "float32",
         embeddings_initializer: Any = "uniform",
         embeddings_regularizer: Any = None,
@@ -163,14 +160,12 @@ class SparseEmbedding(LookupLayer):
                 "tf.function. To run a model in a Session, load the result of model.export there."
             )
         self._combiner = None if combiner is None else arguments.mode("combiner", combiner)
-        scope = tf_internals.device_scope()
         with keras_internals.creating_state():
             if isinstance(padding_idx, str | bytes):
                 padding_idx = int(as_keys(tf.constant(padding_idx)))
             config = TableConfig.parse(
                 self.name,
                 dim,
-                placement=placement,
                 row_dtype=row_dtype,
                 optimizer=optimizer,
                 embeddings_initializer=embeddings_initializer,
@@ -195,8 +190,6 @@ class SparseEmbedding(LookupLayer):
                 is_grad=is_grad,
                 is_save=is_save,
             )
-            if config.placement == "gpu":
-                config = dataclasses.replace(config, gpu=gpus.choose(self.name, scope))
             self.table = new_table(config)
             if not keras_internals.is_automatic(self.name, type(self)):
                 self.table._labels["name"].add(self.name)
@@ -415,17 +408,9 @@ class SparseEmbedding(LookupLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
-        from_file = keras_internals.is_loading_keras_file()
-        if from_file and config.get("placement") == "gpu" and not gpus.usable():
-            warnings.warn(
-                f"Table '{config['name']}' was saved with placement='gpu', and is loaded on the "
-                "host, as there is no GPU that mxrec can use.",
-                stacklevel=2,
-            )
-            config = config | {"placement": "host"}
         layer = super().from_config(config)
         # Version 0.1 saved models that pad strings with an integer, and -1 may be create_table's.
-        if from_file or layer._integer_padding == -1:
+        if keras_internals.is_loading_keras_file() or layer._integer_padding == -1:
             layer._integer_padding = None
         return layer
 

@@ -1,4 +1,4 @@
-"""Looks any number of features up in their tables, with one op for each device."""
+"""Looks any number of features up in their tables, with one op."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,8 +28,6 @@ def look_up(
             serving.replacement_of(f.table).look_up(f, own)
             for f, own in zip(features, keys, strict=True)
         ]
-    elif len({feature.table._lookup_gpu for feature in features}) > 1:
-        outputs = _run_apart(features, keys, training)
     else:
         joined = join and all(feature.bags.reshape is None for feature in features)
         outputs = _run(features, keys, training, joined)
@@ -56,30 +54,6 @@ def _with_strings(feature: Feature, anchor: tf.Tensor) -> tf.Tensor:
     return tapes.read_through(noted, anchor)
 
 
-def _run_apart(
-    features: Sequence[Feature], keys: list[tf.Tensor], training: bool | None
-) -> list[tf.Tensor]:
-    groups: dict[str, list[int]] = {}
-    for i, feature in enumerate(features):
-        groups.setdefault(feature.table._lookup_gpu, []).append(i)
-    outputs: dict[int, tf.Tensor] = {}
-    for group in groups.values():
-        own = _run([features[i] for i in group], [keys[i] for i in group], training, joined=False)
-        outputs.update(zip(group, own, strict=True))
-    return [outputs[i] for i in range(len(features))]
-
-
-def _lookup_op(gpu: str, **arguments: Any) -> Any:
-    if not gpu:
-        return ops.mxrec_table_lookup(**arguments)
-    with tf.device("CPU"):
-        arguments |= {
-            name: tf.convert_to_tensor(arguments[name]) for name in ("defaults", "replies")
-        }
-    with tf.device(gpu):
-        return ops.mxrec_gpu_table_lookup(gpu=gpu, **arguments)
-
-
 def _run(
     features: Sequence[Feature], keys: list[tf.Tensor], training: bool | None, joined: bool
 ) -> list[tf.Tensor]:
@@ -98,9 +72,7 @@ def _run(
         sharded = [features[i] for i in remote]
         own_keys = [keys[i] for i in remote]
         replies, places = exchanges.fetch(sharded, own_keys, bool(training), keep_rows)
-    gpu = features[0].table._lookup_gpu
-    result = _lookup_op(
-        gpu,
+    result = ops.mxrec_table_lookup(
         tables=[feature.table.resource_handle for feature in features],
         keys=keys,
         offsets=[tf.cast(b.offsets, tf.int64) for b in bags if b.offsets is not None],
@@ -130,7 +102,7 @@ def _run(
         return result.out
     # TensorFlow gives an op zeros for an output that the loss ignores, and a table would take those
     # for a step.
-    with tf.device(gpu or "CPU"):
+    with tf.device("CPU"):
         return [
             ops.mxrec_note_use(out, result.uses, feature=i, features=len(features))
             for i, out in enumerate(result.out)

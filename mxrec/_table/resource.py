@@ -27,11 +27,6 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
     def __repr__(self) -> str:
         return f"<mxrec table '{self._config.name}'>"
 
-    @property
-    def _lookup_gpu(self) -> str:
-        """Where its lookups run, unless on the host. Other ranks' rows arrive there."""
-        return self._config.gpu if self._shards == 1 else ""
-
     def _shard(self) -> tuple[int, int]:
         """Which shard this rank holds, and of how many."""
         return 0, 1
@@ -77,5 +72,4 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
             row_dtype=config.row_dtype,
             when_full=config.when_full,
             halving_period=config.halving_period,
-            gpu=config.gpu,
         )

@@ -98,17 +98,15 @@ class Table(TableResource):
         A key that has a row keeps its optimizer state. A repeated key takes its last values, and
         `padding_idx`, which is never stored, is passed over.
         """
-        with tf.device("CPU"):
-            values = tf.cast(as_tensor(values, tf.float32), tf.float32)
-            ids = self._as_ids(keys)
-            strings = [ids] if self._config.keep_strings and ids.dtype == tf.string else []
-            self._assign(as_keys(ids), values, *strings)
+        values = tf.cast(as_tensor(values, tf.float32), tf.float32)
+        ids = self._as_ids(keys)
+        strings = [ids] if self._config.keep_strings and ids.dtype == tf.string else []
+        self._assign(as_keys(ids), values, *strings)
 
     @tf.autograph.experimental.do_not_convert
     def remove(self, keys: Any) -> None:
         """Forgets keys, with their optimizer state and counts. Absent keys are passed over."""
-        with tf.device("CPU"):
-            self._remove(as_keys(self._as_ids(keys)))
+        self._remove(as_keys(self._as_ids(keys)))
 
     @tf.autograph.experimental.do_not_convert
     def export(self, strings: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
@@ -303,8 +301,7 @@ class Table(TableResource):
         self._check_whole()
         if self not in object_map:
             with tf.init_scope():
-                on_host = dataclasses.replace(self._config, placement="host", gpu="")
-                object_map[self] = type(self)(on_host)
+                object_map[self] = type(self)(self._config)
         if self._config.is_save:
             table_state.merge(object_map[self], self._snapshot(), "whole")
 

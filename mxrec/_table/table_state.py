@@ -117,14 +117,13 @@ def piece_at(
     extras = _extras_of(table._config)
     if rows_only:
         extras = {name: dtype for name, dtype in extras.items() if name in _NARROW_FIELDS}
-    with tf.device("CPU"):
-        saved = ops.mxrec_table_save_v2(
-            *(table.resource_handle, start, max_bytes, version),
-            delta=delta,
-            rows_only=rows_only,
-            extra_names=list(extras),
-            extra_types=list(extras.values()),
-        )
+    saved = ops.mxrec_table_save_v2(
+        *(table.resource_handle, start, max_bytes, version),
+        delta=delta,
+        rows_only=rows_only,
+        extra_names=list(extras),
+        extra_types=list(extras.values()),
+    )
     return dict(
         zip([*FIELDS, *extras], [*saved[: len(FIELDS)], *saved.extras], strict=True)
     ), saved.next
@@ -144,17 +143,15 @@ def pieces(
 
 def merge(table: TableResource, piece: Mapping[str, Any], kind: str) -> None:
     """`kind` is that of MxrecTableRestoreV2. Extras that the table has no use for are dropped."""
-    # Or else arrays would become tensors on a GPU, which may be full, on their way to the host.
-    with tf.device("CPU"):
-        extras = {
-            name: tf.convert_to_tensor(piece[name], dtype)
-            for name, dtype in _extras_for(table._config, piece).items()
-        }
-        ops.mxrec_table_restore_v2(
-            *(table.resource_handle, *(piece[name] for name in FIELDS), list(extras.values())),
-            kind=kind,
-            extra_names=list(extras),
-        )
+    extras = {
+        name: tf.convert_to_tensor(piece[name], dtype)
+        for name, dtype in _extras_for(table._config, piece).items()
+    }
+    ops.mxrec_table_restore_v2(
+        *(table.resource_handle, *(piece[name] for name in FIELDS), list(extras.values())),
+        kind=kind,
+        extra_names=list(extras),
+    )
 
 
 def is_piece(arrays: Mapping[str, Any]) -> bool:

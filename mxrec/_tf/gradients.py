@@ -62,16 +62,6 @@ def _split(tensors: Iterable[Any], *sizes: int) -> list[list[Any]]:
 
 @tf.RegisterGradient("MxrecTableLookup")
 def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
-    return _lookup_gradient(op, gradients, ops.mxrec_table_park, "CPU")
-
-
-@tf.RegisterGradient("MxrecGpuTableLookup")
-def _gpu_table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
-    gpu = tf.compat.as_str(op.get_attr("gpu"))
-    return _lookup_gradient(op, gradients, ops.mxrec_gpu_table_park, gpu)
-
-
-def _lookup_gradient(op: tf.Operation, gradients: Any, park: Any, device: str) -> list[Any]:
     count, outputs = op.get_attr("N"), op.get_attr("outputs_count")
     lists = (op.get_attr(f"{name}_count") for name in ("offsets", "weights", "times", "anchors"))
     sizes = [count, count, *lists]
@@ -88,18 +78,16 @@ def _lookup_gradient(op: tf.Operation, gradients: Any, park: Any, device: str) -
     wanted = [_is_wanted(op, i) and not no for i, no in zip(anchors_at, unwanted, strict=True)]
     if any(wanted):
         _warn_of_unseen_tape(op)
-        with tf.device("CPU"):
-            used = gradients[-1] if outputs > 1 else tf.constant(np.ones(count, np.float32))
-            if not all(wanted):
-                kept = np.zeros(count, np.float32)
-                kept[np.flatnonzero(features["anchored"])] = wanted
-                used = used * kept
-        with tf.device(device):
-            tickets = park(
-                *(tables, keys, offsets, weights, times, upstream, rows, winners, epochs, used),
-                anchors_count=len(anchors_at),
-                **features,
-            )
+        used = gradients[-1] if outputs > 1 else np.ones(count, np.float32)
+        if not all(wanted):
+            kept = np.zeros(count, np.float32)
+            kept[np.flatnonzero(features["anchored"])] = wanted
+            used = used * kept
+        tickets = ops.mxrec_table_park(
+            *(tables, keys, offsets, weights, times, upstream, rows, winners, epochs, used),
+            anchors_count=len(anchors_at),
+            **features,
+        )
         for index, ticket in itertools.compress(zip(anchors_at, tickets, strict=True), wanted):
             result[index] = tapes.marked(ticket)
 
@@ -113,9 +101,9 @@ def _lookup_gradient(op: tf.Operation, gradients: Any, park: Any, device: str) -
         index, own_weights, own_gathered = weights_at.pop(0), weights.pop(0), gathered.pop(0)
         if op.get_attr("keep_values")[i] and _is_wanted(op, index):
             own = upstream[0][..., ends[i] : ends[i + 1]] if outputs < count else upstream[i]
-            with tf.device(device):
+            with tf.device("CPU"):
                 result[index] = ops.mxrec_bag_weights_gradient(
-                    *(own, tf.bitcast(rows[i], tf.int32), own_offsets, own_weights, own_gathered),
+                    *(own, rows[i], own_offsets, own_weights, own_gathered),
                     layout=layout,
                     mode=features["modes"][i],
                     weighted=True,
@@ -146,8 +134,7 @@ tf_internals.declare_read_only("MxrecReadVariables")
 def _note_use_gradient(op: tf.Operation, upstream: Any) -> list[Any]:
     mark = np.zeros(op.get_attr("features"), np.float32)
     mark[op.get_attr("feature")] = 1
-    with tf.device("CPU"):
-        return [upstream, tf.constant(mark)]
+    return [upstream, tf.constant(mark)]
 
 
 @tf.RegisterGradient("MxrecNoteStrings")

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import auto_control_deps_utils, kernels
 from tensorflow.python.ops import resource_variable_ops
@@ -36,11 +36,6 @@ def declare_read_only(op: str) -> None:
 @functools.cache
 def has_gpu_kernel(op: str) -> bool:
     return any(k.device_type == "GPU" for k in kernels.get_registered_kernels_for_op(op).kernel)
-
-
-def device_scope() -> str:
-    """What `tf.device` asks for, outside any function that is being traced."""
-    return context.context().device_name
 
 
 def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:

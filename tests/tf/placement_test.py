@@ -8,12 +8,10 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels, op_def_registry
 
 import mxrec
-from mxrec._tf import gpus
 
 KERNELS = [k for k in kernels.get_all_registered_kernels().kernel if k.op.startswith("Mxrec")]
 OPS = {name for name in dir(mxrec._tf.library.ops) if name.startswith("Mxrec")}
 BAG_OPS = {name for name in OPS if name.startswith(("MxrecBag", "MxrecDescribeBags"))}
-TABLE_OPS = {"MxrecGpuTableLookup", "MxrecGpuTablePark", "MxrecNoteUse"}
 GPU_KERNELS = [kernel for kernel in KERNELS if kernel.device_type == "GPU"]
 
 needs_cuda_build = pytest.mark.skipif(not GPU_KERNELS, reason="built without --cuda")
@@ -28,9 +26,13 @@ def test_every_op_runs_on_the_cpu():
     assert {kernel.op for kernel in KERNELS if kernel.device_type == "CPU"} == OPS
 
 
+def test_the_ops_of_tables_run_nowhere_else():
+    assert {kernel.device_type for kernel in KERNELS if kernel.op not in BAG_OPS} == {"CPU"}
+
+
 @needs_cuda_build
-def test_only_the_ops_that_pass_a_batch_of_rows_have_gpu_kernels():
-    assert {kernel.op for kernel in GPU_KERNELS} == BAG_OPS | TABLE_OPS
+def test_every_bag_op_has_a_gpu_kernel():
+    assert {kernel.op for kernel in GPU_KERNELS} == BAG_OPS
 
 
 @needs_cuda_build
@@ -45,11 +47,7 @@ def test_gpu_kernels_take_in_host_memory_just_what_the_host_reads():
     for kernel in GPU_KERNELS:
         definition = op_def_registry.get(kernel.op)
         arguments = {arg.name for arg in [*definition.input_arg, *definition.output_arg]}
-        on_host = {"offsets", "weight_shape"}
-        if kernel.op in TABLE_OPS:
-            on_gpu = {"keys", "weights", "out", "rows", "winners", "gathered", "upstream", "value"}
-            on_host = arguments - on_gpu
-        assert set(kernel.host_memory_arg) == arguments & on_host, kernel.op
+        assert set(kernel.host_memory_arg) == arguments & {"offsets", "weight_shape"}, kernel.op
 
 
 def asked_device():
@@ -74,36 +72,3 @@ def test_a_table_and_its_anchor_are_made_on_the_host_and_dense_weights_on_the_gp
         model.compile("sgd", "mse")
         model.train_on_batch(np.array([[1, 2], [2, 3]]), np.ones(2))
     assert layers[0].table.size() == 3
-
-
-@pytest.mark.skipif(bool(gpus.usable()), reason="there is a GPU")
-def test_a_table_that_cannot_have_a_gpu_says_why():
-    cause = "TensorFlow sees no GPU" if GPU_KERNELS else "built without its GPU kernels"
-    with pytest.raises(RuntimeError, match=f"'t' has placement='gpu', but .*{cause}"):
-        mxrec.SparseEmbedding(4, placement="gpu", name="t")
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"host_vocabulary_size": 9},
-        {"ssd_vocabulary_size": 9, "host_vocabulary_size": 9, "ssd_data_path": "rows"},
-        {"when_full": "lru", "device_vocabulary_size": 9},
-        {"row_dtype": "float16"},
-        {"keep_strings": True},
-        {"access_threshold": 2},
-        {"eviction_threshold": 0},
-    ],
-    ids=lambda options: next(iter(options)),
-)
-def test_an_option_that_a_gpu_table_cannot_honour_is_named(options):
-    name, value = next(iter(options.items()))
-    with pytest.raises(
-        ValueError, match=f"placement='gpu', which cannot honour .*{name}={value!r}"
-    ):
-        mxrec.SparseEmbedding(4, placement="gpu", **options)
-
-
-def test_an_unknown_placement_is_refused():
-    with pytest.raises(ValueError, match=r"placement.*'host'.*'gpu'.*'tpu'"):
-        mxrec.SparseEmbedding(4, placement="tpu")

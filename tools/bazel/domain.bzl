@@ -15,7 +15,6 @@ _ORDER = [
     "//cc/core/sharding",
     "//cc/core/cuda",
     "//cc/ops",
-    "//cc/ops/gpu",
     "//benchmarks",
 ]
 
@@ -41,13 +40,6 @@ def domain(name, deps = [], test_deps = []):
         linkstatic = True,
         visibility = _visible_from("//" + native.package_name()),
         deps = deps,
-    )
-
-    # For nvcc, which is no cc_library's compiler.
-    native.filegroup(
-        name = "headers",
-        srcs = native.glob(["**/*.h"]),
-        visibility = ["//cc/core/cuda:__pkg__"],
     )
     domain_tests(deps = [name] + test_deps)
 

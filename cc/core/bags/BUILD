@@ -6,3 +6,12 @@ domain(
     test_deps = ["//cc/core/testing:bags"],
     deps = ["//cc/core/base"],
 )
+
+# nvcc compiles these too.
+exports_files(
+    [
+        "bag_rules.h",
+        "bags.h",
+    ],
+    visibility = ["//cc/core/cuda:__pkg__"],
+)

@@ -1,7 +1,5 @@
 #include "cc/core/bags/bags.h"
 
-#include <algorithm>
-
 #include "cc/core/base/error.h"
 
 namespace mxrec {
@@ -48,15 +46,6 @@ Bags Bags::FromOffsets(const int64_t* offsets, int64_t size, int64_t ids, bool i
 }
 
 // A bag counts as one unit of work beside its ids, so that a run of empty bags is cut up too.
-int64_t Bags::LargestSize() const {
-  if (count_ == 0) return 0;
-  int64_t largest = ids_ - Start(count_ - 1);
-  for (int64_t bag = 1; offsets_ != nullptr && bag < count_; ++bag) {
-    largest = std::max(largest, offsets_[bag] - offsets_[bag - 1]);
-  }
-  return largest;
-}
-
 int64_t Bags::FirstBagFrom(int64_t work) const {
   return FirstBagWhere([&](int64_t bag) { return Start(bag) + bag >= work; });
 }

@@ -40,7 +40,6 @@ class Bags {
   MXREC_HOST_DEVICE int64_t count() const { return count_; }
   MXREC_HOST_DEVICE int64_t ids() const { return ids_; }
   bool one_id_each() const { return offsets_ == nullptr && width_ == 1; }
-  int64_t LargestSize() const;
   // The position of the bag's first id; Start(count()) is ids().
   MXREC_HOST_DEVICE int64_t Start(int64_t bag) const {
     return offsets_ == nullptr ? bag * width_ : bag < count_ ? offsets_[bag] : ids_;
@@ -101,14 +100,7 @@ struct Reduction {
   // What the bag's weighted sum is divided by; 0 means that the result is zeros. `rows` is null
   // when no id is left out, or else has an entry for each id of this bag.
   MXREC_HOST_DEVICE A Divisor(int64_t bag, const Row* rows) const {
-    return mode == Mode::kSum || mode == Mode::kMax ? 1 : DivisorOf(Total(bag, rows));
-  }
-
-  // The two halves of that, in the modes that divide. The totals of a bag's parts add up.
-  MXREC_HOST_DEVICE A DivisorOf(double total) const {
-    return mode == Mode::kMean ? total : std::sqrt(total);
-  }
-  MXREC_HOST_DEVICE double Total(int64_t bag, const Row* rows) const {
+    if (mode == Mode::kSum || mode == Mode::kMax) return 1;
     const int64_t start = bags.Start(bag), size = bags.Start(bag + 1) - start;
     double total = 0;
     if (weights == nullptr) {
@@ -120,7 +112,7 @@ struct Reduction {
         total += mode == Mode::kMean ? weight : weight * weight;
       }
     }
-    return total;
+    return mode == Mode::kMean ? total : std::sqrt(total);
   }
 };
 

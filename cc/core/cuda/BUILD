@@ -1,35 +1,20 @@
-# Bags and tables on a GPU.
-load("//tools/bazel:config.bzl", "TESTS")
+# The pooling of matrices on a GPU.
 load("//tools/bazel:cuda.bzl", "cuda_library")
 load("//tools/bazel:domain.bzl", "domain_tests")
 
-package(default_visibility = [
-    "//cc/core/testing:__pkg__",
-    "//cc/ops/gpu:__pkg__",
-])
-
 HEADERS = glob(["*.h"])
 
-# It needs one of the two devices below.
 cc_library(
-    name = "cuda",
-    srcs = glob(
-        ["*.cc"],
-        exclude = TESTS + [
-            "c_api.cc",
-            "emulated_device.cc",
-        ],
-    ),
+    name = "device_bags",
+    srcs = ["device_bags.cc"],
     hdrs = HEADERS,
     linkstatic = True,
+    visibility = ["//cc/ops:__pkg__"],
     deps = [
         "//cc/core/bags",
         "//cc/core/base",
         "//cc/core/kernels",
-        "//cc/core/optimizers",
         "//cc/core/pooling",
-        "//cc/core/storage",
-        "//cc/core/table",
     ],
 )
 
@@ -37,11 +22,12 @@ cuda_library(
     name = "cuda_device",
     src = "cuda_device.cu",
     hdrs = HEADERS + [
-        "//cc/core/bags:headers",
-        "//cc/core/base:headers",
-        "//cc/core/optimizers:headers",
-        "//cc/core/table:headers",
+        "//cc/core/bags:bag_rules.h",
+        "//cc/core/bags:bags.h",
+        "//cc/core/base:element_types.h",
+        "//cc/core/base:host_device.h",
     ],
+    visibility = ["//cc/ops:__pkg__"],
 )
 
 cc_library(
@@ -49,7 +35,7 @@ cc_library(
     testonly = True,
     srcs = ["emulated_device.cc"],
     linkstatic = True,
-    deps = [":cuda"],
+    deps = [":device_bags"],
 )
 
 # benchmarks/gpu compiles this itself. It is here so that a change that breaks it shows.
@@ -58,14 +44,11 @@ cc_library(
     testonly = True,
     srcs = ["c_api.cc"],
     linkstatic = True,
-    deps = [":cuda"],
+    deps = [":device_bags"],
 )
 
-# benchmarks/gpu runs the same tests on a real GPU.
 domain_tests(deps = [
-    ":cuda",
+    ":device_bags",
     ":emulated_device",
-    "//cc/core/testing:on_device",
-    "//cc/core/testing:tables",
-    "//cc/core/training",
+    "//cc/core/testing:bags",
 ])

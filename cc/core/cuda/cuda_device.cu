@@ -1,10 +1,8 @@
 // The only code that needs nvcc, and the only code that the tests cannot run without a GPU.
 #include <cuda_runtime.h>
 
-#include <cstring>
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
-#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -20,18 +18,9 @@ constexpr int kResidentBlocks = 4;
 
 template <class Kernel>
 __global__ void __launch_bounds__(kBlock, kResidentBlocks)
-    RunThreads(const __grid_constant__ Kernel kernel, const int64_t count) {
+    RunThreads(const Kernel kernel, const int64_t threads) {
   const int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x;
-  if (thread < count) kernel(thread);
-}
-
-template <class Kernel>
-__global__ void __launch_bounds__(kBlock, kResidentBlocks)
-    RunTeams(const __grid_constant__ Kernel kernel, const int64_t count, const int size_bits) {
-  const int64_t item = (int64_t{blockIdx.x} * kBlock + threadIdx.x) >> size_bits;
-  const int size = 1 << size_bits, lane = threadIdx.x & (size - 1);
-  const uint32_t members = ~0u >> (kWarp - size) << (threadIdx.x % kWarp - lane);
-  if (item < count) kernel(item, Team{lane, size, members});
+  if (thread < threads) kernel(thread);
 }
 
 void Check(cudaError_t error) {
@@ -48,112 +37,47 @@ void Check(cudaError_t error) {
   throw std::runtime_error(message);
 }
 
-// A little pinned memory, which a copy can reach without making the host wait. Pinning is slow, so
-// a block that is done with goes to the next caller.
-template <int kBytes>
-class PinnedBlock {
- public:
-  PinnedBlock() {
-    const std::lock_guard lock(mutex_);
-    if (spare_ == nullptr) {
-      Check(cudaHostAlloc(&block_, sizeof(Block), cudaHostAllocPortable));
-    } else {
-      block_ = std::exchange(spare_, spare_->next);
-    }
-  }
-  ~PinnedBlock() {
-    const std::lock_guard lock(mutex_);
-    block_->next = std::exchange(spare_, block_);
-  }
-  void* get() const { return block_->bytes; }
-
- private:
-  struct Block {
-    char bytes[kBytes];
-    Block* next;
-  };
-  static inline std::mutex mutex_;
-  static inline Block* spare_ = nullptr;
-  Block* block_;
-};
-
 class CudaDevice : public Device {
  public:
-  CudaDevice(int ordinal, cudaStream_t stream, Allocator allocator)
-      : Device(std::move(allocator)), ordinal_(ordinal), stream_(stream) {}
+  CudaDevice(cudaStream_t stream, Allocator allocate)
+      : Device(std::move(allocate)), stream_(stream) {}
 
-  void Sort(const Row* keys, Row* sorted_keys, const int32_t* values, int32_t* sorted_values,
-            int32_t count, int bits) override {
+  void Upload(void* to, const void* from, int64_t bytes) override {
+    Copy(to, from, bytes, cudaMemcpyHostToDevice);
+  }
+  void Download(void* to, const void* from, int64_t bytes) override {
+    Copy(to, from, bytes, cudaMemcpyDeviceToHost);
+  }
+  void Zero(void* to, int64_t bytes) override { Check(cudaMemsetAsync(to, 0, bytes, stream_)); }
+
+  void Sort(const Row* keys, Row* sorted_keys, const Term* terms, Term* sorted_terms, int32_t count,
+            int bits) override {
     WithScratch([&](void* scratch, size_t& bytes) {
-      return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values,
-                                             sorted_values, count, 0, bits, Stream());
+      return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, terms, sorted_terms,
+                                             count, 0, bits, stream_);
     });
   }
 
   void RunningSum(int32_t* values, int32_t count) override {
     WithScratch([&](void* scratch, size_t& bytes) {
-      return cub::DeviceScan::InclusiveSum(scratch, bytes, values, values, count, Stream());
+      return cub::DeviceScan::InclusiveSum(scratch, bytes, values, values, count, stream_);
     });
   }
 
  private:
-  // Makes its GPU this thread's current one.
-  cudaStream_t Stream() const {
-    Check(cudaSetDevice(ordinal_));
-    return stream_;
-  }
-
-  void Run(const AnyKernel& any, int64_t count) override {
-    std::visit([&](const auto& kernel) { Start(kernel, count); }, any);
+  // A grid holds 2^31 - 1 blocks: more threads than any GPU's memory holds values.
+  void Run(const AnyKernel& any, int64_t threads) override {
+    const unsigned blocks = (threads + kBlock - 1) / kBlock;
+    std::visit(
+        [&](const auto& kernel) { RunThreads<<<blocks, kBlock, 0, stream_>>>(kernel, threads); },
+        any);
     Check(cudaGetLastError());
   }
 
-  // A grid holds 2^31 - 1 blocks: more threads than any GPU's memory holds values.
-  template <class Kernel>
-  void Start(const Kernel& kernel, int64_t count) const {
-    const auto blocks = [](int64_t threads) -> unsigned { return (threads + kBlock - 1) / kBlock; };
-    const cudaStream_t stream = Stream();
-    if constexpr (kWorksInTeams<Kernel>) {
-      const int bits = __builtin_ctz(kernel.team_size());
-      RunTeams<<<blocks(count << bits), kBlock, 0, stream>>>(kernel, count, bits);
-    } else {
-      RunThreads<<<blocks(count), kBlock, 0, stream>>>(kernel, count);
-    }
-  }
-
-  void FillBytes(void* to, int64_t bytes, uint8_t byte) override {
-    Check(cudaMemsetAsync(to, byte, bytes, Stream()));
-  }
-
-  // CUDA takes a copy of ordinary memory before it returns, but reads pinned memory later.
-  void UploadBytes(void* to, const void* from, int64_t bytes) override {
-    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, Stream()));
-    cudaPointerAttributes source;
-    Check(cudaPointerGetAttributes(&source, from));
-    if (source.type != cudaMemoryTypeUnregistered) Check(cudaStreamSynchronize(stream_));
-  }
-
-  void DownloadBytes(void* to, const void* from, int64_t bytes) override {
-    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, Stream()));
+  // An upload waits too, as its source may be pinned memory that the caller is about to free.
+  void Copy(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) {
+    Check(cudaMemcpyAsync(to, from, bytes, kind, stream_));
     Check(cudaStreamSynchronize(stream_));
-  }
-
-  void Peek(void* to, const void* from, int bytes, const FunctionRef<void()>& meanwhile) override {
-    const cudaStream_t stream = Stream();
-    const PinnedBlock<kMostPeekedBytes> block;
-    cudaEvent_t copied;
-    Check(cudaEventCreateWithFlags(&copied, cudaEventDisableTiming));
-    // Whatever is thrown, the block is not handed on while the copy is still to come.
-    const auto finish = [](cudaEvent_t event) {
-      cudaEventSynchronize(event);
-      cudaEventDestroy(event);
-    };
-    const std::unique_ptr<CUevent_st, decltype(finish)> event(copied, finish);
-    Check(cudaMemcpyAsync(block.get(), from, bytes, cudaMemcpyDeviceToHost, stream));
-    Check(cudaEventRecord(copied, stream));
-    meanwhile();
-    Check(cudaEventSynchronize(copied));
-    std::memcpy(to, block.get(), bytes);
   }
 
   // Given null, CUB only says how much scratch it needs. So the second call must never get null.
@@ -161,36 +85,16 @@ class CudaDevice : public Device {
   void WithScratch(const Call& call) {
     size_t bytes = 0;
     Check(call(nullptr, bytes));
-    Check(call(Allocate<char>(bytes + 1).get(), bytes));
+    Check(call(Allocate<char>(bytes + 1), bytes));
   }
 
-  const int ordinal_;
   const cudaStream_t stream_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> OpenDevice(int ordinal, void* stream, Allocator allocator) {
-  return std::make_unique<CudaDevice>(ordinal, static_cast<cudaStream_t>(stream),
-                                      std::move(allocator));
-}
-
-Allocator PoolAllocator(int ordinal, void* any_stream) {
-  const auto stream = static_cast<cudaStream_t>(any_stream);
-  cudaMemPool_t pool;
-  Check(cudaDeviceGetDefaultMemPool(&pool, ordinal));
-  // Or else each wait would give what is free back to the driver.
-  uint64_t kept = UINT64_MAX;
-  Check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept));
-  const auto allocate = [=](int64_t bytes) -> void* {
-    void* memory = nullptr;
-    if (cudaMallocFromPoolAsync(&memory, bytes, pool, stream) == cudaSuccess) return memory;
-    if (const cudaError_t error = cudaGetLastError(); error != cudaErrorMemoryAllocation) {
-      Check(error);
-    }
-    return nullptr;
-  };
-  return {allocate, [=](void* memory) { cudaFreeAsync(memory, stream); }};
+std::unique_ptr<Device> OpenDevice(void* stream, Allocator allocate) {
+  return std::make_unique<CudaDevice>(static_cast<cudaStream_t>(stream), std::move(allocate));
 }
 
 }  // namespace mxrec::gpu

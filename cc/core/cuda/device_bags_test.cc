@@ -1,28 +1,33 @@
-// The GPU's bags, against scalar twins and the CPU's kernels.
+// Runs the GPU kernels, thread by thread, on the CPU.
 #include "cc/core/cuda/device_bags.h"
 
 #include <cmath>
+#include <tuple>
 
-#include "cc/core/kernels/long_sums.h"
+#include "cc/core/cuda/emulated_device.h"
 #include "cc/core/pooling/pool_gradient.h"
 #include "cc/core/testing/bag_twins.h"
-#include "cc/core/testing/on_device.h"
 #include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
 
+using gpu::ThreadOrder;
+
 // Both sides of each pack width, and rows of more packs than a dot product has threads.
-constexpr int kDims[] = {0, 1, 3, 4, 5, 8, 12, 16, 33, 72, 520};
+constexpr int kDims[] = {0, 1, 3, 4, 5, 8, 12, 16, 33, 72};
 constexpr int64_t kRows = 20;
 // No test expects this value, so one that is left unwritten shows.
 constexpr int kUnwritten = 77777;
 constexpr double kTolerance = 1e-5;
 
-gpu::DeviceBags Device() { return gpu::DeviceBags(TheDevice()); }
-
-Reduction<float> ReductionOn(OnDevice& arrays, const Batch& batch) {
-  return {batch.View(), batch.mode, arrays.In(batch.weights)};
+// Each block has its exact size, for AddressSanitizer, and starts as NaNs or wild numbers.
+gpu::DeviceBags Emulated(ThreadOrder order = ThreadOrder::kDown) {
+  return gpu::DeviceBags(gpu::EmulateDevice(
+      order, [blocks = std::vector<std::vector<uint8_t>>()](int64_t bytes) mutable {
+        CHECK(bytes > 0);
+        return blocks.emplace_back(bytes, 0xff).data();
+      }));
 }
 
 // Any bits that make a number below 1 in size, subnormal ones included.
@@ -50,12 +55,8 @@ struct Forward {
   PoolOutputs<float> Outputs() {
     return {out.data(), rows.data(), DataOrNull(winners), gathered.data()};
   }
-  PoolOutputs<float> Outputs(OnDevice& arrays) {
-    return {arrays.Out(out), arrays.Out(rows), arrays.Out(winners), arrays.Out(gathered)};
-  }
-  BagGradient<float> Gradient(OnDevice& arrays, const Batch& batch,
-                              const std::vector<float>& upstream) const {
-    return {ReductionOn(arrays, batch), arrays.In(rows), arrays.In(winners), arrays.In(upstream)};
+  BagGradient<float> Gradient(const Batch& batch, const float* upstream) const {
+    return {batch.Reduce(), rows.data(), DataOrNull(winners), upstream};
   }
 
   std::vector<float> out, gathered;
@@ -63,21 +64,13 @@ struct Forward {
   std::vector<int32_t> winners;
 };
 
-template <class T>
-Matrix<T> MatrixOn(OnDevice& arrays, Matrix<T> matrix) {
-  if (matrix.values == nullptr) return matrix;
-  matrix.values = arrays.In(std::vector(matrix.values, matrix.values + matrix.rows * matrix.dim));
-  return matrix;
-}
-
 template <class Index = int64_t, class T>
-Forward PoolOnDevice(const Batch& batch, const Matrix<T>& matrix, int skew = 0) {
+Forward PoolOnDevice(const Batch& batch, const Matrix<T>& matrix,
+                     ThreadOrder order = ThreadOrder::kDown) {
   Forward forward(batch, matrix.dim);
-  OnDevice arrays(skew);
-  Device().PoolMatrix(
-      MatrixOn(arrays, matrix), arrays.In(std::vector<Index>(batch.ids.begin(), batch.ids.end())),
-      batch.padding.value_or(-1), ReductionOn(arrays, batch), forward.Outputs(arrays));
-  arrays.Finish();
+  const std::vector<Index> indices(batch.ids.begin(), batch.ids.end());
+  Emulated(order).PoolMatrix(matrix, indices.data(), batch.padding.value_or(-1), batch.Reduce(),
+                             forward.Outputs());
   return forward;
 }
 
@@ -101,32 +94,19 @@ struct Slices {
   std::vector<float> values;
 };
 
-Slices GradientOnDevice(OnDevice& arrays, const BagGradient<float>& gradient, int64_t rows, int dim,
-                        bool by_frequency = false) {
+Slices GradientOnDevice(const BagGradient<float>& gradient, int64_t rows, int dim,
+                        bool by_frequency = false, ThreadOrder order = ThreadOrder::kDown) {
   Slices slices;
-  Device().MatrixGradient(gradient, rows, dim, by_frequency, [&](int64_t count) {
+  Emulated(order).MatrixGradient(gradient, rows, dim, by_frequency, [&](int64_t count) {
     slices = {std::vector<int64_t>(count, kUnwritten), std::vector<float>(count * dim, kUnwritten)};
-    return RowSlices<float>{arrays.Out(slices.rows), arrays.Out(slices.values)};
+    return RowSlices<float>{slices.rows.data(), slices.values.data()};
   });
-  arrays.Finish();
   return slices;
-}
-
-std::vector<float> WeightsGradientOnDevice(const Batch& batch, const Forward& forward,
-                                           const std::vector<float>& upstream, int dim,
-                                           int skew = 0) {
-  OnDevice arrays(skew);
-  std::vector<float> out(batch.size(), kUnwritten);
-  Device().WeightsGradient(forward.Gradient(arrays, batch, upstream), arrays.In(forward.gathered),
-                           dim, arrays.Out(out));
-  arrays.Finish();
-  return out;
 }
 
 void CheckGradient(const Batch& batch, const Forward& forward, const std::vector<float>& upstream,
                    int64_t rows, int dim, bool by_frequency, double tolerance) {
-  OnDevice arrays;
-  BagGradient<float> gradient = forward.Gradient(arrays, batch, upstream);
+  BagGradient<float> gradient = forward.Gradient(batch, upstream.data());
   gradient.scale = 0.5;
   std::map<int64_t, Numbers> sums;
   AddGradientTwin(batch, forward.winners, upstream, dim, gradient.scale, sums);
@@ -137,11 +117,11 @@ void CheckGradient(const Batch& batch, const Forward& forward, const std::vector
     const int64_t count = by_frequency ? std::count(batch.ids.begin(), batch.ids.end(), row) : 1;
     for (const double x : sum) expected.push_back(x / count);
   }
-  const Slices slices = GradientOnDevice(arrays, gradient, rows, dim, by_frequency);
-  CHECK_EQ(slices.rows, expected_rows);
-  CHECK_NEAR(tolerance, slices.values, expected);
-  CHECK_SAME_BITS(GradientOnDevice(arrays, gradient, rows, dim, by_frequency).values,
-                  slices.values);
+  const Slices down = GradientOnDevice(gradient, rows, dim, by_frequency);
+  CHECK_EQ(down.rows, expected_rows);
+  CHECK_NEAR(tolerance, down.values, expected);
+  CHECK_SAME_BITS(GradientOnDevice(gradient, rows, dim, by_frequency, ThreadOrder::kUp).values,
+                  down.values);
 }
 
 // Calls check(batch, values, matrix) for every width and kind of batch, and for batches of nothing.
@@ -150,7 +130,7 @@ void ForEveryCase(const Check& check) {
   Random random(1);
   for (const int dim : kDims) {
     const std::vector<T> values = SmallValues<T>(random, kRows * dim);
-    std::vector<Batch> batches = EveryKindOfBatch(random, dim > 100 ? 9 : 70, kRows);
+    std::vector<Batch> batches = EveryKindOfBatch(random, 70, kRows);
     for (const Mode mode : {Mode::kSum, Mode::kMean, Mode::kSqrtn, Mode::kMax}) {
       batches.push_back({{}, {0}, mode});
       batches.push_back({{}, {0, 0, 0}, mode});
@@ -173,13 +153,11 @@ void CheckForward() {
     CHECK_EQ(forward.winners, twin.winners);
     CHECK_SAME_BITS(forward.gathered, gathered);
     CheckSame(forward, PoolOnHost(batch, matrix));
-    CheckSame(PoolOnDevice<int32_t>(batch, matrix), forward);
+    CheckSame(PoolOnDevice<int32_t>(batch, matrix, ThreadOrder::kUp), forward);
 
     std::vector<float> alone(forward.out.size(), kUnwritten);
-    OnDevice arrays;
-    Device().PoolMatrix(MatrixOn(arrays, matrix), arrays.In(batch.ids), batch.padding.value_or(-1),
-                        ReductionOn(arrays, batch), {arrays.Out(alone)});
-    arrays.Finish();
+    Emulated().PoolMatrix(matrix, batch.ids.data(), batch.padding.value_or(-1), batch.Reduce(),
+                          {alone.data()});
     CHECK_SAME_BITS(alone, forward.out);
   });
 }
@@ -207,37 +185,7 @@ TEST(TiesInfinitiesAndNansPoolAsOnTheCpu) {
   }
 }
 
-TEST(LongBagsAreSummedInBlocksAsOnTheCpu) {
-  Random random(8);
-  for (const int dim : {3, 8}) {
-    const std::vector<float> values = random.Values(kRows * dim);
-    const Matrix<float> matrix{values.data(), kRows, dim};
-    for (Batch& batch : EveryKindOfBatch(random, 6, kRows)) {
-      const Case name(batch.Describe(), ", dim ", dim);
-      for (const int64_t size : {kLongSum, kLongSum + 1, 0, 20 * kSumBlock, 30011, 2}) {
-        // One long bag is all padding, and another begins with whole blocks of it.
-        for (int64_t i = 0; i < size; ++i) {
-          batch.ids.push_back(size == 20 * kSumBlock || i < 600 ? 0 : random.Below(kRows));
-          if (!batch.weights.empty()) batch.weights.push_back(1.5 + random.Values(1)[0]);
-        }
-        batch.offsets.push_back(batch.size());
-      }
-      const Forward actual = PoolOnDevice(batch, matrix), expected = PoolOnHost(batch, matrix);
-      // The CPU's blocks are of the ids that are not padding.
-      CHECK_NEAR(batch.padding || !batch.weights.empty() ? 1e-4 : 0, actual.out, expected.out);
-      CHECK_EQ(actual.winners, expected.winners);
-      CheckGradient(batch, actual, random.Values(actual.out.size()), kRows, dim, false, 1e-4);
-    }
-  }
-}
-
-TEST(TheMeanOfAMillionEqualValuesIsThatValue) {
-  const float tenth = 0.1;
-  const Batch batch{std::vector<int64_t>(1000000), {0, 1000000}, Mode::kMean};
-  CHECK_NEAR(1e-6, PoolOnDevice(batch, Matrix<float>{&tenth, 1, 1}).out, {0.1});
-}
-
-TEST(TheMatrixGradientIsTheTwinsAndHasTheSameBitsEachTime) {
+TEST(TheMatrixGradientIsTheTwinsInEitherOrderOfThreads) {
   Random random(3);
   ForEveryCase([&](const Batch& batch, const std::vector<float>&, const Matrix<float>& matrix) {
     const Forward forward = PoolOnDevice(batch, matrix);
@@ -250,17 +198,17 @@ TEST(TheMatrixGradientIsTheTwinsAndHasTheSameBitsEachTime) {
 
 // The terms are small integers, so any order of adding is exact, and one lost or repeated shows.
 TEST(RunsAroundEveryBoundaryOfTheTreeAreSummedExactly) {
-  constexpr int64_t kBlock = gpu::kFanIn, kLevel = kBlock * gpu::kFanIn;
+  constexpr int64_t kTile = gpu::kTile, kLevel = kTile * gpu::kFanIn;
   Random random(4);
-  for (const int64_t before : {int64_t{0}, int64_t{1}, kBlock - 1, kBlock}) {
-    for (const int64_t size : {kBlock, 2 * kBlock, kLevel, kLevel + kBlock, 2 * kLevel + kBlock,
-                               kLevel * gpu::kFanIn + kBlock}) {
+  for (const int64_t before : {int64_t{0}, int64_t{1}, kTile - 1, kTile}) {
+    for (const int64_t size : {kTile, 2 * kTile, kLevel, kLevel + kTile, 2 * kLevel + kTile,
+                               kLevel * gpu::kFanIn + kTile}) {
       for (const int64_t hot : {size - 1, size, size + 1}) {
         const int dim = hot % 2 == 0 ? 4 : 1;
         const Case name(hot, " terms after ", before, ", dim ", dim);
         std::vector<int64_t> ids(hot, 1);
         ids.insert(ids.end(), before, 0);
-        ids.insert(ids.end(), before == 1 ? 0 : kLevel + 2 * kBlock, 2);
+        ids.insert(ids.end(), before == 1 ? 0 : kLevel + 2 * kTile, 2);
         const Batch batch = Batch::Unpooled(ids);
         Forward forward(batch, 0);
         forward.rows.assign(ids.begin(), ids.end());
@@ -289,8 +237,10 @@ TEST(TheWeightsGradientIsTheTwins) {
     if (batch.weights.empty()) return;
     const Forward forward = PoolOnDevice(batch, matrix);
     const std::vector<float> upstream = random.Values(forward.out.size());
-    CHECK_NEAR(2e-4, WeightsGradientOnDevice(batch, forward, upstream, matrix.dim),
-               WeightsGradientTwin(batch, forward.gathered, upstream, matrix.dim));
+    std::vector<float> gradient(batch.size(), kUnwritten);
+    Emulated().WeightsGradient(forward.Gradient(batch, upstream.data()), forward.gathered.data(),
+                               matrix.dim, gradient.data());
+    CHECK_NEAR(1e-4, gradient, WeightsGradientTwin(batch, forward.gathered, upstream, matrix.dim));
   });
 }
 
@@ -300,15 +250,13 @@ TEST(BagsAreDescribedAsOnTheCpuWhateverTheWinners) {
     if (!forward.winners.empty()) forward.winners.back() = batch.size();
     std::vector<int64_t> actual(batch.size() + batch.bags() + forward.winners.size(), kUnwritten);
     std::vector<int64_t> expected = actual;
-    const int64_t ids = batch.size(), bags = batch.bags();
-    OnDevice arrays;
-    int64_t* out = arrays.Out(actual);
-    Device().DescribeBags(batch.View(), arrays.In(forward.rows), arrays.In(forward.winners),
-                          matrix.dim, out, out + ids, out + ids + bags);
-    arrays.Finish();
-    out = expected.data();
-    DescribeBags(batch.View(), forward.rows.data(), DataOrNull(forward.winners), matrix.dim, out,
-                 out + ids, out + ids + bags);
+    const auto arguments = [&](std::vector<int64_t>& out) {
+      return std::tuple(batch.View(), forward.rows.data(), DataOrNull(forward.winners), matrix.dim,
+                        out.data(), out.data() + batch.size(),
+                        out.data() + batch.size() + batch.bags());
+    };
+    std::apply([](auto... all) { Emulated().DescribeBags(all...); }, arguments(actual));
+    std::apply(DescribeBags, arguments(expected));
     CHECK_EQ(actual, expected);
   });
 }
@@ -322,44 +270,45 @@ TEST(BagsOfOneWidthNeedNoOffsets) {
     for (int64_t i = 0; i < 3 * width; ++i) batch.ids.push_back(random.Below(kRows));
     const Reduction<float> reduction{Bags::OfWidth(3, width), batch.mode};
     Forward forward(batch, 4);
-    OnDevice arrays;
-    Device().PoolMatrix(MatrixOn(arrays, matrix), arrays.In(batch.ids), -1, reduction,
-                        forward.Outputs(arrays));
-    arrays.Finish();
+    Emulated().PoolMatrix(matrix, batch.ids.data(), -1, reduction, forward.Outputs());
     CheckSame(forward, PoolOnHost(batch, matrix));
 
-    BagGradient<float> gradient = forward.Gradient(arrays, batch, random.Values(3 * 4));
-    const Slices expected = GradientOnDevice(arrays, gradient, kRows, 4);
+    const std::vector<float> upstream = random.Values(3 * 4);
+    BagGradient<float> gradient = forward.Gradient(batch, upstream.data());
+    const Slices expected = GradientOnDevice(gradient, kRows, 4);
     gradient.reduction = reduction;
-    CHECK_SAME_BITS(GradientOnDevice(arrays, gradient, kRows, 4).values, expected.values);
+    CHECK_SAME_BITS(GradientOnDevice(gradient, kRows, 4).values, expected.values);
   }
 }
 
-// A GPU faults on a misaligned pack, and so does the CPU under `--config=asan`.
+// A GPU faults on a misaligned pack, and so does this test under `--config=asan`.
 TEST(ArraysMayStartAtAnyAddress) {
   Random random(7);
   constexpr int kDim = 8;
-  const std::vector<float> values = random.Values(kRows * kDim);
-  const Matrix<float> matrix{values.data(), kRows, kDim};
+  const auto shifted = [](std::vector<float> values) {
+    values.insert(values.begin(), 0);
+    return values;
+  };
+  const std::vector<float> values = random.Values(kRows * kDim), odd_values = shifted(values);
   for (const Batch& batch : EveryKindOfBatch(random, 20, kRows)) {
     const Case name(batch.Describe());
-    const Forward forward = PoolOnDevice(batch, matrix, /*skew=*/1);
-    CheckSame(forward, PoolOnHost(batch, matrix));
+    const Forward forward = PoolOnDevice(batch, Matrix<float>{odd_values.data() + 1, kRows, kDim});
+    CheckSame(forward, PoolOnHost(batch, Matrix<float>{values.data(), kRows, kDim}));
 
-    const std::vector<float> upstream = random.Values(forward.out.size());
-    OnDevice odd(1), even;
-    CHECK_SAME_BITS(
-        GradientOnDevice(odd, forward.Gradient(odd, batch, upstream), kRows, kDim).values,
-        GradientOnDevice(even, forward.Gradient(even, batch, upstream), kRows, kDim).values);
+    const std::vector<float> upstream = random.Values(forward.out.size()), odd = shifted(upstream);
+    const BagGradient<float> gradient = forward.Gradient(batch, odd.data() + 1);
+    CHECK_SAME_BITS(GradientOnDevice(gradient, kRows, kDim).values,
+                    GradientOnDevice(forward.Gradient(batch, upstream.data()), kRows, kDim).values);
     if (batch.weights.empty()) continue;
-    CHECK_NEAR(1e-4, WeightsGradientOnDevice(batch, forward, upstream, kDim, /*skew=*/1),
-               WeightsGradientTwin(batch, forward.gathered, upstream, kDim));
+    std::vector<float> out(batch.size());
+    Emulated().WeightsGradient(gradient, forward.gathered.data(), kDim, out.data());
+    CHECK_NEAR(1e-4, out, WeightsGradientTwin(batch, forward.gathered, upstream, kDim));
   }
 }
 
-TEST(TheFirstBadIndexIsNamedAndNothingOutsideIsRead) {
-  const std::vector<float> values(kRows * 4);
-  const Matrix<float> matrix{values.data(), kRows, 4};
+// The matrix is null, so reading any row would crash.
+TEST(TheFirstBadIndexIsNamedAndNoRowIsRead) {
+  const Matrix<float> matrix{nullptr, kRows, 4};
   for (const int64_t bad : {int64_t{-1}, kRows, int64_t{1} << 32, int64_t{kLeftOut}, INT64_MIN}) {
     const Batch batch = Batch::Unpooled({1, bad, 2, -5});
     const std::string words = Text("indices[1] is ", bad, ", but weight has 20 rows");
@@ -380,9 +329,8 @@ TEST(AGradientOfARowOutsideTheMatrixIsRefused) {
   for (const Row stray : {Row{kRows}, kNoRow}) {
     Forward forward(batch, 4);
     forward.rows = {1, stray};
-    OnDevice arrays;
     CHECK_FAILS(Code::kInvalidArgument, "past the last, 19",
-                GradientOnDevice(arrays, forward.Gradient(arrays, batch, forward.out), kRows, 4));
+                GradientOnDevice(forward.Gradient(batch, nullptr), kRows, 4));
   }
 }
 

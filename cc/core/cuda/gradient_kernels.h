@@ -1,239 +1,210 @@
-// The kernels that sum a gradient by row, in the order that they run. kernels.h says what a kernel
+// The kernels of the matrix's gradient, in the order that they run. kernels.h says what a kernel
 // is.
 //
-// Each id gives its row one *term*. A stable sort brings a row's terms together into a *run*. So
-// that a hot row is summed by many threads, the sorted list is cut into *blocks* of kFanIn terms,
-// those into blocks of kFanIn blocks, and so on, and every block that lies within one run is summed
-// beforehand. A run is then a few blocks of each level and a few terms. No addition is atomic, so
-// the order of every sum depends on the input alone.
+// Each id gives its row one term. A stable sort brings a row's terms together into a run. The
+// sorted list is then cut into tiles of equal length, whatever the runs, so a hot row is summed by
+// as many threads as cold rows are. A run's first tile writes the row's gradient, each later one a
+// carry, and a tree of fixed shape adds the carries in. So the order of every sum depends on the
+// input alone.
 #pragma once
 
-#include "cc/core/bags/bag_gradient.h"
-#include "cc/core/cuda/pack.h"
+#include "cc/core/bags/bag_rules.h"
+#include "cc/core/cuda/forward_kernels.h"
 
 namespace mxrec::gpu {
 
+// Reasoned, not measured: carries add at most 1/64 to the rows written, and 2,000,000 terms make
+// several times more tiles than an H100 holds warps.
+inline constexpr int kTile = 64;
+// How many carries one thread adds up in a pass.
 inline constexpr int kFanIn = 32;
 
-struct alignas(kPackBytes) Term {
-  const float* upstream;
-  float coefficient;
-  int32_t number;  // its place before the sort
-};
+inline int64_t Tiles(int64_t terms) { return (terms + kTile - 1) / kTile; }
 
-// Under Mode::kMax a term counts only in the columns where `winners` equals `position`.
-struct Contest {
-  const int32_t* winners;  // null in other modes
+struct alignas(8) Term {
+  int32_t bag;
   int32_t position;
 };
 
 // What the host must know to go on. It starts as zeros.
 struct Census {
-  int32_t stray;  // whether a row is past the last
+  int32_t stray;  // whether a row is outside the matrix
   int32_t runs;
-  int32_t terms;       // without padding
-  int32_t any_blocks;  // whether a block lies within one run
+  int32_t terms;  // without padding
 };
 
-// Lists the terms of one lookup, from place `first` on. Padding takes the key `row_count`, which
-// sorts last and needs fewer bits than kLeftOut.
+// Padding takes the key `row_count`, which sorts last and needs fewer bits than kLeftOut.
 struct ListTerms {
-  BagGradient<float> gradient;  // with a stride
-  int dim;
-  const float* divisors;  // or null
+  Reduction<float> reduction;
+  const Row* rows;
   Row row_count;
-  int32_t first;
+  const float* divisors;  // or null
   Row* keys;
-  int32_t* numbers;
   Term* terms;
-  Contest* contests;  // null unless some lookup has winners
+  float* shares;  // null if all are 1
   Census* census;
 
-  int64_t count() const { return gradient.reduction.bags.ids(); }
+  int64_t threads() const { return reduction.bags.ids(); }
   MXREC_HOST_DEVICE void operator()(int64_t i) const {
-    const Row row = gradient.rows[i];
-    const int64_t bag = gradient.reduction.bags.BagOf(i);
-    const int32_t number = first + i;
+    const Row row = rows[i];
+    const int64_t bag = reduction.bags.BagOf(i);
     if (row >= row_count && row != kLeftOut) census->stray = 1;
-    keys[number] = row < row_count ? row : row_count;
-    numbers[number] = number;
-    const float share = ShareOf(gradient.reduction, i, divisors ? divisors[bag] : 1.0f);
-    terms[number] = {gradient.upstream + bag * gradient.stride, gradient.scale * share, number};
-    if (contests == nullptr) return;
-    contests[number] = {gradient.winners != nullptr ? gradient.winners + bag * dim : nullptr,
-                        static_cast<int32_t>(i)};
+    keys[i] = row < row_count ? row : row_count;
+    terms[i] = {static_cast<int32_t>(bag), static_cast<int32_t>(i)};
+    if (shares != nullptr) shares[i] = ShareOf(reduction, i, divisors ? divisors[bag] : 1.0f);
   }
 };
 
-// Puts the terms in the order of the keys. The running sum of the marks numbers their runs.
+// The running sum of these marks is the number of each term's run.
 struct MarkRuns {
   const Row* keys;
-  const int32_t* numbers;
-  const Term* terms;
   int64_t ids;
-  Term* sorted_terms;
   int32_t* marks;
 
-  int64_t count() const { return ids; }
-  MXREC_HOST_DEVICE void operator()(int64_t i) const {
-    sorted_terms[i] = terms[numbers[i]];
-    marks[i] = i > 0 && keys[i] != keys[i - 1];
-  }
+  int64_t threads() const { return ids; }
+  MXREC_HOST_DEVICE void operator()(int64_t i) const { marks[i] = i > 0 && keys[i] != keys[i - 1]; }
 };
 
-// Run r has the terms from its own `start` up to that of run r + 1.
-struct alignas(8) Run {
-  int32_t start;
-  Row row;
-};
-
+// Run r covers the terms from starts[r] up to starts[r + 1].
 struct FindRuns {
   const Row* keys;
   const int32_t* run_of_term;
   int64_t ids;
   Row row_count;
-  Run* runs;
+  int32_t* starts;
   Census* census;
 
-  int64_t count() const { return ids; }
+  int64_t threads() const { return ids; }
   MXREC_HOST_DEVICE void operator()(int64_t i) const {
-    const Row row = keys[i];
-    if (row == row_count) return;
-    const int32_t run = run_of_term[i], at = i;
-    if (i == 0 || keys[i - 1] != row) runs[run] = {at, row};
-    if (i % kFanIn == 0 && i + kFanIn <= ids && keys[i + kFanIn - 1] == row) census->any_blocks = 1;
+    if (keys[i] == row_count) return;
+    const int32_t run = run_of_term[i];
+    if (i == 0 || keys[i - 1] != keys[i]) starts[run] = i;
     if (i + 1 < ids && keys[i + 1] != row_count) return;
-    runs[run + 1] = {at + 1, kNoRow};
+    starts[run + 1] = i + 1;
     census->runs = run + 1;
-    census->terms = at + 1;
+    census->terms = i + 1;
   }
 };
 
-// The sorted terms, from which any thread can have a pack of any run's sum.
+struct NameRuns {
+  const Row* keys;
+  const int32_t* starts;
+  int64_t runs;
+  int64_t* rows;
+
+  int64_t threads() const { return runs; }
+  MXREC_HOST_DEVICE void operator()(int64_t run) const { rows[run] = keys[starts[run]]; }
+};
+
 struct RunSums {
-  template <int kLanes>
-  MXREC_HOST_DEVICE Floats<kLanes> Sum(int64_t run, int column) const {
-    Stretch rest{runs[run].start, runs[run + 1].start};
-    Floats<kLanes> sum = Floats<kLanes>::Of(0);
-    AddTerms(rest.TakeEnds(), column, sum);
-    const float* level = blocks;
-    for (int32_t size = term_count / kFanIn; rest.begin < rest.end; size /= kFanIn) {
-      AddBlocks(level, rest.TakeEnds(), column, sum);
-      level += size * int64_t{dim};
+  const int32_t* run_of_term;
+  const int32_t* starts;
+  int64_t terms;
+  int dim;
+  float* values;   // [runs, dim]
+  float* carries;  // [tiles, dim], written only for a tile that goes on with an earlier one's run
+};
+
+struct TermSources {
+  const Term* terms;
+  const float* shares;  // by position, or null
+  const float* upstream;
+  const int32_t* winners;  // or null
+  float scale;
+};
+
+// A thread takes one pack of every term of one tile.
+template <int kLanes, bool kMax>
+struct SumTiles {
+  RunSums sums;
+  TermSources sources;
+
+  int64_t threads() const { return Cell<kLanes>::Count(Tiles(sums.terms), sums.dim); }
+
+  MXREC_HOST_DEVICE void operator()(int64_t thread) const {
+    const auto [tile, column] = Cell<kLanes>(thread, sums.dim);
+    const int64_t dim = sums.dim, begin = tile * kTile;
+    const int size = sums.terms - begin < kTile ? sums.terms - begin : kTile;
+    int32_t run = sums.run_of_term[begin];
+    float* target = sums.starts[run] < begin ? sums.carries + tile * dim : sums.values + run * dim;
+    Floats sum = Floats::Of(0);
+    for (int first = 0; first < size; first += kInFlight) {
+      Floats parts[kInFlight];
+      int32_t runs[kInFlight];
+      // Past the end it reads the last term again, which keeps branches out of the loads.
+      MXREC_UNROLL for (int j = 0; j < kInFlight; ++j) {
+        const int64_t i = begin + (first + j < size ? first + j : size - 1);
+        runs[j] = sums.run_of_term[i];
+        parts[j] = Part(sources.terms[i], column);
+      }
+      MXREC_UNROLL for (int j = 0; j < kInFlight; ++j) {
+        if (runs[j] != run) {
+          sum.To(target + column);
+          run = runs[j];
+          target = sums.values + run * dim;
+          sum = Floats::Of(0);
+        }
+        if (first + j < size) sum += parts[j];
+      }
     }
-    return sum;
+    sum.To(target + column);
   }
-
-  // `size` terms or blocks from `first` on, with a gap after the first `before` of them.
-  struct Ends {
-    MXREC_HOST_DEVICE int32_t operator[](int i) const { return first + i + (i < before ? 0 : gap); }
-    int32_t first, size, before = 0, gap = 0;
-  };
-
-  template <int kLanes>
-  MXREC_HOST_DEVICE void AddTerms(Ends ends, int column, Floats<kLanes>& sum) const {
-    Add(ends, sum, [&](int32_t at) { return Part<kLanes>(terms[at], column); });
-  }
-  template <int kLanes>
-  MXREC_HOST_DEVICE void AddBlocks(const float* level, Ends ends, int column,
-                                   Floats<kLanes>& sum) const {
-    Add(ends, sum,
-        [&](int32_t at) { return Floats<kLanes>::From(level + at * int64_t{dim} + column); });
-  }
-
-  const Run* runs = nullptr;
-  int32_t run_count = 0, term_count = 0;
-  const Term* terms = nullptr;
-  const Contest* contests = nullptr;
-  float* blocks = nullptr;  // a row for each block of the first level, then of the second...
-  int dim = 0;
 
  private:
-  struct Stretch {
-    // Returns what fills no block of the next level, and becomes the blocks that the rest fills.
-    MXREC_HOST_DEVICE Ends TakeEnds() {
-      const int32_t low = (begin + uint32_t{kFanIn - 1}) / kFanIn, high = end / kFanIn;
-      const int32_t gap = low < high ? (high - low) * kFanIn : 0;
-      const Ends ends{begin, end - begin - gap, -begin & (kFanIn - 1), gap};
-      begin = low, end = high;
-      return ends;
-    }
-    int32_t begin, end;
-  };
+  using Floats = Pack<float, kLanes>;
 
-  template <int kLanes, class Read>
-  static MXREC_HOST_DEVICE void Add(Ends ends, Floats<kLanes>& sum, const Read& read) {
-    const int grouped = ends.size & -kInFlight;
-    MXREC_UNROLL_BY(1) for (int i = 0; i < grouped; i += kInFlight) {
-      Floats<kLanes> parts[kInFlight];
-      MXREC_UNROLL for (int j = 0; j < kInFlight; ++j) parts[j] = read(ends[i + j]);
-      MXREC_UNROLL for (int j = 0; j < kInFlight; ++j) sum += parts[j];
-    }
-    MXREC_UNROLL_BY(1) for (int i = grouped; i < ends.size; ++i) sum += read(ends[i]);
-  }
-
-  template <int kLanes>
-  MXREC_HOST_DEVICE Floats<kLanes> Part(const Term term, int column) const {
-    Floats<kLanes> part = Floats<kLanes>::From(term.upstream + column);
-    MXREC_UNROLL for (int l = 0; l < kLanes; ++l) part[l] *= term.coefficient;
-    if (contests == nullptr || contests[term.number].winners == nullptr) return part;
-    const Contest contest = contests[term.number];
-    const auto winner = Pack<int32_t, kLanes>::From(contest.winners + column);
-    MXREC_UNROLL for (int l = 0; l < kLanes; ++l) {
-      part[l] = winner[l] == contest.position ? part[l] : 0;
+  MXREC_HOST_DEVICE Floats Part(Term term, int column) const {
+    const int64_t at = term.bag * int64_t{sums.dim} + column;
+    const float share = !kMax && sources.shares != nullptr ? sources.shares[term.position] : 1;
+    Floats part = Floats::From(sources.upstream + at);
+    MXREC_UNROLL for (int l = 0; l < kLanes; ++l) part[l] *= sources.scale * share;
+    if constexpr (kMax) {
+      const auto winner = Pack<int32_t, kLanes>::From(sources.winners + at);
+      MXREC_UNROLL for (int l = 0; l < kLanes; ++l) part[l] =
+          winner[l] == term.position ? part[l] : 0;
     }
     return part;
   }
 };
 
-// Sums the blocks of one level that lie within one run. Each has `span` terms.
+// One level of the tree. Before it, every stride-th carry of a run holds the sum of `stride`
+// carries. The level that is left with one sum adds it to the row's gradient.
 template <int kLanes>
-struct SumBlocks {
+struct AddCarries {
   RunSums sums;
-  const Row* keys;
-  int64_t span;
-  const float* below;  // the level before, or null
-  float* level;
+  int64_t stride;
 
-  int64_t count() const { return Cell<kLanes>::Count(sums.term_count / span, sums.dim); }
+  int64_t threads() const { return Cell<kLanes>::Count(Tiles(sums.terms), sums.dim); }
 
   MXREC_HOST_DEVICE void operator()(int64_t thread) const {
-    const auto [block, column] = Cell<kLanes>(thread, sums.dim);
-    if (keys[block * span] != keys[(block + 1) * span - 1]) return;
-    const RunSums::Ends parts{static_cast<int32_t>(block * kFanIn), kFanIn};
-    Floats<kLanes> sum = Floats<kLanes>::Of(0);
-    below == nullptr ? sums.AddTerms(parts, column, sum)
-                     : sums.AddBlocks(below, parts, column, sum);
-    sum.To(level + block * sums.dim + column);
+    using Floats = Pack<float, kLanes>;
+    const auto [tile, column] = Cell<kLanes>(thread, sums.dim);
+    const int64_t dim = sums.dim, span = stride * kFanIn, run = sums.run_of_term[tile * kTile];
+    const int64_t first = sums.starts[run] / kTile + 1,
+                  end = (sums.starts[run + 1] - 1) / kTile + 1;
+    const bool added_earlier = stride > 1 && end - first <= stride;
+    if (tile < first || added_earlier || (tile - first) % span != 0) return;
+
+    Floats sum = Floats::Of(0);
+    const int64_t stop = end < tile + span ? end : tile + span;
+    for (int64_t t = tile; t < stop; t += stride)
+      sum += Floats::From(sums.carries + t * dim + column);
+    if (end - first > span) return sum.To(sums.carries + tile * dim + column);
+    sum += Floats::From(sums.values + run * dim + column);
+    sum.To(sums.values + run * dim + column);
   }
 };
 
-// These two write a matrix's gradient: each run's sum, and its row.
-template <int kLanes>
-struct WriteSums {
+struct DivideByFrequency {
   RunSums sums;
-  bool by_frequency;
-  float* values;
+  int64_t runs;
 
-  int64_t count() const { return Cell<kLanes>::Count(sums.run_count, sums.dim); }
-
-  MXREC_HOST_DEVICE void operator()(int64_t thread) const {
-    const auto [run, column] = Cell<kLanes>(thread, sums.dim);
-    Floats<kLanes> sum = sums.Sum<kLanes>(run, column);
-    if (by_frequency) {
-      const int32_t occurrences = sums.runs[run + 1].start - sums.runs[run].start;
-      MXREC_UNROLL for (int l = 0; l < kLanes; ++l) sum[l] /= occurrences;
-    }
-    sum.To(values + run * sums.dim + column);
+  int64_t threads() const { return runs * sums.dim; }
+  MXREC_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t run = i / sums.dim;
+    const int32_t occurrences = sums.starts[run + 1] - sums.starts[run];
+    if (occurrences > 1) sums.values[i] /= occurrences;
   }
-};
-
-struct NameRuns {
-  RunSums sums;
-  int64_t* rows;
-
-  int64_t count() const { return sums.run_count; }
-  MXREC_HOST_DEVICE void operator()(int64_t run) const { rows[run] = sums.runs[run].row; }
 };
 
 }  // namespace mxrec::gpu

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "cc/core/base/element_types.h"
 #include "cc/core/base/host_device.h"
@@ -15,12 +14,10 @@
 
 // Only an unrolled loop lets the arrays that it indexes stay in registers.
 #ifdef __CUDA_ARCH__
-#define MXREC_PRAGMA(text) _Pragma(#text)
+#define MXREC_UNROLL _Pragma("unroll")
 #else
-#define MXREC_PRAGMA(text)
+#define MXREC_UNROLL
 #endif
-#define MXREC_UNROLL MXREC_PRAGMA(unroll)
-#define MXREC_UNROLL_BY(times) MXREC_PRAGMA(unroll times)
 
 namespace mxrec::gpu {
 
@@ -29,9 +26,6 @@ inline constexpr int kPackBytes = 16;
 
 template <class T>
 inline constexpr int kFullPack = kPackBytes / sizeof(T);
-
-// How many rows a thread asks for before it uses the first.
-inline constexpr int kInFlight = 4;
 
 template <class T, int kLanes>
 struct alignas(kLanes < kFullPack<T> ? kLanes * sizeof(T) : kPackBytes) Pack {
@@ -52,20 +46,10 @@ struct alignas(kLanes < kFullPack<T> ? kLanes * sizeof(T) : kPackBytes) Pack {
   T lanes[kLanes];
 };
 
-template <int kLanes>
-using Floats = Pack<float, kLanes>;
-
 // Whether every row of each array divides into full packs of T. Null arrays do.
 template <class T, class... Values>
 bool HoldsFullPacks(int dim, const Values*... arrays) {
   return dim % kFullPack<T> == 0 && (reinterpret_cast<uintptr_t>(arrays) | ...) % kPackBytes == 0;
-}
-
-// Calls launch(lanes), with the size of a pack as a compile-time constant.
-template <class T = float, class Launch>
-void ByLanes(bool full_packs, const Launch& launch) {
-  full_packs ? launch(std::integral_constant<int, kFullPack<T>>())
-             : launch(std::integral_constant<int, 1>());
 }
 
 // One thread's part of a [rows, dim] array, where neighbouring threads take neighbouring packs.

@@ -3,46 +3,49 @@
 
 #include "cc/core/bags/bag_rules.h"
 #include "cc/core/cuda/pack.h"
-#include "cc/core/cuda/team.h"
 
 namespace mxrec::gpu {
 
-// Multiplies each id's values by its bag's upstream gradient, which under Mode::kSum is the result.
+// The threads that share one dot product. Their full packs fill a 128-byte cache line.
+inline constexpr int kDotParts = 8;
+
+// Multiplies each id's values by its bag's upstream gradient.
 template <int kLanes>
-struct FindDots {
+struct PartialDots {
   Bags bags;
-  const Row* rows;
   const float* upstream;
   const float* gathered;
   int dim;
-  float* dots;
+  float* parts;  // [ids, kDotParts]
 
-  int64_t count() const { return bags.ids(); }
-  int team_size() const { return Team::SizeFor(dim / kLanes / kInFlight); }
-
-  MXREC_HOST_DEVICE void operator()(int64_t i, Team team) const {
-    const int64_t bag = bags.BagOf(i);
+  int64_t threads() const { return bags.ids() * kDotParts; }
+  MXREC_HOST_DEVICE void operator()(int64_t thread) const {
+    const int64_t i = thread / kDotParts, bag = bags.BagOf(i);
     float sum = 0;
-    MXREC_UNROLL_BY(4) for (int64_t d = team.lane * kLanes; d < dim; d += team.size * kLanes) {
-      const auto g = Floats<kLanes>::From(upstream + bag * dim + d);
-      const auto x = Floats<kLanes>::From(gathered + i * dim + d);
+    for (int64_t d = thread % kDotParts * kLanes; d < dim; d += kDotParts * kLanes) {
+      const auto g = Pack<float, kLanes>::From(upstream + bag * dim + d);
+      const auto x = Pack<float, kLanes>::From(gathered + i * dim + d);
       MXREC_UNROLL for (int l = 0; l < kLanes; ++l) sum += g[l] * x[l];
     }
-    sum = team.Sum(sum);
-    if (team.lane == 0) dots[i] = rows[i] != kLeftOut ? sum : 0;
+    parts[thread] = sum;
   }
 };
 
-// For the modes whose divisor depends on the weights.
 struct FinishWeightsGradient {
   Reduction<float> reduction;
   const Row* rows;
-  const float* dots;
+  const float* parts;
   float* out;
 
-  int64_t count() const { return reduction.bags.count(); }
+  int64_t threads() const { return reduction.bags.count(); }
   MXREC_HOST_DEVICE void operator()(int64_t bag) const {
-    WeightsGradientOfBag(reduction, rows, bag, [this](int64_t i) { return dots[i]; }, out);
+    const auto dot = [this](int64_t i) {
+      const auto pack = Pack<float, kDotParts>::From(parts + i * kDotParts);
+      float sum = 0;
+      MXREC_UNROLL for (int l = 0; l < kDotParts; ++l) sum += pack[l];
+      return sum;
+    };
+    WeightsGradientOfBag(reduction, rows, bag, dot, out);
   }
 };
 

@@ -3,10 +3,13 @@
 namespace mxrec {
 
 void Constraint::Apply(float* values, int dim) const {
-  if (non_negative)
-    std::transform(values, values + dim, values, [*this](float x) { return Clamped(x); });
+  if (non_negative) {
+    for (int i = 0; i < dim; ++i) values[i] = values[i] < 0 ? 0 : values[i];
+  }
   if (!bounds_norm) return;
-  const float factor = Factor(SumOfSquares(values, dim));
+  const float norm = std::sqrt(SumOfSquares(values, dim));
+  const float desired = rate * std::min(std::max(norm, min_norm), max_norm) + (1 - rate) * norm;
+  const float factor = desired / (epsilon + norm);
   for (int i = 0; i < dim; ++i) values[i] *= factor;
 }
 

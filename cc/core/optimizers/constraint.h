@@ -16,13 +16,6 @@ struct Constraint {
   [[gnu::always_inline]] bool any() const { return non_negative || bounds_norm; }
 
   void Apply(float* values, int dim) const;
-  // Its two steps. The second is what a row with this sum of squares is multiplied by.
-  MXREC_HOT float Clamped(float value) const { return non_negative && value < 0 ? 0 : value; }
-  MXREC_HOT float Factor(float squares) const {
-    const float norm = std::sqrt(squares), raised = norm < min_norm ? min_norm : norm;
-    const float desired = rate * (max_norm < raised ? max_norm : raised) + (1 - rate) * norm;
-    return desired / (epsilon + norm);
-  }
 
   bool non_negative = false, bounds_norm = false;
   float min_norm = 0, max_norm = 0;

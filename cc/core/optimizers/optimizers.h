@@ -7,8 +7,8 @@
 //   kScalars   how many single floats of state a row has
 //   Initial    the starting value of state vector (or, after those, scalar) `slot`
 //   Prepare    work done once a step; `step` counts from 1
-//   Update     a plain loop over some columns, which is vectorised for each instruction set. A GPU
-//              thread runs it on a few, so no column may depend on another
+//   Update     a plain loop over some columns, which is vectorised for each instruction set. No
+//              column may depend on another, so that threads could share a row
 //   Advance    if it has scalars: updates them, before Update, from the gradient's mean square
 //   IsStable   optional, for speed: see Moderate
 #pragma once

@@ -22,7 +22,6 @@ class HostTable final : public Table {
 
   // In host_step.cc.
   bool IsFinite(const KeyGradient& gradient) const override;
-  KeyGradient OnHost(const KeyGradient& gradient, Owners&) const override { return gradient; }
   double SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers) override;
 
   // In host_edits.cc.

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "cc/core/base/error.h"
+#include "cc/core/base/hash.h"
 #include "cc/core/kernels/kernels.h"
 
 namespace mxrec {
@@ -24,38 +25,29 @@ double NormalQuantile(double p) {
   return x;
 }
 
-// The quantile function of a standard normal cut off at +-limit.
+// The quantile function of a standard normal cut off at +-limit, interpolated from a table, which
+// spares a logarithm and a sine for each value.
 class Quantiles {
  public:
-  static const Quantiles& Of(Initializer::Kind kind) {
-    static const Quantiles normal(INFINITY), truncated(2);
-    return kind == Initializer::Kind::kNormal ? normal : truncated;
+  explicit Quantiles(double limit) : tail_(NormalCdf(-limit)) {
+    for (int i = kExactCells; i <= kCells - kExactCells; ++i) table_[i] = Exact(1.0 * i / kCells);
   }
 
   float operator()(float uniform) const {
-    return Initializer::Quantile(edges_.data(), uniform, [&]() -> float { return Exact(uniform); });
-  }
-
-  std::vector<float> Tabulated() const {
-    std::vector<float> table(edges_.begin(), edges_.end());
-    for (const int first : {0, (1 << 23) - Initializer::kTailPoints}) {
-      for (int i = first; i < first + Initializer::kTailPoints; ++i) {
-        table.push_back(Exact((2 * i + 1) * 0x1p-24));
-      }
-    }
-    return table;
+    const float scaled = uniform * kCells;
+    const int cell = scaled;
+    if (cell < kExactCells || cell >= kCells - kExactCells) return Exact(uniform);
+    return table_[cell] + (table_[cell + 1] - table_[cell]) * (scaled - cell);
   }
 
  private:
-  static constexpr int kCells = Initializer::kCells, kTailCells = Initializer::kTailCells;
+  static constexpr int kCells = 4096;
+  static constexpr int kExactCells = 4;  // at each end, where a straight line fits badly
 
-  explicit Quantiles(double limit) : tail_(NormalCdf(-limit)) {
-    for (int i = kTailCells; i <= kCells - kTailCells; ++i) edges_[i] = Exact(1.0 * i / kCells);
-  }
   double Exact(double uniform) const { return NormalQuantile(tail_ + uniform * (1 - 2 * tail_)); }
 
   double tail_;
-  std::array<float, kCells + 1> edges_{};
+  std::array<float, kCells + 1> table_{};
 };
 
 }  // namespace
@@ -73,17 +65,14 @@ void Initializer::Fill(uint64_t seed, int64_t key, int dim, float* values) const
     std::fill_n(values, dim, offset);
     return;
   }
-  const uint64_t stream = StreamOf(seed, key);
+  const uint64_t table_stream = Mix64(seed + 0x9e3779b97f4a7c15);
+  const uint64_t stream = Mix64(Mix64(key) + table_stream);
   if (kind == Kind::kUniform) return ActiveKernels().uniform(stream, dim, offset, scale, values);
   ActiveKernels().uniform(stream, dim, 0, 1, values);
-  const Quantiles& quantile = Quantiles::Of(kind);
+  static const Quantiles normal(INFINITY), truncated(2);
+  const Quantiles& quantile = kind == Kind::kNormal ? normal : truncated;
   const float from = offset, width = scale;
   for (int d = 0; d < dim; ++d) values[d] = from + width * quantile(values[d]);
-}
-
-std::vector<float> Initializer::Tabulated() const {
-  if (kind == Kind::kConstant || kind == Kind::kUniform) return {};
-  return Quantiles::Of(kind).Tabulated();
 }
 
 }  // namespace mxrec

@@ -134,7 +134,7 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
 
 void Table::MarkSaved(int64_t checkpoint, uint64_t version) {
   const auto lock = WriteLock();
-  RestartChanges(version == version_ ? checkpoint : 0);
+  changes_.Restart(version == version_ ? checkpoint : 0);
 }
 
 void Table::Merge(const SavedPiece& piece, const Workers& workers) {
@@ -153,7 +153,7 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
                 "that it was saved with.");
   }
   const auto lock = WriteLock();
-  RestartChanges(0);
+  changes_.Restart(0);
   ++version_;
   MergeRows(piece, workers);
   const bool same_policy = saved.usage.policy == options_.when_full;
@@ -183,7 +183,7 @@ void Table::Adopt(Table& staged, int64_t checkpoint) {
   // A delta cannot follow a checkpoint that holds something else than the table does.
   if (staged.altered_ || left_out_ > 0) checkpoint = 0;
   for (Table* const table : {this, &staged}) {
-    table->RestartChanges(table == this ? checkpoint : 0);
+    table->changes_.Restart(table == this ? checkpoint : 0);
     ++table->index_version_;
   }
   version_ = staged.version_ = std::max(version_, staged.version_) + 1;
@@ -216,10 +216,10 @@ void Table::CheckOverlay(const Changes& changes) const {
 void Table::CommitOverlay(const Changes& changes, const FunctionRef<void()>& change_rows) {
   Table& staged = *changes.staged;
   const bool follows = changes_.base() != 0 && !staged.altered_;
-  RestartChanges(0);
+  changes_.Restart(0);
   change_rows();
   counters_ = staged.counters_;
-  RestartChanges(follows ? changes.checkpoint : 0);
+  changes_.Restart(follows ? changes.checkpoint : 0);
   staged.version_ = version_;
 }
 
@@ -232,7 +232,7 @@ void Table::FailFull(int64_t needed) const {
        "' is full: ", options_.capacity_argument, "=", options_.capacity, ", and this call needs ",
        needed,
        " rows. Raise that size, leave it out for a growing table, or remove keys. "
-       "With when_full='lru' or 'lfu', a table on the host makes room by itself.");
+       "With when_full='lru' or 'lfu', it makes room by itself.");
 }
 
 void Table::FailUnscored(const char* call) const {

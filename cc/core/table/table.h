@@ -1,5 +1,5 @@
 // A collision-free embedding table for any int64 key, with its optimizer built in. Its methods take
-// whole batches, so that the rows may lie anywhere: see HostTable, and DeviceTable in cc/core/cuda.
+// whole batches, so that the rows may lie anywhere. HostTable implements it.
 //
 //   HostTable table(options);
 //   const uint64_t index_version = table.Lookup({keys, reduction, ...}, {out, rows}, workers);
@@ -8,8 +8,7 @@
 //   Table::ApplyAll({{&table, &gradients, learning_rate}}, workers);
 //
 // Every method is thread-safe, and all but Merge are atomic: they lock once, and if they throw the
-// table is unchanged. No method keeps a pointer that it was given. Arrays are in host memory unless
-// a LookupRequest or a KeyGradient says otherwise.
+// table is unchanged. No method keeps a pointer that it was given.
 #pragma once
 
 #include <atomic>
@@ -60,8 +59,6 @@ class Table {
 
   // As in pool_gradient.h.
   virtual bool IsFinite(const KeyGradient& gradient) const = 0;
-  // The same gradient in host memory. What keeps any copies alive is added to `owners`.
-  virtual KeyGradient OnHost(const KeyGradient& gradient, Owners& owners) const = 0;
 
   struct Update {
     Table* table;
@@ -195,8 +192,6 @@ class Table {
   virtual bool SwapRows(Table& staged) = 0;
   // No key's time is to be after the clock's.
   virtual void LimitTimes() = 0;
-  // See ChangeLog::Restart.
-  virtual void RestartChanges(int64_t base) { changes_.Restart(base); }
 
   // Whether their rows are of one kind.
   bool IsLike(const Table& other) const;

@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <limits>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -64,8 +63,6 @@ struct LookupRequest {
   int64_t send_count = 0;  // if positive, the most distinct keys allowed
   // An update of these keys should follow, so rows that are on disk are brought into RAM.
   bool before_update = false;
-  // Whether the keys, the weights and the outputs are in the memory of the table's GPU.
-  bool on_device = false;
 };
 
 // The gradient of one lookup. Its row numbers are used only if no key has left since
@@ -83,8 +80,6 @@ struct KeyGradient {
   // Whether it is known to add at most Moderate::kGradient times its scale to any one row. If all
   // of a step's gradients say so, their scales must add up to 1 at most.
   bool moderate = false;
-  // Whether the keys and all of `gradient` but its offsets are in the memory of the table's GPU.
-  bool on_device = false;
 
   int64_t ids() const { return gradient.reduction.bags.ids(); }
   int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
@@ -104,9 +99,6 @@ inline int64_t CountIds(const std::vector<KeyGradient>& lookups) {
   for (const KeyGradient& lookup : lookups) ids += lookup.ids();
   return ids;
 }
-
-// Whatever keeps some arrays alive.
-using Owners = std::vector<std::shared_ptr<const void>>;
 
 // What became of a step. After kOverflowed, some rows are as they were, since their update was not
 // finite, and the rest have stepped. kNotFinite is a gradient that is not, and changes nothing.

@@ -51,9 +51,3 @@ test_helper(
         ":optimizer_twin",
     ],
 )
-
-test_helper(
-    name = "on_device",
-    needs = "//cc/core/cuda",
-    stems = ["on_device"],
-)

@@ -20,14 +20,12 @@ constexpr double kCodeTolerance = 0x1p-18;
 
 // A dynamic loss scale can climb to 2^127, whose inverse is flushed to zero as a float. A factor
 // near that is applied to a copy of the gradient instead, in double.
-KeyGradient Scaled(KeyGradient lookup, double factor, const Table& table, Owners& owners) {
-  BagGradient<float>& gradient = lookup.gradient;
+void Scale(BagGradient<float>& gradient, double factor, int dim,
+           std::vector<std::shared_ptr<const void>>& owners) {
   if (std::abs(factor) > 0x1p-64) {
     gradient.scale = factor;
-    return lookup;
+    return;
   }
-  lookup = table.OnHost(lookup, owners);
-  const int dim = table.dim();
   const auto copy = std::make_shared<std::vector<float>>();
   for (int64_t bag = 0; bag < gradient.reduction.bags.count(); ++bag) {
     for (int d = 0; d < dim; ++d) copy->push_back(gradient.Upstream(bag, dim)[d] * factor);
@@ -36,7 +34,6 @@ KeyGradient Scaled(KeyGradient lookup, double factor, const Table& table, Owners
   gradient.stride = 0;
   gradient.most_upstream = INFINITY;
   owners.push_back(copy);
-  return lookup;
 }
 
 }  // namespace
@@ -172,7 +169,6 @@ std::vector<double> Ledger::SquaredNorms(const std::vector<Claim>& claims,
 Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) {
   const std::lock_guard lock(mutex_);
   Redeemed redeemed = Match(tickets, context);
-  for (KeyGradient& each : redeemed.gradients) each = table_.OnHost(each, redeemed.owners);
   Settle(redeemed);
   return redeemed;
 }
@@ -225,8 +221,8 @@ Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context)
     }
     redeemed.slots.push_back(slot);
     redeemed.owners.insert(redeemed.owners.end(), {entry->owner, entry->strings_owner});
-    const double factor = weight / (loss_scale * context.accumulation_steps);
-    redeemed.gradients.push_back(Scaled(entry->gradient, factor, table_, redeemed.owners));
+    Scale(redeemed.gradients.emplace_back(entry->gradient).gradient,
+          weight / (loss_scale * context.accumulation_steps), table_.dim(), redeemed.owners);
   }
   return redeemed;
 }

@@ -86,10 +86,10 @@ class Ledger {
   struct Redeemed {
     StepOutcome outcome;
     std::vector<KeyGradient> gradients = {};  // scaled, and in the order parked
-    Owners owners = {};
+    std::vector<std::shared_ptr<const void>> owners = {};
     std::vector<int> slots = {};
   };
-  // Forgets the gradients that the tickets name, and hands them to the caller in host memory.
+  // Forgets the gradients that the tickets name, and hands them to the caller.
   Redeemed Take(const float* tickets, const StepContext& context);
   // RedeemAll and SquaredNorms, for the gradients of each claim once they have been taken.
   static std::vector<StepOutcome> Apply(const std::vector<Claim>& claims,

@@ -55,8 +55,7 @@ HeldGradients Ledger::ExportHeld() const {
   for (const auto& [serial, slot] : slots_by_age) {
     const Entry& entry = entries_.at(slot);
     const int64_t before = held.keys.size();
-    Owners copies;
-    AppendTerms(table_.OnHost(entry.gradient, copies), table_.dim(), held);
+    AppendTerms(entry.gradient, table_.dim(), held);
     const int64_t terms = held.keys.size() - before;
     held.entries.insert(held.entries.end(), {slot, entry.generation, terms});
     held.loss_scales.push_back(entry.loss_scale);

@@ -1,13 +1,36 @@
 // Runs the ops of matrix_bag_ops.cc on TensorFlow's GPU stream. Sums in float64 stay on the CPU.
+#include <deque>
+
 #include "cc/core/cuda/device_bags.h"
-#include "cc/ops/gpu/device_of.h"
 #include "cc/ops/matrix_bag_kernels.h"
+#include "xla/stream_executor/stream.h"
 
 namespace mxrec {
 namespace {
 
-struct Gpu : gpu::DeviceBags {
-  explicit Gpu(tf::OpKernelContext* ctx) : DeviceBags(DeviceOf(*ctx->device())) {}
+// TensorFlow has made the GPU's context current by the time that a kernel runs.
+class Gpu : public gpu::DeviceBags {
+ public:
+  explicit Gpu(tf::OpKernelContext* ctx)
+      : DeviceBags(gpu::OpenDevice(StreamOf(ctx), Scratch{ctx})) {}
+
+ private:
+  static void* StreamOf(tf::OpKernelContext* ctx) {
+    return ctx->op_device_context()->stream()->platform_specific_handle().stream;
+  }
+
+  // The tensors may be freed while launches are queued: TensorFlow's allocator hands their memory
+  // only to work that the same stream orders after them.
+  struct Scratch {
+    void* operator()(int64_t bytes) {
+      tf::Tensor& tensor = tensors.emplace_back();
+      Check(ctx->allocate_temp(tf::DT_UINT8, {bytes}, &tensor));
+      return tensor.data();
+    }
+
+    tf::OpKernelContext* ctx;
+    std::deque<tf::Tensor> tensors = {};
+  };
 };
 
 // A variable's handle is in host memory without being named here, as every resource is. int32
