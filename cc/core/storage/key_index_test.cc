@@ -117,7 +117,7 @@ TEST(ManyThreadsInsertWhileSegmentsSplit) {
     std::vector<Row> rows;
     for (const int64_t more : {0, 1, 100000, 3000, 150000, 7}) {
       const int64_t known = keys.size();
-      for (int64_t i = known; i < known + more; ++i) keys.push_back(-i << 20), rows.push_back(i);
+      for (int64_t i = known; i < known + more; ++i) keys.push_back(-(i << 20)), rows.push_back(i);
       index.InsertMany(keys.data() + known, rows.data() + known, more, workers);
       std::vector<Row> found(keys.size());
       index.FindMany(keys.data(), keys.size(), found.data());
