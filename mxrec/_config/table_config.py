@@ -15,6 +15,8 @@ from mxrec._config.thresholds import Thresholds
 MAX_DIM = 8192
 # Each type of row, with its largest value.
 ROW_DTYPES = {"float32": 3.4028234e38, "bfloat16": 3.3895313e38, "float16": 65504.0}
+# What a step makes of the ranks' gradients, in RecSDK's words.
+MEAN_OF_RANKS, SUM_OF_RANKS = "sum_gradients_and_div_by_ranksize", "sum_gradients"
 # LFU halves its counts once a table has been trained on this many ids for each row of its bound.
 _IDS_TO_HALVE = 10
 
@@ -43,6 +45,7 @@ class TableConfig:
     when_full: str
     thresholds: Thresholds
     send_count: Any  # checked on lookup, and only in static mode
+    all2all_gradients_op: str
     is_dp: bool
     is_grad: bool
     is_save: bool
@@ -74,14 +77,13 @@ class TableConfig:
         when_full: Any,
         thresholds: Thresholds,
         send_count: Any,
+        all2all_gradients_op: Any,
         is_dp: Any,
         is_grad: Any,
         is_save: Any,
     ) -> "TableConfig":
         host_size = arguments.integer("host_vocabulary_size", host_vocabulary_size, low=0)
-        shape = _dim_as_shape(dim)
-        validation.check_emb_init_params(host_size == 0, shape)
-        dim = arguments.integer("dim", shape[0], 1, MAX_DIM)
+        dim = dim_of(dim, is_hbm=host_size == 0)
         padding_keys = validation.check_and_format_emb_padding_keys(
             padding_keys, padding_keys_mask, padding_keys_len
         )
@@ -113,6 +115,9 @@ class TableConfig:
             when_full=arguments.choice("when_full", when_full, ("error", "lru", "lfu")),
             thresholds=thresholds,
             send_count=_plain(send_count),
+            all2all_gradients_op=arguments.choice(
+                "all2all_gradients_op", all2all_gradients_op, (MEAN_OF_RANKS, SUM_OF_RANKS)
+            ),
             is_dp=arguments.boolean("is_dp", is_dp),
             is_grad=arguments.boolean("is_grad", is_grad),
             is_save=arguments.boolean("is_save", is_save),
@@ -154,6 +159,7 @@ class TableConfig:
             "when_full": self.when_full,
             **dataclasses.asdict(self.thresholds),
             "send_count": self.send_count,
+            "all2all_gradients_op": self.all2all_gradients_op,
             "is_dp": self.is_dp,
             "is_grad": self.is_grad,
             "is_save": self.is_save,
@@ -221,6 +227,12 @@ class TableConfig:
 
 def _plain(value: Any) -> Any:
     return int(value) if arguments.is_integer(value) else value
+
+
+def dim_of(given: Any, is_hbm: bool = True) -> int:
+    shape = _dim_as_shape(given)
+    validation.check_emb_init_params(is_hbm, shape)
+    return arguments.integer("dim", shape[0], 1, MAX_DIM)
 
 
 def _dim_as_shape(dim: Any) -> Any:

@@ -92,6 +92,8 @@ class SparseEmbedding(LookupLayer):
         when_full: What a new key does to a table at its size: `"error"`, or evict the key that was
             trained least recently (`"lru"`) or least often (`"lfu"`).
         send_count: In static mode, the most distinct keys that one lookup sends to one rank.
+        all2all_gradients_op: Under mpirun, `"sum_gradients"` steps by the sum of the ranks'
+            gradients, and not by their mean.
         is_dp: If True, every rank keeps the whole table. Otherwise each keeps a share.
         is_grad: If False, no lookup gives the table a gradient.
         is_save: If False, saved models and weights leave the table out.
@@ -138,6 +140,7 @@ class SparseEmbedding(LookupLayer):
         ssd_data_path: Any = None,
         when_full: str = "error",
         send_count: int | None = None,
+        all2all_gradients_op: str = "sum_gradients_and_div_by_ranksize",
         is_dp: bool = False,
         is_grad: bool = True,
         is_save: bool = True,
@@ -186,6 +189,7 @@ class SparseEmbedding(LookupLayer):
                 when_full=when_full,
                 thresholds=Thresholds.parse(access_threshold, eviction_threshold, faae_coefficient),
                 send_count=send_count,
+                all2all_gradients_op=all2all_gradients_op,
                 is_dp=is_dp,
                 is_grad=is_grad,
                 is_save=is_save,

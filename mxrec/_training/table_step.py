@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._comm.world import current_world, joined_world
+from mxrec._config.table_config import SUM_OF_RANKS
 from mxrec._table import exchanges
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals, tapes
@@ -34,13 +35,19 @@ def exchange(claims: Sequence[Claim], scaling: Scaling, dense: Any = ()) -> tupl
     return in_turn(
         ops.mxrec_table_exchange_gradients,
         [table.resource_handle for table in tables],
-        [claim.ticket for claim in claims],
+        list(map(_ticket_to_send, claims)),
         dense=tf.convert_to_tensor(dense),
         replicated=[table._shards == 1 for table in tables],
         narrow=list(map(exchanges.is_narrow, tables)),
         ranks=joined_world().size,
         **vars(scaling),
     )
+
+
+def _ticket_to_send(claim: Claim) -> tf.Tensor:
+    """An owner divides by the number of ranks, which a table that wants their sum undoes."""
+    sums = claim.table._config.all2all_gradients_op == SUM_OF_RANKS
+    return claim.ticket * joined_world().size if sums else claim.ticket
 
 
 class TableStep:
