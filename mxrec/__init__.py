@@ -10,7 +10,8 @@ from mxrec._config.lifecycle import freeze, init, terminate
 from mxrec._layers.collection import SparseEmbeddingCollection
 from mxrec._layers.embedding import SparseEmbedding
 from mxrec._layers.summary import summary
-from mxrec._recsdk.calls import create_table, sparse_lookup
+from mxrec._recsdk.lookups import sparse_lookup
+from mxrec._recsdk.tables import create_table
 from mxrec._saving.changes import TableChanges, read_changes
 from mxrec._saving.export import export_model
 from mxrec._saving.restore import restore_checkpoint

@@ -1,8 +1,10 @@
 """`init`, `freeze` and `terminate`."""
 
+from typing import Any
+
 from mxrec._base import arguments, runtime
 from mxrec._comm import launchers
-from mxrec._config import validation
+from mxrec._config import recsdk_arguments, validation
 
 
 def init(
@@ -12,6 +14,7 @@ def init(
     timeout: float = runtime.Settings.timeout,
     max_pending_bytes: int = runtime.Settings.max_pending_bytes,
     wire_dtype: str = runtime.Settings.wire_dtype,
+    **recsdk_keywords: Any,
 ) -> None:
     """Changes the process's settings. It is optional; call it before creating tables.
 
@@ -23,10 +26,16 @@ def init(
         max_pending_bytes: The most that one table holds in gradients computed but not applied.
         wire_dtype: Under mpirun, `"bfloat16"` rounds the rows and gradients that tables exchange
             in training, which halves their bytes.
+        **recsdk_keywords: The other arguments of Ascend RecSDK's `init`. Those that only steer its
+            pipeline, such as `train_steps` and `if_load`, have no effect. The guide to moving from
+            RecSDK lists them all.
 
     Raises:
+        ValueError: For an argument of RecSDK's that would change what is saved or restored, or
+            which ranks there are.
         RuntimeError: If called again without `terminate` in between.
     """
+    recsdk_arguments.check(init, recsdk_keywords)
     settings = runtime.Settings(
         arguments.boolean("use_dynamic", use_dynamic),
         arguments.boolean("use_dynamic_expansion", use_dynamic_expansion),

@@ -27,8 +27,19 @@ class Thresholds:
         eviction = arguments.optional_integer("eviction_threshold", eviction, low=0)
         return cls(access, eviction, coefficient)
 
-    def joined(self, theirs: "Thresholds", spec_name: str, table_name: str) -> "Thresholds":
-        """A table's thresholds, with those that it lacks taken from a spec's."""
+    @classmethod
+    def of_recsdk(cls, access: Any, eviction: Any, coefficient: Any) -> "Thresholds":
+        """There -1 turns a threshold off, and a coefficient may be given with nothing to weigh."""
+        access, eviction = (
+            None if arguments.is_integer(value) and value == -1 else value
+            for value in (access, eviction)
+        )
+        weight = 1 if coefficient is None else coefficient
+        weight = arguments.integer("faae_coefficient", weight, 1, _MAX_COUNT)
+        return cls.parse(access, eviction, 1 if access is None else weight)
+
+    def joined(self, theirs: "Thresholds", source: str, table_name: str) -> "Thresholds":
+        """A table's thresholds, with those that it lacks taken from a lookup's `source`."""
         result = self
         for names in (("access_threshold", "faae_coefficient"), ("eviction_threshold",)):
             ours, given = ({name: getattr(of, name) for name in names} for of in (self, theirs))
@@ -36,7 +47,7 @@ class Thresholds:
                 result = dataclasses.replace(result, **given)
             elif given[names[0]] is not None and given != ours:
                 raise ValueError(
-                    f"FeatureSpec '{spec_name}' has {given}, but table '{table_name}' already has "
-                    f"{ours}. Give a table and all of its specs the same thresholds."
+                    f"{source} has {given}, but table '{table_name}' already has {ours}. Give a "
+                    "table and all of its lookups the same thresholds."
                 )
         return result

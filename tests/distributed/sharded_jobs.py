@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import mxrec
 from mxrec import distributed
-from tests.distributed import edge_jobs
+from tests.distributed import edge_jobs, recsdk_jobs
 from tests.helpers import on_disk, rows, sgd_layer, step, whole_state
 from tests.models import click_model
 
@@ -371,4 +371,6 @@ def main():
     )
     results |= {job.__name__: job(folder) for job in [*jobs, strings, bounded]}
     results |= {job.__name__: job() for job in edge_jobs.JOBS}
+    if RANKS == 2:
+        results["recsdk_arguments"] = recsdk_jobs.recsdk_arguments()
     (folder / f"{RANKS}-{RANK}").write_bytes(pickle.dumps(results))

@@ -172,6 +172,12 @@ def test_a_rank_without_batches_leaves_the_loss_and_moments_of_the_others(result
     assert_close(results(ranks, "a_rank_without_batches"), [alone] * ranks)
 
 
+def test_recsdks_tables_add_or_average_gradients_and_scale_by_their_slices(results):
+    for steps, starts in results(2, "recsdk_arguments"):
+        assert_close(*zip(*steps, strict=True))
+        assert_close(*zip(*starts, strict=True), tolerance=1e-3)
+
+
 @ON_TWO_AND_THREE
 def test_only_the_touched_rows_of_a_dense_embedding_travel(results, ranks):
     for sent, rows in results(ranks, "a_large_dense_embedding"):
