@@ -7,7 +7,7 @@ LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
 PIP_BUILD = MXREC_OPS_LIBRARY="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
 CPP = $(shell find cc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo build test test-oldest sanitize lint format wheel check-install bench clean
+.PHONY: demo build test test-oldest sanitize lint format wheel check-install docs bench clean
 
 demo: build
 	$(BIN)/mxrec demo $(ARGS)
@@ -47,6 +47,9 @@ wheel: build
 check-install: wheel
 	PYTHON=$(PYTHON) tools/check_install.sh $(ARGS)
 
+docs: $(VENV)/.installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
 bench: build
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
@@ -54,7 +57,7 @@ include tools/cuda.mk
 
 clean:
 	-$(BAZEL) clean
-	rm -rf build dist mxrec/*.so $(CONFIG) .configure.bazelrc
+	rm -rf build dist site mxrec/*.so $(CONFIG) .configure.bazelrc
 
 $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

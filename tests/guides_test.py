@@ -1,0 +1,60 @@
+"""The tutorial works as written, and the pages that quote the product quote it rightly."""
+
+import ast
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+import mxrec
+from mxrec._tf import library
+from tests.helpers import ROOT, process_environment, run_python
+
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
+
+
+def tutorial_file(name):
+    return "\n".join(re.findall(rf'^```python title="{name}"\n(.*?)^```', TUTORIAL, re.S | re.M))
+
+
+@contextlib.contextmanager
+def server_without_mxrec():
+    code = "import sys; sys.modules['mxrec'] = None\n" + tutorial_file("serve.py")
+    command = [sys.executable, "-c", code, "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=process_environment()) as server:
+        try:
+            yield f"http://127.0.0.1:{int(server.stdout.readline().split()[-1])}"
+        finally:
+            server.kill()
+
+
+def test_the_tutorial_gives_the_results_that_it_promises(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = run_python(tutorial_file("train.py")).stdout
+    assert float(re.findall(r"val_auc: ([\d.]+)", printed)[-1]) == pytest.approx(0.9, abs=0.02)
+    assert re.search(r"users .* 2,000 ", printed) and re.search(r"items .* 400 ", printed)
+    (request,) = re.findall(r"^curl .* -d '(.*)'", TUTORIAL, re.M)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with server_without_mxrec() as address, direct.open(address, request.encode(), 60) as answer:
+        assert json.load(answer) == pytest.approx([0.9, 0.1, 0.5], abs=0.1)
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    quotes = re.findall(r"^\| `([^`]+)` \|", page, re.M)
+    trees = [ast.parse(path.read_text()) for path in Path(mxrec.__file__).parent.rglob("*.py")]
+    texts = [node.value for t in trees for node in ast.walk(t) if isinstance(node, ast.Constant)]
+    known = "\n".join(map(str, texts)).encode() + Path(library.PATH).read_bytes()
+    parts = [part.strip() for quote in quotes for part in quote.split("…")]
+    assert len(parts) > 15
+    assert [part for part in parts if part.encode() not in known] == []
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: mxrec\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(mxrec.__all__)
