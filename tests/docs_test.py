@@ -3,6 +3,7 @@
 import doctest
 import re
 import runpy
+import shutil
 import sys
 
 import keras
@@ -11,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from tests.helpers import ROOT
+from tests.helpers import FIXTURES, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -23,6 +24,8 @@ def examples(page):
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "from-tfra.md":
+        shutil.copytree(FIXTURES / "tfra", tmp_path, dirs_exist_ok=True)
     script = tmp_path / "examples.py"
     script.write_text("".join(examples(page)))
     assert "mxrec" in runpy.run_path(str(script))
