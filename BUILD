@@ -24,3 +24,8 @@ filegroup(
         "README.md",
     ],
 )
+
+filegroup(
+    name = "examples",
+    srcs = glob(["examples/*.py"]),
+)

@@ -16,6 +16,7 @@ FILES = glob(["**/*_test.py"])
         ],
     ) + [
         "//:docs",
+        "//:examples",
         "//:pyproject.toml",
     ],
     env_inherit = ["MXREC_TEST_DATA"],
