@@ -4,10 +4,11 @@ BIN := $(VENV)/bin
 BAZEL := $(BIN)/bazel
 CONFIG := tools/bazel/config.bzl
 LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
-PIP_BUILD = MXREC_OPS_LIBRARY="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
+PIP_BUILD = MXREC_OPS_LIBRARIES="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
 CPP = $(shell find cc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo build test test-oldest sanitize lint format wheel check-install docs bench clean
+.PHONY: demo build test test-oldest sanitize lint format docs bench clean
+.PHONY: wheel check-wheel local-wheel check-install
 
 demo: build
 	$(BIN)/mxrec demo $(ARGS)
@@ -39,13 +40,19 @@ format: $(VENV)/.installed
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(CPP)
 
-wheel: build
-	rm -rf build dist
-	$(PIP_BUILD) wheel --no-build-isolation --no-deps --wheel-dir dist .
-	@ls dist/*.whl
+wheel: $(VENV)/.installed
+	$(BIN)/python -m tools.build_wheel
 
-check-install: wheel
-	PYTHON=$(PYTHON) tools/check_install.sh $(ARGS)
+check-wheel: wheel
+	$(BIN)/python -m tools.check_wheel $(ARGS)
+
+# Holds only the library of `make build` or `make cuda`, for machines like this one.
+local-wheel: build
+	$(PIP_BUILD) wheel --no-build-isolation --no-deps --wheel-dir dist .
+	@ls dist/*-linux_*.whl
+
+check-install: $(VENV)/.installed
+	$(BIN)/python -m tools.check_install $(ARGS)
 
 docs: $(VENV)/.installed
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
@@ -69,7 +76,7 @@ $(VENV)/mpich: | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps --prefix $@ 'mpich>=4.3'
 
 $(BAZEL): .bazelversion $(VENV)/.installed
-	$(BIN)/python tools/get_bazel.py $@
+	$(BIN)/python -m tools.get_bazel $@
 
 $(CONFIG): configure.py $(VENV)/.installed
 	$(BIN)/python configure.py

@@ -2,7 +2,7 @@
 """Points the build at the TensorFlow of the Python that runs this file.
 
 This is the one place that says what is compiled and with which flags. Run as a script, it writes
-them for Bazel; setup.py imports them, so pip needs no Bazel.
+them for Bazel; tools/op_library.py imports them, so pip needs no Bazel.
 """
 
 import argparse
@@ -46,28 +46,49 @@ class Build:
     """What compiling against one installed TensorFlow takes."""
 
     version: str  # major.minor: an op library loads under no other
+    package: str  # its name to pip, such as tensorflow-cpu
     include: str
     library: str
     flags: list[str]
 
     @property
     def output(self) -> str:
-        """The op library's file name, from which mxrec/_library.py reads the version."""
+        """The op library's file name, from which mxrec/_tf/library.py reads the version."""
         return f"_ops_tf{self.version}.so"
 
 
-def detect() -> Build:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    try:
-        import tensorflow as tf
-    except ModuleNotFoundError as error:
-        sys.exit(f"{sys.executable} cannot import TensorFlow ({error}). Run `make build` instead.")
-    abi_flags = [flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I")]
+_DESCRIBE_TENSORFLOW = """
+import importlib.metadata, importlib.util, json
+if importlib.util.find_spec("tensorflow"):
+    import tensorflow as tf
+    print(json.dumps({
+        "version": tf.__version__,
+        "packages": importlib.metadata.packages_distributions()["tensorflow"],
+        "include": tf.sysconfig.get_include(),
+        "libraries": tf.sysconfig.get_lib(),
+        "flags": tf.sysconfig.get_compile_flags(),
+    }))
+"""
+
+
+def detect(*python: str | Path) -> Build | None:
+    """The TensorFlow of the Python that this command starts, if it has one."""
+    command = [*python, "-P", "-c", _DESCRIBE_TENSORFLOW]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    if answer.returncode != 0:
+        sys.exit(f"{python[0]} cannot import its TensorFlow:\n{answer.stderr}")
+    if not answer.stdout:
+        return None
+    found = json.loads(answer.stdout.splitlines()[-1])
+    major, minor = map(int, found["version"].split(".")[:2])
+    if (major, minor) < (2, 16):
+        sys.exit(f"mxrec needs TensorFlow 2.16 or later, but {python[0]} has {found['version']}.")
     return Build(
-        version=".".join(tf.__version__.split(".")[:2]),
-        include=tf.sysconfig.get_include(),
-        library=os.path.join(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2"),
-        flags=abi_flags + COMPILE_FLAGS,
+        version=f"{major}.{minor}",
+        package=found["packages"][0],
+        include=found["include"],
+        library=os.path.join(found["libraries"], "libtensorflow_framework.so.2"),
+        flags=[flag for flag in found["flags"] if not flag.startswith("-I")] + COMPILE_FLAGS,
     )
 
 
@@ -141,7 +162,9 @@ def main() -> None:
     arguments = parse_arguments()
     architectures = arguments.cuda_architectures or CUDA_ARCHITECTURES
     cuda = cuda_settings(architectures) if arguments.cuda else {}
-    build = detect()
+    build = detect(sys.executable)
+    if build is None:
+        sys.exit(f"{sys.executable} has no TensorFlow. Run `make build` instead.")
     settings = {
         "CUDA": cuda,
         "GPU_SOURCES": GPU_SOURCES,

@@ -1,11 +1,9 @@
-"""Builds the op library for pip, from configure.py's sources and flags, without Bazel."""
+"""Gives pip the op library: compiled for the user's TensorFlow, or as the Makefile made it."""
 
 import os
 import shlex
 import shutil
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -14,36 +12,32 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 import configure
+from tools import op_library
 
-BUILD = configure.detect()
-# Keras 3.16.0 cannot save a model under NumPy 1, which these two versions of TensorFlow need.
-KERAS = "keras>=3.15,<4" + (",!=3.16.0" if BUILD.version in ("2.16", "2.17") else "")
+
+class Library(Extension):
+    """An op library, which is made already or else is yet to be compiled."""
+
+    def __init__(self, origin: Path | configure.Build) -> None:
+        self.origin = origin
+        self.file = origin.name if isinstance(origin, Path) else origin.output
+        super().__init__("mxrec." + self.file.replace(".", "_"), sources=[])
 
 
 class BuildOps(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        return os.path.join(*fullname.split(".")[:-1], BUILD.output)
+        return os.path.join(*fullname.split(".")[:-1], self.ext_map[fullname].file)
 
-    def build_extension(self, ext: Extension) -> None:
+    def build_extension(self, ext: Library) -> None:
+        library = ext.origin
+        if isinstance(library, configure.Build):
+            compiler = shlex.split(os.environ.get("CXX", "c++"))
+            if not shutil.which(compiler[0]):
+                sys.exit(f"There is no `{compiler[0]}`. Install a C++17 compiler, or set CXX.")
+            [library] = op_library.compile_for([library], compiler, Path(self.build_temp))
         output = Path(self.get_ext_fullpath(ext.name))
         output.parent.mkdir(parents=True, exist_ok=True)
-        # The Makefile passes Bazel's output, to spare a second compilation.
-        if prebuilt := os.environ.get("MXREC_OPS_LIBRARY"):
-            shutil.copyfile(prebuilt, output)
-            return
-        compiler = shlex.split(os.environ.get("CXX", "c++"))
-        flags = [*BUILD.flags, f"-I{configure.ROOT}", "-isystem", BUILD.include]
-
-        def compile_one(source: Path) -> str:
-            target = Path(self.build_temp, source.relative_to(configure.ROOT)).with_suffix(".o")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            subprocess.run([*compiler, *flags, "-c", source, "-o", target], check=True)
-            return str(target)
-
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(compile_one, configure.sources()))
-        link = ["-shared", *objects, BUILD.library, *configure.LINK_FLAGS]
-        subprocess.run([*compiler, *link, "-o", output], check=True)
+        shutil.copyfile(library, output)
 
 
 class AnyPythonWheel(bdist_wheel):
@@ -52,9 +46,31 @@ class AnyPythonWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
 
+    def run(self) -> None:
+        if not self.distribution.ext_modules:
+            sys.exit("There is no TensorFlow to build for. Install it, or allow build isolation.")
+        # Whatever an earlier build left there would be packed too.
+        shutil.rmtree(self.get_finalized_command("build").build_lib, ignore_errors=True)
+        super().run()
 
-setup(
-    ext_modules=[Extension("mxrec._ops", sources=[])],
-    cmdclass={"build_ext": BuildOps, "bdist_wheel": AnyPythonWheel},
-    install_requires=[f"tensorflow=={BUILD.version}.*", KERAS, "absl-py"],
-)
+
+def describe(libraries: list[Library], *tensorflow: str, **options: list[str]) -> None:
+    # Keras 3.16.0 cannot save a model under NumPy 1, which these two versions of TensorFlow need.
+    numpy_1 = any(library.file in ("_ops_tf2.16.so", "_ops_tf2.17.so") for library in libraries)
+    setup(
+        ext_modules=libraries,
+        cmdclass={"build_ext": BuildOps, "bdist_wheel": AnyPythonWheel},
+        install_requires=[*tensorflow, "keras>=3.15,<4" + ",!=3.16.0" * numpy_1, "absl-py"],
+        **options,
+    )
+
+
+if prebuilt := os.environ.get("MXREC_OPS_LIBRARIES"):
+    # These require no TensorFlow, or pip would put `tensorflow` over a user's `tensorflow-cpu`.
+    describe([Library(Path(path)) for path in prebuilt.split(os.pathsep)])
+# pip isolates a build through PYTHONPATH, so -E finds the user's own TensorFlow.
+elif build := configure.detect(sys.executable, "-E") or configure.detect(sys.executable):
+    describe([Library(build)], f"{build.package}=={build.version}.*")
+else:
+    # pip installs this for the build, and then runs this file again.
+    describe([], setup_requires=["tensorflow==2.21.*"])

@@ -3,6 +3,10 @@
 The names below are the public interface. Modules that start with an underscore are private.
 """
 
+# First, since it says what to do about a TensorFlow that is missing or of another version.
+from mxrec._tf import library as _library  # noqa: F401
+
+# isort: split
 from mxrec import _moved, callbacks, distributed, optimizers, profiler, validation  # noqa: F401
 from mxrec._bags.matrix_bag import embedding_bag, embedding_bag_with_indices, embedding_lookup
 from mxrec._config.feature_spec import FeatureSpec

@@ -3,9 +3,11 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import tensorflow as tf
 
 import mxrec
+from mxrec._tf import library
 from tests.helpers import COMMAND, run_python
 
 
@@ -20,11 +22,40 @@ def import_error(folder):
     return run_python(code, folder, check=False).stderr.splitlines()[-1]
 
 
-def test_ops_built_for_another_tensorflow_are_named_and_never_loaded(tmp_path):
-    (copy_without_ops(tmp_path) / "_ops_tf2.9.so").write_text("not a library")
-    assert import_error(tmp_path).startswith(
-        f"ImportError: mxrec was built for TensorFlow 2.9, but TensorFlow {tf.__version__} is"
+def test_ops_built_for_other_tensorflows_are_named_and_never_loaded(tmp_path):
+    package = copy_without_ops(tmp_path)
+    for version in "2.10", "2.9":
+        (package / f"_ops_tf{version}.so").write_text("not a library")
+    message = import_error(tmp_path)
+    assert message.startswith(
+        f"ImportError: mxrec was built for TensorFlow 2.9, 2.10, but TensorFlow {tf.__version__} is"
     )
+    assert "`pip install .`" in message
+
+
+def test_the_ops_of_this_tensorflow_are_chosen_among_others(tmp_path):
+    package = copy_without_ops(tmp_path)
+    (package / Path(library.PATH).name).symlink_to(library.PATH)
+    for version in "2.1", "2.9", "3.0":
+        (package / f"_ops_tf{version}.so").write_text("not a library")
+    code = "import sys; sys.path.insert(0, sys.argv[1]); import mxrec; print(mxrec.__path__[0])"
+    assert run_python(code, tmp_path).stdout.strip() == str(package)
+
+
+@pytest.mark.parametrize(
+    ("code", "prefix"), [("import mxrec", "ModuleNotFoundError"), (COMMAND, "mxrec")]
+)
+def test_a_missing_tensorflow_is_asked_for(code, prefix):
+    result = run_python(f"import sys; sys.modules['tensorflow'] = None; {code}", check=False)
+    message = result.stderr.splitlines()[-1]
+    assert result.returncode == 1
+    assert message.startswith(f"{prefix}: mxrec needs TensorFlow, which is not installed.")
+    assert "pip install 'tensorflow-cpu==" in message
+
+
+def test_what_a_broken_tensorflow_lacks_is_named(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import its_dependency")
+    assert import_error(tmp_path) == "ModuleNotFoundError: No module named 'its_dependency'"
 
 
 def test_the_command_gives_that_message_with_no_traceback(tmp_path):

@@ -6,23 +6,26 @@ import sys
 from pathlib import Path
 
 
-async def _install(spec: str, prefix: Path) -> None:
+async def _install(specs: list[str], prefix: Path) -> None:
     import rattler
 
     packages = await rattler.solve(
-        ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
+        ["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(packages, target_prefix=prefix, show_progress=False)
 
 
-def prefix_of(name: str, version: str) -> Path:
-    """A program is installed once, into the user's cache folder."""
+def prefix_of(name: str, version: str, *others: str) -> Path:
+    """A program is installed once, into the user's cache folder.
+
+    Each of `others`, as name==version, is installed with it.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    prefix = cache / "mxrec" / f"{name}-{version}"
+    prefix = cache / "mxrec" / "-".join([name, version, *others]).replace("==", "-")
     complete = prefix / ".complete"
     if not complete.exists():
         print(f"Installing {name} {version} into {prefix}", file=sys.stderr)
-        asyncio.run(_install(f"{name}=={version}", prefix))
+        asyncio.run(_install([f"{name}=={version}", *others], prefix))
         complete.touch()
     return prefix
 

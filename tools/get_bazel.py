@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import conda_forge
+from tools import conda_forge
 
 VERSION = (Path(__file__).resolve().parents[1] / ".bazelversion").read_text().strip()
 

@@ -1,0 +1,1 @@
+"""What builds, packs and checks mxrec. None of it is installed."""
