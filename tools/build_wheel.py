@@ -35,7 +35,8 @@ def _link_flags(gcc: Path) -> list[str]:
     # GCC's own rules, since conda's write the compiler's folder into each library's search path.
     specs = CACHE / "gcc.specs"
     specs.write_bytes(subprocess.check_output([gcc, "-dumpspecs"]))
-    return [f"-specs={specs}", str(shared), "-l:libstdc++.a", "-Wl,--exclude-libs=ALL,-z,defs"]
+    linker = "-Wl,--no-undefined,--exclude-libs=ALL,--gc-sections,--strip-debug"
+    return [f"-specs={specs}", str(shared), "-l:libstdc++.a", linker]
 
 
 def _libraries() -> list[Path]:

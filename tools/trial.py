@@ -15,8 +15,8 @@ _STOCK_SERVER = """
 import sys
 sys.modules["mxrec"] = None
 import numpy as np, tensorflow as tf
-scores = tf.saved_model.load("served").serve(np.load("ids.npy"))
-np.testing.assert_allclose(scores, np.load("scores.npy"), atol=1e-5)
+served = tf.saved_model.load("served")
+np.testing.assert_allclose(served.serve(np.load("ids.npy")), np.load("scores.npy"), atol=1e-5)
 """
 
 
@@ -58,7 +58,8 @@ def train_save_and_export() -> None:
     np.testing.assert_array_equal(keras.saving.load_model("model.keras")(ids), scores)
 
     model.export("with_ops", verbose=False)
-    np.testing.assert_allclose(tf.saved_model.load("with_ops").serve(ids), scores, atol=1e-5)
+    exported = tf.saved_model.load("with_ops")
+    np.testing.assert_allclose(exported.serve(ids), scores, atol=1e-5)
 
     mxrec.export_model(model, "served")
     np.save("ids.npy", ids)
