@@ -12,12 +12,13 @@ from mxrec._bags.bags import Bags
 from mxrec._bags.ids import as_bags, as_tensor
 from mxrec._base import arguments
 from mxrec._tf import keras_internals, tf_internals
+from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
 
 _WEIGHT_DTYPES = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
 
 
-@tf.autograph.experimental.do_not_convert
+@do_not_convert
 def embedding_bag(
     weight: Any,
     indices: Any,
@@ -56,7 +57,7 @@ def embedding_bag(
     return _Reduction(weight, bags, mode, padding_idx, scale_grad_by_freq, sparse).run()[0]
 
 
-@tf.autograph.experimental.do_not_convert
+@do_not_convert
 def embedding_bag_with_indices(
     weight: Any,
     indices: Any,
@@ -103,7 +104,7 @@ def embedding_bag_with_indices(
     return output, offset2bag, bag_size, max_indices
 
 
-@tf.autograph.experimental.do_not_convert
+@do_not_convert
 def embedding_lookup(weight: Any, indices: Any, *, padding_idx: int | None = None) -> Any:
     """Gathers a matrix's rows: the result has the shape of `indices` plus `[dim]`.
 

@@ -14,6 +14,7 @@ from mxrec._layers.embedding import SparseEmbedding
 from mxrec._layers.lookup_layer import OWN, LookupLayer
 from mxrec._table.lookup import look_up
 from mxrec._tf import keras_internals
+from mxrec._tf.autograph import do_not_convert
 
 
 @keras.saving.register_keras_serializable(package="mxrec")
@@ -77,7 +78,7 @@ class SparseEmbeddingCollection(LookupLayer):
         members = (self._members[place] for place in self._places)
         return types.MappingProxyType(dict(zip(self._names, members, strict=True)))
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def __call__(
         self,
         ids: Any,

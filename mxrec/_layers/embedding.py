@@ -23,6 +23,7 @@ from mxrec._table.distributed import new_table
 from mxrec._table.feature import Feature
 from mxrec._table.lookup import look_up
 from mxrec._tf import keras_internals
+from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
 from mxrec._training.anchor import Anchor, dense_variables
 from mxrec._training.replicas import check_strategy
@@ -246,7 +247,7 @@ class SparseEmbedding(LookupLayer):
     def combiner(self) -> str | None:
         return self._combiner
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def __call__(
         self,
         ids: Any,

@@ -15,6 +15,7 @@ from mxrec._config import recsdk_arguments
 from mxrec._config.feature_spec import FeatureSpec
 from mxrec._config.thresholds import Thresholds
 from mxrec._layers.embedding import SparseEmbedding
+from mxrec._tf.autograph import do_not_convert
 
 P = ParamSpec("P")
 _THRESHOLDS = "access_threshold", "eviction_threshold", "faae_coefficient"
@@ -36,7 +37,7 @@ def _in_either_order(function: Callable[P, Any]) -> Callable[P, Any]:
     return call
 
 
-@tf.autograph.experimental.do_not_convert
+@do_not_convert
 @_in_either_order
 def sparse_lookup(
     hashtable: SparseEmbedding,

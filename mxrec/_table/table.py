@@ -22,6 +22,7 @@ from mxrec._table.lookup import contains, look_up
 from mxrec._table.recsdk_files import SavedByRecsdk
 from mxrec._table.resource import TableResource
 from mxrec._tf import tf_internals
+from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
 
 _PRIVATE_STATS = "reads", "misses", "table_seed", "version", "delta_base", "left_out"
@@ -61,23 +62,23 @@ class Table(TableResource):
         """The object that gives the table its learning rate at each step."""
         return self._config.optimizer.source
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def size(self) -> tf.Tensor:
         """The number of keys that have a row."""
         return self._stats().keys
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def lookup(self, keys: Any) -> Any:
         """The keys' rows, as the layer reads them in inference without a combiner."""
         bags = as_bags(self._as_ids(keys), None, pooled=False)
         return look_up([Feature(self, bags)])[0]
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def contains(self, keys: Any) -> Any:
         """Whether each key has a row, in the structure of `keys`. It inserts and counts nothing."""
         return map_ids(lambda ids: contains(self, as_keys(ids)), self._as_ids(keys))
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def usage(self, keys: Any) -> Any:
         """Each key's score, as float64 in the structure of `keys`. The lowest is evicted first.
 
@@ -91,7 +92,7 @@ class Table(TableResource):
 
         return map_ids(scores, self._as_ids(keys))
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def assign(self, keys: Any, values: Any) -> None:
         """Sets rows. `values` has the shape of `keys` plus `[dim]`.
 
@@ -103,12 +104,12 @@ class Table(TableResource):
         strings = [ids] if self._config.keep_strings and ids.dtype == tf.string else []
         self._assign(as_keys(ids), values, *strings)
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def remove(self, keys: Any) -> None:
         """Forgets keys, with their optimizer state and counts. Absent keys are passed over."""
         self._remove(as_keys(self._as_ids(keys)))
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def export(self, strings: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         """Every key, `[size]`, and its row, `[size, dim]`.
 
@@ -123,18 +124,18 @@ class Table(TableResource):
         export = ops.mxrec_table_export_strings if strings else ops.mxrec_table_export
         return tuple(export(self.resource_handle, dim=config.dim))
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def sample(self, count: int = 4096) -> tuple[tf.Tensor, tf.Tensor]:
         """Like `export()`, for at most `count` keys that are spread evenly over the table."""
         count = arguments.integer("count", count, low=0)
         return tuple(ops.mxrec_table_sample(self.resource_handle, count, dim=self._config.dim))
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def evict(self) -> tf.Tensor:
         """Removes each key not trained for `eviction_threshold`. Returns how many had a row."""
         return ops.mxrec_table_evict(self.resource_handle)
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def shrink(self, n: Any) -> tf.Tensor:
         """Keeps the `n` keys of the highest `usage`, and frees memory. Returns how many it evicted.
 
@@ -149,7 +150,7 @@ class Table(TableResource):
         own = tf.where(keep < 0, keep, (keep - shard - 1) // shards + 1)
         return ops.mxrec_table_shrink(self.resource_handle, own)
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def set_clock(self, now: Any) -> None:
         """Sets the clock that eviction reads, to repair it or to let it take a long jump.
 
@@ -157,7 +158,7 @@ class Table(TableResource):
         """
         ops.mxrec_table_set_clock(self.resource_handle, now)
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def stats(self) -> dict[str, Any]:
         """Counts that describe the table: Python numbers eagerly, tensors in a graph."""
         counts = self._stats()._asdict()
@@ -295,7 +296,7 @@ class Table(TableResource):
 
     # The rest is what TensorFlow asks of a resource that it can checkpoint.
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
         """An asynchronous checkpoint writes this copy, while training goes on."""
         self._check_whole()
@@ -305,12 +306,12 @@ class Table(TableResource):
         if self._config.is_save:
             table_state.merge(object_map[self], self._snapshot(), "whole")
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         self._check_whole()
         state, saved = self._snapshot(), tf_internals.names_being_restored()
         return state if saved is None or not state else table_state.with_extras(state, saved)
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
         self._restore(restored_tensors)

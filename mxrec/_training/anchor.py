@@ -17,6 +17,7 @@ from mxrec._base import stack
 from mxrec._table import table_state
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals, tf_internals
+from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
 from mxrec._training import keras_step, stepping
 from mxrec._training.table_step import Claim
@@ -101,7 +102,7 @@ class Anchor(keras.Variable):
             if module in _PLAIN_WRITERS and config.is_save:
                 refuse_plain(_PLAIN_WRITERS[module], config.name)
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def _set(self, value: Any) -> None:
         table, name = self._table, self._table._config.name
         if keras_internals.stateless_scope() is not None:
@@ -167,7 +168,7 @@ class Anchor(keras.Variable):
     def _lookup_dependency(self, name: str, *_: Any, **__: Any) -> Any:
         return self._trackable_children().get(name)
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> Any:
         restore = tf_internals.current_restore()
         if restore and self._edge() != "table " and restore.is_misplaced(self._edge(), self._table):

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from mxrec._comm.world import current_world, joined_world
 from mxrec._tf import keras_internals
+from mxrec._tf.autograph import do_not_convert
 from mxrec._training import means
 from mxrec._training.keras_step import WAY_OUT, Scaling
 from mxrec._training.table_step import Claim, exchange
@@ -95,7 +96,7 @@ class Averaging:
         self.prepare: Callable[[Sequence[Any]], None] = check_alike
         self._prepared = False
 
-    @tf.autograph.experimental.do_not_convert
+    @do_not_convert
     def __call__(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if trainable_variables is None and not self._optimizer.built:
             raise ValueError("A DistributedOptimizer needs the variables beside their gradients.")

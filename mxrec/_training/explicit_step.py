@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
+from mxrec._tf.autograph import do_not_convert
 from mxrec._training import replicas
 from mxrec._training.anchor import table_of
 from mxrec._training.clipping import Clipping, factor_for, shared_limit
@@ -13,7 +14,7 @@ from mxrec._training.keras_step import Scaling
 from mxrec._training.table_step import Claim, TableStep
 
 
-@tf.autograph.experimental.do_not_convert
+@do_not_convert
 def apply_table_gradients(
     grads_and_vars: Iterable[tuple[Any, Any]], *, loss_scale: Any = 1.0, learning_rate: Any = None
 ) -> list[tuple[Any, Any]]:

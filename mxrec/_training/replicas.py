@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
+from mxrec._tf.autograph import do_not_convert
 from mxrec._training.table_step import Claim
 
 
@@ -54,5 +55,5 @@ def step_once(claims: Sequence[Claim], step: Callable[[Sequence[Claim]], Any]) -
             sums = (tf.add_n(strategy.experimental_local_results(each)) for each in tickets)
             step([dataclasses.replace(c, ticket=t) for c, t in zip(claims, sums, strict=True)])
 
-    merge = tf.autograph.experimental.do_not_convert(merged)
+    merge = do_not_convert(merged)
     tf.distribute.get_replica_context().merge_call(merge, ([claim.ticket for claim in claims],))

@@ -1,0 +1,12 @@
+"""AutoGraph's decorator, with a type. Under TensorFlow's own, mypy takes a function for Any."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def do_not_convert(function: _Function) -> _Function:
+    return tf.autograph.experimental.do_not_convert(function)
