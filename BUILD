@@ -2,8 +2,6 @@ load("//tools/bazel:config.bzl", "OPS_LIBRARY")
 
 package(default_visibility = ["//visibility:public"])
 
-exports_files(["pyproject.toml"])
-
 genrule(
     name = "ops",
     srcs = ["//cc/ops:libmxrec_ops.so"],
@@ -28,4 +26,15 @@ filegroup(
 filegroup(
     name = "examples",
     srcs = glob(["examples/*.py"]),
+)
+
+filegroup(
+    name = "packaging",
+    srcs = glob(["tools/*.py"]) + [
+        "LICENSE",
+        "MANIFEST.in",
+        "configure.py",
+        "pyproject.toml",
+        "setup.py",
+    ],
 )

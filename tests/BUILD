@@ -17,7 +17,7 @@ FILES = glob(["**/*_test.py"])
     ) + [
         "//:docs",
         "//:examples",
-        "//:pyproject.toml",
+        "//:packaging",
     ],
     env_inherit = ["MXREC_TEST_DATA"],
     main = "run_pytest.py",
