@@ -7,7 +7,7 @@ LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
 PIP_BUILD = MXREC_OPS_LIBRARIES="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
 CPP = $(shell find cc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo build test test-oldest sanitize lint format docs bench clean
+.PHONY: demo build test test-slow test-oldest sanitize lint format docs bench clean
 .PHONY: wheel check-wheel local-wheel check-install
 
 demo: build
@@ -21,6 +21,9 @@ build: $(BAZEL) $(CONFIG)
 
 test: build $(VENV)/mpich
 	$(BAZEL) test //... $(ARGS)
+
+test-slow: build $(VENV)/mpich
+	$(BIN)/pytest -q --tb=short -m slow -n 2 --dist loadfile $(ARGS)
 
 test-oldest: $(BAZEL)
 	PYTHON=$(PYTHON) tools/test_oldest.sh

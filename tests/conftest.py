@@ -1,6 +1,8 @@
 import gc
 import os
 
+from tests.startup import sitecustomize  # noqa: F401
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import keras

@@ -33,7 +33,7 @@ def public_data(name):
 
 def process_environment(**changes):
     """The environment of a new process that imports the same mxrec and helpers as this one."""
-    paths = [Path(mxrec.__file__).parents[1], Path(__file__).parents[1]]
+    paths = [Path(mxrec.__file__).parents[1], Path(__file__).parents[1], ROOT / "tests/startup"]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **changes}
 
 

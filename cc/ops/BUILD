@@ -1,14 +1,24 @@
 load("//tools/bazel:config.bzl", "CUDA", "GPU_SOURCES", "SOURCES")
 
+CPU_SOURCES = glob(
+    SOURCES,
+    exclude = GPU_SOURCES,
+)
+
+# TensorFlow's headers take longer to compile than any file here, so all are one unit, as for pip.
+genrule(
+    name = "unit",
+    outs = ["all_ops.cc"],
+    cmd = """printf '#include "cc/ops/%s"\\n' {} > $@""".format(" ".join(CPU_SOURCES)),
+)
+
 # Apart from the binary, so that adding the GPU kernels to it compiles none of this again.
 cc_library(
     name = "cpu",
-    srcs = glob(
-        SOURCES,
-        exclude = GPU_SOURCES,
-    ),
+    srcs = [":unit"],
     hdrs = glob(["*.h"]),
     linkstatic = True,
+    textual_hdrs = CPU_SOURCES,
     deps = [
         "//cc/core/bags",
         "//cc/core/base",

@@ -71,6 +71,7 @@ class EveryMode(keras.Model):
         return tf.concat([*outputs, mxrec.embedding_bag(self.matrix, ids, padding_idx=1)], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ragged", [True, False])
 def test_an_export_of_stock_ops(tmp_path, ragged):
     sizes = np.array([3, 0, 10**6, 4096, 5000, 1])

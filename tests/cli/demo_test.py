@@ -57,6 +57,7 @@ def test_the_demo_learns_generated_clicks_and_logs_nothing():
     assert figures["Samples a second"] > 0
 
 
+@pytest.mark.slow
 def test_the_demo_reaches_its_target_on_movielens_on_one_rank_and_on_two():
     arguments = "--movielens", helpers.public_data("ml-latest-small")
     alone = report(*arguments)
@@ -66,6 +67,7 @@ def test_the_demo_reaches_its_target_on_movielens_on_one_rank_and_on_two():
     assert together["Keys stored"] == alone["Keys stored"]
 
 
+@pytest.mark.slow
 def test_the_demo_runs_under_mpirun(tmp_path):
     write_ratings(tmp_path, np.random.default_rng(0).integers(1, 6, 641))
     output = mpirun(2, helpers.COMMAND, "demo", "--movielens", tmp_path, "--epochs=1").stdout
@@ -73,6 +75,7 @@ def test_the_demo_runs_under_mpirun(tmp_path):
     assert figures_of(output)["Keys stored"] == 2 * (7 + 5 + 1)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_progress_bar_and_ctrl_c_prints_nothing():
     terminal, output = pty.openpty()
     with open(terminal, "rb", buffering=0) as screen, start("demo", stdout=output) as process:

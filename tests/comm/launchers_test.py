@@ -81,6 +81,7 @@ def test_sruns_variables_are_read(link, launch):
     assert distributed.get_local_rank_size() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mpich", [False, True], ids=["Open MPI", "MPICH"])
 def test_a_job_trains_and_its_children_have_tables_of_their_own(mpich, tmp_path):
     code = """

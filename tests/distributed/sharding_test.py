@@ -14,6 +14,7 @@ from tests.helpers import assert_close, command
 from tests.models import batch
 from tests.mpi import mpirun
 
+pytestmark = pytest.mark.slow
 ON_TWO_AND_THREE = pytest.mark.parametrize("ranks", [2, 3])
 
 

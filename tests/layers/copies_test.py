@@ -330,6 +330,7 @@ def test_it_is_refused_by_the_next_lookup_and_no_row_changes(tmp_path, way, form
         assert_close(table.lookup(IDS), expected, 0)
 
 
+@pytest.mark.slow
 def test_every_export_serves_the_rows_in_a_new_process(tmp_path):
     expected = {}
     for form in FORMS:

@@ -90,6 +90,7 @@ def test_the_rank_that_sleeps_is_named_whichever_it_is(tmp_path):
         assert command(tmp_path / str(sleeper))[1].startswith(f"Rank {sleeper} is slow.")
 
 
+@pytest.mark.slow
 def test_a_long_recording_wraps_its_task_ids_and_holds_no_memory(tmp_path):
     code = """
         data = np.ones(1000, np.uint8)

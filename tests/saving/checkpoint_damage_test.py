@@ -196,6 +196,7 @@ def test_what_an_unreadable_manifest_may_build_on_stays(tmp_path):
     assert not (tmp_path / "checkpoint-000001").exists()
 
 
+@pytest.mark.slow
 def test_the_newest_complete_checkpoint_survives_kill_9(tmp_path):
     code = """
         import sys

@@ -120,6 +120,7 @@ RACE = """
 """
 
 
+@pytest.mark.slow
 def test_two_processes_that_save_at_once_leave_a_checkpoint_with_locks_or_without(tmp_path):
     run_python(RACE, tmp_path)
     for locks in ("True", "False"):

@@ -130,6 +130,7 @@ def test_any_chain_restores_under_a_cap_of_its_last_size(tmp_path, monkeypatch, 
         np.testing.assert_equal(whole_state(other), whole_state(layer))
 
 
+@pytest.mark.slow
 def test_a_chain_restores_under_a_cap_on_another_number_of_ranks(tmp_path):
     def thin_out(layer, directory):
         layer.table.assign(np.arange(1000), np.arange(1000)[:, None])

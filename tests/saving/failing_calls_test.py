@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.saving import failing_calls
 
 SCENARIOS = [
@@ -10,6 +12,7 @@ SCENARIOS = [
 ]
 
 
+@pytest.mark.slow
 def test_each_call_either_raises_or_is_right(tmp_path):
     result = failing_calls.run(tmp_path, False, SCENARIOS, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]

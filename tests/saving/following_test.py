@@ -187,6 +187,7 @@ def test_rows_alone_serve_in_less_memory_and_refuse_to_train(tmp_path, rng, kind
     assert_same(server, trainer)
 
 
+@pytest.mark.slow
 def test_a_server_follows_a_trainer_that_saves_and_prunes(tmp_path):
     """Requests that hold the lock see one step. The others see one in each table."""
     server, lock, done = new_model(), threading.Lock(), threading.Event()

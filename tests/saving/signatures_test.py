@@ -136,6 +136,7 @@ def endpoints(folder):
     assert_close(model.item_tower([1])["vector"], [[5] * 4])
 
 
+@pytest.mark.slow
 def test_every_way_to_load_and_call_gives_the_same_answers(tmp_path):
     cases = [
         case for cases in (kinds_of_row, uneven_features, endpoints) for case in cases(tmp_path)

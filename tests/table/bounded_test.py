@@ -225,6 +225,7 @@ def test_shrink_keeps_the_most_used_with_their_strings_and_reaches_a_delta(tmp_p
         assert usage.to_list() == [[100, 0], []]
 
 
+@pytest.mark.slow
 def test_memory_goes_back_to_the_system(tmp_path):
     code = """
         import resource, sys, numpy as np, tensorflow as tf, mxrec

@@ -29,6 +29,7 @@ def measured(code, *arguments):
     return json.loads(run_python(MEASURING + code, *arguments).stdout)
 
 
+@pytest.mark.slow
 def test_memory_and_open_files_stay_flat_over_50_models(tmp_path):
     code = """
     def fit_and_drop():
@@ -53,6 +54,7 @@ def test_memory_and_open_files_stay_flat_over_50_models(tmp_path):
     assert late_files == early_files
 
 
+@pytest.mark.slow
 def test_dropped_layers_leave_nothing():
     code = """
     def after(count):

@@ -312,6 +312,7 @@ def test_a_forked_child_leaves_its_parent_untouched_and_reads_nothing_stale(tmp_
     run_python(code, tmp_path)
 
 
+@pytest.mark.slow
 def test_130_tables_are_saved_and_restored_with_1024_descriptors(tmp_path):
     code = """
         import os, resource, sys, keras, numpy as np, pytest, tensorflow as tf, mxrec

@@ -110,6 +110,7 @@ def test_lookups_from_threads_see_whole_steps_while_another_trains():
     assert_close(layer(keys), np.full((20_000, 32), -30))
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_threads_or_the_instruction_set():
     code = """
         import hashlib, sys

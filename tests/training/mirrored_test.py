@@ -8,6 +8,8 @@ import pytest
 from tests.helpers import assert_close, run_python
 from tests.training import mirrored_jobs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

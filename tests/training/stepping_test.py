@@ -247,6 +247,7 @@ def test_tables_can_be_stepped_explicitly_beside_a_foreign_optimizer(run, unwrap
     assert (rows(layer), rows(unused), float(dense)) == ({1: [-1.5]}, {}, -16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
