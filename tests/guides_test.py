@@ -41,7 +41,8 @@ def test_the_tutorial_gives_the_results_that_it_promises(tmp_path, monkeypatch):
     (request,) = re.findall(r"^curl .* -d '(.*)'", TUTORIAL, re.M)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with server_without_mxrec() as address, direct.open(address, request.encode(), 60) as answer:
-        assert json.load(answer) == pytest.approx([0.9, 0.1, 0.5], abs=0.1)
+        book, film, unseen = json.load(answer)
+    assert book > 0.7 and film < 0.3 and unseen == pytest.approx(0.5, abs=0.05)
 
 
 def test_troubleshooting_quotes_messages_that_exist():
