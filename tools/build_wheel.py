@@ -61,6 +61,11 @@ def _libraries() -> list[Path]:
 def build() -> None:
     if platform.machine() != "x86_64":
         sys.exit("The manylinux wheel is for x86-64. On this machine, use `make local-wheel`.")
+    if sys.version_info >= (3, 13):
+        sys.exit(
+            f"TensorFlow {min(TENSORFLOWS)} needs Python 3.12 or earlier. Remove .venv, and run "
+            "`make wheel PYTHON=python3.12`. That wheel also serves later Pythons."
+        )
     wheel().unlink(missing_ok=True)
     libraries = os.pathsep.join(map(str, _libraries()))
     tools = Environment.kept("tools", "auditwheel>=6.3", "patchelf", "setuptools>=77")

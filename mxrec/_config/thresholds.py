@@ -36,10 +36,14 @@ class Thresholds:
         )
         weight = 1 if coefficient is None else coefficient
         weight = arguments.integer("faae_coefficient", weight, 1, _MAX_COUNT)
-        return cls.parse(access, eviction, 1 if access is None else weight)
+        return dataclasses.replace(cls.parse(access, eviction, 1), faae_coefficient=weight)
 
     def joined(self, theirs: "Thresholds", source: str, table_name: str) -> "Thresholds":
         """A table's thresholds, with those that it lacks taken from a lookup's `source`."""
+        if theirs.access_threshold is None and theirs.faae_coefficient != 1:
+            # It would weigh counts towards the table's threshold, if there is one.
+            weight = 1 if self.access_threshold is None else theirs.faae_coefficient
+            theirs = Thresholds(self.access_threshold, theirs.eviction_threshold, weight)
         result = self
         for names in (("access_threshold", "faae_coefficient"), ("eviction_threshold",)):
             ours, given = ({name: getattr(of, name) for name in names} for of in (self, theirs))

@@ -23,6 +23,15 @@ _THRESHOLDS = "access_threshold", "eviction_threshold", "faae_coefficient"
 _AFTER_NAME = "modify_graph", "batch", "access_and_evict_config", "is_grad", "serving_default_value"
 
 
+def _check_seventh(is_grad: Any, is_train: Any) -> None:
+    """Read as `is_grad`, the `batch` of a call in RecSDK's order could train nothing."""
+    if isinstance(is_grad, Mapping) or (is_grad is None and (is_train or is_train is None)):
+        raise TypeError(
+            f"`is_grad` must be True or False. Received: is_grad={is_grad!r}. It is the seventh "
+            "argument here, where RecSDK has `batch`, so pass all after `name` as keywords."
+        )
+
+
 def _in_either_order(function: Callable[P, Any]) -> Callable[P, Any]:
     """No batch is True or False, and only RecSDK's order has a ninth place."""
 
@@ -32,6 +41,8 @@ def _in_either_order(function: Callable[P, Any]) -> Callable[P, Any]:
         if len(rest) > 3 or (rest and isinstance(rest[0], bool | np.bool_)):
             keywords = recsdk_arguments.as_keywords("sparse_lookup", _AFTER_NAME, rest, keywords)
             given = given[:5]
+        elif len(rest) > 1:
+            _check_seventh(rest[1], is_train=given[3])
         return function(*given, **keywords)
 
     return call
@@ -84,11 +95,6 @@ def sparse_lookup(
     if not isinstance(hashtable, SparseEmbedding):
         raise TypeError(
             f"`hashtable` must come from create_table or SparseEmbedding. Received: {hashtable!r}"
-        )
-    if isinstance(is_grad, Mapping) or (is_train and is_grad is None):
-        raise TypeError(
-            f"`is_grad` must be True or False. Received: is_grad={is_grad!r}. It is the seventh "
-            "argument here, where RecSDK has `batch`, so pass all after `name` as keywords."
         )
     configured = _thresholds_in(access_and_evict_config)
     wanted = {"`access_and_evict_config`": configured}
@@ -165,11 +171,13 @@ def _timestamps(layer: SparseEmbedding, ids: Any, batch: Any) -> Any:
 
 def _for_each_sample(timestamps: Any, ids: Any) -> Any:
     """A batch of RecSDK's has one timestamp in all."""
-    is_single = isinstance(timestamps, tf.Tensor) and timestamps.shape.num_elements() == 1
-    if not is_single or isinstance(ids, keras.KerasTensor):
+    if not isinstance(timestamps, tf.Tensor) or isinstance(ids, keras.KerasTensor):
+        return timestamps
+    if timestamps.shape.num_elements() not in (1, None):
         return timestamps
     samples = [ids.nrows()] if isinstance(ids, tf.RaggedTensor) else tf.shape(ids)[:1]
-    return tf.fill(samples, tf.reshape(timestamps, []))
+    copies = tf.where(tf.size(timestamps) == 1, tf.reduce_prod(samples), 1)
+    return tf.tile(tf.reshape(timestamps, [-1]), [copies])
 
 
 def _warn_of_counting_steps(table_name: str, threshold: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
+from mxrec._config.table_config import SUM_OF_RANKS
 from mxrec._tf.autograph import do_not_convert
 from mxrec._training.table_step import Claim
 
@@ -49,6 +50,10 @@ def step_once(claims: Sequence[Claim], step: Callable[[Sequence[Claim]], Any]) -
     if not are_several():
         step(claims)
         return
+    for config in (claim.table._config for claim in claims):
+        if config.all2all_gradients_op == SUM_OF_RANKS:
+            way_out = "Keras divides the loss among them. Raise the table's learning rate instead."
+            refuse(config.name, f"all2all_gradients_op={SUM_OF_RANKS!r}", way_out)
 
     def merged(strategy: tf.distribute.Strategy, tickets: list[Any]) -> None:
         with tf.device("CPU"):

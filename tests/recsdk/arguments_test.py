@@ -162,6 +162,7 @@ def test_ssd_files_lie_in_the_working_directory_by_default(path, tmp_path, monke
         # The released order.
         ((None, True, 7.0), {}, {1: [-1], 2: [0]}),
         (({}, False), {}, {}),
+        ((), {"is_grad": None}, {}),
     ],
 )
 def test_a_lookup_is_read_in_either_order(rest, keywords, expected):
@@ -231,6 +232,15 @@ def test_thresholds_that_are_off_admit_every_key_and_evict_none(off):
     assert trained(**keywords) == {1: [-5], 2: [-2]}
 
 
+def test_a_coefficient_alone_must_be_the_one_of_the_tables_threshold():
+    layer = create(access_threshold=9, faae_coefficient=4)
+    config = {"faae_coefficient": 4}
+    step(layer, lambda: mxrec.sparse_lookup(layer, [1], access_and_evict_config=config))
+    assert pending(layer) == {1: 4}
+    with pytest.raises(ValueError, match=r"'faae_coefficient': 3}, but table 't' already has"):
+        mxrec.sparse_lookup(layer, [1], access_and_evict_config={"faae_coefficient": 3})
+
+
 @eager_and_traced
 def test_a_config_admits_and_evicts_as_counting_by_hand_does(run):
     """With one timestamp for the batch, as RecSDK has."""
@@ -265,6 +275,19 @@ def test_one_timestamp_serves_ragged_and_sparse_ids(kind):
     mxrec.FeatureSpec("time", is_timestamp=True)
     step(layer, lambda: mxrec.sparse_lookup(layer, ids, batch={"time": [70]}))
     assert whole_state(layer)["last_seen"].tolist() == [70] * 3
+
+
+@pytest.mark.parametrize(("times", "expected"), [([70], [70, 70]), ([60, 70], [60, 70])])
+def test_timestamps_may_be_counted_only_when_the_graph_runs(times, expected):
+    layer = create(eviction_threshold=50)
+    mxrec.FeatureSpec("time", is_timestamp=True)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)])
+    def look_up(times):
+        return mxrec.sparse_lookup(layer, [1, 2], batch={"time": times})
+
+    step(layer, lambda: look_up(times))
+    assert whole_state(layer)["last_seen"].tolist() == expected
 
 
 def test_a_config_that_evicts_warns_if_it_has_no_timestamps():

@@ -106,7 +106,18 @@ def copies(model, strategy, folder):
 
 def refusal(strategy, option, **clipping):
     with strategy.scope():
-        model = build(lambda: SGD(**option), **clipping)[0]
+        return error_of_fitting(build(lambda: SGD(**option), **clipping)[0])
+
+
+def refusal_of_a_sum(strategy):
+    with strategy.scope():
+        table = mxrec.SparseEmbedding(1, combiner="sum", all2all_gradients_op="sum_gradients")
+        model = keras.Sequential([keras.Input((3,), dtype="int64"), table])
+        model.compile("sgd", "mse")
+        return error_of_fitting(model)
+
+
+def error_of_fitting(model):
     try:
         model.fit(IDS, LABELS, 8, verbose=0)
     except ValueError as error:
@@ -123,4 +134,5 @@ def main():
     norm = {"global_clipnorm": 1.0}
     results["global_clipnorm"] = refusal(strategy, norm, **norm)
     results["gradient_accumulation_steps"] = refusal(strategy, {"gradient_accumulation_steps": 2})
+    results["all2all_gradients_op"] = refusal_of_a_sum(strategy)
     (folder / "results").write_bytes(pickle.dumps(results))

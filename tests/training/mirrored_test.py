@@ -36,6 +36,8 @@ def test_a_mirrored_model_is_saved_restored_and_exported(results):
     assert_close(results["copies"], [expected] * 5)
 
 
-@pytest.mark.parametrize("option", ["global_clipnorm", "gradient_accumulation_steps"])
+@pytest.mark.parametrize(
+    "option", ["global_clipnorm", "gradient_accumulation_steps", "all2all_gradients_op"]
+)
 def test_what_keras_does_on_each_replica_apart_is_refused(results, option):
     assert f"cannot train with {option}" in results[option]
