@@ -8,9 +8,10 @@ namespace {
 
 constexpr int kLine = 16;
 
-// Left as a call, it would be dropped: a compiler sees no effect in a prefetch.
+// Into the second level, which is the faster way. Left as a call, it would be dropped: a compiler
+// sees no effect in a prefetch.
 [[gnu::always_inline]] inline void Prefetch(const uint32_t* row) {
-  for (int d = 0; d < FLOATS; d += kLine) __builtin_prefetch(row + d);
+  for (int d = 0; d < FLOATS; d += kLine) __builtin_prefetch(row + d, 0, 2);
 }
 
 }  // namespace

@@ -132,7 +132,7 @@ def test_a_bad_mxrec_isa_lists_the_supported_sets_with_the_default_first():
     cpu = set(Path("/proc/cpuinfo").read_text().split())
     expected = ["avx2", "baseline"] if "avx2" in cpu else ["baseline"]
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= cpu:
-        expected[:0] = ["avx512-l2", "avx512"] if "GenuineIntel" in cpu else ["avx512", "avx512-l2"]
+        expected[:0] = ["avx512-l2", "avx512"]
     result = run_python("import mxrec; mxrec.SparseEmbedding(4)([1])", check=False, MXREC_ISA="mmx")
     assert f"this processor runs: {' '.join(expected)}" in result.stderr
 

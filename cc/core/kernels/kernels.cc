@@ -5,7 +5,6 @@
 
 #include <atomic>
 #include <cstdlib>
-#include <utility>
 
 #include "cc/core/base/error.h"
 
@@ -40,8 +39,7 @@ std::vector<const Kernels*> SupportedKernels() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    supported = {&kAvx512Kernels, &kAvx512L2Kernels};
-    if (__builtin_cpu_is("intel")) std::swap(supported[0], supported[1]);
+    supported = {&kAvx512L2Kernels, &kAvx512Kernels};
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
     supported.push_back(&kAvx2Kernels);

@@ -6,8 +6,9 @@
 namespace mxrec {
 namespace {
 
-// An Emerald Rapids Xeon reads a large table's rows about 15% sooner through its second level, and
-// those of a table that fits in cache up to 5% later. A Zen 5 EPYC gains nothing from it.
+// Through the second level, a Zen 4 EPYC reads a large table's rows about 40% sooner, an Emerald
+// Rapids Xeon 15%, and a Zen 5 EPYC no sooner. The Xeon reads a table that fits in cache up to 5%
+// later.
 #ifdef MXREC_ROWS_TO_SECOND_LEVEL
 inline constexpr Cache kRowCache = Cache::kSecondLevel;
 #else
