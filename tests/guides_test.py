@@ -50,7 +50,8 @@ def test_troubleshooting_quotes_messages_that_exist():
     quotes = re.findall(r"^\| `([^`]+)` \|", page, re.M)
     trees = [ast.parse(path.read_text()) for path in Path(mxrec.__file__).parent.rglob("*.py")]
     texts = [node.value for t in trees for node in ast.walk(t) if isinstance(node, ast.Constant)]
-    known = "\n".join(map(str, texts)).encode() + Path(library.PATH).read_bytes()
+    binaries = [Path(library.PATH), *Path(sys.prefix).glob("lib/openmpi/libprrte.so*")]
+    known = b"\n".join([*(str(text).encode() for text in texts), *map(Path.read_bytes, binaries)])
     parts = [part.strip() for quote in quotes for part in quote.split("…")]
     assert len(parts) > 15
     assert [part for part in parts if part.encode() not in known] == []
