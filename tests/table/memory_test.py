@@ -11,6 +11,7 @@ MEASURING = """
     import keras, numpy as np, mxrec
     from tests.helpers import on_disk, sgd_layer
     gc.freeze()
+    gc.set_threshold(700)  # as users have it: see tests/startup
 
     def status(name):
         gc.collect()
