@@ -9,7 +9,15 @@ namespace {
 
 [[gnu::always_inline]] inline uint32_t Match(const KeyBucket* bucket, int64_t key) {
 #ifdef MXREC_AVX512
-  const __mmask8 equal = _mm512_cmpeq_epi64_mask(_mm512_load_si512(bucket), _mm512_set1_epi64(key));
+  const uint32_t equal = _mm512_cmpeq_epi64_mask(_mm512_load_si512(bucket), _mm512_set1_epi64(key));
+#elif defined(MXREC_AVX2)
+  static_assert(KeyBucket::kSlots == 5);
+  const __m256i four = _mm256_cmpeq_epi64(
+      _mm256_load_si256(reinterpret_cast<const __m256i*>(bucket->keys)), _mm256_set1_epi64x(key));
+  const uint32_t equal =
+      _mm256_movemask_pd(_mm256_castsi256_pd(four)) | uint32_t{bucket->keys[4] == key} << 4;
+#endif
+#if defined(MXREC_AVX512) || defined(MXREC_AVX2)
   const uint32_t slots = equal & ((1 << KeyBucket::kSlots) - 1);
   const int first = __builtin_ctz(slots | 1 << (KeyBucket::kSlots - 1));
   return bucket->rows_plus_one[first] & -uint32_t{slots != 0};

@@ -1,5 +1,6 @@
 #ifdef __x86_64__
 
+#define MXREC_AVX2
 #define MXREC_TARGET "avx2,f16c"
 #include "cc/core/kernels/target_inl.h"
 
