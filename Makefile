@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST := .cache/tensorflow-2.16
 BAZEL := $(BIN)/bazel
 CONFIG := tools/bazel/config.bzl
 LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
@@ -8,7 +9,7 @@ PIP_BUILD = MXREC_OPS_LIBRARIES="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
 CPP = $(shell find cc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: demo build test test-slow test-oldest sanitize lint format docs bench clean
-.PHONY: wheel check-wheel local-wheel check-install
+.PHONY: oldest-environment wheel check-wheel local-wheel check-install
 
 demo: build
 	$(BIN)/mxrec demo $(ARGS)
@@ -25,8 +26,10 @@ test: build $(VENV)/mpich
 test-slow: build $(VENV)/mpich
 	$(BIN)/pytest -q --tb=short -m slow -n 2 --dist loadfile $(ARGS)
 
-test-oldest: $(BAZEL)
-	PYTHON=$(PYTHON) tools/test_oldest.sh
+test-oldest: $(BAZEL) oldest-environment
+	tools/test_oldest.sh $(OLDEST)
+
+oldest-environment: $(OLDEST)/.installed
 
 sanitize: $(BAZEL) $(CONFIG)
 	$(BAZEL) test --config=asan //cc/core/...
@@ -72,6 +75,12 @@ clean:
 $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(OLDEST)/.installed:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --no-compile \
+	  'tensorflow==2.16.*' 'keras==3.15.*' tensorflow-io==0.37.1 'pyarrow<21' pytest
 	touch $@
 
 # Apart from Open MPI, whose programs have the same names.

@@ -33,6 +33,7 @@ def server_without_mxrec():
             server.kill()
 
 
+@pytest.mark.slow
 def test_the_tutorial_gives_the_results_that_it_promises(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     printed = run_python(tutorial_file("train.py")).stdout

@@ -22,6 +22,7 @@ def import_error(folder):
     return run_python(code, folder, check=False).stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_ops_built_for_other_tensorflows_are_named_and_never_loaded(tmp_path):
     package = copy_without_ops(tmp_path)
     for version in "2.10", "2.9":
@@ -33,6 +34,7 @@ def test_ops_built_for_other_tensorflows_are_named_and_never_loaded(tmp_path):
     assert "`pip install .`" in message
 
 
+@pytest.mark.slow
 def test_the_ops_of_this_tensorflow_are_chosen_among_others(tmp_path):
     package = copy_without_ops(tmp_path)
     (package / Path(library.PATH).name).symlink_to(library.PATH)
@@ -58,6 +60,7 @@ def test_what_a_broken_tensorflow_lacks_is_named(tmp_path):
     assert import_error(tmp_path) == "ModuleNotFoundError: No module named 'its_dependency'"
 
 
+@pytest.mark.slow
 def test_the_command_gives_that_message_with_no_traceback(tmp_path):
     (copy_without_ops(tmp_path) / "_ops_tf2.9.so").write_text("not a library")
     code = f"import sys; sys.path.insert(0, sys.argv.pop(1))\n{COMMAND}"
@@ -72,6 +75,7 @@ def test_missing_ops_name_the_build_command(tmp_path):
     assert "make build" in import_error(tmp_path)
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing():
     run_python("""
         import keras, tensorflow as tf

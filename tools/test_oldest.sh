@@ -4,13 +4,7 @@
 set -euo pipefail
 # Or each process would compile all of TensorFlow's Python anew.
 unset PYTHONDONTWRITEBYTECODE
-old=.cache/tensorflow-2.16
-if [ ! -e $old/.installed ]; then
-  "${PYTHON:-python3}" -m venv $old
-  $old/bin/pip install --quiet --no-compile \
-    'tensorflow==2.16.*' 'keras==3.15.*' tensorflow-io==0.37.1 'pyarrow<21' pytest
-  touch $old/.installed
-fi
+old=$1
 
 trap '.venv/bin/python configure.py' EXIT
 $old/bin/python configure.py

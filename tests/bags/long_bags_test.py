@@ -31,6 +31,7 @@ def through_table(ids, mode, weights=None):
     return output, TENTH - rows(layer)[0][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", [through_matrix, through_table])
 @pytest.mark.parametrize("size", [10**6, 10**7, 4 * 10**7])
 def test_the_mean_of_a_tenth_is_a_tenth(through, size):

@@ -226,6 +226,7 @@ def test_a_tape_outside_a_traced_function_reaches_the_variable():
     assert_close(tf.convert_to_tensor(tape.gradient(output, variable))[:5, 1], [0, 2, 0, 0, 1])
 
 
+@pytest.mark.slow
 def test_a_variable_is_never_copied():
     run_python("""
         import resource, keras, tensorflow as tf, mxrec

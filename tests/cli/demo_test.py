@@ -88,6 +88,7 @@ def test_a_terminal_gets_the_progress_bar_and_ctrl_c_prints_nothing():
     assert (process.returncode, errors) == (-signal.SIGINT, "")
 
 
+@pytest.mark.slow
 def test_bad_input_ends_the_process_with_one_line(tmp_path):
     process = start("demo", "--movielens", tmp_path)
     output, errors = process.communicate(timeout=300)
@@ -126,6 +127,7 @@ def test_ratings_that_cannot_be_used_are_named_in_one_line(ratings, cause, tmp_p
     assert cause in line
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_result(tmp_path, capsys):
     write_ratings(tmp_path, np.random.default_rng(0).integers(1, 6, 2000))
 

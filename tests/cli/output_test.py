@@ -48,6 +48,7 @@ def test_an_ascii_output_gets_the_report_and_one_line(commands, capsys, name):
     assert "PYTHONIOENCODING=utf-8" in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", [">/dev/full", ">&-"])
 def test_python_adds_nothing_at_exit(commands, redirection):
     command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-c", COMMAND]

@@ -113,6 +113,7 @@ def test_collectives_give_what_each_rank_works_out_alone(ranks, transport):
     job(ranks, code, transport=transport)
 
 
+@pytest.mark.slow
 def test_a_message_may_be_over_2_gib():
     code = """
         world = current_world()
@@ -129,6 +130,7 @@ def test_a_message_may_be_over_2_gib():
     job(2, code)
 
 
+@pytest.mark.slow
 def test_mpi_may_start_on_a_tensorflow_thread():
     code = """
         import numpy as np, tensorflow as tf

@@ -52,6 +52,7 @@ def test_the_gru_learns_order_and_ignores_padding(run):
     assert result["Largest change of a score with more padding"] < 1e-5
 
 
+@pytest.mark.slow
 def test_a_server_follows_the_deltas_of_a_bounded_table(run, monkeypatch):
     parents = []
 

@@ -395,6 +395,7 @@ def test_an_export_as_a_layer_serves_and_refuses_to_train(tmp_path):
         layer(IDS)
 
 
+@pytest.mark.slow
 def test_nothing_is_logged_by_an_export_or_a_checkpoint(tmp_path):
     code = """
         import pathlib, sys

@@ -4,6 +4,7 @@ import json
 import os
 
 import keras
+import pytest
 import tensorflow as tf
 
 from tests import released
@@ -34,6 +35,7 @@ def load(session, path, **arguments):
     return lambda: session.run(output, {ids: [7]}).item()
 
 
+@pytest.mark.slow
 def test_a_fresh_server_reads_the_rows_of_new_and_released_exports(tmp_path):
     code = """
         import json, sys, tensorflow as tf, mxrec

@@ -40,6 +40,7 @@ def holding(layer):
     return keras.Sequential([keras.Input((), dtype="int64"), layer])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulation", [None, 3])
 def test_resuming_in_a_new_process_equals_never_stopping(tmp_path, accumulation):
     model = click_model(1, THRESHOLDS, gradient_accumulation_steps=accumulation)

@@ -290,6 +290,7 @@ def test_one_slow_link_among_1024_ranks_is_found_and_drawn(file, tmp_path):
     assert "700-731 RDMA: 3 GB/s, 12 MB" in Page(tmp_path / "page.html").texts
 
 
+@pytest.mark.slow
 def test_the_real_command_logs_nothing(file):
     environment = process_environment()
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)

@@ -13,10 +13,10 @@ import pytest
 import tensorflow as tf
 
 import mxrec
+from mxrec._cli.main import main
 from mxrec._saving import staging
 from tests.helpers import (
     assert_close,
-    command,
     numbered_layer,
     on_disk,
     rows,
@@ -335,25 +335,24 @@ def test_a_scheme_of_tensorflow_io_names_the_versions_that_have_it():
         mxrec.save_checkpoint(sgd_layer(), "s3://bucket/checkpoints")
 
 
-def test_inspect_lists_and_verifies(tmp_path):
+def test_inspect_lists_and_verifies(tmp_path, capsys):
     model = click_model(0, THRESHOLDS)
     for part in (range(3), range(3, 4)):
         train(model, part)
         folder = mxrec.save_checkpoint(model, tmp_path, delta=True)
-    result = command("inspect", tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "checkpoint-000002: step 4, a delta after checkpoint-000001" in result.stdout
+    assert main(["inspect", str(tmp_path)]) == 0
+    output, errors = capsys.readouterr()
+    assert "checkpoint-000002: step 4, a delta after checkpoint-000001" in output and not errors
     stats = model.get_layer("tags").table.stats()
     counts = (str(stats[name]) for name in ("steps", "keys", "pending_keys"))
-    assert result.stdout.split()[-8:-1] == ["tags", "3", "rowwise_adagrad", *counts, "1"]
+    assert output.split()[-8:-1] == ["tags", "3", "rowwise_adagrad", *counts, "1"]
 
     base = tmp_path / "checkpoint-000001" / "dense.bin"
     base.write_bytes(base.read_bytes()[:-1] + bytes([base.read_bytes()[-1] ^ 1]))
-    result = command("inspect", folder)
-    assert result.returncode == 1
-    assert result.stderr == f"mxrec inspect: {base} is damaged: its checksum is wrong.\n"
-    result = command("inspect", tmp_path / "absent")
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert main(["inspect", str(folder)]) == 1
+    assert capsys.readouterr().err == f"mxrec inspect: {base} is damaged: its checksum is wrong.\n"
+    assert main(["inspect", str(tmp_path / "absent")]) == 1
+    assert capsys.readouterr().err.count("\n") == 1
 
 
 def test_a_normalization_layer_uses_its_restored_statistics(tmp_path):

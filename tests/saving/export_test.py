@@ -64,6 +64,7 @@ class Everything(keras.Model):
         return outputs
 
 
+@pytest.mark.slow
 def test_a_process_without_mxrec_gets_the_same_predictions(tmp_path):
     inputs = {"words": tf.constant(["a", "", "b", "unseen"])}
     for kind in ("dense", "ragged", "sparse"):

@@ -69,6 +69,7 @@ def test_dropped_layers_leave_nothing():
     assert measured(code) < 20_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "most"), [("m.keras", 1.9), ("m.weights.h5", 0.7)])
 def test_a_save_needs_no_more_room_than_keras_does(tmp_path, name, most):
     code = """

@@ -66,6 +66,7 @@ class DictTable:
         return before - len(self.rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_every_mode_behaves_like_a_dict_and_they_agree_bit_for_bit(tmp_path, seed):
     modes = [
@@ -163,6 +164,7 @@ def scratch_files(folder):
     return [link for link in links if link.exists() and os.readlink(link).startswith(str(folder))]
 
 
+@pytest.mark.slow
 def test_tables_share_a_folder_and_leave_nothing_in_it(tmp_path):
     first, second = filled(tmp_path), filled(tmp_path)
     step(first, lambda: first(np.arange(3000)))
@@ -256,6 +258,7 @@ def test_the_size_rules_apply_to_ssd_mode(tmp_path):
         sgd_layer(send_count=4, **on_disk(tmp_path, 3))([1])
 
 
+@pytest.mark.slow
 def test_a_forked_child_leaves_its_parent_untouched_and_reads_nothing_stale(tmp_path):
     code = """
         import os, sys, traceback, numpy as np, pytest, tensorflow as tf

@@ -128,6 +128,7 @@ def test_results_do_not_depend_on_threads_or_the_instruction_set():
     assert run_python(code, 1, MXREC_ISA="baseline").stdout == run_python(code, 5).stdout
 
 
+@pytest.mark.slow
 def test_a_bad_mxrec_isa_lists_the_supported_sets_with_the_default_first():
     cpu = set(Path("/proc/cpuinfo").read_text().split())
     expected = ["avx2", "baseline"] if "avx2" in cpu else ["baseline"]

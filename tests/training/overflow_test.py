@@ -81,6 +81,7 @@ def test_a_huge_gradient_whose_update_is_finite_is_applied_as_keras_does(name, g
     assert layer.table.stats()["skipped_steps"] == 0
 
 
+@pytest.mark.slow
 def test_an_overflow_is_warned_of():
     code = """
         from tests.helpers import sgd_layer, step

@@ -51,6 +51,7 @@ def domain_tests(deps):
             size = "small",
             timeout = "moderate",
             srcs = [test],
+            copts = ["-O1"],  # compiles sooner; the code under test keeps its own flags
             deps = deps + ["//cc/core/testing:harness"],
         )
 

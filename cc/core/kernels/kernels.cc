@@ -37,10 +37,12 @@ const int64_t kBytesAhead =
 std::vector<const Kernels*> SupportedKernels() {
   std::vector<const Kernels*> supported;
 #ifdef __x86_64__
+#ifndef MXREC_WITHOUT_AVX512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     supported = {&kAvx512L2Kernels, &kAvx512Kernels};
   }
+#endif
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
     supported.push_back(&kAvx2Kernels);
   }

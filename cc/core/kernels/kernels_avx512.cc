@@ -1,4 +1,4 @@
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(MXREC_WITHOUT_AVX512)
 
 #define MXREC_AVX512
 #define MXREC_TARGET "avx512f,avx512bw,avx512dq,avx512vl,f16c"

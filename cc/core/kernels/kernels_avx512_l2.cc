@@ -1,4 +1,4 @@
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(MXREC_WITHOUT_AVX512)
 
 #define MXREC_ROWS_TO_SECOND_LEVEL
 #define MXREC_AVX512

@@ -56,19 +56,19 @@ void CheckAgainstAMap(int64_t (*key_of)(uint64_t)) {
   CHECK(index.bytes() < 40 * static_cast<int64_t>(keys.size()));
 }
 
-TEST(SequentialKeysBehaveAsInAMap) {
+SERIAL_TEST(SequentialKeysBehaveAsInAMap) {
   CheckAgainstAMap([](uint64_t i) -> int64_t { return i - 1000; });
 }
 
-TEST(KeysThatDifferOnlyInHighBitsBehaveAsInAMap) {
+SERIAL_TEST(KeysThatDifferOnlyInHighBitsBehaveAsInAMap) {
   CheckAgainstAMap([](uint64_t i) -> int64_t { return i << 46; });
 }
 
-TEST(KeysAtBothExtremesBehaveAsInAMap) {
+SERIAL_TEST(KeysAtBothExtremesBehaveAsInAMap) {
   CheckAgainstAMap([](uint64_t i) -> int64_t { return i % 2 ? INT64_MAX - i : INT64_MIN + i; });
 }
 
-TEST(ScatteredKeysBehaveAsInAMap) {
+SERIAL_TEST(ScatteredKeysBehaveAsInAMap) {
   CheckAgainstAMap([](uint64_t i) -> int64_t { return Mix64(i); });
 }
 

@@ -87,7 +87,7 @@ TEST(AStepOfManyTasksFollowsTheSameFormulas) {
   }
 }
 
-TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
+SERIAL_TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
   for (const int dim : {3, 8, 16, 32, 64, 133}) {
     const Step small = RandomSteps(1, 200, dim)[0];
     Step padded = small;
@@ -163,7 +163,7 @@ TEST(ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
   }
 }
 
-TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
+SERIAL_TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
   std::vector<OptimizerTwin> optimizers = EveryOptimizer();
   optimizers.push_back({"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}});
   optimizers.push_back({"adam", {{"beta_1", 0.9}, {"beta_2", 0}, {"epsilon", 1e-12}}});
@@ -178,19 +178,26 @@ TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
   for (const OptimizerTwin& optimizer : optimizers) {
     for (int trial = 0; trial < 200; ++trial) {
       const Case name(optimizer.name, ", trial ", trial);
-      TableOptions options = Options(1, optimizer);
+      // The wider the rows, the fewer ids it takes for a step to be sorted.
+      const bool sorted = trial % 8 == 0;
+      const int dim = sorted ? 67 : 1;
+      const auto two_rows = [&](int one_in) {
+        std::vector<float> rows(dim, any(one_in));
+        rows.resize(2 * dim, any(one_in));
+        return rows;
+      };
+      TableOptions options = Options(dim, optimizer);
       options.padding_idx = -1;
       HostTable table(options);
-      Assign(table, {0, 1}, {any(1), any(1)});
+      Assign(table, {0, 1}, two_rows(1));
       for (int step = 0; step < 4; ++step) {
         Batch batch{{0, 0, 1, 0}, {0, 3, 4}, static_cast<Mode>(random.Below(3))};
         if (random.Below(2)) batch.weights = {any(6), any(6), any(6), any(6)};
-        // Enough ids to be sorted.
-        while (trial % 8 == 0 && RowSums::Suits(batch.size(), 1)) batch.ids.push_back(-1);
+        while (sorted && RowSums::Suits(batch.size(), dim)) batch.ids.push_back(-1);
         batch.offsets.back() = batch.size();
         if (!batch.weights.empty()) batch.weights.resize(batch.size());
-        overflowed += StepOnce(table, batch, {any(3), any(3)}, any(6), {}, any(6)) ==
-                      StepOutcome::kOverflowed;
+        overflowed +=
+            StepOnce(table, batch, two_rows(3), any(6), {}, any(6)) == StepOutcome::kOverflowed;
         for (const double value : WholeState(table)) CHECK(std::isfinite(value));
         if (random.Below(4) == 0) Load(table, Save(table));
       }

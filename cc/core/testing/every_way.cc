@@ -7,6 +7,16 @@
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
+
+#ifdef __SANITIZE_THREAD__
+
+Numbers EveryWay(const std::function<Numbers(const Workers&)>& compute) {
+  static ThreadPool four_helpers(4);
+  return compute(four_helpers.workers());
+}
+
+#else
+
 namespace {
 
 // The code paths of AVX-512, in instructions that any processor runs.
@@ -32,5 +42,7 @@ Numbers EveryWay(const std::function<Numbers(const Workers&)>& compute) {
   }
   return first;
 }
+
+#endif
 
 }  // namespace mxrec::testing

@@ -92,6 +92,13 @@ void CheckFails(const Place& place, Code code, const std::string& words,
   const bool registered##name = ::mxrec::testing::Register(#name, name); \
   void name()
 
+// A long test that starts no thread, so that ThreadSanitizer has nothing to find in it.
+#ifdef __SANITIZE_THREAD__
+#define SERIAL_TEST(name) [[maybe_unused]] void name()
+#else
+#define SERIAL_TEST TEST
+#endif
+
 #define CHECK(...) CheckEqual<bool>({__FILE__, __LINE__, #__VA_ARGS__}, (__VA_ARGS__), true)
 #define CHECK_EQ(...) CheckEqual({__FILE__, __LINE__, #__VA_ARGS__}, __VA_ARGS__)
 // (tolerance, actual, expected): each within tolerance * (1 + |expected|), or both NaN.
