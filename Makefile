@@ -7,6 +7,7 @@ CONFIG := tools/bazel/config.bzl
 LIBRARY = bazel-bin/mxrec/$$(sed -n 's/^OPS_LIBRARY = "\(.*\)"/\1/p' $(CONFIG))
 PIP_BUILD = MXREC_OPS_LIBRARIES="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
 CPP = $(shell find cc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu')
+THREADED_TESTS = $(shell grep -rlE 'ThreadPool|EveryWay|<thread>|<future>' --include='*_test.cc' cc/core)
 
 .PHONY: demo build test test-slow test-oldest sanitize lint format docs bench clean
 .PHONY: oldest-environment wheel check-wheel local-wheel check-install
@@ -33,7 +34,7 @@ oldest-environment: $(OLDEST)/.installed
 
 sanitize: $(BAZEL) $(CONFIG)
 	$(BAZEL) test --config=asan //cc/core/...
-	$(BAZEL) test --config=tsan //cc/core/...
+	$(BAZEL) test --config=tsan $(THREADED_TESTS:.cc=)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

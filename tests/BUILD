@@ -1,13 +1,10 @@
-# One test for each folder, since importing TensorFlow takes as long as many a file's tests. Plain
-# `pytest` runs the same files.
-FILES = glob(["**/*_test.py"])
-
-[py_test(
-    name = (folder or "package") + "_test",
+# One test, which spreads its files over the cores, since importing TensorFlow takes as long as many
+# a file's tests. Plain `pytest` runs the same files.
+py_test(
+    name = "python_test",
     size = "medium",
     timeout = "eternal",
     srcs = ["run_pytest.py"],
-    args = ["tests/" + file for file in FILES if file.rpartition("/")[0] == folder],
     data = glob(
         [
             "**/*.c",
@@ -21,5 +18,6 @@ FILES = glob(["**/*_test.py"])
     ],
     env_inherit = ["MXREC_TEST_DATA"],
     main = "run_pytest.py",
+    tags = ["exclusive"],
     deps = ["//:package"],
-) for folder in {file.rpartition("/")[0]: None for file in FILES}]
+)

@@ -1,4 +1,4 @@
-"""Bazel's entry point for pytest files."""
+"""Bazel's entry point for the Python tests."""
 
 import os
 import sys
@@ -7,6 +7,5 @@ import pytest
 
 if __name__ == "__main__":
     options = ["-p", "no:cacheprovider", "--basetemp", os.environ["TEST_TMPDIR"] + "/pytest"]
-    status = pytest.main([*options, "-m", "not slow", *sys.argv[1:]])
-    # Files that skip themselves as a whole collect no test.
-    sys.exit(0 if status == pytest.ExitCode.NO_TESTS_COLLECTED else status)
+    workers = ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile"]
+    sys.exit(pytest.main([*options, *workers, "--tb=short", "-m", "not slow", "tests"]))

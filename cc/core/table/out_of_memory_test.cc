@@ -24,7 +24,7 @@ thread_local int64_t allocations_left = INT64_MAX;
 namespace mxrec::testing {
 namespace {
 
-SERIAL_TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
+TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
   const Workers workers(2, [](std::function<void()> helper) { helper(); });
   // One step is sorted, one is summed directly, and one is small enough for a single thread.
   const int64_t ids[] = {9000, 3000, 10};
@@ -89,7 +89,7 @@ TEST(WhereverMemoryRunsOutAllTablesTakeTheirDeltasOrNoneDoes) {
   CHECK(refused > 0);
 }
 
-SERIAL_TEST(WhereverMemoryRunsOutAFullTableLosesNoKeyAndEvictsTheRightOnesLater) {
+TEST(WhereverMemoryRunsOutAFullTableLosesNoKeyAndEvictsTheRightOnesLater) {
   TableOptions options = Options(1);
   options.capacity = 3000;
   options.when_full = WhenFull::kLru;
