@@ -50,6 +50,7 @@ def write_ratings(folder, ratings):
     (folder / "ratings.csv").write_text("userId,movieId,rating\n" + "".join(rows))
 
 
+@pytest.mark.slow
 def test_the_demo_learns_generated_clicks_and_logs_nothing():
     figures = report("--epochs", 3)
     assert figures["Held-out AUC"] > 0.72

@@ -193,6 +193,7 @@ def test_a_rank_that_never_starts_mpi_is_named():
     ],
     ids=["exception", "exit", "exit with a message", "kill"],
 )
+@pytest.mark.slow
 def test_a_rank_that_stops_ends_the_job_with_the_cause(fault, causes, transport):
     # Rank 2 is busy for longer than the test waits, so the job cannot end through it.
     code = f"""

@@ -1,5 +1,7 @@
 """What one rank's bad input does to a step that real ranks share."""
 
+import pytest
+
 from tests.mpi import mpirun
 
 JOB = """
@@ -39,5 +41,6 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_a_leap_is_refused_everywhere_an_overflow_spares_one_row_and_long_sums_hold():
     assert mpirun(2, JOB).stdout.count("done") == 2

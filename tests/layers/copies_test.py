@@ -22,6 +22,11 @@ from tests.layers.forms import FORMS, IDS, OwnLayer, build, tables
 
 SIGNATURE = [tf.TensorSpec([None], tf.int64, "ids")]
 CARRY, REFUSE, EXPORTS = {}, {}, {}
+QUICK_FORMS = "alone", "collection", "subclassed model", "on SSD"
+ON_EVERY_FORM = pytest.mark.parametrize(
+    "form",
+    [pytest.param(form, marks=() if form in QUICK_FORMS else pytest.mark.slow) for form in FORMS],
+)
 
 
 def listed_in(ways):
@@ -300,7 +305,7 @@ def export_model(model, path):
     mxrec.export_model(model, path, input_signature=SIGNATURE)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@ON_EVERY_FORM
 @pytest.mark.parametrize("way", CARRY)
 def test_the_copy_has_the_rows_and_shares_none(tmp_path, way, form):
     source, target = build(form, tmp_path, 0), build(form, tmp_path, 1)
@@ -311,7 +316,7 @@ def test_the_copy_has_the_rows_and_shares_none(tmp_path, way, form):
     assert_close(copied(IDS), expected, 0)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@ON_EVERY_FORM
 @pytest.mark.parametrize("way", REFUSE)
 def test_it_is_refused_by_the_next_lookup_and_no_row_changes(tmp_path, way, form):
     source, target = build(form, tmp_path, 0), build(form, tmp_path, 1)

@@ -74,6 +74,7 @@ def test_every_byte_is_recorded_on_its_link_and_results_do_not_change(transport,
     assert {line[1] for line in lines(tmp_path / "rank-1.jsonl")[1:-1]} == {1, 2, 3, 4}
 
 
+@pytest.mark.slow
 def test_the_rank_that_sleeps_is_named_whichever_it_is(tmp_path):
     code = """
         for sleeper in range(3):

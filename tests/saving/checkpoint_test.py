@@ -47,6 +47,7 @@ def restored(directory, **arguments):
     return rows(layer)
 
 
+@pytest.mark.slow
 def test_resuming_in_a_new_process_equals_never_stopping(tmp_path):
     expected = []
     for accumulation in (None, 3):

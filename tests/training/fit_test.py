@@ -101,7 +101,7 @@ def test_each_kind_of_model(build, options):
     ],
     ids=["accumulation", "fixed_scale", "growing_scale", "overflowing_scale", "both"],
 )
-@pytest.mark.parametrize("steps_per_execution", [1, 3])
+@pytest.mark.parametrize("steps_per_execution", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_accumulation_and_loss_scaling(make, steps_per_execution):
     assert_trains_alike(
         lambda embedding: fit(

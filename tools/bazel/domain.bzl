@@ -18,6 +18,9 @@ _ORDER = [
     "//benchmarks",
 ]
 
+# Compiles sooner. The code under test keeps its own flags.
+_TEST_FLAGS = ["-O1"]
+
 def _visible_from(package):
     """Visibility for this package, those after it, and the test helpers, which have their own."""
     if package not in _ORDER:
@@ -51,11 +54,11 @@ def domain_tests(deps):
             size = "small",
             timeout = "moderate",
             srcs = [test],
-            copts = ["-O1"],  # compiles sooner; the code under test keeps its own flags
+            copts = _TEST_FLAGS,
             deps = deps + ["//cc/core/testing:harness"],
         )
 
-def test_helper(name, stems, needs, deps = [], **kwargs):
+def test_helper(name, stems, needs, deps = [], copts = []):
     """Declares a library for tests, which is no way around the order of the domains.
 
     Args:
@@ -63,15 +66,15 @@ def test_helper(name, stems, needs, deps = [], **kwargs):
       stems: Its files, each a header and perhaps a source, less their endings.
       needs: The last domain that it uses. The tests of earlier ones cannot see it.
       deps: Other helpers that it uses.
-      **kwargs: For cc_library.
+      copts: Further compiler flags.
     """
     native.cc_library(
         name = name,
         testonly = True,
         srcs = native.glob([stem + ".cc" for stem in stems], allow_empty = True),
         hdrs = [stem + ".h" for stem in stems],
+        copts = _TEST_FLAGS + copts,
         linkstatic = True,
         visibility = _visible_from(needs),
         deps = deps + [needs],
-        **kwargs
     )

@@ -418,7 +418,7 @@ std::pair<Numbers, int64_t> OneStep(int dim, int64_t ids, bool keeps_routes, boo
 }
 
 TEST(GradientsTravelWithoutKeysToTheSameBitsOrInHalfTheBytes) {
-  for (const auto [dim, ids] : {std::pair{3, 400}, {16, 400}, {64, 9000}, {33, 20000}}) {
+  for (const auto& [dim, ids] : {std::pair{3, 400}, {16, 400}, {64, 9000}, {33, 20000}}) {
     const Case name("dim ", dim);
     const auto [keyed, keyed_bytes] = OneStep(dim, ids, false, false);
     const auto [keyless, bytes] = OneStep(dim, ids, true, false);

@@ -3,8 +3,11 @@
 
 #include "cc/core/testing/every_way.h"
 
-#include "cc/core/kernels/kernels_inl.h"
 #include "cc/core/testing/thread_pool.h"
+
+#ifndef __SANITIZE_THREAD__
+#include "cc/core/kernels/kernels_inl.h"
+#endif
 
 namespace mxrec::testing {
 
