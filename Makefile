@@ -9,6 +9,9 @@ PIP_BUILD = MXREC_OPS_LIBRARIES="$$PWD/$(LIBRARY)" $(BIN)/pip --quiet
 CPP = $(shell find cc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu')
 THREADED_TESTS = $(shell grep -rlE 'ThreadPool|EveryWay|<thread>|<future>' --include='*_test.cc' cc/core)
 
+# Or each of the tests' many processes would compile the Python that it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo build test test-slow test-oldest sanitize lint format docs bench clean
 .PHONY: oldest-environment wheel check-wheel local-wheel check-install
 

@@ -2,8 +2,6 @@
 # Builds the ops for TensorFlow 2.16, the oldest supported, and runs the core suites and those of
 # tensorflow-io there. Start it with `make test-oldest`.
 set -euo pipefail
-# Or each process would compile all of TensorFlow's Python anew.
-unset PYTHONDONTWRITEBYTECODE
 old=$1
 
 trap '.venv/bin/python configure.py' EXIT
