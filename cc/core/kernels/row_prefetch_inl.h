@@ -7,8 +7,8 @@ namespace mxrec {
 namespace {
 
 // Through the second level, a Zen 4 EPYC reads a large table's rows about 40% sooner, an Emerald
-// Rapids Xeon 15%, and a Zen 5 EPYC no sooner. The Xeon reads a table that fits in cache up to 5%
-// later.
+// Rapids Xeon 15%, and a Zen 3 or Zen 5 EPYC no sooner. The Xeon reads a table that fits in cache
+// up to 5% later.
 #ifdef MXREC_ROWS_TO_SECOND_LEVEL
 inline constexpr Cache kRowCache = Cache::kSecondLevel;
 #else
