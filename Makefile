@@ -77,8 +77,9 @@ clean:
 	rm -rf build dist site mxrec/*.so $(CONFIG) .configure.bazelrc
 
 $(VENV)/.installed: requirements-dev.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	tensorflow=$$($(PYTHON) -c 'import configure; print(*configure.default_requirements())') && \
+	  $(PYTHON) -m venv $(VENV) && \
+	  $(BIN)/pip install --quiet -r requirements-dev.txt $$tensorflow
 	touch $@
 
 $(OLDEST)/.installed:

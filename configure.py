@@ -37,6 +37,11 @@ COMPILE_FLAGS = [
 ]
 LINK_FLAGS = ["-pthread"]
 
+# By the version of Python. It is 2.21, on which all the tests run, wherever that exists.
+DEFAULT_TENSORFLOW = {(3, 11): "2.21", (3, 12): "2.21", (3, 13): "2.21", (3, 14): "2.22"}
+# TensorFlow 2.21 and 2.22 allow a later NumPy, and crash with it as they are imported.
+NUMPY = "numpy<2.6"
+
 # Code for 80 runs on 86 and 89 too. Each architecture adds a compilation of every kernel.
 CUDA_ARCHITECTURES = [80, 90]
 
@@ -76,7 +81,10 @@ def detect(*python: str | Path) -> Build | None:
     command = [*python, "-P", "-c", _DESCRIBE_TENSORFLOW]
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     if answer.returncode != 0:
-        sys.exit(f"{python[0]} cannot import its TensorFlow:\n{answer.stderr}")
+        sys.exit(
+            f"{answer.stderr}\n{python[0]} cannot import its TensorFlow. If it has NumPy 2.6 or "
+            f"later, run `pip install '{NUMPY}'`."
+        )
     if not answer.stdout:
         return None
     found = json.loads(answer.stdout.splitlines()[-1])
@@ -90,6 +98,18 @@ def detect(*python: str | Path) -> Build | None:
         library=os.path.join(found["libraries"], "libtensorflow_framework.so.2"),
         flags=[flag for flag in found["flags"] if not flag.startswith("-I")] + COMPILE_FLAGS,
     )
+
+
+def default_requirements() -> list[str]:
+    """What an environment gets if it has no TensorFlow."""
+    python = sys.version_info[:2]
+    if python not in DEFAULT_TENSORFLOW:
+        first, *_, last = (f"{major}.{minor}" for major, minor in DEFAULT_TENSORFLOW)
+        sys.exit(
+            f"This is Python {python[0]}.{python[1]}, but mxrec and its TensorFlow need Python "
+            f"{first} to {last}. Install it with one of those, or give make PYTHON=python{last}."
+        )
+    return [f"tensorflow=={DEFAULT_TENSORFLOW[python]}.*", NUMPY]
 
 
 def find_nvcc() -> str:

@@ -54,23 +54,26 @@ class AnyPythonWheel(bdist_wheel):
         super().run()
 
 
-def describe(libraries: list[Library], *tensorflow: str, **options: list[str]) -> None:
+def describe(libraries: list[Library], *requirements: str, **options: list[str]) -> None:
     # Keras 3.16.0 cannot save a model under NumPy 1, which these two versions of TensorFlow need.
     numpy_1 = any(library.file in ("_ops_tf2.16.so", "_ops_tf2.17.so") for library in libraries)
     setup(
         ext_modules=libraries,
         cmdclass={"build_ext": BuildOps, "bdist_wheel": AnyPythonWheel},
-        install_requires=[*tensorflow, "keras>=3.15,<4" + ",!=3.16.0" * numpy_1, "absl-py"],
+        install_requires=[*requirements, "keras>=3.15,<4" + ",!=3.16.0" * numpy_1, "absl-py"],
         **options,
     )
 
 
 if prebuilt := os.environ.get("MXREC_OPS_LIBRARIES"):
     # These require no TensorFlow, or pip would put `tensorflow` over a user's `tensorflow-cpu`.
-    describe([Library(Path(path)) for path in prebuilt.split(os.pathsep)])
-# pip isolates a build through PYTHONPATH, so -E finds the user's own TensorFlow.
-elif build := configure.detect(sys.executable, "-E") or configure.detect(sys.executable):
+    describe([Library(Path(path)) for path in prebuilt.split(os.pathsep)], configure.NUMPY)
+# pip isolates a build through PYTHONPATH, so -E finds the user's own TensorFlow. That has just been
+# imported, so its NumPy needs no bound.
+elif build := configure.detect(sys.executable, "-E"):
     describe([Library(build)], f"{build.package}=={build.version}.*")
+elif build := configure.detect(sys.executable):
+    describe([Library(build)], f"{build.package}=={build.version}.*", configure.NUMPY)
 else:
-    # pip installs this for the build, and then runs this file again.
-    describe([], setup_requires=["tensorflow==2.21.*"])
+    # pip installs these for the build, and then runs this file again.
+    describe([], setup_requires=configure.default_requirements())

@@ -23,7 +23,7 @@ from mxrec._saving.save import save_checkpoint
 from mxrec._tf import gradients as _gradients  # noqa: F401
 from mxrec._training.explicit_step import apply_table_gradients
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FeatureSpec",

@@ -4,7 +4,8 @@ Those in format_1 hold `models.click_model(0, THRESHOLDS, gradient_accumulation_
 `train` on batches 0 to 4. expected.json has what that model then read, and read after batches 5 to
 7. format_2 holds the same state, as a full checkpoint and a delta with no change.
 format_1/two_heads holds the layers `ctr` and `cvr`, with biases 1 and -5. released.py wrote those
-in release_0_1. `strings` holds table arrays of version 2: the rows 1 and 2, for "" and "é".
+in release_0_1, and released_0_2.py those in release_0_2.
+`strings` holds table arrays of version 2: the rows 1 and 2, for "" and "é".
 `bounded` holds `bounded_model()` after `train_bounded` on steps 0 to 19.
 """
 
@@ -18,7 +19,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from tests import released
+from tests import released, released_0_2
 from tests.helpers import FIXTURES, assert_close, sgd_layer, step
 from tests.models import THRESHOLDS, batch, click_model, model_state, train
 
@@ -172,3 +173,48 @@ def test_version_1_says_which_weights_it_cannot_tell_apart():
     ):
         mxrec.restore_checkpoint(model, FOLDER / "two_heads")
     assert [model.get_layer(name).bias.numpy() for name in ("ctr", "cvr")] == [1, -5]
+
+
+SECOND = FIXTURES / "release_0_2"
+SECOND_RECORDED = json.loads((SECOND / "expected.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "name", ["model.keras", "model.pickle", "model.weights.h5", "tensorflow", "checkpoints"]
+)
+def test_a_model_of_the_second_release_trains_on_as_it_did(name):
+    model, path = released_0_2.new_model(9), SECOND / name
+    model.optimizer.build(model.trainable_variables)
+    if name == "model.keras":
+        model = keras.saving.load_model(path)
+    elif name == "model.pickle":
+        model = pickle.loads(path.read_bytes())
+    elif name == "model.weights.h5":
+        model.load_weights(path)
+    elif name == "tensorflow":
+        tf.train.Checkpoint(model=model).read(str(path)).assert_consumed()
+    else:
+        mxrec.restore_checkpoint(model, path)
+    assert_close(released_0_2.reads(model), SECOND_RECORDED["saved"], 1e-6)
+    released_0_2.train(model, released_0_2.TRAINED_ON)
+    assert_close(released_0_2.reads(model), SECOND_RECORDED["trained on"], 1e-6)
+
+
+def test_pickled_weights_and_an_export_of_the_second_release():
+    model = released_0_2.new_model(9)
+    model.set_weights(pickle.loads((SECOND / "weights.pickle").read_bytes()))
+    assert_close(released_0_2.reads(model), SECOND_RECORDED["saved"], 1e-6)
+    served = tf.saved_model.load(str(SECOND / "export"))
+    assert_close(served.serve(released_0_2.batch(0)[0]), SECOND_RECORDED["saved"], 1e-6)
+
+
+def test_a_checkpoint_of_two_ranks_of_the_second_release():
+    model = released_0_2.new_model(9, accumulation=None)
+    mxrec.restore_checkpoint(model, SECOND / "shards")
+    assert_close(released_0_2.reads(model), json.loads((SECOND / "shards.json").read_text()), 1e-6)
+
+
+def test_a_cursor_of_the_second_release():
+    since = SECOND_RECORDED["cursor"]
+    changes = mxrec.read_changes(SECOND / "checkpoints", since=since, tables=["users"])
+    assert sorted(key for each in changes for key in each.keys) == SECOND_RECORDED["changed"]

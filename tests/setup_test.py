@@ -5,10 +5,12 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tomllib
 import venv
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import setuptools
@@ -76,9 +78,27 @@ def add_tensorflow(folder, package, version):
 
 
 def test_an_empty_environment_gets_the_tensorflow_of_the_build(install):
-    assert install.call("get_requires_for_build_wheel()") == ["tensorflow==2.21.*"]
+    assert install.call("get_requires_for_build_wheel()") == [
+        "tensorflow==2.21.*" if sys.version_info < (3, 14) else "tensorflow==2.22.*",
+        "numpy<2.6",
+    ]
     add_tensorflow(install.isolated, "tensorflow", "2.21.0")
-    assert install.requirements() == ["tensorflow==2.21.*", "keras<4,>=3.15", "absl-py"]
+    assert install.requirements() == [
+        "tensorflow==2.21.*",
+        "numpy<2.6",
+        "keras<4,>=3.15",
+        "absl-py",
+    ]
+
+
+@pytest.mark.parametrize("minor", [10, 15])
+def test_a_python_with_no_tensorflow_is_told_which_have_one(monkeypatch, minor):
+    monkeypatch.syspath_prepend(ROOT)
+    import configure
+
+    monkeypatch.setattr(configure, "sys", SimpleNamespace(version_info=(3, minor), exit=sys.exit))
+    with pytest.raises(SystemExit, match=rf"This is Python 3.{minor}, .* 3.11 to 3.14\."):
+        configure.default_requirements()
 
 
 def test_a_users_tensorflow_is_built_for_and_kept(install):
@@ -111,7 +131,7 @@ def test_a_wheel_of_given_libraries_holds_just_those_and_requires_no_tensorflow(
         packed = {file: wheel.read(file) for file in wheel.namelist() if file.endswith(".so")}
         assert packed == {f"mxrec/{path.name}": path.read_bytes() for path in libraries}
         assert "mxrec/py.typed" in wheel.namelist()
-    assert install.requirements(**variables) == ["keras!=3.16.0,<4,>=3.15", "absl-py"]
+    assert install.requirements(**variables) == ["numpy<2.6", "keras!=3.16.0,<4,>=3.15", "absl-py"]
 
 
 def test_the_extra_brings_a_tensorflow_that_the_wheel_has(monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ TENSORFLOWS = {
     "2.19": "tensorflow-cpu",
     "2.20": "tensorflow",
     "2.21": "tensorflow-cpu",
+    "2.22": "tensorflow",
 }
 
 
@@ -30,8 +32,10 @@ class Environment:
     folder: Path
 
     @classmethod
-    def create(cls, folder: Path, *requirements: str | Path) -> "Environment":
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+    def create(
+        cls, folder: Path, *requirements: str | Path, python: str | Path = sys.executable
+    ) -> "Environment":
+        subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
         environment = cls(folder)
         environment.install(*requirements)
         return environment
@@ -48,7 +52,8 @@ class Environment:
 
     @classmethod
     def with_tensorflow(cls, version: str) -> "Environment":
-        return cls.kept(f"tensorflow-{version}", f"{TENSORFLOWS[version]}=={version}.*")
+        requirement = f"{TENSORFLOWS[version]}=={version}.*"
+        return cls.kept(f"tensorflow-{version}", requirement, configure.NUMPY)
 
     @property
     def python(self) -> Path:
@@ -92,7 +97,10 @@ class Environment:
             sys.exit(f"The install changed {', '.join(sorted(changed))} in {self.folder}.")
 
     def try_mxrec(self) -> str:
-        """Runs the trial and the demo, and gives the versions that they ran on."""
+        """Runs the README's example, the trial and the demo, and gives the versions they ran on."""
+        readme = (configure.ROOT / "README.md").read_text()
+        [example] = re.findall("^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
+        self.run("python", "-I", "-c", example)
         self.run("python", "-I", configure.ROOT / "tools/trial.py")
         self.run("mxrec", "demo", "--epochs=1")
         names = "tensorflow", "tensorflow-cpu", "keras", "numpy"
