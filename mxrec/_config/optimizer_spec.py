@@ -39,6 +39,15 @@ _KINDS = {
     "adam": _Kind(keras.optimizers.Adam, _ADAM, lambda o: "amsgrad" if o.amsgrad else "adam"),
     "adamw": _Kind(keras.optimizers.AdamW, _ADAM, lambda o: "amsgrad" if o.amsgrad else "adam"),
     "ftrl": _Kind(keras.optimizers.Ftrl, _FTRL, lambda _: "ftrl"),
+    "rmsprop": _Kind(
+        keras.optimizers.RMSprop,
+        ("rho", "momentum", "epsilon"),
+        lambda o: "centered_" * bool(o.centered) + "rmsprop" + "_momentum" * bool(o.momentum),
+    ),
+    "adadelta": _Kind(keras.optimizers.Adadelta, ("rho", "epsilon"), lambda _: "adadelta"),
+    "adamax": _Kind(keras.optimizers.Adamax, _ADAM, lambda _: "adamax"),
+    "nadam": _Kind(keras.optimizers.Nadam, _ADAM, lambda _: "nadam"),
+    "lion": _Kind(keras.optimizers.Lion, ("beta_1", "beta_2"), lambda _: "lion"),
     "rowwise_adagrad": _Kind(RowwiseAdagrad, _ADAGRAD, lambda _: "rowwise_adagrad"),
 }
 

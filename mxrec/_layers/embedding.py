@@ -67,8 +67,9 @@ class SparseEmbedding(LookupLayer):
         dim: The width of a row, 1 to 8192.
         combiner: None gives a row for each id. `"sum"`, `"mean"`, `"max"` or `"sqrtn"` reduces
             the ids' last axis; 1-D ids are then one id a sample.
-        optimizer: `"sgd"`, `"adagrad"`, `"adam"`, `"adamw"`, `"ftrl"` or `"rowwise_adagrad"`, or an
-            object of that kind. Only the rows that a step touches are updated.
+        optimizer: `"sgd"`, `"adagrad"`, `"adam"`, `"adamw"`, `"rmsprop"`, `"adadelta"`, `"adamax"`,
+            `"nadam"`, `"lion"`, `"ftrl"` or `"rowwise_adagrad"`, or an object of that kind. Only
+            the rows that a step touches are updated.
         row_dtype: `"float32"`, or `"bfloat16"` or `"float16"` for half the bytes. Arithmetic and
             the optimizer's state stay float32, and updates are rounded stochastically.
         embeddings_initializer: Zeros, ones, constant, uniform, normal or truncated normal, by Keras

@@ -20,6 +20,14 @@ OPTIMIZERS = {
     "adamw": lambda: optimizers.AdamW(0.1, weight_decay=0.2),
     "ftrl": lambda: optimizers.Ftrl(0.1, -0.5, 0.2, 0.3, 0.1, 0.05, beta=0.4),
     "ftrl_power": lambda: optimizers.Ftrl(0.1, learning_rate_power=-0.3),
+    "rmsprop": lambda: optimizers.RMSprop(0.1, rho=0.8, epsilon=0.01),
+    "rmsprop_momentum": lambda: optimizers.RMSprop(0.1, momentum=0.7),
+    "centered_rmsprop": lambda: optimizers.RMSprop(0.1, centered=True, weight_decay=0.1),
+    "centered_rmsprop_momentum": lambda: optimizers.RMSprop(0.1, momentum=0.5, centered=True),
+    "adadelta": lambda: optimizers.Adadelta(1.0, rho=0.8, epsilon=0.01),
+    "adamax": lambda: optimizers.Adamax(0.1, beta_1=0.8, beta_2=0.7, epsilon=0.01),
+    "nadam": lambda: optimizers.Nadam(0.1, beta_1=0.8, beta_2=0.9, epsilon=0.01),
+    "lion": lambda: optimizers.Lion(0.1, beta_1=0.7, beta_2=0.8, weight_decay=0.1),
     "rowwise_adagrad": lambda: RowwiseAdagrad(0.1, initial_accumulator_value=0.2),
     "schedule": lambda: optimizers.Adam(optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)),
 }
@@ -53,7 +61,22 @@ def test_each_optimizer_matches_keras(name, dim):
     check_against(layer, OPTIMIZERS[name](), np.random.default_rng(dim))
 
 
-@pytest.mark.parametrize("name", ["sgd", "adagrad", "adam", "AdamW", "ftrl", "rowwise_adagrad"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sgd",
+        "adagrad",
+        "adam",
+        "AdamW",
+        "ftrl",
+        "rmsprop",
+        "adadelta",
+        "adamax",
+        "nadam",
+        "lion",
+        "rowwise_adagrad",
+    ],
+)
 def test_names_mean_the_keras_defaults(name):
     twin = RowwiseAdagrad() if name == "rowwise_adagrad" else optimizers.get(name)
     check_against(mxrec.SparseEmbedding(8, optimizer=name), twin, np.random.default_rng(0))
@@ -107,8 +130,8 @@ class Subclass(optimizers.Adam):
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
-        (lambda: "rmsprop", "rmsprop"),
-        (optimizers.Lion, "Lion"),
+        (lambda: "adafactor", "adafactor"),
+        (optimizers.Lamb, "Lamb"),
         (Subclass, "Subclass"),
         (lambda: None, "None"),
         (lambda: optimizers.Adam(use_ema=True), "use_ema"),

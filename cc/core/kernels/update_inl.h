@@ -266,10 +266,15 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
   return all;
 }
 
-template <int kLanes, bool kGuarded>
-struct UpdateAnyWidth {
+template <int kLanes>
+struct UpdateByRule {
   template <class Rule>
   bool operator()(const Rule& rule) const {
+    return job.guarded ? AnyWidth<true>(rule) : AnyWidth<!kMayBeStable<Rule>>(rule);
+  }
+
+  template <bool kGuarded, class Rule>
+  bool AnyWidth(const Rule& rule) const {
     switch (job.runs.dim) {
       case 8:
         return UpdateRows<Rule, 8, kLanes, kGuarded>(job, rule);
@@ -288,8 +293,7 @@ struct UpdateAnyWidth {
 
 template <int kLanes>
 bool Update(const UpdateJob& job) {
-  return job.guarded ? std::visit(UpdateAnyWidth<kLanes, true>{job}, *job.optimizer)
-                     : std::visit(UpdateAnyWidth<kLanes, false>{job}, *job.optimizer);
+  return std::visit(UpdateByRule<kLanes>{job}, *job.optimizer);
 }
 
 }  // namespace

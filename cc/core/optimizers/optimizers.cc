@@ -28,6 +28,21 @@ double Hyperparameters::Or(const std::string& name, double absent) const {
   return values_.count(name) > 0 ? values_.at(name) : absent;
 }
 
+// Keras keeps the product of all steps' momenta in a variable. It follows from the step count, so a
+// table need not store it.
+void Nadam::Prepare(float learning_rate, int64_t step) {
+  // From here on the momentum is beta_1, to a float's precision.
+  constexpr int64_t kWarmUp = 450;
+  const int64_t rising = std::min(step, kWarmUp);
+  double product = std::pow(double{beta_1}, step), lag = 0.5;
+  for (int64_t i = 0; i < rising; ++i) product *= 1 - (lag *= 0.96);
+  const double momentum = beta_1 * (1 - lag), next = beta_1 * (1 - 0.96 * lag);
+  rate = learning_rate;
+  of_first = next / (1 - product * next);
+  of_gradient = (1 - momentum) / (1 - product);
+  of_second = 1 / (1 - std::pow(double{beta_2}, step));
+}
+
 Optimizer MakeOptimizer(const std::string& name, const Hyperparameters& hyperparameters) {
   return Find<0>(name, hyperparameters);
 }

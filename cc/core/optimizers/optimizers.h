@@ -218,8 +218,137 @@ struct Ftrl : RuleDefaults {
   float initial, power, l1, l2, shrinkage, beta;
 };
 
+// Its state is the mean square, then the momentum if it has one, and then the mean if it is
+// centered.
+template <bool kMomentum, bool kCentered>
+struct RmspropRule : RuleDefaults {
+  static constexpr const char* kName =
+      kCentered ? (kMomentum ? "centered_rmsprop_momentum" : "centered_rmsprop")
+                : (kMomentum ? "rmsprop_momentum" : "rmsprop");
+  static constexpr int kVectors = 1 + kMomentum + kCentered;
+  explicit RmspropRule(const Hyperparameters& h)
+      : rho(h["rho"]), gain(1 - h["rho"]), momentum(h["momentum"]), epsilon(h["epsilon"]) {}
+
+  MXREC_HOT void Update(RowUpdate r) const {
+    float* const velocity = r.state + r.dim;
+    float* const mean = r.state + (kVectors - 1) * r.dim;
+#pragma omp simd
+    for (int i = 0; i < r.dim; ++i) {
+      const float g = r.gradient[i];
+      float variance = r.state[i] = rho * r.state[i] + gain * (g * g);
+      if constexpr (kCentered) {
+        mean[i] = rho * mean[i] + gain * g;
+        variance -= mean[i] * mean[i];
+      }
+      float move = rate * g / std::sqrt(variance + epsilon);
+      if constexpr (kMomentum) move = velocity[i] = momentum * velocity[i] + move;
+      r.values[i] -= move;
+    }
+  }
+  float rho, gain, momentum, epsilon;
+};
+
+struct Rmsprop : RmspropRule<false, false> {
+  using RmspropRule::RmspropRule;
+  // The mean square stays between its old value and the gradient's square.
+  bool IsStable() const { return Moderate::IsFraction(rho) && Moderate::IsEpsilon(epsilon); }
+};
+
+struct Adadelta : RuleDefaults {
+  static constexpr const char* kName = "adadelta";
+  static constexpr int kVectors = 2;
+  explicit Adadelta(const Hyperparameters& h)
+      : rho(h["rho"]), gain(1 - h["rho"]), epsilon(h["epsilon"]) {}
+
+  MXREC_HOT void Update(RowUpdate r) const {
+    float* const gradient_squares = r.state;
+    float* const move_squares = gradient_squares + r.dim;
+#pragma omp simd
+    for (int i = 0; i < r.dim; ++i) {
+      const float g = r.gradient[i];
+      gradient_squares[i] = rho * gradient_squares[i] + gain * (g * g);
+      const float move =
+          std::sqrt(move_squares[i] + epsilon) * g / std::sqrt(gradient_squares[i] + epsilon);
+      move_squares[i] = rho * move_squares[i] + gain * (move * move);
+      r.values[i] -= rate * move;
+    }
+  }
+  float rho, gain, epsilon;
+};
+
+struct Adamax : RuleDefaults {
+  static constexpr const char* kName = "adamax";
+  static constexpr int kVectors = 2;
+  explicit Adamax(const Hyperparameters& h)
+      : beta_1(h["beta_1"]), beta_2(h["beta_2"]), gain_1(1 - h["beta_1"]), epsilon(h["epsilon"]) {}
+
+  void Prepare(float learning_rate, int64_t step) {
+    rate = learning_rate / (1 - std::pow(beta_1, static_cast<float>(step)));
+  }
+
+  MXREC_HOT void Update(RowUpdate r) const {
+    float* const first = r.state;
+    float* const largest = first + r.dim;
+#pragma omp simd
+    for (int i = 0; i < r.dim; ++i) {
+      const float g = r.gradient[i], size = std::abs(g), decayed = beta_2 * largest[i];
+      first[i] += (g - first[i]) * gain_1;
+      largest[i] = decayed > size ? decayed : size;
+      r.values[i] -= rate * first[i] / (largest[i] + epsilon);
+    }
+  }
+  float beta_1, beta_2, gain_1, epsilon;
+};
+
+struct Nadam : RuleDefaults {
+  static constexpr const char* kName = "nadam";
+  static constexpr int kVectors = 2;
+  explicit Nadam(const Hyperparameters& h)
+      : beta_1(h["beta_1"]), beta_2(h["beta_2"]), epsilon(h["epsilon"]) {}
+
+  void Prepare(float learning_rate, int64_t step);
+
+  MXREC_HOT void Update(RowUpdate r) const {
+    float* const first = r.state;
+    float* const second = first + r.dim;
+#pragma omp simd
+    for (int i = 0; i < r.dim; ++i) {
+      const float g = r.gradient[i];
+      first[i] += (g - first[i]) * (1 - beta_1);
+      second[i] += (g * g - second[i]) * (1 - beta_2);
+      const float ahead = of_first * first[i] + of_gradient * g;
+      r.values[i] -= rate * ahead / (std::sqrt(of_second * second[i]) + epsilon);
+    }
+  }
+  float beta_1, beta_2, epsilon;
+  float of_first = 0, of_gradient = 0, of_second = 0;  // this step's corrections of bias
+};
+
+struct Lion : RuleDefaults {
+  static constexpr const char* kName = "lion";
+  static constexpr int kVectors = 1;
+  explicit Lion(const Hyperparameters& h) : beta_1(h["beta_1"]), beta_2(h["beta_2"]) {}
+
+  MXREC_HOT void Update(RowUpdate r) const {
+#pragma omp simd
+    for (int i = 0; i < r.dim; ++i) {
+      const float g = r.gradient[i], blend = r.state[i] * beta_1 + g * (1 - beta_1);
+      r.values[i] -= blend > 0 ? rate : blend < 0 ? -rate : 0;
+      r.state[i] = r.state[i] * beta_2 + g * (1 - beta_2);
+    }
+  }
+  float beta_1, beta_2;
+};
+
 using Optimizer =
-    std::variant<Sgd, Momentum, Adagrad, RowwiseAdagrad, AdamRule<false>, AdamRule<true>, Ftrl>;
+    std::variant<Sgd, Momentum, Adagrad, RowwiseAdagrad, AdamRule<false>, AdamRule<true>, Ftrl,
+                 Rmsprop, RmspropRule<true, false>, RmspropRule<false, true>,
+                 RmspropRule<true, true>, Adadelta, Adamax, Nadam, Lion>;
+
+// Whether the rule declares IsStable. The update without checks is compiled only for those that do.
+template <class Rule>
+inline constexpr bool kMayBeStable =
+    !std::is_same_v<decltype(&Rule::IsStable), decltype(&RuleDefaults::IsStable)>;
 
 Optimizer MakeOptimizer(const std::string& name, const Hyperparameters& hyperparameters);
 const char* NameOf(const Optimizer& optimizer);

@@ -20,7 +20,7 @@ TEST(EveryRuleHasATwin) {
 }
 
 template <class Rule>
-void CheckAgainstTwin(Rule rule, const OptimizerTwin& twin, int dim) {
+void CheckAgainstTwin(Rule rule, const OptimizerTwin& twin, int dim, int steps_before = 0) {
   const Case name(twin.name, ", dim ", dim);
   Random random(dim);
   std::vector<float> values = random.Values(dim), state;
@@ -31,12 +31,12 @@ void CheckAgainstTwin(Rule rule, const OptimizerTwin& twin, int dim) {
   for (int step = 1; step <= 5; ++step) {
     const std::vector<float> gradient = random.Values(dim);
     const float rate = 0.05f * step;
-    rule.Prepare(rate, step);
+    rule.Prepare(rate, steps_before + step);
     float* const scalars = state.data() + Rule::kVectors * dim;
     if constexpr (Rule::kScalars > 0)
       rule.Advance(scalars, SumOfSquares(gradient.data(), dim) / dim);
     rule.Update({dim, gradient.data(), values.data(), state.data(), scalars});
-    twin.Update(gradient, rate, step, expected);
+    twin.Update(gradient, rate, steps_before + step, expected);
     CHECK_NEAR(5e-5, values, expected.values);
     CHECK_NEAR(5e-5, state, expected.state);
   }
@@ -52,9 +52,14 @@ TEST(EveryRuleFollowsKerasFormulas) {
   }
 }
 
+TEST(NadamFollowsItsScheduleLateInTraining) {
+  const OptimizerTwin twin{"nadam", {{"beta_1", 0.999}, {"beta_2", 0.999}, {"epsilon", 0.05}}};
+  for (const int steps : {100, 447, 5000}) CheckAgainstTwin(Nadam(twin.settings), twin, 4, steps);
+}
+
 TEST(AnUnknownRuleOrAMissingSettingIsNamed) {
   const Hyperparameters settings({{"epsilon", 1e-7}});
-  CHECK_FAILS(Code::kInvalidArgument, "'lion'", MakeOptimizer("lion", settings));
+  CHECK_FAILS(Code::kInvalidArgument, "'lamb'", MakeOptimizer("lamb", settings));
   CHECK_FAILS(Code::kInvalidArgument, "'initial_accumulator_value'",
               MakeOptimizer("adagrad", settings));
 }
