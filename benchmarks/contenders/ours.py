@@ -64,7 +64,8 @@ def step(workload: Workload, **arguments: Any) -> Case:
     def read(rows: np.ndarray) -> tf.Tensor:
         return layer.table.lookup(workload.keys[rows])
 
-    optimizer = keras.optimizers.SGD(global_clipnorm=layer.table.optimizer.global_clipnorm)
+    fused: Any = layer.table.optimizer
+    optimizer = keras.optimizers.SGD(global_clipnorm=fused.global_clipnorm)
     call = training_step(workload, layer, layer, optimizer)
     return Case(lambda batch: tf.constant(workload.keys[batch[0]]), call, read)
 

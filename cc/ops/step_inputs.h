@@ -53,17 +53,24 @@ class TicketKernel : public Kernel {
 };
 
 // The last inputs of an op that updates rows. `decays` says for each table whether this step
-// applies its weight decay. If it is empty, all do. The ops without each table's Claim::scale are
+// applies its weight decay. If it is empty, all do. `clip_values` is empty, or has each table's
+// Claim::clip_value. The ops without each table's Claim::scale are
 // there for stored graphs.
-#define MXREC_RATES Input("learning_rates: N * float").Attr("decays: list(bool) = []")
+#define MXREC_RATES                    \
+  Input("learning_rates: N * float")   \
+      .Attr("decays: list(bool) = []") \
+      .Attr("clip_values: list(float) = []")
 #define MXREC_SCALED_RATES MXREC_RATES.Input("scales: float")
 
 class Rates {
  public:
   Rates(tf::OpKernelConstruction* ctx, const tf::OpKernel& kernel)
       : first_(InputStart(kernel, "learning_rates")),
-        decays_(Attr<std::vector<bool>>(ctx, "decays")) {
-    if (!decays_.empty()) decays_ = ListAttr<bool>(ctx, "decays", Attr<int>(ctx, "N"));
+        decays_(Attr<std::vector<bool>>(ctx, "decays")),
+        clip_values_(Attr<std::vector<float>>(ctx, "clip_values")) {
+    const int count = Attr<int>(ctx, "N");
+    if (!decays_.empty()) decays_ = ListAttr<bool>(ctx, "decays", count);
+    if (!clip_values_.empty()) clip_values_ = ListAttr<float>(ctx, "clip_values", count);
   }
 
   void Read(tf::OpKernelContext* ctx, std::vector<TableStep>& steps) const {
@@ -73,6 +80,7 @@ class Rates {
     for (int i = 0; i < count; ++i) {
       steps[i].learning_rate = Scalar<float>(ctx, first_ + i, "The learning rate");
       steps[i].decays = decays_.empty() || decays_[i];
+      if (!clip_values_.empty()) steps[i].clip_value = clip_values_[i];
       if (scaled) steps[i].scale = Data<float>(ctx->input(scales))[i];
     }
   }
@@ -80,6 +88,7 @@ class Rates {
  private:
   const int first_;
   std::vector<bool> decays_;
+  std::vector<float> clip_values_;
 };
 
 // The output of an op that gives Ledger::SquaredNorms.

@@ -45,5 +45,32 @@ class GradientNormsOp : public TicketKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableGradientNorms").Device(tf::DEVICE_CPU), GradientNormsOp);
 
+// Ledger::WithNorm for each table. TensorFlow runs every op that declares a resource input, even if
+// nothing reads its result. Here the handles' type is an attribute, so that a graph can prune it.
+REGISTER_OP("MxrecTicketsWithNorms")
+    .Input("tables: N * T")
+    .Input("tickets: N * float")
+    .Output("with_norms: N * float")
+    .Attr("N: int >= 1")
+    .Attr("T: {resource}")
+    .SetShapeFn([](InferenceContext* c) {
+      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(Ledger::kTicketSize));
+      return absl::OkStatus();
+    });
+
+class TicketsWithNormsOp : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* ctx) override {
+    const int count = ctx->num_outputs();
+    for (int i = 0; i < count; ++i) {
+      const tf::Tensor& ticket = ctx->input(count + i);
+      RequireShape(ticket, {Ledger::kTicketSize}, "The gradient of a table's anchor");
+      ResourceAt(ctx, i).ledger.WithNorm(Data<float>(ticket), Output<float>(ctx, i, ticket.shape()),
+                                         WorkersOf(ctx));
+    }
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTicketsWithNorms").Device(tf::DEVICE_CPU), TicketsWithNormsOp);
+
 }  // namespace
 }  // namespace mxrec

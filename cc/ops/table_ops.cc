@@ -51,6 +51,7 @@ REGISTER_OP("MxrecTableCreate")
     .Attr("row_dtype: {'float32', 'bfloat16', 'float16'} = 'float32'")
     .Attr("when_full: {'error', 'lru', 'lfu'} = 'error'")
     .Attr("halving_period: int >= 1 = 1")
+    .Attr("follows: bool = false")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -70,6 +71,7 @@ class TableCreateOp : public Kernel {
     for (const int64_t key : Attr<std::vector<int64_t>>(ctx, "padding_idx")) {
       options_.padding_idx = key;
     }
+    options_.follows = Attr<bool>(ctx, "follows");
     options_.masks_zero = Attr<bool>(ctx, "mask_zero");
     options_.keeps_strings = Attr<bool>(ctx, "keep_strings");
     options_.row_type = Named<RowType>(Attr<std::string>(ctx, "row_dtype"), kRowTypeNames);
@@ -100,14 +102,9 @@ class TableCreateOp : public Kernel {
   }
 
   tf::ResourceHandle NewTable(tf::OpKernelContext* ctx) const {
-    const tf::Tensor &padding_keys = ctx->input(0), &values = ctx->input(1);
-    RequireShape(values, {static_cast<int64_t>(names_.size())}, "hyperparameters");
-    std::map<std::string, double> named;
-    for (size_t i = 0; i < names_.size(); ++i) named[names_[i]] = Data<double>(values)[i];
-    const Hyperparameters hyperparameters(std::move(named));
-
+    const Hyperparameters hyperparameters = ReadHyperparameters(names_, ctx->input(1));
     TableOptions options = options_;
-    options.padding_keys = ToVector<int64_t>(padding_keys);
+    options.padding_keys = ToVector<int64_t>(ctx->input(0));
     options.initializer.kind = Initializer::ParseKind(initializer_);
     options.optimizer = MakeOptimizer(optimizer_, hyperparameters);
     options.weight_decay = hyperparameters["weight_decay"];

@@ -40,6 +40,14 @@ struct TableResource : tf::ResourceBase {
        "with its checkpoint. In a Session, use tf.compat.v1.saved_model.load.");
 }
 
+inline Hyperparameters ReadHyperparameters(const std::vector<std::string>& names,
+                                           const tf::Tensor& values) {
+  RequireShape(values, {static_cast<int64_t>(names.size())}, "hyperparameters");
+  std::map<std::string, double> named;
+  for (size_t i = 0; i < names.size(); ++i) named[names[i]] = Data<double>(values)[i];
+  return named;
+}
+
 // The table whose handle is this input, in whatever state it is.
 inline TableResource& ResourceAt(tf::OpKernelContext* ctx, int input) {
   RequireShape(ctx->input(input), {}, "The table's handle");

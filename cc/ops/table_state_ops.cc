@@ -126,14 +126,14 @@ class TableSaveOp : public TableKernel {
           scored ? Output<int64_t>(ctx, extras_["scores"], {count}) : nullptr,
           narrow ? Output<uint16_t>(ctx, extras_[narrow_name], {count, table.dim()}) : nullptr};
     };
-    auto [pending, removed, counters, next, strings] =
+    auto [pending, removed, counters, next, strings, rule] =
         table.Export(range, allocate, WorkersOf(ctx));
     int64_t* out = Output<int64_t>(ctx, kPending, {static_cast<int64_t>(pending.size()), 3});
     for (const PendingKeys::Entry& entry : pending) {
       for (const int64_t value : {entry.key, int64_t{entry.count}, entry.time}) *out++ = value;
     }
     Write(ctx, kRemoved, removed);
-    Write(ctx, kOptimizer, std::string(table.optimizer_name()));
+    Write(ctx, kOptimizer, std::string(rule));
     Write(ctx, kCounters,
           std::vector<int64_t>{counters.step, static_cast<int64_t>(counters.seed),
                                counters.inserted, counters.evicted, counters.clock.now,
@@ -170,20 +170,25 @@ REGISTER_KERNEL_BUILDER(Name("MxrecTableSave").Device(tf::DEVICE_CPU), TableSave
 REGISTER_KERNEL_BUILDER(Name("MxrecTableSaveV2").Device(tf::DEVICE_CPU), TableSaveOp);
 
 // A `whole` replaces the table's state. A `piece` or `delta` is merged into a table that is being
-// staged. If another optimizer wrote the state, the rows are restored and the optimizer starts
-// afresh.
+// staged. If another rule wrote the state, a table that follows takes that rule, and any other
+// starts its own afresh. `keeps_state` is for a `whole`: see Table::ImportRows.
 #define MXREC_RESTORE                            \
   Input("table: resource")                       \
       .MXREC_FIELDS(Input)                       \
       .Attr("kind: {'whole', 'piece', 'delta'}") \
       .SetShapeFn(tf::shape_inference::NoOutputs)
 REGISTER_OP("MxrecTableRestore").MXREC_RESTORE;
-REGISTER_OP("MxrecTableRestoreV2").MXREC_RESTORE.MXREC_EXTRAS(Input);
+REGISTER_OP("MxrecTableRestoreV2")
+    .MXREC_RESTORE.MXREC_EXTRAS(Input)
+    .Attr("keeps_state: bool = false");
 
 class TableRestoreOp : public TableKernel {
  public:
   explicit TableRestoreOp(tf::OpKernelConstruction* ctx)
-      : TableKernel(ctx), kind_(Attr<std::string>(ctx, "kind")), extras_(ctx, 1 + kFields) {}
+      : TableKernel(ctx),
+        kind_(Attr<std::string>(ctx, "kind")),
+        keeps_state_(ctx->HasAttr("keeps_state") && Attr<bool>(ctx, "keeps_state")),
+        extras_(ctx, 1 + kFields) {}
 
  private:
   static const tf::Tensor& Input(tf::OpKernelContext* ctx, int field) {
@@ -194,6 +199,8 @@ class TableRestoreOp : public TableKernel {
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     Table& table = resource.table;
     const SavedPiece piece = ReadPiece(ctx, table);
+    // The table's unfinished accumulation is part of the state that it keeps.
+    if (keeps_state_) return table.ImportRows(piece, WorkersOf(ctx));
     const auto held = [ctx](int i) -> auto& { return Input(ctx, kHeld + i); };
     resource.ledger.Import(
         {ToVector<int64_t>(held(0)), ToVector<float>(held(1)), ToVector<int64_t>(held(2)),
@@ -228,16 +235,16 @@ class TableRestoreOp : public TableKernel {
     }
     const int64_t wide_rows = piece.rows.narrow != nullptr ? 0 : piece.count;
     piece.rows.values = Data<float>(require(kValues, {wide_rows, table.dim()}, "The values"));
-    const bool same_optimizer = Input(ctx, kOptimizer).tensor_data() == table.optimizer_name();
-    if (same_optimizer) {
-      piece.rows.state =
-          Data<float>(require(kState, {piece.count, table.state_width()}, "The optimizer state"));
+    piece.rule = table.RuleFor(std::string(Input(ctx, kOptimizer).tensor_data()));
+    if (piece.rule) {
+      const int width = RowLayout(table.dim(), *piece.rule).state_width();
+      piece.rows.state = Data<float>(require(kState, {piece.count, width}, "The optimizer state"));
     }
     if (Input(ctx, kLastSeen).NumElements() > 0) {
       piece.rows.times = Data<int64_t>(require(kLastSeen, {piece.count}, "The times"));
     }
     const int64_t* const saved = Data<int64_t>(require(kCounters, {6}, "The counters"));
-    piece.counters = {same_optimizer ? saved[0] : 0,
+    piece.counters = {piece.rule ? saved[0] : 0,
                       static_cast<uint64_t>(saved[1]),
                       saved[2],
                       saved[3],
@@ -265,6 +272,7 @@ class TableRestoreOp : public TableKernel {
   }
 
   const std::string kind_;
+  const bool keeps_state_;
   const Extras extras_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableRestore").Device(tf::DEVICE_CPU), TableRestoreOp);

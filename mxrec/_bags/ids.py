@@ -17,8 +17,16 @@ def as_tensor(value: Any, dtype_hint: tf.DType | None = None) -> Any:
     """Converts lists and arrays, and leaves every kind of tensor as it is."""
     if isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor | keras.KerasTensor):
         return value
-    if isinstance(value, np.ndarray | np.generic):
-        return tf.convert_to_tensor(value)
+    # Under a hint, TensorFlow would cast a pandas column of floats, or one with gaps, to integers.
+    if hasattr(value, "__array__") and not isinstance(value, tf.Variable | keras.Variable):
+        array = np.asarray(value)
+        if array.dtype != object:
+            return tf.convert_to_tensor(array)
+        if array.size and isinstance(array.flat[0], np.ndarray):  # a column of vectors
+            return tf.convert_to_tensor(np.array(array.tolist()))
+        value = (
+            array if not array.size or isinstance(array.flat[0], str | bytes) else array.tolist()
+        )
     return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
 
 

@@ -51,6 +51,14 @@ _KINDS = {
     "rowwise_adagrad": _Kind(RowwiseAdagrad, _ADAGRAD, lambda _: "rowwise_adagrad"),
 }
 
+# A subclass that has its own of any of these may have changed the rule.
+_FORMULA = (
+    "update_step",
+    "_backend_update_step",
+    "_distributed_tf_update_step",
+    "_apply_weight_decay",
+)
+
 CLIPPING = "clipnorm", "clipvalue", "global_clipnorm"
 # Options of every Keras optimizer that a table cannot honour, each with the way out.
 _FOR_THE_MODEL = "Set it on the model's optimizer, which the table then follows."
@@ -63,15 +71,22 @@ _REFUSED = {
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerSpec:
-    """`source` gives the learning rate at each step; everything else is read from it once."""
+    """`source` gives the learning rate at each step; everything else is read from it once.
 
-    source: keras.optimizers.Optimizer
+    Without a source the table follows the model's optimizer, and the rest is only how it starts.
+    """
+
+    source: keras.optimizers.Optimizer | None
     rule: str
     hyperparameters: dict[str, float]  # a kind of clipping that is off is 0
 
+    @property
+    def follows(self) -> bool:
+        return self.source is None
+
     def check_unchanged(self, table_name: str) -> None:
         """Call it eagerly: a setting may be a variable."""
-        for name in self.hyperparameters:
+        for name in () if self.follows else self.hyperparameters:
             value = getattr(self.source, name)
             if keras.ops.is_tensor(value):
                 value = float(value)
@@ -83,7 +98,28 @@ class OptimizerSpec:
                 )
 
 
+def rule_to_follow(optimizer: Any, table_name: str) -> tuple[str, dict[str, Any]]:
+    """The rule of a model's optimizer, and its settings, any of which may be a variable."""
+    kinds = {kind.keras_class: kind for kind in _KINDS.values()}
+    own = type(optimizer)
+    stock = next((base for base in own.__mro__ if base in kinds), None)
+    if stock is None or any(
+        name in vars(optimizer) or getattr(own, name, None) is not getattr(stock, name, None)
+        for name in _FORMULA
+    ):
+        raise ValueError(
+            f"Table '{table_name}' follows the model's optimizer, but has no rule for "
+            f"{own.__name__}. Give the layer an `optimizer` of its own, such as "
+            f"optimizer='adam', or train with one of {', '.join(k.__name__ for k in kinds)}."
+        )
+    settings = {name: getattr(optimizer, name) for name in kinds[stock].hyperparameters}
+    settings["weight_decay"] = 0.0 if optimizer.weight_decay is None else optimizer.weight_decay
+    return kinds[stock].rule(optimizer), settings
+
+
 def parse(optimizer: Any) -> OptimizerSpec:
+    if optimizer is None:
+        return OptimizerSpec(None, "sgd", dict.fromkeys(("weight_decay", *CLIPPING), 0.0))
     if isinstance(optimizer, dict):
         optimizer = keras.saving.deserialize_keras_object(optimizer)
     elif isinstance(optimizer, str) and optimizer.lower() in _KINDS:
@@ -94,8 +130,8 @@ def parse(optimizer: Any) -> OptimizerSpec:
     if kind is None:
         classes = ", ".join(kind.keras_class.__name__ for kind in _KINDS.values())
         raise ValueError(
-            f"`optimizer` must be one of {list(_KINDS)}, or an object of one of these classes: "
-            f"{classes}. Received: optimizer={optimizer!r}"
+            f"`optimizer` must be None, one of {list(_KINDS)}, or an object of one of these "
+            f"classes: {classes}. Received: optimizer={optimizer!r}"
         )
     for option, way_out in _REFUSED.items():
         if value := getattr(optimizer, option):

@@ -25,11 +25,16 @@ from mxrec._table.lookup import look_up
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
+from mxrec._training import wrappers
 from mxrec._training.anchor import Anchor, dense_variables
 from mxrec._training.replicas import check_strategy
 
 # No string's key is likely to be smaller.
 _LEAST_HASH = 2**32
+
+
+def _is_one_id_a_sample(ids: Any) -> bool:
+    return tf.TensorShape(ids.shape).rank in (0, 1)
 
 
 class _Setting:
@@ -56,8 +61,8 @@ class _Setting:
 class SparseEmbedding(LookupLayer):
     """An embedding for any int64 id or string, with no vocabulary and no collisions.
 
-    A key gets its row when a gradient is first applied to it. The table has its own optimizer,
-    which runs whenever the model's optimizer steps.
+    A key gets its row when a gradient is first applied to it. The rows train as a dense weight
+    would: by the rule, the rate and the clipping of the model's optimizer.
 
     >>> layer = mxrec.SparseEmbedding(4, combiner="mean")
     >>> layer(tf.ragged.constant([[2**62, -7], [], [5]])).shape
@@ -65,10 +70,12 @@ class SparseEmbedding(LookupLayer):
 
     Args:
         dim: The width of a row, 1 to 8192.
+        *sizes: Are refused. Keras's `Embedding(1000, 16)` becomes `SparseEmbedding(16)`.
         combiner: None gives a row for each id. `"sum"`, `"mean"`, `"max"` or `"sqrtn"` reduces
             the ids' last axis; 1-D ids are then one id a sample.
-        optimizer: `"sgd"`, `"adagrad"`, `"adam"`, `"adamw"`, `"rmsprop"`, `"adadelta"`, `"adamax"`,
-            `"nadam"`, `"lion"`, `"ftrl"` or `"rowwise_adagrad"`, or an object of that kind. Only
+        optimizer: None follows the model's optimizer. To give the table its own, pass `"sgd"`,
+            `"adagrad"`, `"adam"`, `"adamw"`, `"rmsprop"`, `"adadelta"`, `"adamax"`, `"nadam"`,
+            `"lion"`, `"ftrl"` or `"rowwise_adagrad"`, or an object of that kind. Either way, only
             the rows that a step touches are updated.
         row_dtype: `"float32"`, or `"bfloat16"` or `"float16"` for half the bytes. Arithmetic and
             the optimizer's state stay float32, and updates are rounded stochastically.
@@ -120,10 +127,10 @@ class SparseEmbedding(LookupLayer):
 
     def __init__(
         self,
-        dim: Any,
-        *,
+        dim: Any = None,
+        *sizes: Any,
         combiner: str | None = None,
-        optimizer: Any = "adam",
+        optimizer: Any = None,
         row_dtype: Any = "float32",
         embeddings_initializer: Any = "uniform",
         embeddings_regularizer: Any = None,
@@ -152,10 +159,12 @@ class SparseEmbedding(LookupLayer):
         name: str | None = None,
         **layer_kwargs: Any,
     ) -> None:
-        if "input_dim" in layer_kwargs:
+        if sizes or layer_kwargs.keys() & {"input_dim", "output_dim"}:
+            width = layer_kwargs.get("output_dim", (dim, *sizes)[-1] or "dim")
             raise ValueError(
-                "SparseEmbedding has no vocabulary, so it takes no `input_dim`. Leave it out, or "
-                "bound the table with `device_vocabulary_size`."
+                "SparseEmbedding has no vocabulary, so it takes the width of a row and no "
+                f"`input_dim`. Write mxrec.SparseEmbedding({width}). To bound the table, add "
+                "`device_vocabulary_size`."
             )
         super().__init__(name=name, **layer_kwargs)
         check_strategy(self.name)
@@ -164,6 +173,7 @@ class SparseEmbedding(LookupLayer):
                 f"Table '{self.name}' cannot be created in a tf.Graph. Create it eagerly, and use "
                 "tf.function. To run a model in a Session, load the result of model.export there."
             )
+        wrappers.install()
         self._combiner = None if combiner is None else arguments.mode("combiner", combiner)
         with keras_internals.creating_state():
             if isinstance(padding_idx, str | bytes):
@@ -228,7 +238,8 @@ class SparseEmbedding(LookupLayer):
                 its optimizer is not.
             keys: The id of each row, all distinct, such as a lookup layer's `get_vocabulary()`.
                 Defaults to the rows' numbers. If row 0 is masked and gets another id than 0, that
-                id becomes the `padding_idx`.
+                id becomes the `padding_idx`. A vocabulary's row for unknown ids, that of `"[UNK]"`
+                or -1, becomes the `default_value`.
             **overrides: Arguments of `SparseEmbedding`, which come before those of `layer`.
         """
         source = WarmStart(layer, keys)
@@ -386,7 +397,9 @@ class SparseEmbedding(LookupLayer):
     def _mask(self, ids: Any, previous_mask: Any, combiner: Any) -> Any:
         if self._pooling(combiner) is not None:
             return None
-        ids, padding = self.table._as_ids(ids), self.table._config.padding
+        ids, config = self.table._as_ids(ids), self.table._config
+        # With one id a sample, a mask would drop the sample from the loss. Keras's mask_zero does.
+        padding = [0] * config.mask_zero if _is_one_id_a_sample(ids) else config.padding
         if not (padding or isinstance(ids, tf.SparseTensor) or getattr(ids, "sparse", False)):
             return previous_mask
         mask = PaddingMask(padding)(ids)
@@ -425,6 +438,7 @@ class SparseEmbedding(LookupLayer):
             **super().get_config(),
             **self.table._config.layer_arguments(),
             "combiner": self._combiner,
-            "optimizer": keras_internals.serialize_as_shared(self.table.optimizer),
+            "optimizer": self.table.optimizer
+            and keras_internals.serialize_as_shared(self.table.optimizer),
             "seed": self.table._seed(),
         }

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 
 from mxrec._base.columns import aligned
+from mxrec._table import table_state
+from mxrec._table.table import Table
 from mxrec._training.anchor import tables_of
 
 _COUNTS = {
@@ -23,7 +25,7 @@ def summary(model: keras.Layer, print_fn: Callable[[str], Any] = print) -> None:
 
     "Missed" is the share of the ids looked up in this process that had no row.
 
-    >>> layer = mxrec.SparseEmbedding(16, name="users")
+    >>> layer = mxrec.SparseEmbedding(16, optimizer="adam", name="users")
     >>> layer.table.assign(range(1000), tf.zeros((1000, 16)))
     >>> _ = layer([1, 2, 3, -1])
     >>> mxrec.summary(layer)
@@ -34,11 +36,17 @@ def summary(model: keras.Layer, print_fn: Callable[[str], Any] = print) -> None:
     tables = tables_of(model)
     stats = [table.stats() for table in tables]
     rows = [
-        [config.name, config.dim, config.optimizer.rule, config.mode, *_figures([own])]
-        for config, own in zip((table._config for table in tables), stats, strict=True)
+        [t._config.name, t._config.dim, _optimizer_of(t, own), t._config.mode, *_figures([own])]
+        for t, own in zip(tables, stats, strict=True)
     ]
     header = ["Table", "Dim", "Optimizer", "Mode", *_COUNTS.values(), "Missed"]
     print_fn(aligned([header, *rows, ["Total", "", "", "", *_figures(stats)]]))
+
+
+def _optimizer_of(table: Table, stats: dict[str, Any]) -> str:
+    """A table that follows the model's has none before its first step."""
+    rule = table_state.rule_of(table)
+    return "-" if table.optimizer is None and rule == "sgd" and not stats["steps"] else rule
 
 
 def _figures(stats: list[dict[str, Any]]) -> list[Any]:

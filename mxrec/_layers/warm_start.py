@@ -57,7 +57,21 @@ class WarmStart:
             "activity_regularizer": layer.activity_regularizer,
             "mask_zero": layer.mask_zero and is_zero,
             "padding_idx": first if layer.mask_zero and not is_zero else None,
+            "default_value": self._unknown_row(),
         }
+
+    def _unknown_row(self) -> Any:
+        """A lookup layer's vocabulary has its token for unknown ids first, or after the mask's."""
+        token = b"[UNK]" if self._keys.dtype == tf.string else -1
+        first = self._keys[:2].numpy().tolist()
+        if token not in first:
+            return 0.0
+        return tf.cast(self._rows(tf.constant([first.index(token)]))[0], tf.float32).numpy()
+
+    def _rows(self, places: tf.Tensor) -> tf.Tensor:
+        # A call undoes quantization, but under mixed precision it would round the rows.
+        layer = self._layer
+        return layer(places) if layer.quantization_mode else tf.gather(layer.embeddings, places)
 
     def copy_into(self, table: Table) -> None:
         layer = self._layer
@@ -76,11 +90,8 @@ class WarmStart:
                 f"keep_strings=True needs a string for each row of layer '{layer.name}'. Give "
                 "them as `keys`."
             )
-        # A call undoes quantization, but under mixed precision it would round the rows.
-        matrix = None if layer.quantization_mode else layer.embeddings
         step = 1 + _CHUNK_VALUES // layer.output_dim
         for start in range(0, layer.input_dim, step):
             places = tf.range(start, min(start + step, layer.input_dim))
-            rows = layer(places) if matrix is None else tf.gather(matrix, places)
-            table.assign(tf.gather(self._keys, places), rows)
+            table.assign(tf.gather(self._keys, places), self._rows(places))
         table._warn_of_left_out(table._stats().evicted)

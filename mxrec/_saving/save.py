@@ -215,7 +215,7 @@ def _describe(table: Table, stats: Any, path: str, shards: list[Any]) -> SavedTa
     return SavedTable(
         config.name,
         config.dim,
-        config.optimizer.rule,
+        table_state.rule_of(table),
         rate if math.isfinite(rate) else None,
         int(stats.steps),
         manifest.parse(list[Shard], shards),

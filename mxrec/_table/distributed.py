@@ -23,13 +23,14 @@ def new_table(config: TableConfig) -> Table:
 
 def _agreed(config: TableConfig, world: World) -> TableConfig:
     """Checks that every rank creates this table, and gives them rank 0's seed if none was set."""
+    own = config.optimizer.source
     settings = {
         "name": config.name,
         **config.layer_arguments(),
         "ssd_data_path": bool(config.ssd_data_path),
         "seed": None if config.seed_was_drawn else config.seed,
         "optimizer": (config.optimizer.rule, config.optimizer.hyperparameters),
-        "learning_rate": config.optimizer.source.get_config()["learning_rate"],
+        "learning_rate": own and own.get_config()["learning_rate"],
         "mxrec.init's use_dynamic": config.settings.use_dynamic,
         "mxrec.init's use_dynamic_expansion": config.settings.use_dynamic_expansion,
         "mxrec.init's wire_dtype": config.settings.wire_dtype,

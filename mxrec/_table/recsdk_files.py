@@ -44,10 +44,14 @@ class _Slice:
 class SavedByRecsdk:
     """A table's folder, whose files have proved to fit each other and the config."""
 
-    def __init__(self, directory: str | os.PathLike[str], config: TableConfig) -> None:
+    def __init__(self, directory: str | os.PathLike[str], config: TableConfig, rule: str) -> None:
+        """`rule` is the one whose state the table holds now."""
         self._folder = folder = files.path_of(directory).rstrip("/")
         entries = files.entries(folder)
-        state = _STATE_FOLDERS.get(config.optimizer.rule, [])
+        if config.optimizer.follows and rule == "sgd":  # It holds none, and can take any.
+            saved = (name for name, state in _STATE_FOLDERS.items() if set(state) <= set(entries))
+            rule = next(saved, rule)
+        self._rule, state = rule, _STATE_FOLDERS.get(rule, [])
         kinds = ["key", "embedding", *(state if set(state) <= set(entries) else [])]
         listed = {kind: files.entries(f"{folder}/{kind}") for kind in kinds}
         matches = filter(None, map(_SLICE.fullmatch, set().union(*listed.values())))
@@ -74,8 +78,8 @@ class SavedByRecsdk:
                 own = own[keys[own] != config.padding_idx]
                 ops.mxrec_table_assign(table.resource_handle, keys[own], values[own])
                 if vectors:
-                    _set_state(table, keys[own], values[own], np.hstack(vectors)[own])
-        _warn(config, self._folder, self._left_out)
+                    _set_state(table, self._rule, keys[own], values[own], np.hstack(vectors)[own])
+        _warn(config, self._rule, self._folder, self._left_out)
 
 
 def _slice(folder: str, kinds: list[str], name: str, table_name: str, dim: int) -> _Slice:
@@ -140,11 +144,12 @@ def _chunks(part: _Slice, dim: int) -> Iterator[list[np.ndarray]]:
 
 
 def _set_state(
-    table: TableResource, keys: np.ndarray, values: np.ndarray, state: np.ndarray
+    table: TableResource, rule: str, keys: np.ndarray, values: np.ndarray, state: np.ndarray
 ) -> None:
     # The piece past the table's end has no rows, and brings the counters back unchanged.
     piece = table_state.piece_at(table, INT64_MAX, 1)[0]
     rows = {"keys": keys, "values": values, "optimizer_state": state}
+    rows["optimizer"] = np.frombuffer(rule.encode(), np.uint8)
     table_state.merge(table, piece | rows, "delta")
 
 
@@ -159,12 +164,12 @@ def _ssd_folders(folder: str) -> list[str]:
     return sorted(found)
 
 
-def _warn(config: TableConfig, folder: str, left_out: list[str]) -> None:
+def _warn(config: TableConfig, rule: str, folder: str, left_out: list[str]) -> None:
     parts = []
     if left_out:
-        rules = "; ".join(f"{' and '.join(x)} by {rule}" for rule, x in _STATE_FOLDERS.items())
+        rules = "; ".join(f"{' and '.join(x)} by {name}" for name, x in _STATE_FOLDERS.items())
         parts.append(
-            f"{', '.join(left_out)} in {folder}. The table's optimizer is {config.optimizer.rule}, "
+            f"{', '.join(left_out)} in {folder}. The table's optimizer is {rule}, "
             f"and optimizer state is read only by its own rule: {rules}."
         )
     if on_ssd := _ssd_folders(folder):

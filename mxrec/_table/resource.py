@@ -72,4 +72,5 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
             row_dtype=config.row_dtype,
             when_full=config.when_full,
             halving_period=config.halving_period,
+            follows=config.optimizer.follows,
         )

@@ -58,9 +58,17 @@ class Table(TableResource):
         self._held: Held | None = None
 
     @property
-    def optimizer(self) -> keras.optimizers.Optimizer:
-        """The object that gives the table its learning rate at each step."""
+    def optimizer(self) -> keras.optimizers.Optimizer | None:
+        """The table's own optimizer, or None if it follows the model's."""
         return self._config.optimizer.source
+
+    @do_not_convert
+    def reset_optimizer(self) -> None:
+        """Drops the optimizer's state and the step count, and keeps the rows.
+
+        A table that follows the model's optimizer then holds values alone, until its next step.
+        """
+        ops.mxrec_table_reset_optimizer(self.resource_handle)
 
     @do_not_convert
     def size(self) -> tf.Tensor:
@@ -176,7 +184,7 @@ class Table(TableResource):
         a matching optimizer. A warning names whatever is left out.
         """
         with tf.init_scope():
-            saved = SavedByRecsdk(directory, self._config)
+            saved = SavedByRecsdk(directory, self._config, table_state.rule_of(self))
             staged = self._copy(self._config)
             saved.read_into(staged)
             if excess := int(staged._stats().evicted - self._stats().evicted):
@@ -257,9 +265,11 @@ class Table(TableResource):
         """This rank's whole state."""
         return table_state.save(self)
 
-    def _restore(self, state: Mapping[str, Any], is_own: bool = False) -> None:
+    def _restore(
+        self, state: Mapping[str, Any], is_own: bool = False, keeps_state: bool = False
+    ) -> None:
         """Replaces this rank's state with its part of a table's or, if `is_own`, with all that."""
-        table_state.restore(self, state, dict if is_own else self._own_part)
+        table_state.restore(self, state, dict if is_own else self._own_part, keeps_state)
         if tf.executing_eagerly() and self._config.is_save:
             self._warn_of_left_out()
 

@@ -51,6 +51,8 @@ _PIECE_BYTES = 8 << 20
 
 def _rate_variable(config: TableConfig) -> keras.Variable | None:
     """The learning rate is state only where a callback can set it, and SavedModels need none."""
+    if config.optimizer.follows:
+        return None
     rate = keras_internals.learning_rate_source(config.optimizer.source)
     return rate if isinstance(rate, keras.Variable) and not tf_internals.is_exporting() else None
 
@@ -141,8 +143,16 @@ def pieces(
             return
 
 
-def merge(table: TableResource, piece: Mapping[str, Any], kind: str) -> None:
-    """`kind` is that of MxrecTableRestoreV2. Extras that the table has no use for are dropped."""
+def rule_of(table: TableResource) -> str:
+    """The rule whose state the table holds now. Call it eagerly."""
+    nothing = piece_at(table, INT64_MAX, 1, rows_only=True)[0]
+    return nothing["optimizer"].numpy().tobytes().decode()
+
+
+def merge(
+    table: TableResource, piece: Mapping[str, Any], kind: str, keeps_state: bool = False
+) -> None:
+    """The last two are those of MxrecTableRestoreV2. Extras of no use to the table are dropped."""
     extras = {
         name: tf.convert_to_tensor(piece[name], dtype)
         for name, dtype in _extras_for(table._config, piece).items()
@@ -150,6 +160,7 @@ def merge(table: TableResource, piece: Mapping[str, Any], kind: str) -> None:
     ops.mxrec_table_restore_v2(
         *(table.resource_handle, *(piece[name] for name in FIELDS), list(extras.values())),
         kind=kind,
+        keeps_state=keeps_state,
         extra_names=list(extras),
     )
 
@@ -206,6 +217,7 @@ def restore(
     table: TableResource,
     saved: Mapping[str, Any],
     select: Callable[[Mapping[str, Any]], Mapping[str, Any]],
+    keeps_state: bool,
 ) -> None:
     """`select` keeps the part of the state that belongs in this table."""
     config = table._config
@@ -213,7 +225,7 @@ def restore(
         return
     if tf.executing_eagerly():
         saved = _checked(config, saved)
-    merge(table, select(saved), "whole")
+    merge(table, select(saved), "whole", keeps_state)
     set_learning_rate(config, saved["learning_rate"])
 
 
@@ -228,6 +240,8 @@ def check_dim(config: TableConfig, shape: tuple[int, ...]) -> None:
 
 def has_optimizer(config: TableConfig, rule: str) -> bool:
     """Whether state saved under `rule` is of use to the table. Warns if not."""
+    if config.optimizer.follows:
+        return True
     if rule != config.optimizer.rule:
         warnings.warn(
             f"Table '{config.name}' uses {config.optimizer.rule}, but was saved with {rule}. Its "

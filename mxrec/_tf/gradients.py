@@ -89,7 +89,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
             **features,
         )
         for index, ticket in itertools.compress(zip(anchors_at, tickets, strict=True), wanted):
-            result[index] = tapes.marked(ticket)
+            result[index] = ticket
 
     ends = np.cumsum([0, *op.get_attr("dims")])
     for i, layout in enumerate(features["layouts"]):
@@ -128,6 +128,8 @@ def _read_variables_gradient(_op: tf.Operation, *gradients: Any) -> Any:
 
 
 tf_internals.declare_read_only("MxrecReadVariables")
+tf_internals.declare_read_only("MxrecTicketsWithNorms")
+tf_internals.declare_prunable("MxrecTicketsWithNorms")
 
 
 @tf.RegisterGradient("MxrecNoteUse")
@@ -140,7 +142,7 @@ def _note_use_gradient(op: tf.Operation, upstream: Any) -> list[Any]:
 @tf.RegisterGradient("MxrecNoteStrings")
 def _note_strings_gradient(op: tf.Operation, ticket: Any) -> list[Any]:
     with tf.device("CPU"):
-        return [tapes.marked(ops.mxrec_table_park_strings(ticket, *op.inputs[1:])), None, None]
+        return [ops.mxrec_table_park_strings(ticket, *op.inputs[1:]), None, None]
 
 
 for _op in ("MxrecTableExport", "MxrecTableExportStrings", "MxrecTableSample"):

@@ -16,6 +16,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.losses import loss as losses
+from keras.src.models.functional import Functional as Functional
 
 from mxrec._base import stack
 
@@ -57,6 +58,18 @@ def tensorboard_drawing() -> str | None:
 def is_model_input(tensor: keras.KerasTensor) -> bool:
     history = getattr(tensor, "_keras_history", None)
     return history is None or isinstance(history.operation, keras.layers.InputLayer)
+
+
+def calls_in(model: Functional) -> list[Any]:
+    """The nodes of its graph, each after those that it reads."""
+    return [
+        node for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True) for node in nodes
+    ]
+
+
+def is_cast_to(tensor: keras.KerasTensor) -> bool:
+    """Whether a model casts the values of this input to its type."""
+    return not isinstance(tensor, _Uncast)
 
 
 def sequential_without_input(frame: FrameType) -> keras.Sequential | None:

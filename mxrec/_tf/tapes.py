@@ -74,16 +74,6 @@ def read_through(passed_on: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     return passed_on
 
 
-def marked(ticket: tf.Tensor) -> tf.Tensor:
-    """Lets `is_marked` tell a lookup's own gradient from anything computed from it."""
-    ticket._mxrec_ticket = True
-    return ticket
-
-
-def is_marked(gradient: Any) -> bool:
-    return hasattr(gradient, "_mxrec_ticket")
-
-
 def unwanted(values: list[tf.Tensor]) -> list[bool]:
     """In a gradient function: for each value, whether the tape is sure to discard its gradient.
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.framework import auto_control_deps_utils, kernels
+from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, kernels
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
@@ -33,6 +33,19 @@ def declare_read_only(op: str) -> None:
     auto_control_deps_utils.register_read_only_resource_op(op)
 
 
+def declare_prunable(op_type: str) -> None:
+    """A write waits for the reads before it, which keeps them in a graph. This op it waits for
+    only if something uses the op's results."""
+
+    def forget_unused(op: tf.Operation, reads: Any, _writes: Any) -> bool:
+        if op.type != op_type or not reads or any(output.consumers() for output in op.outputs):
+            return False
+        reads.clear()
+        return True
+
+    auto_control_deps.register_acd_resource_resolver(forget_unused)
+
+
 @functools.cache
 def has_gpu_kernel(op: str) -> bool:
     return any(k.device_type == "GPU" for k in kernels.get_registered_kernels_for_op(op).kernel)
@@ -48,6 +61,10 @@ def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:
     if tensor is None:
         return record.could_possibly_record()
     return record.should_record_backprop([tensor])
+
+
+def is_any_tape_recording() -> bool:
+    return record.could_possibly_record()
 
 
 def is_recorded(tensors: list[tf.Tensor]) -> bool:

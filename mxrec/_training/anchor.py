@@ -7,7 +7,7 @@ goes past that, by the table's next op (see cc/ops/anchor_watch.h).
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -19,9 +19,13 @@ from mxrec._table.table import Table
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
-from mxrec._training import keras_step, stepping
-from mxrec._training.table_step import Claim
-from mxrec._training.table_weights import HOW_TO_COPY, TICKET_SIZE, TableWeights, refuse_plain
+from mxrec._training.table_weights import (
+    HOW_TO_COPY,
+    TICKET_SIZE,
+    TableWeights,
+    refuse_index,
+    refuse_plain,
+)
 
 # The modules of Keras that write each weight as one plain array, with what they write.
 _PLAIN_WRITERS = {
@@ -33,8 +37,8 @@ _PLAIN_WRITERS = {
 class Anchor(keras.Variable):
     """A vector that stays zero, and whose gradients are tickets (see cc/core/training/ledger.h).
 
-    Keras hands an `overwrite_with_gradient` variable its gradient through `assign`, once a step.
-    Here that call updates the table.
+    `stepping.step` takes them from an optimizer. `overwrite_with_gradient` keeps Keras from making
+    slots for an anchor, and a loss scale from dividing its tickets.
     """
 
     def __init__(self, table: Table, trainable: bool) -> None:
@@ -75,10 +79,35 @@ class Anchor(keras.Variable):
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
         """Where Keras draws weights for TensorBoard, a sample of the table's rows."""
         if (drawing := keras_internals.tensorboard_drawing()) is None:
+            self._refuse_under_tape()
             return super().__tf_tensor__(dtype, name)
         rows = self._table.sample()[1]
         # An image cannot be empty.
         return tf.zeros((1, 2)) if drawing == "image" and not len(rows) else rows
+
+    def _refuse_under_tape(self) -> None:
+        if self.trainable and tf_internals.is_any_tape_recording():
+            raise ValueError(
+                f"The variable of table '{self._table._config.name}' only stands for its rows, so "
+                "a penalty on it would reach none. Leave it out, and give the layer an "
+                "embeddings_regularizer."
+            )
+
+    def __getitem__(self, _place: Any) -> NoReturn:
+        refuse_index(self._table._config.name)
+
+    # Keras's operators read `value` directly. These are the ones that a penalty starts with.
+
+    def __abs__(self) -> Any:
+        return tf.abs(self.__tf_tensor__())
+
+    def __mul__(self, other: Any) -> Any:
+        return keras.ops.multiply(self.__tf_tensor__(), other)
+
+    __rmul__ = __mul__
+
+    def __pow__(self, other: Any) -> Any:
+        return keras.ops.power(self.__tf_tensor__(), other)
 
     def numpy(self) -> np.ndarray:
         """What `get_weights` returns. It carries a copy of the table, for `set_weights`."""
@@ -103,15 +132,16 @@ class Anchor(keras.Variable):
                 refuse_plain(_PLAIN_WRITERS[module], config.name)
 
     @do_not_convert
-    def _set(self, value: Any) -> None:
+    def _set(self, value: Any, with_optimizer: bool = False) -> None:
+        """Setting a dense weight leaves its slots alone, and so by default does this."""
         table, name = self._table, self._table._config.name
         if keras_internals.stateless_scope() is not None:
             raise ValueError(f"Table '{name}' cannot be set in a StatelessScope. Set it outside.")
         if (source := table_of(value)) is not None:
             if source is not table:
-                self._load(source._snapshot(), source._shard())
+                self._load(source._snapshot(), source._shard(), with_optimizer)
         elif isinstance(value, TableWeights) and value.is_intact():
-            self._load(value.state or {}, value.shard)
+            self._load(value.state or {}, value.shard, with_optimizer)
         elif table._config.is_save or not tf.executing_eagerly() or np.any(value):
             raise ValueError(
                 f"The anchor of table '{name}' only stands for its rows, and cannot be set to a "
@@ -120,15 +150,10 @@ class Anchor(keras.Variable):
             )
 
     def assign(self, value: Any) -> Any:
-        caller = stack.caller()
-        if keras_step.hands_over_gradients(caller):
-            ticket = tf.convert_to_tensor(value, tf.float32)
-            stepping.hand_over(caller, Claim(self._table, self, ticket))
-        else:
-            self._set(value)
+        self._set(value)
         return self.value
 
-    def _load(self, state: Mapping[str, Any], shard: tuple[int, int]) -> None:
+    def _load(self, state: Mapping[str, Any], shard: tuple[int, int], with_optimizer: bool) -> None:
         table = self._table
         if shard not in ((0, 1), table._shard()):
             raise ValueError(
@@ -137,7 +162,8 @@ class Anchor(keras.Variable):
             )
         # As for dense weights, the learning rate is not part of what is set.
         state = {**state, "learning_rate": table_state.NO_RATE}
-        table._restore(state, is_own=shard == table._shard())
+        keeps_state = table._config.optimizer.follows and not with_optimizer
+        table._restore(state, is_own=shard == table._shard(), keeps_state=keeps_state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("regularizer", "constraint") and value is not None:

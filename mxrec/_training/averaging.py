@@ -13,8 +13,8 @@ import tensorflow as tf
 from mxrec._comm.world import current_world, joined_world
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
-from mxrec._training import means
-from mxrec._training.keras_step import WAY_OUT, Scaling
+from mxrec._training import means, tickets
+from mxrec._training.keras_step import Scaling
 from mxrec._training.table_step import Claim, exchange
 
 
@@ -45,8 +45,9 @@ def averaging_of(optimizer: Any) -> "Averaging | None":
     return apply if isinstance(apply, Averaging) else None
 
 
-def require_averaging(outermost: Any) -> None:
-    if averaging_of(outermost) is None:
+def require_averaging() -> None:
+    """Raises unless a DistributedOptimizer is taking this step."""
+    if current_call.get() is None:
         raise RuntimeError(
             "Under mpirun, the ranks would drift apart with this optimizer. Pass it through "
             "mxrec.distributed.DistributedOptimizer last of all, after any LossScaleOptimizer."
@@ -62,19 +63,7 @@ class Call:
 
     def __init__(self, scope: contextlib.ExitStack) -> None:
         self._scope = scope
-        self.sent: tuple[list[Claim], Any] | None = None  # with the messages that came back
-
-    def messages_for(self, claims: Sequence[Claim]) -> Any:
-        """None unless these have been exchanged already."""
-        if self.sent is None:
-            return None
-        sent, messages = self.sent
-        if [claim.table for claim in sent] != [claim.table for claim in claims]:
-            raise RuntimeError(
-                f"This Keras hands table '{claims[0].table._config.name}' its gradient in an "
-                f"unknown order. {WAY_OUT}"
-            )
-        return messages
+        self.messages: Any = None  # what came back, if the tables' gradients have been exchanged
 
     def go_on_after(self, step: Any) -> None:
         """If the tables' step fails, as it then does everywhere, no rank's dense weights move."""
@@ -91,7 +80,8 @@ class Averaging:
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         self._optimizer = optimizer
-        self._apply = optimizer.apply
+        # The class's own is looked up at each call, since the first table wraps it.
+        self._replaced = vars(optimizer).get("apply")
         # Runs before the first step, by when a lazily built model has its weights.
         self.prepare: Callable[[Sequence[Any]], None] = check_alike
         self._prepared = False
@@ -111,7 +101,11 @@ class Averaging:
             call = None if current_call.get() else Call(scope)
             if call is not None:
                 scope.callback(current_call.reset, current_call.set(call))
-            self._apply(self._averaged(list(grads), variables, call), variables)
+            averaged = self._averaged(list(map(tickets.without_norm, grads)), variables, call)
+            if self._replaced is None:
+                type(self._optimizer).apply(self._optimizer, averaged, variables)
+            else:
+                self._replaced(averaged, variables)
 
     def _averaged(self, grads: list[Any], variables: list[Any], call: Call | None) -> list[Any]:
         present = [i for i, gradient in enumerate(grads) if gradient is not None]
@@ -124,31 +118,29 @@ class Averaging:
                 dense.append(i)
         # A loss scale skips a step if any gradient is not finite. Zero times the tables' tickets
         # tells every rank whether theirs were.
-        tickets = others if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer) else []
+        voters = others if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer) else []
         terms = [tf.convert_to_tensor(grads[i]) for i in dense]
-        terms += [0 * tf.reduce_sum(grads[i]) for i in tickets]
-        # Keras hands gradients over from the last to the first.
+        terms += [0 * tf.reduce_sum(grads[i]) for i in voters]
         claims = [
             Claim(variables[i]._table, variables[i], tf.convert_to_tensor(grads[i], tf.float32))
-            for i in reversed(others)
+            for i in others
             if hasattr(variables[i], "_table")
         ]
 
         def add_up(flat: tf.Tensor) -> tf.Tensor:
             if call is None or not claims or (scaling := self._known_scaling()) is None:
                 return means.add_up(flat)
-            messages, total = exchange(claims, scaling, flat)
-            call.sent = claims, messages
+            call.messages, total = exchange(claims, scaling, flat)
             return total
 
-        for i, mean in zip(dense + tickets, means.of_tensors(terms, add_up), strict=True):
+        for i, mean in zip(dense + voters, means.of_tensors(terms, add_up), strict=True):
             grads[i] = mean if _is_averaged(variables[i]) else grads[i] + mean
         return grads
 
     def _known_scaling(self) -> Scaling | None:
         """If the tables are sure to step by the gradients as given, those can travel early."""
-        is_stock = getattr(self._apply, "__func__", None) is keras.optimizers.Optimizer.apply
-        if not is_stock or self._optimizer.gradient_accumulation_steps:
+        is_stock = type(self._optimizer).apply is keras.optimizers.Optimizer.apply
+        if self._replaced or not is_stock or self._optimizer.gradient_accumulation_steps:
             return None
         return Scaling(tf.cast(self._optimizer.loss_scale_factor or 1.0, tf.float32))
 

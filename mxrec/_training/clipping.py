@@ -1,57 +1,90 @@
-"""Clips tables' gradients by a norm: each one's own, or one that they share with dense weights."""
+"""Clips tables' gradients: by value, by each one's norm, or by one shared with dense weights."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from mxrec._config.optimizer_spec import CLIPPING
 from mxrec._table.table import Table
+from mxrec._training.keras_step import has_own
 from mxrec._training.table_step import TableStep
 
 
-def _limits(tables: Sequence[Table], option: str) -> np.ndarray:
-    return np.array([table._config.optimizer.hyperparameters[option] for table in tables])
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What clips each of a step's tables. A limit of 0 is none."""
 
+    values: list[float]
+    norms: list[float]
+    shares: list[bool]  # whether the table is part of the global norm
+    shared: float  # the limit of that norm
 
-def shared_limit(tables: Sequence[Table], optimizer: Any = None) -> float | None:
-    """The `global_clipnorm` of the tables that have one. All must agree with `optimizer`."""
-    limits = {
-        f"table '{table._config.name}'": float(limit)
-        for table, limit in zip(tables, _limits(tables, "global_clipnorm"), strict=True)
-        if limit
-    }
-    if not limits:
-        return None
-    if optimizer is not None:
-        limit = optimizer.global_clipnorm
-        limits["the model's optimizer"] = limit and float(limit)
-    if len(set(limits.values())) > 1:
-        given = ", ".join(f"{limit} for {owner}" for owner, limit in limits.items())
-        raise ValueError(
-            f"One global norm has one limit, but global_clipnorm is {given}. Give them all the "
-            "same, or clip a table by its own norm, with clipnorm."
+    @classmethod
+    def of(cls, tables: Sequence[Table], optimizer: Any = None) -> "Limits":
+        """A table is clipped as the model's `optimizer` says, unless its own optimizer clips."""
+        of_model = {option: _limit(optimizer, option) for option in CLIPPING}
+        each, shared = [], {}
+        for table in tables:
+            config = table._config
+            own = {option: config.optimizer.hyperparameters[option] for option in CLIPPING}
+            each.append(own if any(own.values()) else of_model)
+            if limit := each[-1]["global_clipnorm"]:
+                shared[f"table '{config.name}'"] = limit
+            if optimizer is not None and (limit or each[-1] is of_model):
+                _require_stock_clipping(optimizer, config.name)
+        if shared and optimizer is not None:
+            shared["the model's optimizer"] = of_model["global_clipnorm"]
+        if len(set(shared.values())) > 1:
+            given = ", ".join(f"{limit or None} for {owner}" for owner, limit in shared.items())
+            raise ValueError(
+                f"One global norm has one limit, but global_clipnorm is {given}. Give them all the "
+                "same, or clip a table by its own norm, with clipnorm."
+            )
+        return cls(
+            [limits["clipvalue"] for limits in each],
+            [limits["clipnorm"] for limits in each],
+            [limits["global_clipnorm"] > 0 for limits in each],
+            max(shared.values(), default=0),
         )
-    return next(iter(limits.values()))
+
+    def unshared(self) -> "Limits":
+        return dataclasses.replace(self, shares=[False] * len(self.shares), shared=0)
+
+    def factor_for(self, parts: Sequence[Any]) -> tf.Tensor:
+        """What the global norm of these tensors comes to. It is NaN if that is not finite."""
+        norm = tf.linalg.global_norm(parts)
+        return self.shared / tf.maximum(norm, self.shared) + (norm - norm)
 
 
-def factor_for(norm: tf.Tensor, limit: float) -> tf.Tensor:
-    """As in Keras, it is NaN for a norm that is not finite."""
-    return limit / tf.maximum(norm, limit) + (norm - norm)
+def _limit(optimizer: Any, option: str) -> float:
+    limit = getattr(optimizer, option, None)
+    with tf.init_scope():
+        return 0.0 if limit is None else max(float(limit), 0.0)
+
+
+def _require_stock_clipping(optimizer: Any, table_name: str) -> None:
+    if has_own(optimizer, "_clip_gradients"):
+        raise ValueError(
+            f"Table '{table_name}' cannot be clipped by the optimizer {type(optimizer).__name__}, "
+            "which has its own _clip_gradients. Give the layer an `optimizer` with a clipnorm or a "
+            "clipvalue, or scale the gradients before you apply them."
+        )
 
 
 class Clipping:
     """Measures the gradients of a step that need it, and then takes the step."""
 
-    def __init__(self, step: TableStep) -> None:
-        self._step = step
-        self._own = _limits(step.tables, "clipnorm")
-        self._sharing = _limits(step.tables, "global_clipnorm") > 0
+    def __init__(self, step: TableStep, limits: Limits) -> None:
+        self._step, self._limits = step, limits
+        self._own, self._sharing = np.array(limits.norms), np.array(limits.shares)
         measured = (self._own > 0) | self._sharing
         self._squares = step.squared_norms(measured.tolist()) if measured.any() else None
 
     def shared_norm(self) -> tf.Tensor:
-        """Of the tables that have `global_clipnorm`, together."""
+        """Of the tables that are part of the global norm, together."""
         if not self._sharing.any():
             return tf.zeros(())
         squares = tf.where(self._sharing, self._squares, tf.constant(0, tf.float64))
@@ -65,4 +98,4 @@ class Clipping:
             scales = tf.where(self._own > 0, tf.cast(own, tf.float32), scales)
         if shared_factor is not None:
             scales = tf.where(self._sharing, tf.cast(shared_factor, tf.float32), scales)
-        return self._step.apply(scales)
+        return self._step.apply(scales, self._limits.values)

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from mxrec._comm.world import current_world
 from mxrec._tf.autograph import do_not_convert
-from mxrec._training import replicas
+from mxrec._training import replicas, tickets
 from mxrec._training.anchor import table_of
-from mxrec._training.clipping import Clipping, factor_for, shared_limit
+from mxrec._training.clipping import Clipping, Limits
 from mxrec._training.keras_step import Scaling
 from mxrec._training.table_step import Claim, TableStep
 
@@ -18,7 +18,7 @@ from mxrec._training.table_step import Claim, TableStep
 def apply_table_gradients(
     grads_and_vars: Iterable[tuple[Any, Any]], *, loss_scale: Any = 1.0, learning_rate: Any = None
 ) -> list[tuple[Any, Any]]:
-    """Steps the tables among some variables, each with its own optimizer, and returns the rest.
+    """Steps the tables among some variables, and returns the other pairs.
 
     It is for loops whose other weights no stock Keras optimizer trains. All the tables step or
     none does. Under mpirun every rank calls it, and the tables average their gradients.
@@ -36,7 +36,8 @@ def apply_table_gradients(
         grads_and_vars: Pairs of a gradient and its variable. A table's gradient may have been
             scaled, or added to others of that table. If it is None, the table does not step.
         loss_scale: A number or scalar tensor by which the tables' gradients are divided.
-        learning_rate: The rate that a table's `ModelLearningRate` follows.
+        learning_rate: The rate that a table's `ModelLearningRate` follows. A table with no
+            optimizer of its own steps by Adam, at this rate or else at 0.001.
 
     Returns:
         The pairs of all other variables, in order. They are unchanged, unless a table's
@@ -49,19 +50,22 @@ def apply_table_gradients(
             continue
         tables.append(table)
         if gradient is not None:
-            claims.append(Claim(table, variable, tf.cast(gradient, tf.float32)))
+            claims.append(
+                Claim(table, variable, tf.cast(tickets.without_norm(gradient), tf.float32))
+            )
     loss_scale = tf.cast(loss_scale, tf.float32)
-    limit = shared_limit(tables)
+    limits = Limits.of(tables)
 
     def clipping_of(claims: Sequence[Claim]) -> Clipping:
-        return Clipping(TableStep(claims, Scaling(loss_scale), model_rate=learning_rate))
+        step = TableStep(claims, Scaling(loss_scale), model_rate=learning_rate)
+        return Clipping(step, Limits.of(step.tables))
 
-    if limit is None:
+    if not limits.shared:
         if claims:
             replicas.step_once(claims, lambda summed: clipping_of(summed).apply())
         return others
     dense = [gradient for gradient, _ in others if gradient is not None]
-    name = next(table._config.name for table in tables if shared_limit([table]))
+    name = tables[limits.shares.index(True)]._config.name
     if dense and current_world() is not None:
         raise ValueError(
             f"Under mpirun, table '{name}' cannot share a global norm with gradients that are yet "
@@ -69,11 +73,13 @@ def apply_table_gradients(
             "own norm, with clipnorm."
         )
     replicas.check_strategy(name)
-    replicas.refuse_global_norm(name)
+    replicas.refuse(
+        name, "global_clipnorm", "Let a Keras optimizer take the step, or use clipnorm."
+    )
     clipping = clipping_of(claims) if claims else None
     parts = [tf.scalar_mul(1 / loss_scale, tf.cast(gradient, tf.float32)) for gradient in dense]
     parts.append(clipping.shared_norm() if clipping else tf.zeros(()))
-    factor = factor_for(tf.linalg.global_norm(parts), limit)
+    factor = limits.factor_for(parts)
     if clipping:
         clipping.apply(factor)
     return [(g if g is None else tf.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in others]

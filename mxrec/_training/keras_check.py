@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._base import stack
 from mxrec._training import keras_step
 
 TESTED_VERSIONS = ("3.15", "3.16")
@@ -31,7 +30,7 @@ def require_known_habits(table_name: str) -> None:
 
 @functools.cache
 def _fault() -> str | None:
-    # A new thread is eager, and has no optimizer on its stack.
+    # A new thread is eager, and is inside no loss scale.
     with ThreadPoolExecutor(1) as pool:
         try:
             return pool.submit(_try_each).result()
@@ -49,18 +48,15 @@ class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
 
 
 def _try_each() -> str | None:
-    def sgd(**arguments: Any) -> keras.optimizers.Optimizer:
-        return keras.optimizers.SGD(_Schedule(), **arguments)
-
     def scaled(inner: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
         return keras.optimizers.LossScaleOptimizer(inner, 8.0, dynamic_growth_steps=1)
 
     trials = {
-        "a plain step": sgd(),
-        "loss_scale_factor": sgd(loss_scale_factor=4.0),
-        "gradient accumulation": sgd(gradient_accumulation_steps=2),
-        "a LossScaleOptimizer": scaled(sgd(gradient_accumulation_steps=2)),
-        "global_clipnorm": scaled(sgd(gradient_accumulation_steps=2, global_clipnorm=_LIMIT)),
+        "a plain step": _Trial(),
+        "loss_scale_factor": _Trial(loss_scale_factor=4.0),
+        "gradient accumulation": _Trial(gradient_accumulation_steps=2),
+        "a LossScaleOptimizer": scaled(_Trial(gradient_accumulation_steps=2)),
+        "global_clipnorm": scaled(_Trial(gradient_accumulation_steps=2, global_clipnorm=_LIMIT)),
     }
     for name, optimizer in trials.items():
         dense, row = keras.Variable("zeros", ()), _Row()
@@ -73,30 +69,36 @@ def _try_each() -> str | None:
 
 
 class _Row(keras.Variable):
-    """An anchor, and a table of one number under SGD, in plain Python."""
+    """An anchor, and a table of one number, in plain Python."""
 
     def __init__(self) -> None:
         super().__init__("zeros", (len(_GRADIENTS),), "float32")
         self.overwrite_with_gradient = True
         self.parked: list[float] = []
-        self.trained, self._steps = 0.0, 0
-        self._unscaled = np.zeros(len(_GRADIENTS))
+        self.unscaled = np.zeros(len(_GRADIENTS))
+        self.trained, self.steps = 0.0, 0
 
-    def assign(self, value: Any) -> None:
-        if not keras_step.hands_over_gradients(stack.caller()):
-            return
-        found = keras_step.recognise(stack.caller(), "trial")
-        scaling = found.scaling
-        self._unscaled[len(self.parked) - 1] = self.parked[-1] / float(scaling.loss_scale)
-        if not np.any(value):
-            return
-        gradient = np.dot(value, self._unscaled) / scaling.accumulation_steps
 
-        def step(factor: Any) -> None:
-            self.trained -= float(_rate(scaling.iteration(self._steps)) * factor) * gradient
-            self._steps += 1
+class _Trial(keras.optimizers.SGD):
+    """Steps a dense weight and a `_Row`, in the way in which `stepping.step` steps a table."""
 
-        if found.optimizers[0].global_clipnorm:
-            found.join_global_norm(tf.constant(abs(gradient), tf.float32), step)
-        else:
-            step(1.0)
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(_Schedule(), **arguments)
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        (gradient, ticket), (dense, row) = grads, trainable_variables
+        call = keras_step.KerasStep(self, [dense, row], "trial")
+        scaling = call.scaling
+        row.unscaled[len(row.parked) - 1] = row.parked[-1] / float(scaling.loss_scale)
+        due = call.due(ticket, row)
+        of_row = np.dot(due, row.unscaled) / scaling.accumulation_steps
+        factor = 1.0
+        if self.global_clipnorm:
+            norm = math.hypot(of_row, call.dense_norm([(gradient, dense)]))
+            factor = _LIMIT / max(norm, _LIMIT)
+            [(gradient, _)] = call.clip_dense([(gradient, dense)], tf.constant(factor))
+        if np.any(due):
+            row.trained -= float(_rate(scaling.iteration(row.steps))) * factor * of_row
+            row.steps += 1
+        call.carry_over(ticket, row)
+        super().apply([gradient], [dense])

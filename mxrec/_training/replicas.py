@@ -39,11 +39,6 @@ def refuse(table_name: str, option: str, way_out: str) -> None:
         )
 
 
-def refuse_global_norm(table_name: str) -> None:
-    way_out = "Keras takes that norm on each replica apart. Clip the table with clipnorm."
-    refuse(table_name, "global_clipnorm", way_out)
-
-
 def step_once(claims: Sequence[Claim], step: Callable[[Sequence[Claim]], Any]) -> None:
     """Every replica calls it. One of them steps, by the sum of their gradients."""
     check_strategy(claims[0].table._config.name)

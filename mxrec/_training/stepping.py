@@ -1,114 +1,83 @@
-"""Steps tables when a Keras optimizer hands over their anchors' gradients."""
+"""The one entry through which a Keras optimizer steps tables."""
 
 import dataclasses
-import threading
-import warnings
-import weakref
-from collections.abc import Sequence
-from types import FrameType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
-from mxrec._config.optimizer_spec import CLIPPING
-from mxrec._table.table import Table
-from mxrec._training import averaging, keras_check, keras_step, replicas
-from mxrec._training.clipping import Clipping, factor_for, shared_limit
-from mxrec._training.keras_step import KerasStep
+from mxrec._training import averaging, clipping, keras_check, replicas, tickets
+from mxrec._training.anchor import table_of
+from mxrec._training.keras_step import KerasStep, Pair
 from mxrec._training.table_step import Claim, TableStep
 
 
-@dataclasses.dataclass
-class _Unfinished:
-    step: KerasStep
-    anchors: int
-    claims: list[Claim] = dataclasses.field(default_factory=list)
+def step(
+    optimizer: keras.optimizers.Optimizer,
+    pairs: Sequence[Pair],
+    apply_rest: Callable[[list[Any], list[Any]], Any],
+) -> None:
+    """Steps the tables among the pairs, of which one at least has a gradient.
 
+    `apply_rest` is Keras's own `apply`, which then gets the other gradients and variables.
+    """
+    given, rest = [], []
+    for gradient, variable in pairs:
+        if gradient is None or (table := table_of(variable)) is None:
+            rest.append((gradient, variable))
+        else:
+            ticket = tf.convert_to_tensor(tickets.without_norm(gradient), tf.float32)
+            given.append(Claim(table, variable, ticket))
+    has_dense = any(gradient is not None for gradient, _ in rest)
+    name = given[0].table._config.name
 
-_thread = threading.local()
-_warned: "weakref.WeakSet[keras.optimizers.Optimizer]" = weakref.WeakSet()
+    keras_check.require_known_habits(name)
+    call = KerasStep(optimizer, [variable for _, variable in pairs], name)
+    if has_dense and current_world() is not None:
+        averaging.require_averaging()
+    if call.scaling.accumulation_steps > 1:
+        replicas.refuse(name, "gradient_accumulation_steps", "Leave it out.")
+    limits = clipping.Limits.of([claim.table for claim in given], optimizer)
+    claims = [dataclasses.replace(c, ticket=call.due(c.ticket, c.anchor)) for c in given]
 
-
-def hand_over(frame: FrameType, claim: Claim) -> None:
-    """Keras hands over the anchors' tickets in turn. With the last, all the tables step."""
-    unfinished, _thread.unfinished = getattr(_thread, "unfinished", None), None
-    if unfinished is None or unfinished.step.frame is not frame:
-        unfinished = _begin(frame, claim)
-    unfinished.claims.append(_counted_once(claim, unfinished.step))
-    if len(unfinished.claims) < unfinished.anchors:
-        _thread.unfinished = unfinished
-    else:
-        _step(unfinished.claims, unfinished.step)
-
-
-def _step(claims: Sequence[Claim], found: KerasStep) -> None:
-    tables, name = [claim.table for claim in claims], claims[0].table._config.name
-    if (limit := shared_limit(tables, found.optimizers[0])) is not None:
-        found.require_stock_clipping(name)
-        replicas.refuse_global_norm(name)
+    factor = None
+    if limits.shared and replicas.are_several():
+        claims, factor = _clip_on_this_replica(claims, limits, call, rest)
+        limits = limits.unshared()
     applying = averaging.current_call.get()
 
-    def step(claims: Sequence[Claim]) -> None:
-        messages = applying and applying.messages_for(claims)
-        clipping = Clipping(TableStep(claims, found.scaling, found.optimizers, messages=messages))
+    def step_tables(claims: Sequence[Claim]) -> None:
+        nonlocal factor
+        messages = applying and applying.messages
+        tables = TableStep(claims, call.scaling, call.optimizers, messages=messages)
+        measured = clipping.Clipping(tables, limits)
+        if limits.shared:
+            factor = limits.factor_for([measured.shared_norm(), call.dense_norm(rest)])
+        done = measured.apply(factor if limits.shared else None)
+        if applying:
+            applying.go_on_after(done)
 
-        def apply(factor: Any = None) -> None:
-            op = clipping.apply(factor)
-            if applying:
-                applying.go_on_after(op)
-
-        if limit is None:
-            apply()
-        elif found.has_dense_gradients():
-            found.join_global_norm(clipping.shared_norm(), apply)
-        else:
-            apply(factor_for(clipping.shared_norm(), limit))
-
-    replicas.step_once(claims, step)
-
-
-def _begin(frame: FrameType, first: Claim) -> _Unfinished:
-    keras_check.require_known_habits(first.table._config.name)
-    found = keras_step.recognise(frame, first.table._config.name)
-    anchors = [variable for _, variable in found.pairs if type(variable) is type(first.anchor)]
-    # A loss scale decides whether to step at all, which the ranks must agree on too.
-    if current_world() and (len(anchors) < len(found.pairs) or len(found.optimizers) > 1):
-        averaging.require_averaging(found.optimizers[-1])
-    if found.scaling.accumulation_steps > 1:
-        replicas.refuse(first.table._config.name, "gradient_accumulation_steps", "Leave it out.")
-    _warn_of_unclipped([anchor._table for anchor in anchors], found)
-    return _Unfinished(found, len(anchors))
+    replicas.step_once(claims, step_tables)
+    for claim in given:
+        call.carry_over(claim.ticket, claim.anchor)
+    if not has_dense:
+        return call.count()
+    if factor is not None:
+        rest = call.clip_dense(rest, factor)
+    apply_rest([gradient for gradient, _ in rest], [variable for _, variable in rest])
 
 
-def _warn_of_unclipped(tables: list[Table], found: KerasStep) -> None:
-    inner, clipping = found.optimizers[0], found.clipping()
-    if not clipping or inner in _warned:
-        return
-    configs = [table._config for table in tables]
-    names = [
-        f"'{c.name}'" for c in configs if not any(map(c.optimizer.hyperparameters.get, CLIPPING))
-    ]
-    if names:
-        _warned.add(inner)
-        warnings.warn(
-            f"{clipping} on the model's optimizer clips dense weights only, and not the rows of "
-            f"{', '.join(names)}. To clip those, set clipvalue, clipnorm or global_clipnorm on "
-            "each table's optimizer.",
-            stacklevel=2,
-        )
-
-
-def _counted_once(claim: Claim, found: KerasStep) -> Claim:
-    """Keras accumulates tickets by their maximum, in which one that comes twice counts once."""
-    if found.scaling.accumulation_steps == 1:
-        return claim
-    given = next(gradient for gradient, variable in found.pairs if variable is claim.anchor)
-    repeats = tf.reduce_any(tf.abs(given * found.accumulated(claim.anchor)) > 0)
-    message = (
-        f"Table '{claim.table._config.name}' was given the same gradient twice in one "
-        "accumulation. Compute it anew, or scale it and apply it once."
-    )
-    with tf.control_dependencies([tf.debugging.Assert(~repeats, [message])]):
-        return dataclasses.replace(claim, ticket=tf.identity(claim.ticket))
+def _clip_on_this_replica(
+    claims: list[Claim], limits: clipping.Limits, call: KerasStep, rest: list[Pair]
+) -> tuple[list[Claim], tf.Tensor]:
+    """Keras takes a global norm on each replica apart, before it adds their gradients up."""
+    sharing = [claim for claim, shares in zip(claims, limits.shares, strict=True) if shares]
+    with_norms = tickets.measured([c.table for c in sharing], [c.ticket for c in sharing])
+    norm = tf.linalg.global_norm(with_norms) / call.scaling.loss_scale
+    factor = limits.factor_for([norm, call.dense_norm(rest)])
+    return [
+        dataclasses.replace(claim, ticket=factor * claim.ticket) if shares else claim
+        for claim, shares in zip(claims, limits.shares, strict=True)
+    ], factor

@@ -15,6 +15,7 @@ from mxrec._table.table import Table
 from mxrec._tf import keras_internals, tapes
 from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
+from mxrec._training import following
 from mxrec._training.keras_step import Scaling
 from mxrec.optimizers import ModelLearningRate
 
@@ -68,7 +69,14 @@ class TableStep:
         with tf.init_scope():
             for table in tables:
                 table._config.optimizer.check_unchanged(table._config.name)
-        rates = (_learning_rate(table, scaling, optimizers, model_rate) for table in tables)
+        if followers := [table for table in tables if table._config.optimizer.follows]:
+            following.follow(followers, optimizers[0] if optimizers else None)
+        # A schedule of the model's is computed once, however many tables follow it.
+        followed = followers and _followed_rate(optimizers, model_rate)
+        rates = (
+            followed if t.optimizer is None else _own_rate(t, scaling, optimizers, model_rate)
+            for t in tables
+        )
         values = tapes.read_all([r.value if isinstance(r, keras.Variable) else r for r in rates])
         self._settings = {
             "learning_rates": [tf.cast(rate, tf.float32) for rate in values],
@@ -94,18 +102,28 @@ class TableStep:
 
         return tf.ensure_shape(numpy_in_turn(add_up, [own], [tf.float64])[0], [len(measured)])
 
-    def apply(self, scales: Any) -> Any:
-        """Steps all the tables with one op, and returns it. Each gradient is first scaled."""
-        arguments = {"scales": scales, **self._gradients, **self._settings}
+    def apply(self, scales: Any, clip_values: list[float]) -> Any:
+        """Steps all the tables with one op, and returns it. Each gradient is first clipped."""
+        arguments = {
+            "scales": scales,
+            "clip_values": clip_values,
+            **self._gradients,
+            **self._settings,
+        }
         if self._world is None:
             return ops.mxrec_table_step_v2(**arguments)
         return in_turn(ops.mxrec_table_apply_received, **arguments)
 
 
-def _learning_rate(
-    table: Table, scaling: Scaling, optimizers: Sequence[Any], model_rate: Any
-) -> Any:
-    rate = keras_internals.learning_rate_source(table.optimizer)
+def _followed_rate(optimizers: Sequence[Any], model_rate: Any) -> Any:
+    if optimizers:
+        return optimizers[0].learning_rate
+    return following.DEFAULT_RATE if model_rate is None else model_rate
+
+
+def _own_rate(table: Table, scaling: Scaling, optimizers: Sequence[Any], model_rate: Any) -> Any:
+    own: Any = table.optimizer
+    rate = keras_internals.learning_rate_source(own)
     if isinstance(rate, ModelLearningRate):
         if not optimizers and model_rate is None:
             raise ValueError(
@@ -117,16 +135,17 @@ def _learning_rate(
             * rate.scale
         )
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
-    if is_schedule and table.optimizer not in optimizers[:1]:
+    if is_schedule and own not in optimizers[:1]:
         # Nothing advances that optimizer's own count, and other tables may share it.
         return rate(scaling.iteration(table._stats().steps))
-    return table.optimizer.learning_rate
+    return own.learning_rate
 
 
 def _decays(claim: Claim, optimizers: Sequence[Any]) -> bool:
     # The second is what keras.layers.Embedding calls its weight.
     names = "anchor", "embeddings"
-    return not claim.table._config.optimizer.hyperparameters["weight_decay"] or not any(
+    own = [] if claim.table.optimizer is None else [claim.table.optimizer]
+    return not any(
         keras_internals.excludes_from_weight_decay(optimizer, claim.anchor, names)
-        for optimizer in (claim.table.optimizer, *optimizers)
+        for optimizer in (*own, *optimizers)
     )

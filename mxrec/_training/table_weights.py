@@ -16,6 +16,13 @@ def refuse_plain(what: str, table_name: str) -> NoReturn:
     raise ValueError(f"{what} cannot hold the rows of table '{table_name}'. {HOW_TO_COPY}")
 
 
+def refuse_index(table_name: str) -> NoReturn:
+    raise TypeError(
+        f"The weight of table '{table_name}' only stands for its rows, and holds none. Read them "
+        "with layer.table.lookup(ids) or layer.table.export()."
+    )
+
+
 class TableWeights(np.ndarray):
     """An array of the anchor's shape, with a table's state attached.
 
@@ -54,6 +61,20 @@ class TableWeights(np.ndarray):
         if "out" in keywords:
             keywords["out"] = tuple(map(plain, keywords["out"]))
         return getattr(ufunc, method)(*map(plain, inputs), **keywords)
+
+    def __getitem__(self, place: Any) -> Any:
+        # NumPy's own comparisons index by masks and by `...`.
+        first = place[0] if isinstance(place, tuple) and place else place
+        if self.state and (isinstance(first, slice) or np.asarray(first).dtype.kind in "iu"):
+            refuse_index(self.table_name)
+        return np.asarray(self)[place]
+
+    def __repr__(self) -> str:
+        return (
+            f"<the weights of table '{self.table_name}'>" if self.state else repr(np.asarray(self))
+        )
+
+    __str__ = __repr__
 
     def __setitem__(self, place: Any, value: Any) -> None:
         self.state = None

@@ -294,3 +294,41 @@ def test_a_table_that_nothing_refers_to_is_freed():
     del layer
     gc.collect()
     assert handle() is None
+
+
+@pytest.mark.parametrize(
+    "create",
+    [
+        lambda: mxrec.SparseEmbedding(1000, 16),
+        lambda: mxrec.SparseEmbedding(1000, output_dim=16),
+        lambda: mxrec.SparseEmbedding(input_dim=1000, output_dim=16),
+    ],
+)
+def test_the_arguments_of_keras_embedding_get_the_call_to_write(create):
+    with pytest.raises(ValueError, match=r"Write mxrec.SparseEmbedding\(16\)"):
+        create()
+
+
+@pytest.mark.parametrize("place", [7, slice(2), [1, 2], np.array([7]), (7, 0)], ids=str)
+def test_the_anchor_is_not_indexed_as_if_it_were_the_rows(place):
+    layer = mxrec.SparseEmbedding(2, name="items")
+    for weight in layer.get_weights()[0], layer.weights[0]:
+        with pytest.raises(TypeError, match=r"'items' only stands for its rows.*table.lookup"):
+            weight[place]
+    assert "'items'" in repr(layer.get_weights())
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [tf.nn.l2_loss, tf.norm, keras.regularizers.L1L2(1, 1), keras.ops.square, abs, lambda w: w**2],
+)
+@pytest.mark.parametrize("run", [lambda f: f, tf.function], ids=["eager", "traced"])
+def test_a_penalty_on_the_anchor_is_refused(run, penalty):
+    layer = mxrec.SparseEmbedding(2, name="items")
+
+    def loss():
+        with tf.GradientTape():
+            return [penalty(variable) for variable in layer.trainable_variables]
+
+    with pytest.raises(ValueError, match=r"(?s)'items' only stands.*embeddings_regularizer"):
+        run(loss)()

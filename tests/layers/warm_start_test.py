@@ -87,3 +87,20 @@ def test_adapted_and_quantized_layers_give_the_rows_that_they_read(change):
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("kind", "known", "unknown", "mask_token"),
+    [
+        (keras.layers.StringLookup, ["tea", "milk"], "jam", None),
+        (keras.layers.StringLookup, ["tea", "milk"], "jam", ""),
+        (keras.layers.IntegerLookup, [7, 2**40], 9, None),
+        (keras.layers.IntegerLookup, [7, 2**40], 9, 0),
+    ],
+)
+def test_an_unknown_id_reads_what_it_did_through_the_vocabulary(kind, known, unknown, mask_token):
+    lookup, ids = kind(vocabulary=known, mask_token=mask_token), tf.constant([*known, unknown])
+    matrix = keras.layers.Embedding(lookup.vocabulary_size(), 3, mask_zero=mask_token is not None)
+    expected = matrix(lookup(ids))
+    layer = mxrec.SparseEmbedding.from_embedding(matrix, lookup.get_vocabulary())
+    np.testing.assert_array_equal(layer(ids), expected)

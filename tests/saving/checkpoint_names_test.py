@@ -20,7 +20,7 @@ def head(name, bias=0.0):
 def side_by_side(layers, order):
     """Keras lists a functional model's layers in the order of its outputs."""
     ids = keras.Input((), dtype="int64")
-    embedded = mxrec.SparseEmbedding(1, name="users")(ids)
+    embedded = mxrec.SparseEmbedding(1, optimizer="adam", name="users")(ids)
     outputs = {name: layer(embedded) for name, layer in layers.items()}
     return keras.Model(ids, [outputs[name] for name in order])
 

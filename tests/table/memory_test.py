@@ -1,10 +1,16 @@
 """A table goes with its last reference, and a save needs little room."""
 
+import gc
 import json
+import weakref
 
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
-from tests.helpers import run_python
+import mxrec
+from tests.helpers import numbered_layer, run_python
 
 MEASURING = """
     import ctypes, gc, json, os, re, sys
@@ -37,7 +43,7 @@ def test_memory_and_open_files_stay_flat_over_50_models(tmp_path):
         features = {"a": filled(2**15), "b": filled(2**12, **on_disk(sys.argv[1], 64))}
         ids = keras.Input((), dtype="int64")
         found = mxrec.SparseEmbeddingCollection(features)({"a": ids, "b": ids})
-        model = keras.Model(ids, found["a"] + found["b"])
+        model = keras.Model(ids, keras.layers.Dense(64)(found["a"] + found["b"]))
         model.compile("sgd", "mse")
         model.fit(np.arange(8), np.ones((8, 64)), verbose=0)
 
@@ -53,6 +59,44 @@ def test_memory_and_open_files_stay_flat_over_50_models(tmp_path):
     # Each model's table has 8 MiB.
     assert late - early < 8 * 2**20
     assert late_files == early_files
+
+
+@tf.custom_gradient
+def reversed_gradient(x):
+    return x, lambda upstream: -upstream
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: keras.layers.Dense(1),
+        lambda: keras.layers.Lambda(reversed_gradient),
+        keras.layers.BatchNormalization,
+    ],
+)
+def test_a_dropped_model_lets_go_of_its_table_whatever_else_it_holds(make):
+    model = keras.Sequential([keras.Input((), dtype="int64"), mxrec.SparseEmbedding(1), make()])
+    model.compile("adam", "mse")
+    model.fit(np.arange(8), np.ones(8), validation_split=0.5, verbose=0)
+    model.predict(np.arange(8), verbose=0)
+    handle = weakref.ref(model.layers[0].table.resource_handle)
+    del model
+    keras.backend.clear_session()
+    gc.collect()
+    assert handle() is None
+
+
+def test_a_traced_function_keeps_its_table_and_its_custom_gradient():
+    def traced():
+        layer = numbered_layer()
+        function = tf.function(lambda x: layer.table.lookup([2]) * reversed_gradient(x))
+        return function.get_concrete_function(tf.TensorSpec(()))
+
+    function, x = traced(), tf.Variable(1.0)
+    gc.collect()
+    with tf.GradientTape() as tape:
+        output = function(x)
+    assert tape.gradient(output, x) == -22
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """Clipping, regularizers and constraints, against a dense weight under Keras's own optimizers."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -55,9 +53,7 @@ def of_tables(optimizer, make_own, eager, folder, **arguments):
     for layer, start in zip(layers.values(), START, strict=True):
         layer.table.assign(range(KEYS), start)
     collection = mxrec.SparseEmbeddingCollection(layers, concatenate=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*clips dense weights only")
-        head = trained(lambda ids: collection(dict.fromkeys(layers, ids)), optimizer, eager)
+    head = trained(lambda ids: collection(dict.fromkeys(layers, ids)), optimizer, eager)
     tables = [np.ravel(layer.table.lookup(range(KEYS))) for layer in layers.values()]
     return np.concatenate([*tables, head.ravel()])
 
@@ -162,11 +158,12 @@ def gradients_of(layers, weight, factors):
     return list(zip(tape.gradient(loss, variables), variables, strict=True))
 
 
-def test_a_table_that_does_not_ask_stays_out_of_the_global_norm():
-    layers, weight = [sharing_layer(), sgd_layer(name="out")], keras.Variable(0.0)
-    with pytest.warns(UserWarning, match="not the rows of 'out'\\."):
-        SGD(1.0, global_clipnorm=1).apply_gradients(gradients_of(layers, weight, [3, 100, 4]))
-    assert_close([*rows(layers[0])[7], *rows(layers[1])[7], weight], [-0.6, -100, -0.8])
+def test_only_a_table_with_another_kind_of_clipping_stays_out_of_the_global_norm():
+    layers = [sharing_layer(), sgd_layer(), sgd_layer(optimizer=SGD(1.0, clipnorm=50))]
+    weight = keras.Variable(0.0)
+    SGD(1.0, global_clipnorm=1).apply_gradients(gradients_of(layers, weight, [3, 12, 100, 4]))
+    trained = [*(rows(layer)[7][0] for layer in layers), weight]
+    assert_close(trained, [-3 / 13, -12 / 13, -50, -4 / 13])
 
 
 def test_an_explicit_step_clips_the_other_pairs_when_the_table_has_no_gradient():
@@ -205,7 +202,7 @@ def test_an_optimizer_that_clips_in_its_own_way_shares_no_norm():
             return grads
 
     pairs = gradients_of([sharing_layer(name="a")], keras.Variable(0.0), [1, 1])
-    with pytest.raises(ValueError, match="'a' cannot share a global norm with the optimizer Own"):
+    with pytest.raises(ValueError, match="'a' cannot be clipped by the optimizer Own"):
         Own(global_clipnorm=1).apply_gradients(pairs)
 
 
@@ -221,7 +218,7 @@ def test_a_step_that_failed_leaves_nothing_for_the_next():
     layer, weight = sharing_layer(), keras.Variable(0.0)
     optimizer = SGD(1.0, global_clipnorm=1, loss_scale_factor=1.0)
     of_table, _ = gradients_of([layer], weight, [3, 4])
-    with pytest.raises(TypeError):
+    with pytest.raises(AttributeError):
         optimizer.apply_gradients([of_table, (object(), weight)])
     optimizer.apply_gradients([(tf.constant(4.0), weight)])
     assert (rows(layer), float(weight)) == ({}, -1)

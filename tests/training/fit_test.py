@@ -182,12 +182,13 @@ def test_trainable_false_stops_a_table_until_it_is_set_again():
     assert_trains_alike(train)
 
 
-def test_the_models_clipping_and_weight_decay_skip_the_table():
+def test_the_models_weight_decay_skips_a_table_that_has_its_own_optimizer():
     layer = sgd_layer()
+    layer.table.assign([7], [[1.0]])
     model = keras.Sequential([keras.Input((), dtype="int64"), layer])
-    model.compile(optimizers.AdamW(global_clipnorm=1e-3, weight_decay=0.5), "mse")
+    model.compile(optimizers.AdamW(weight_decay=0.5), "mse")
     model.train_on_batch(np.array([7]), np.array([3.0]))
-    assert rows(layer) == {7: [6]}
+    assert rows(layer) == {7: [5]}
 
 
 @pytest.mark.filterwarnings("ignore:.*does not support masking")

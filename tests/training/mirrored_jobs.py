@@ -31,16 +31,14 @@ OPTIMIZERS = {
 CASES = [(name, "fit") for name in OPTIMIZERS] + [("loss scale", "eager fit"), ("adam", "explicit")]
 
 
-def build(optimizer, eager=False, **clipping):
+def build(optimizer, eager=False):
     rate = keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)
     tables = {
-        "pooled": mxrec.SparseEmbedding(
-            2, combiner="mean", optimizer="adam", seed=1, name="pooled"
-        ),
+        "pooled": mxrec.SparseEmbedding(2, combiner="mean", seed=1, name="pooled"),
         "clipped": mxrec.SparseEmbedding(
             2,
             combiner="sum",
-            optimizer=SGD(rate, **(clipping or {"clipnorm": 0.1})),
+            optimizer=SGD(rate, clipnorm=0.1),
             access_threshold=3,
             eviction_threshold=99,
             seed=2,
@@ -104,9 +102,25 @@ def copies(model, strategy, folder):
     return found + [each.serve(IDS).numpy() for each in loaded]
 
 
-def refusal(strategy, option, **clipping):
+def beside_the_twin(strategy):
+    """What a table that follows, and a matrix, come to under a norm that Keras takes by replica."""
+    start, found = np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32), []
+    for sparse in True, False:
+        with strategy.scope():
+            embedding = keras.layers.Embedding(8, 2, weights=[start])
+            if sparse:
+                embedding = mxrec.SparseEmbedding.from_embedding(embedding)
+            head = keras.layers.Dense(1, kernel_initializer="ones")
+            model = keras.Sequential([keras.Input((), dtype="int64"), embedding, head])
+            model.compile(keras.optimizers.Adagrad(0.5, global_clipnorm=0.1), "mse")
+        model.fit(np.arange(24) % 8, LABELS[:24], 8, verbose=0, shuffle=False)
+        found.append([embedding(np.arange(8)).numpy(), head.kernel.numpy()])
+    return found
+
+
+def refusal(strategy, option):
     with strategy.scope():
-        return error_of_fitting(build(lambda: SGD(**option), **clipping)[0])
+        return error_of_fitting(build(lambda: SGD(**option))[0])
 
 
 def refusal_of_a_sum(strategy):
@@ -131,8 +145,7 @@ def main():
     runs = {case: trained(*case, strategy) for case in CASES}
     results = {case: state for case, (_, state) in runs.items()}
     results["copies"] = copies(runs[CASES[0]][0], strategy, folder)
-    norm = {"global_clipnorm": 1.0}
-    results["global_clipnorm"] = refusal(strategy, norm, **norm)
+    results["twin"] = beside_the_twin(strategy)
     results["gradient_accumulation_steps"] = refusal(strategy, {"gradient_accumulation_steps": 2})
     results["all2all_gradients_op"] = refusal_of_a_sum(strategy)
     (folder / "results").write_bytes(pickle.dumps(results))

@@ -31,13 +31,16 @@ def test_two_replicas_train_as_one(results, case):
         np.testing.assert_equal(ours, theirs)
 
 
+def test_a_global_norm_is_taken_on_each_replica_as_in_keras(results):
+    for ours, twin in zip(*results["twin"], strict=True):
+        assert_close(ours, twin)
+
+
 def test_a_mirrored_model_is_saved_restored_and_exported(results):
     expected = mirrored_jobs.trained(*mirrored_jobs.CASES[0], None)[0](mirrored_jobs.IDS)
     assert_close(results["copies"], [expected] * 5)
 
 
-@pytest.mark.parametrize(
-    "option", ["global_clipnorm", "gradient_accumulation_steps", "all2all_gradients_op"]
-)
+@pytest.mark.parametrize("option", ["gradient_accumulation_steps", "all2all_gradients_op"])
 def test_what_keras_does_on_each_replica_apart_is_refused(results, option):
     assert f"cannot train with {option}" in results[option]

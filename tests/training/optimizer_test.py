@@ -133,7 +133,6 @@ class Subclass(optimizers.Adam):
         (lambda: "adafactor", "adafactor"),
         (optimizers.Lamb, "Lamb"),
         (Subclass, "Subclass"),
-        (lambda: None, "None"),
         (lambda: optimizers.Adam(use_ema=True), "use_ema"),
         (lambda: optimizers.Adam(loss_scale_factor=2.0), "loss_scale_factor"),
         (lambda: optimizers.Adam(gradient_accumulation_steps=2), "gradient_accumulation_steps"),

@@ -1,9 +1,7 @@
 """A table steps for an optimizer whose scaling and accumulation are known, and for no other."""
 
-import contextlib
 import functools
 import gc
-import warnings
 import weakref
 
 import keras
@@ -150,43 +148,45 @@ def test_an_optimizer_that_leaves_gradients_to_keras_is_followed(run, make):
 
 
 @eager_and_traced
-@pytest.mark.parametrize(
-    "make",
-    [
-        *(Normalising, Clipping, OwnScale, OwnAccumulation, ByHand),
-        lambda: Wrapper(loss_scale_factor=4.0),
-        lambda: scaled(Normalising()),
-    ],
-)
-def test_any_other_is_refused(run, make):
+@pytest.mark.parametrize("make", [OwnScale, OwnAccumulation, ByHand])
+def test_one_that_scales_or_accumulates_in_its_own_way_is_refused(run, make):
     layer = sgd_layer(name="items")
     with pytest.raises(ValueError, match=REFUSAL):
         train(run, layer, make())
     assert rows(layer) == {}
 
 
-class InPlace(optimizers.SGD):
-    def apply(self, grads, trainable_variables=None):
-        grads[0] = tf.clip_by_value(grads[0], -1, 1)
-        return super().apply(grads, trainable_variables)
+@eager_and_traced
+@pytest.mark.parametrize("make", [Normalising, lambda: Wrapper(loss_scale_factor=4.0)])
+def test_an_optimizer_that_rescales_gradients_rescales_the_rows_alike(run, make):
+    layer, dense = sgd_layer(2), keras.layers.Dense(2, None, False, "zeros")
+    dense.build((1, 1))
+
+    def train_alone(each, inputs):
+        optimizer = make()
+        getattr(optimizer, "inner", optimizer).learning_rate = 1.0
+        run(lambda: step(each, lambda: each(inputs) * [[30.0, 40.0]], optimizer))()
+
+    train_alone(layer, tf.constant([1]))
+    train_alone(dense, tf.ones((1, 1)))
+    assert_close(layer([1]), dense.kernel)
 
 
-def test_clipping_the_callers_list_is_refused():
-    layer, optimizer = sgd_layer(name="items"), InPlace()
-    tickets = gradients(layer, optimizer)
-    with pytest.raises(ValueError, match=REFUSAL):
-        optimizer.apply(tickets, layer.weights)
+@eager_and_traced
+def test_an_optimizer_that_clips_values_by_hand_is_refused(run):
+    layer, optimizer = sgd_layer(name="items"), Clipping(loss_scale_factor=1000.0)
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"'items'.*Set clipvalue"):
+        train(run, layer, optimizer)
+    assert rows(layer) == {}
 
 
-@pytest.mark.parametrize("kind", [Logging, Listing, Normalising])
-def test_a_sum_of_gradients_in_fit(kind):
-    layer, ids = sgd_layer(name="items"), keras.Input((), dtype="int64")
+@pytest.mark.parametrize(("kind", "expected"), [(Logging, -2), (Listing, -2), (Normalising, -1)])
+def test_a_sum_of_gradients_in_fit(kind, expected):
+    layer, ids = sgd_layer(), keras.Input((), dtype="int64")
     model = keras.Model(ids, layer(ids) + layer(ids))
     model.compile(kind(), lambda _, output: output)
-    refused = kind is Normalising
-    with pytest.raises(ValueError, match=REFUSAL) if refused else contextlib.nullcontext():
-        model.fit(np.array([1]), np.zeros(1), verbose=0)
-    assert rows(layer) == ({} if refused else {1: [-2]})
+    model.fit(np.array([1]), np.zeros(1), verbose=0)
+    assert_close(rows(layer)[1], [expected])
 
 
 def test_a_model_that_a_method_drops_is_freed():
@@ -252,10 +252,10 @@ def test_tables_can_be_stepped_explicitly_beside_a_foreign_optimizer(run, unwrap
     ("fault", "message"),
     [
         ("", "trained"),
-        ("Base._overwrite_variable_with_gradient = lambda *_: False", "a plain step"),
+        ("Base._overwrite_variable_with_gradient = lambda *_: False", "a LossScaleOptimizer"),
         ("keras.optimizers.SGD._clip_gradients = lambda _, g: [2 * x for x in g]", "a plain step"),
     ],
-    ids=["alike", "no hand-over", "other scaling"],
+    ids=["alike", "anchors are scaled", "other scaling"],
 )
 def test_an_unseen_keras_is_tried_once(fault, message):
     code = f"""
@@ -321,25 +321,21 @@ def test_a_setting_that_is_changed_later_is_refused(name):
 
 
 @pytest.mark.parametrize("option", ["global_clipnorm", "clipnorm", "clipvalue"])
-def test_the_models_clipping_leaves_rows_out_with_one_warning(option):
-    layer, optimizer = sgd_layer(name="items"), optimizers.SGD(**{option: 1.0})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            step(layer, lambda: 5 * layer([1]), optimizer)
-    (warning,) = (str(each.message) for each in caught if each.category is UserWarning)
-    assert all(part in warning for part in (option, "'items'", "To clip those"))
-    assert rows(layer) == {1: [-15]}
+def test_the_models_clipping_reaches_a_table_that_sets_none_of_its_own(option):
+    plain, own = sgd_layer(), sgd_layer(optimizer=optimizers.SGD(1.0, clipvalue=3.0))
+    both = keras.Sequential([plain, own])
+    step(both, lambda: 1000 * (plain([1]) + own([1])), optimizers.SGD(**{option: 1.0}))
+    assert_close([rows(plain)[1], rows(own)[1]], [[-1], [-3]])
 
 
 @eager_and_traced
-def test_one_gradient_twice_in_an_accumulation_is_refused(run):
-    layer, optimizer = sgd_layer(name="items"), optimizers.SGD(gradient_accumulation_steps=3)
+def test_one_gradient_twice_in_an_accumulation_counts_twice(run):
+    layer, optimizer = sgd_layer(), optimizers.SGD(gradient_accumulation_steps=3)
     tickets = gradients(layer, optimizer)
     apply = run(lambda: optimizer.apply(tickets, layer.weights))
-    apply()
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"items.* was given the same"):
-        apply()
+    apply(), apply()
+    step(layer, lambda: -5 * layer([1]), optimizer)
+    assert_close(rows(layer)[1], [1])
 
 
 def cosine_step(lookup, variables, optimizer):

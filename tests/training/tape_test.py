@@ -1,10 +1,10 @@
 """Training in a hand-written GradientTape loop."""
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import optimizers
+from tensorflow.python.eager import context
 
 import mxrec
 from tests.helpers import assert_close, eager_and_traced, numbered_layer, rows, sgd_layer, step
@@ -14,24 +14,6 @@ def gradient(layer, loss):
     with tf.GradientTape() as tape:
         value = tf.reduce_sum(loss())
     return tape.gradient(value, layer.trainable_variables)
-
-
-def test_keras_hands_an_overwritten_variable_its_gradient_once_a_step():
-    """The habit of Keras that the anchor rests on."""
-    received = []
-
-    class Spy(keras.Variable):
-        def assign(self, value):
-            received.append(value.numpy().tolist())
-
-    spy = Spy("zeros", (1,))
-    spy.overwrite_with_gradient = True
-    optimizers.Adam(loss_scale_factor=4.0, clipvalue=1.0).apply([tf.constant([8.0])], [spy])
-    assert received == [[8]]
-    accumulating = optimizers.SGD(gradient_accumulation_steps=2)
-    for value in (5.0, 3.0):
-        accumulating.apply([tf.constant([value])], [spy])
-    assert received[1:] == [[0], [5]]
 
 
 @eager_and_traced
@@ -81,11 +63,59 @@ def test_gradients_can_be_added_and_scaled_by_hand():
     assert rows(layer) == {1: [2.5], 2: [3]}
 
 
-def test_clipping_by_hand_scales_a_table_by_the_dense_norm():
-    layer = sgd_layer()
-    clipped, norm = tf.clip_by_global_norm([*gradient(layer, lambda: layer([1])), [4.0]], 1.0)
-    optimizers.SGD().apply(clipped[:1], layer.weights)
-    assert_close([norm, rows(layer)[1][0]], [4, -0.25])
+@eager_and_traced
+@pytest.mark.parametrize("applies_clipped", [True, False])
+def test_a_norm_that_is_taken_by_hand_is_the_true_one(run, applies_clipped):
+    layer, optimizer = sgd_layer(padding_idx=0), optimizers.SGD()
+
+    def train():
+        tickets = gradient(layer, lambda: 1000 * layer([1, 0, 1]) + 1000 * layer([1]) / 3)
+        if applies_clipped:
+            clipped, norm = tf.clip_by_global_norm([*tickets, [4000.0]], 1.0)
+            optimizer.apply(clipped[:1], layer.weights)
+            return norm
+        optimizer.apply(tickets, layer.weights)
+        return tf.linalg.global_norm([*tickets, [4000.0]])
+
+    assert_close(run(train)(), 5000)
+    assert_close(rows(layer)[1], [-0.6 if applies_clipped else -3000])
+
+
+def test_the_gradients_of_a_graph_have_the_true_norm_too():
+    layer = sgd_layer(2)
+    variables = [layer.weights[0].value]
+    norm = tf.function(lambda: tf.norm(tf.gradients(layer([1]) * [3.0, 4.0], variables)[0]))
+    assert_close(norm(), 5)
+
+
+@pytest.mark.parametrize("scales", [False, True])
+def test_a_graph_computes_no_norm_that_nothing_reads(scales):
+    layer, optimizer = sgd_layer(), optimizers.SGD()
+    optimizer = optimizers.LossScaleOptimizer(optimizer) if scales else optimizer
+    train = tf.function(lambda: step(layer, lambda: layer([1]), optimizer))
+    context.enable_run_metadata()
+    try:
+        train()
+        functions = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_run_metadata()
+    ran = {node.op for f in functions for graph in f.partition_graphs for node in graph.node}
+    assert "MxrecTablePark" in ran and "MxrecTicketsWithNorms" not in ran
+
+
+@eager_and_traced
+def test_clipping_values_by_hand_is_refused_if_it_could_change_any(run):
+    layer, optimizer = sgd_layer(name="items"), optimizers.SGD()
+
+    @run
+    def train(factor):
+        (ticket,) = gradient(layer, lambda: factor * layer([1]))
+        optimizer.apply([tf.clip_by_value(ticket, -1, 1)], layer.weights)
+
+    train(tf.constant(0.5))
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"'items' was clipped.*clipvalue"):
+        train(tf.constant(1000.0))
+    assert_close(rows(layer)[1], [-0.5])
 
 
 @eager_and_traced

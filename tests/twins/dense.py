@@ -13,7 +13,10 @@ from . import programs, rules
 
 @keras.saving.register_keras_serializable("twins")
 class Matrix(keras.layers.Layer):
-    """A row for each of `keys`. Its rule's state is among its weights, and travels as a table's."""
+    """A row for each of `keys`. Its rule's state is among its weights, and travels as a table's.
+
+    One that follows is an ordinary weight to the model's optimizer.
+    """
 
     def __init__(self, table, keys, dim, **arguments):
         super().__init__(**arguments)
@@ -22,8 +25,9 @@ class Matrix(keras.layers.Layer):
         initial = keras.initializers.Constant(self.table.initial)
         self.rows = self.add_weight((len(keys), dim), initial, name="rows")
         self.has_row = self.add_weight((len(keys), 1), "zeros", trainable=False, name="has_row")
-        self.rows.step, self.rows.penalized = self._make_step(), self._penalized
-        self.rows.shares_norm = self.table.clipping == "global_clipnorm"
+        self.rows.step = None if self.table.follows else self._make_step()
+        self.rows.penalized, self.rows.finish = self._penalized, self._finish
+        self.rows.clipping = self.table.clipping
         self.supports_masking = self.table.combiner is None
         self.built = True
 
@@ -51,12 +55,15 @@ class Matrix(keras.layers.Layer):
                 optimizer.learning_rate = schedule((optimizer.iterations + 1) * accumulation - 1)
             with _exact_roots() if rule.name == "ftrl" else contextlib.nullcontext():
                 optimizer.apply([gradient], [self.rows])
-            touched = np.any(gradient, axis=1, keepdims=True)
-            self.has_row.assign(np.maximum(self.has_row.numpy(), touched))
-            if constraint := rules.CONSTRAINTS[self.table.constraint]:
-                self.rows.assign(tf.where(touched, constraint(self.rows), self.rows))
+            self._finish(gradient)
 
         return step
+
+    def _finish(self, gradient):
+        touched = np.any(gradient, axis=1, keepdims=True)
+        self.has_row.assign(np.maximum(self.has_row.numpy(), touched))
+        if constraint := rules.CONSTRAINTS[self.table.constraint]:
+            self.rows.assign(tf.where(touched, constraint(self.rows), self.rows))
 
     def _penalized(self, gradient):
         if not self.table.penalty:
@@ -124,7 +131,7 @@ def is_matrix(variable):
 
 
 class OwnRules:
-    """Mixed into an optimizer, it leaves each matrix's update to that matrix's rule.
+    """Mixed into an optimizer, it leaves a matrix's update to that matrix's rule, if it has one.
 
     Keras still unscales and accumulates the matrix's gradient, as it does any other.
     """
@@ -132,31 +139,38 @@ class OwnRules:
     def build(self, variables):
         if not self.built:
             matrices = [variable for variable in variables if is_matrix(variable)]
-            steps = {id(matrix.value): matrix.step for matrix in matrices}
-            self.step_of = lambda variable: steps.get(id(variable))
-            self.exclude_from_weight_decay(matrices)
+            by_value = {id(matrix.value): matrix for matrix in matrices}
+            self.matrix_of = lambda variable: by_value.get(id(variable))
+            self.exclude_from_weight_decay([matrix for matrix in matrices if matrix.step])
         super().build(variables)
 
     def update_step(self, gradient, variable, learning_rate):
-        if step := self.step_of(variable):
-            step(gradient, self.learning_rate, self.gradient_accumulation_steps or 1)
-        else:
+        matrix = self.matrix_of(variable)
+        if matrix is not None and matrix.step:
+            return matrix.step(gradient, self.learning_rate, self.gradient_accumulation_steps or 1)
+        with (
+            _exact_roots() if isinstance(self, keras.optimizers.Ftrl) else contextlib.nullcontext()
+        ):
             super().update_step(gradient, variable, learning_rate)
+        if matrix is not None:
+            matrix.finish(gradient)
 
     def apply(self, grads, trainable_variables=None):
         self.applied_to = lambda: trainable_variables or self._trainable_variables
         super().apply(grads, trainable_variables)
 
     def _clip_gradients(self, grads):
-        return _clipped(grads, self.applied_to(), super()._clip_gradients)
+        return _clipped(
+            grads, self.applied_to(), super()._clip_gradients, (None, "global_clipnorm")
+        )
 
 
-def _clipped(grads, variables, clip):
-    """Adds the matrices' penalties. `clip` gets all but the matrices that share no norm."""
+def _clipped(grads, variables, clip, kinds):
+    """Adds the matrices' penalties. `clip` gets only those whose own clipping is of these kinds."""
     pairs = [
         (v.penalized(g) if is_matrix(v) else g, v) for g, v in zip(grads, variables, strict=True)
     ]
-    taken = [not is_matrix(variable) or variable.shares_norm for _, variable in pairs]
+    taken = [not is_matrix(variable) or variable.clipping in kinds for _, variable in pairs]
     clipped = iter(clip([grad for (grad, _), take in zip(pairs, taken, strict=True) if take]))
     return [next(clipped) if take else grad for (grad, _), take in zip(pairs, taken, strict=True)]
 
@@ -166,10 +180,11 @@ def apply_matrix_gradients(pairs, loss_scale, learning_rate):
     grads, variables = zip(*pairs, strict=True)
 
     def clip(grads):
-        shared = any(is_matrix(variable) and variable.shares_norm for variable in variables)
+        shared = any(is_matrix(v) and v.clipping == "global_clipnorm" for v in variables)
         return tf.clip_by_global_norm(grads, rules.CLIP_LIMIT)[0] if shared else grads
 
-    grads, others = _clipped([grad / loss_scale for grad in grads], variables, clip), []
+    unscaled = [grad / loss_scale for grad in grads]
+    grads, others = _clipped(unscaled, variables, clip, ("global_clipnorm",)), []
     for gradient, variable in zip(grads, variables, strict=True):
         if is_matrix(variable):
             variable.step(gradient, learning_rate)

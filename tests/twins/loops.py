@@ -2,11 +2,12 @@
 
 import dataclasses
 
+import keras
 import tensorflow as tf
 
 import mxrec
 
-from . import batches, dense, programs, ranks
+from . import batches, dense, programs, ranks, rules
 
 
 def run(model, train, data, twin):
@@ -36,7 +37,8 @@ def _keras_loop(model, train, data, size):
     )
     if train.loop == "fit":
         dataset = tf.data.Dataset.from_tensor_slices(data).batch(size)
-        model.fit(dataset, shuffle=False, verbose=0)
+        halving = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
+        model.fit(dataset, shuffle=False, verbose=0, callbacks=[halving] * train.halves_rate)
     else:
         for batch in batches.split(data, size):
             model.train_on_batch(*batch)
@@ -54,6 +56,9 @@ def _tape_loop(model, train, data, size, twin):
             loss = tf.reduce_mean((model(ids, **call_arguments) - labels) ** 2)
             scaled = optimizer.scale_loss(loss)
         gradients = tape.gradient(scaled, variables)
+        if train.clips_by_hand:
+            limit = optimizer.scale_loss(tf.constant(2 * rules.CLIP_LIMIT))
+            gradients = tf.clip_by_global_norm(gradients, limit)[0]
         pairs = zip(gradients, variables, strict=True)
         if train.loop == "apply":
             optimizer.apply(gradients, variables)

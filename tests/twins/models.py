@@ -146,7 +146,9 @@ def _embedding(drawn, table, variant, shared):
     return (SubclassedEmbedding if table.subclassed else mxrec.SparseEmbedding)(
         drawn.dim,
         combiner=(None if table.combiner else "sum") if table.pooled_by_call else table.combiner,
-        optimizer=shared or rules.make(table.rule, rate=rate, **clipping),
+        optimizer=None
+        if table.follows
+        else shared or rules.make(table.rule, rate=rate, **clipping),
         embeddings_regularizer=rules.PENALTY if table.penalty else None,
         embeddings_constraint=rules.CONSTRAINTS[table.constraint],
         embeddings_initializer=keras.initializers.Constant(table.initial),

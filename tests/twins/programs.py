@@ -16,12 +16,14 @@ FORMS = ("functional", "subclassed", "sequential", "no_input", "nested", "nested
 COMBINERS = ("sum", "mean", "sqrtn", "max")
 TABLE_RULES = ("sgd", "momentum", "nesterov", "adagrad", "adam", "amsgrad", "adamw", "ftrl")
 MODEL_RULES = (*TABLE_RULES, "rmsprop", "nadam")
+RARER_RULES = ("centered_rmsprop", "adadelta", "adamax", "lion")
 # A zero gradient leaves a dense row alone under these, as a table leaves a row that no id names.
 SPARSE_RULES = ("sgd", "adagrad")
 CLIPPINGS = ("clipvalue", "clipnorm", "global_clipnorm")
 CONSTRAINTS = ("non_neg", "max_norm", "unit_norm")
 KNOWN_WRAPPERS = ("loss_scale", "multi", "subclass")
-FOREIGN_WRAPPERS = ("halving", "clipping", "clipping_subclass")
+CLIPPING_WRAPPERS = ("clipping", "clipping_subclass")  # by value, which a table may refuse
+FOREIGN_WRAPPERS = ("halving", *CLIPPING_WRAPPERS)
 KERAS_LOOPS = ("fit", "train_on_batch")
 TAPE_LOOPS = ("apply", "apply_gradients", "traced_apply")
 EXPLICIT_LOOPS = ("explicit", "by_hand")
@@ -63,6 +65,7 @@ class Table:
     pooled_by_call: bool = False  # the layer has another combiner than its calls
     keep_strings: bool = False
     warm: bool = False  # its first rows come from a Keras Embedding
+    follows: bool = False  # it has no optimizer of its own, and `rule` is the model's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +102,7 @@ class Optimizer:
 
     @property
     def may_be_refused(self):
-        return "use_ema" if self.ema else self.wrapper in FOREIGN_WRAPPERS and self.wrapper
+        return self.ema and "use_ema"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +113,8 @@ class Train:
     training: bool | None = True
     steps_per_execution: int = 1
     overflow: bool = False  # the second batch has an infinite label
+    clips_by_hand: bool = False  # by the global norm, between the tape and the optimizer
+    halves_rate: bool = False  # a callback does
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,7 +181,33 @@ def draw(seed):
             else each
             for each in actions
         )
+    if not optimizer.shared and dice.chance(0.3):
+        rule = dataclasses.replace(optimizer.rule, name=dice.choice(RARER_RULES))
+        optimizer = dataclasses.replace(optimizer, rule=rule)
+    tables = tuple(_perhaps_following(dice, table, optimizer, explicit) for table in tables)
+    actions = tuple(_with_changes(dice, action, optimizer) for action in actions)
     return Program(seed, dataclasses.replace(model, tables=tables), optimizer, explicit, actions)
+
+
+def _perhaps_following(dice, table, optimizer, explicit):
+    # The twin's matrix then needs the model's optimizer, and the table that optimizer's own rule.
+    is_stock = not (explicit or optimizer.ema or optimizer.wrapper == "subclass")
+    fits = table.combiner != "max" or optimizer.rule.name in SPARSE_RULES
+    if not (is_stock and fits and dice.chance(0.6)):
+        return table
+    own = {"clipping": None, "follows_rate": False, "no_decay": False}
+    return dataclasses.replace(table, follows=True, rule=optimizer.rule, **own)
+
+
+def _with_changes(dice, action, optimizer):
+    if not isinstance(action, Train):
+        return action
+    has_rate = optimizer.wrapper in (None, "loss_scale") and not optimizer.rule.schedule
+    return dataclasses.replace(
+        action,
+        clips_by_hand=action.loop in TAPE_LOOPS and dice.chance(0.3),
+        halves_rate=action.loop == "fit" and has_rate and not optimizer.shared and dice.chance(0.7),
+    )
 
 
 def _with_options(dice, table, model, optimizer):

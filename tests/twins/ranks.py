@@ -38,6 +38,8 @@ def adapted(program):
 
     def action(each):
         if isinstance(each, programs.Train):
+            # Each rank would clip by the norm of its own share.
+            each = dataclasses.replace(each, clips_by_hand=False)
             # Nothing would average the dense gradients.
             return dataclasses.replace(each, loop="explicit") if each.loop == "by_hand" else each
         if isinstance(each, programs.Export):

@@ -15,6 +15,10 @@ _RULES = {
     "ftrl": (optimizers.Ftrl, {"l2_regularization_strength": 0.01}),
     "rmsprop": (optimizers.RMSprop, _ADAM),
     "nadam": (optimizers.Nadam, _ADAM),
+    "centered_rmsprop": (optimizers.RMSprop, {**_ADAM, "centered": True, "momentum": 0.5}),
+    "adadelta": (optimizers.Adadelta, _ADAM),
+    "adamax": (optimizers.Adamax, _ADAM),
+    "lion": (optimizers.Lion, {}),
 }
 CONSTRAINTS = {
     None: None,

@@ -83,6 +83,8 @@ class _Runner:
             refusals = len(self.outcome.refusals)
             act = functools.partial(getattr(self, type(action).__name__.lower()), action)
             cause = self.accumulators_moved and "accumulators in another order"
+            if self.program.optimizer.wrapper in programs.CLIPPING_WRAPPERS:
+                cause = "clipping values by hand"
             if self.refuses(act, cause or ranks.cause_to_refuse(self.program)):
                 return
             self.compare(self.ours.model, self.twin.model)

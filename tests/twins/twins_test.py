@@ -13,8 +13,8 @@ from tests.twins import batches, loops, programs, rules, running
 from tests.twins.programs import Feature, Model, Move, Optimizer, Program, Rule, Table, Train
 from tests.twins.sides import Side
 
-# The last three bring the rare choices that the others lack.
-SEEDS = (*range(30), 52, 129, 1358)
+# The last four bring the rare choices that the others lack.
+SEEDS = (*range(30), 56, 59, 1081, 1358)
 
 outcome_of = functools.cache(running.run_seed)
 
@@ -45,7 +45,7 @@ WANTED = {
     "keys": tuple(programs.KEYS),
     "collection": (None, "dict", "concatenated"),
     "combiner": (None, *programs.COMBINERS),
-    "rule": programs.TABLE_RULES,
+    "rule": programs.MODEL_RULES + programs.RARER_RULES,
     "wrapper": (None, *programs.KNOWN_WRAPPERS, *programs.FOREIGN_WRAPPERS),
     "clipping": (None, *programs.CLIPPINGS),
     "constraint": (None, *programs.CONSTRAINTS),
@@ -61,6 +61,7 @@ WANTED = {
         *("named", "padding", "untrainable", "ssd", "subclassed", "no_decay", "joined"),
         *("shared", "clip", "ema", "graph", "overflow", "reorder", "from_larger"),
         *("follows_rate", "penalty", "mask_zero", "pooled_by_call", "keep_strings", "warm"),
+        *("follows", "clips_by_hand", "halves_rate"),
     ),
     (False, True),
 )

@@ -6,9 +6,9 @@ namespace mxrec {
 namespace {
 
 template <size_t kFrom>
-Optimizer Find(const std::string& name, const Hyperparameters& hyperparameters) {
+std::optional<Optimizer> Find(const std::string& name, const Hyperparameters& hyperparameters) {
   if constexpr (kFrom == std::variant_size_v<Optimizer>) {
-    FailInvalid("There is no optimizer named '", name, "'.");
+    return std::nullopt;
   } else {
     using Rule = std::variant_alternative_t<kFrom, Optimizer>;
     if (name == Rule::kName) return Rule(hyperparameters);
@@ -20,8 +20,9 @@ Optimizer Find(const std::string& name, const Hyperparameters& hyperparameters) 
 
 double Hyperparameters::operator[](const std::string& name) const {
   const auto found = values_.find(name);
-  if (found == values_.end()) FailInvalid("The optimizer needs a value for '", name, "'.");
-  return found->second;
+  if (found != values_.end()) return found->second;
+  if (!otherwise_) FailInvalid("The optimizer needs a value for '", name, "'.");
+  return *otherwise_;
 }
 
 double Hyperparameters::Or(const std::string& name, double absent) const {
@@ -44,7 +45,13 @@ void Nadam::Prepare(float learning_rate, int64_t step) {
 }
 
 Optimizer MakeOptimizer(const std::string& name, const Hyperparameters& hyperparameters) {
-  return Find<0>(name, hyperparameters);
+  const std::optional<Optimizer> found = Find<0>(name, hyperparameters);
+  if (!found) FailInvalid("There is no optimizer named '", name, "'.");
+  return *found;
+}
+
+std::optional<Optimizer> StandInOptimizer(const std::string& name) {
+  return Find<0>(name, {{{"initial_accumulator_value", 0.1}}, /*otherwise=*/0});
 }
 
 const char* NameOf(const Optimizer& optimizer) {

@@ -17,6 +17,7 @@
 #include <cmath>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -26,13 +27,16 @@ namespace mxrec {
 
 class Hyperparameters {
  public:
-  Hyperparameters(std::map<std::string, double> values) : values_(std::move(values)) {}
+  // Without `otherwise`, it is an error to ask for a setting that is not among `values`.
+  Hyperparameters(std::map<std::string, double> values, std::optional<double> otherwise = {})
+      : values_(std::move(values)), otherwise_(otherwise) {}
   double operator[](const std::string& name) const;
   // For a setting that a stored graph may be older than.
   double Or(const std::string& name, double absent) const;
 
  private:
   std::map<std::string, double> values_;
+  std::optional<double> otherwise_;
 };
 
 // `dim` columns of the row being updated. `state` holds its state vectors, one after another.
@@ -351,6 +355,9 @@ inline constexpr bool kMayBeStable =
     !std::is_same_v<decltype(&Rule::IsStable), decltype(&RuleDefaults::IsStable)>;
 
 Optimizer MakeOptimizer(const std::string& name, const Hyperparameters& hyperparameters);
+// For a table that holds this rule's state and has yet to learn its settings. It must not step. New
+// state starts as it does in Keras by default. Gives nothing if no rule has the name.
+std::optional<Optimizer> StandInOptimizer(const std::string& name);
 const char* NameOf(const Optimizer& optimizer);
 
 }  // namespace mxrec

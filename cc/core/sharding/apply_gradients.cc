@@ -10,7 +10,6 @@ namespace mxrec {
 namespace {
 
 using Incoming = GradientMessage<const uint8_t>;
-using Owners = std::vector<std::shared_ptr<const void>>;
 
 template <class T>
 T& Kept(T value, Owners& owners) {

@@ -31,7 +31,7 @@ void HostTable::Assign(const int64_t* keys, int64_t count, const float* values,
   const Row* const frames = pinned.frames(0);
   for (int64_t i = 0; i < count; ++i) {
     if (frames[i] == kLeftOut) continue;
-    layout_.WriteValues(values + i * dim(), store_->memory().Floats(frames[i]));
+    bare_layout_.WriteValues(values + i * dim(), store_->memory().Floats(frames[i]));
   }
   evictor.Advance(/*step_ids=*/0);
   new_rows.Commit(counters_.clock.now);

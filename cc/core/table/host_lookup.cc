@@ -16,7 +16,7 @@ class HostTable::Resolution {
       : table_(table), store_(*table.store_), request_(request) {
     if (request.default_row == nullptr) return;
     default_row_ = Uninitialized<T>(table.dim());
-    table.layout_.WriteValues(request.default_row, default_row_.get());
+    table.bare_layout_.WriteValues(request.default_row, default_row_.get());
   }
 
   void Pool(const PoolOutputs<float>& outputs, const Workers& workers) const {
@@ -32,7 +32,7 @@ class HostTable::Resolution {
       float* wide = range.Keep(range.size * dim);
       for (int64_t i = 0; i < range.size; ++i, wide += dim) {
         const bool is_row = addresses[i] != nullptr && addresses[i] != default_row_.get();
-        if (is_row) table_.layout_.ReadValues(addresses[i], wide);
+        if (is_row) table_.bare_layout_.ReadValues(addresses[i], wide);
         range.addresses[i] = is_row ? wide : addresses[i] ? request_.default_row : nullptr;
       }
       return gaps;
@@ -67,9 +67,9 @@ class HostTable::Resolution {
 
  private:
   bool IsDefaultExact() const {
-    if (!table_.layout_.narrow() || !default_row_) return true;
+    if (!table_.bare_layout_.narrow() || !default_row_) return true;
     std::vector<float> wide(table_.dim());
-    table_.layout_.ReadValues(default_row_.get(), wide.data());
+    table_.bare_layout_.ReadValues(default_row_.get(), wide.data());
     return std::equal(wide.begin(), wide.end(), request_.default_row);
   }
 
@@ -99,7 +99,7 @@ class HostTable::Resolution {
       on_disk.push_back(range.rows[i]);
     }
     const auto copy = [&](int64_t i, const float* record) {
-      table_.layout_.CopyValues(record, loaded + i * dim);
+      table_.bare_layout_.CopyValues(record, loaded + i * dim);
     };
     store_.cache()->Read(on_disk, copy, {});
     table_.misses_ += misses;
@@ -166,7 +166,7 @@ uint64_t HostTable::Lookup(const LookupRequest& request, const PoolOutputs<float
     return index_version_;
   };
   const auto pool = [&](bool pin) {
-    if (!layout_.narrow()) return pool_as(float{}, pin);
+    if (!bare_layout_.narrow()) return pool_as(float{}, pin);
     return options_.row_type == RowType::kFloat16 ? pool_as(Half{}, pin) : pool_as(BFloat16{}, pin);
   };
   if (request.before_update && !options_.ssd_folders.empty()) {

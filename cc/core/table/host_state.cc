@@ -69,8 +69,8 @@ void HostTable::WriteRows(const std::vector<Row>& rows, const AllocateExport& al
   const ExportArrays out = allocate(rows.size(), store_->timed());
   const auto write = [&](int64_t i, RowView<const float> row) {
     out.keys[i] = store_->Key(rows[i]);
-    out.narrow != nullptr ? layout_.CopyValues(row.floats, out.narrow + i * dim())
-                          : layout_.ReadValues(row.floats, out.values + i * dim());
+    out.narrow != nullptr ? bare_layout_.CopyValues(row.floats, out.narrow + i * dim())
+                          : bare_layout_.ReadValues(row.floats, out.values + i * dim());
     if (out.state != nullptr) layout_.ReadState(row, out.state + i * state_width());
     if (out.times != nullptr) out.times[i] = store_->Time(rows[i]);
     if (out.scores != nullptr) out.scores[i] = store_->Score(rows[i]);
@@ -138,8 +138,8 @@ void HostTable::MergeRange(const SavedPiece& piece, int64_t begin, int64_t end,
   workers.ForRanges(rows.size(), grain, [&](int64_t first, int64_t last) {
     for (int64_t at = first, i = begin + first; at < last; ++at, ++i) {
       const RowView<float> row = store_->memory().InFrame(pinned.frames(0)[at]);
-      verbatim ? layout_.CopyValues(saved.narrow + i * dim(), row.floats)
-               : layout_.WriteValues(values + at * dim(), row.floats);
+      verbatim ? bare_layout_.CopyValues(saved.narrow + i * dim(), row.floats)
+               : bare_layout_.WriteValues(values + at * dim(), row.floats);
       stored().WriteState(saved.state ? saved.state + i * state_width() : layout_.initial_state(),
                           row);
       if (scored) store_->Score(rows[at]) = saved.scores[i];

@@ -26,6 +26,7 @@ class HostTable::Step final : public Transaction {
         outcome_(update.outcome),
         transform_(table_.options_.transform) {
     transform_.scale = update.scale;
+    if (update.clip_value != 0) transform_.clip_value = update.clip_value;
   }
 
   void Prepare(const Workers& workers) override {
@@ -150,7 +151,7 @@ class HostTable::Step final : public Transaction {
         !Moderate::IsFraction(weight_decay_ * learning_rate_)) {
       return false;
     }
-    if (table_.layout_.narrow() || transform_.penalizes() ||
+    if (table_.bare_layout_.narrow() || transform_.penalizes() ||
         !Moderate::IsFraction(transform_.scale))
       return false;
     const auto is_known = [](const KeyGradient& lookup) { return lookup.moderate; };

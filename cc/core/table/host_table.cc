@@ -42,7 +42,7 @@ void HostTable::FailCrowded(int64_t needed) const {
 }
 
 void HostTable::CheckRange(const float* values, int64_t rows) const {
-  if (const std::optional<float> value = layout_.FindTooLarge(values, rows)) {
+  if (const std::optional<float> value = bare_layout_.FindTooLarge(values, rows)) {
     FailInvalid("Table '", name(), "' has row_dtype='", NameOf(options_.row_type),
                 "', which cannot hold the value ", *value, ". Use a type with a wider range.");
   }
@@ -50,9 +50,9 @@ void HostTable::CheckRange(const float* values, int64_t rows) const {
 
 void HostTable::Initialize(int64_t key, void* stored) const {
   float wide[kMaxTableDim];
-  float* const values = layout_.narrow() ? wide : static_cast<float*>(stored);
+  float* const values = bare_layout_.narrow() ? wide : static_cast<float*>(stored);
   options_.initializer.Fill(counters_.seed, key, dim(), values);
-  if (layout_.narrow()) layout_.WriteValues(values, stored);
+  if (bare_layout_.narrow()) bare_layout_.WriteValues(values, stored);
 }
 
 }  // namespace mxrec

@@ -43,9 +43,9 @@ auto Policy(TableOptions& options) {
 
 Table::Table(TableOptions options)
     : options_(Checked(std::move(options))),
-      layout_(dim(), options_.optimizer, options_.row_type),
       bare_layout_(dim(), Sgd(Hyperparameters({})), options_.row_type),
       padding_(options_.padding_idx, options_.padding_keys, options_.masks_zero),
+      layout_(dim(), options_.optimizer, options_.row_type),
       rows_only_(options_.rows_only) {
   counters_.seed = options_.seed;
   counters_.usage.policy = options_.when_full;
@@ -128,6 +128,7 @@ Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
   }
   if (!range.rows_only) RequireState("be saved or copied");
   Exported exported{{}, {}, counters_};
+  exported.rule = NameOf(options_.optimizer);
   ExportRows(range, allocate, workers, exported);
   return exported;
 }
@@ -155,6 +156,9 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
   const auto lock = WriteLock();
   changes_.Restart(0);
   ++version_;
+  if (piece.rule && piece.rule->index() != options_.optimizer.index() && !rows_only_) {
+    Rebuild(*piece.rule, /*keeps_state=*/false, workers);
+  }
   MergeRows(piece, workers);
   const bool same_policy = saved.usage.policy == options_.when_full;
   const UsageClock usage = same_policy ? saved.usage : counters_.usage;
@@ -165,7 +169,8 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
 
 bool Table::IsLike(const Table& other) const {
   const auto kind = [](const TableOptions& options) {
-    return std::tuple(options.dim, options.optimizer.index(), options.row_type, options.when_full);
+    const size_t rule = options.follows ? std::variant_npos : options.optimizer.index();
+    return std::tuple(options.dim, rule, options.row_type, options.when_full);
   };
   return kind(options_) == kind(other.options_);
 }
@@ -173,7 +178,16 @@ bool Table::IsLike(const Table& other) const {
 void Table::Adopt(Table& staged, int64_t checkpoint) {
   if (&staged == this || !IsLike(staged)) FailMisfit(staged);
   const auto own_lock = WriteLock(), staged_lock = staged.WriteLock();
+  Exchange(staged, checkpoint);
+  ForgetLeaders();
+}
+
+void Table::Exchange(Table& staged, int64_t checkpoint) {
   if (!SwapRows(staged)) FailMisfit(staged);
+  if (options_.follows) {
+    std::swap(options_.optimizer, staged.options_.optimizer);
+    std::swap(layout_, staged.layout_);
+  }
   if (auto ours = Policy(options_), theirs = Policy(staged.options_); ours != theirs) {
     ours.swap(theirs);
   }
@@ -189,9 +203,17 @@ void Table::Adopt(Table& staged, int64_t checkpoint) {
   version_ = staged.version_ = std::max(version_, staged.version_) + 1;
 }
 
-void Table::Import(const SavedPiece& whole, const Workers& workers) {
+void Table::CheckRoomFor(const SavedPiece& whole) const {
   if (whole.count > options_.capacity && !evicts()) FailFull(whole.count);
-  const std::unique_ptr<Table> staged = Another(options_);
+}
+
+void Table::Import(const SavedPiece& whole, const Workers& workers) {
+  CheckRoomFor(whole);
+  std::unique_ptr<Table> staged;
+  {
+    const auto lock = ReadLock();
+    staged = EmptyWith(whole.rule.value_or(options_.optimizer));
+  }
   staged->Merge(whole, workers);
   Adopt(*staged, 0);
 }
@@ -210,7 +232,10 @@ void Table::CheckOverlay(const Changes& changes) const {
          "were being read for it. Nothing was restored, so restore it again.");
   }
   const Table& staged = *changes.staged;
-  if (&staged == this || !IsLike(staged) || rows_only_ != staged.rows_only_) FailMisfit(staged);
+  const bool same_rule = options_.optimizer.index() == staged.options_.optimizer.index();
+  if (&staged == this || !IsLike(staged) || !same_rule || rows_only_ != staged.rows_only_) {
+    FailMisfit(staged);
+  }
 }
 
 void Table::CommitOverlay(const Changes& changes, const FunctionRef<void()>& change_rows) {
@@ -219,6 +244,7 @@ void Table::CommitOverlay(const Changes& changes, const FunctionRef<void()>& cha
   changes_.Restart(0);
   change_rows();
   counters_ = staged.counters_;
+  ForgetLeaders();
   changes_.Restart(follows ? changes.checkpoint : 0);
   staged.version_ = version_;
 }

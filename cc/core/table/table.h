@@ -14,6 +14,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <shared_mutex>
 #include <string>
 #include <vector>
@@ -37,7 +38,7 @@ class Table {
   const std::string& name() const { return options_.name; }
   int dim() const { return options_.dim; }
   const Padding& padding() const { return padding_; }
-  const char* optimizer_name() const { return NameOf(options_.optimizer); }
+  // In a table that follows, it can change whenever the table's lock is not held.
   int state_width() const { return layout_.state_width(); }
   TableStats stats() const;
 
@@ -67,6 +68,7 @@ class Table {
     bool decays = true;              // whether the table's weight decay applies
     StepOutcome* outcome = nullptr;  // unless null, set to kOverflowed if that happens
     float scale = 1;                 // see GradientTransform
+    float clip_value = 0;            // unless 0, it takes the place of the table's own
   };
   // One optimizer step: creates the rows of the keys that it admits, sums each row's gradients,
   // and updates it once. A row keeps its values and state if any of them would cease to be finite.
@@ -76,6 +78,20 @@ class Table {
   // The squared norm of the gradient that such a step would clip: summed by row, of admitted keys
   // only, and with the regularizer's. It changes nothing, and throws where the step would.
   virtual double SquaredNorm(const std::vector<KeyGradient>& gradients, const Workers& workers) = 0;
+
+  // The rule and its state, in following.cc. To drop or replace the state, a table copies its rows
+  // under its lock, so it holds them twice for a moment, and no delta can follow.
+
+  // Comes before each step of a table that follows. The table takes the leader's rule, settings and
+  // step count. It keeps its state if that is the leader's, and otherwise starts afresh. It throws
+  // if it has dropped this leader's state for another's.
+  void Follow(const Leader& leader, const Workers& workers);
+  // The state and the step count start afresh. A table that follows is left with values alone.
+  void ResetOptimizer(const Workers& workers);
+  // The rule under which the table can hold state that was saved under this name, if there is one.
+  std::optional<Optimizer> RuleFor(const std::string& saved) const;
+  // As Import, but a table that has stepped keeps its rule, its step count and its keys' state.
+  void ImportRows(SavedPiece whole, const Workers& workers);
 
   // Edits.
 
@@ -142,7 +158,7 @@ class Table {
   std::shared_lock<std::shared_mutex> ReadLock() const;
   std::unique_lock<std::shared_mutex> WriteLock() const;
 
-  // That of the rows that are stored. Their values lie as in layout_.
+  // That of the rows that are stored.
   const RowLayout& stored() const { return rows_only_ ? bare_layout_ : layout_; }
   bool evicts() const { return options_.when_full != WhenFull::kError; }
   void RequireState(const char* to) const;
@@ -165,11 +181,12 @@ class Table {
   // Has `change_rows` lay the rows over the table, and takes all else from the staged one.
   void CommitOverlay(const Changes& changes, const FunctionRef<void()>& change_rows);
 
-  TableOptions options_;  // changed only by Adopt
-  const RowLayout layout_, bare_layout_;
+  TableOptions options_;         // changed only by Adopt and Follow
+  const RowLayout bare_layout_;  // of values alone, which lie the same under every rule
   const Padding padding_;
 
   // The lock guards all that follows, and the rows.
+  RowLayout layout_;
   bool rows_only_;
   mutable ChangeLog changes_;  // an export tidies it
   TableCounters counters_;
@@ -193,8 +210,26 @@ class Table {
   // No key's time is to be after the clock's.
   virtual void LimitTimes() = 0;
 
+  // These need the write lock, and Exchange that of `staged` too if another thread can reach it.
+  struct Piece;
+  void ForEachPiece(const FunctionRef<void(Piece&)>& use, const Workers& workers) const;
+  std::unique_ptr<Table> EmptyWith(const Optimizer& rule) const;
+  // With `keeps_state`, only the rows whose state is still the initial one get the new rule's.
+  void Rebuild(const Optimizer& rule, bool keeps_state, const Workers& workers);
+  void ChangeLeader(const Leader& leader, const Workers& workers);
+  void Exchange(Table& staged, int64_t checkpoint);
+  // Notes that the state now comes from a file or another table, and not from any leader.
+  void ForgetLeaders() { leaders_ = {std::nullopt, {}, counters_.inserted}; }
+
+  void CheckRoomFor(const SavedPiece& whole) const;
   // Whether their rows are of one kind.
   bool IsLike(const Table& other) const;
+
+  struct Leaders {
+    std::optional<int64_t> current;
+    std::set<int64_t> displaced;   // those whose state is gone
+    int64_t inserted_at_load = 0;  // TableCounters::inserted when the state was last loaded
+  } leaders_;
 
   // A writer holds `turnstile_` while it waits, so that a stream of readers cannot starve it.
   mutable std::mutex turnstile_;

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -37,6 +38,8 @@ struct TableOptions {
   bool rows_only = false;
   Initializer initializer;
   uint64_t seed = 0;
+  // Whether it has no optimizer of its own. The next two then change: see Table::Follow.
+  bool follows = false;
   Optimizer optimizer = Sgd(Hyperparameters({}));
   float weight_decay = 0;
   GradientTransform transform;
@@ -51,6 +54,14 @@ struct TableOptions {
   uint32_t access_threshold = 0;
   uint32_t count_weight = 1;
   std::optional<int64_t> eviction_threshold;
+};
+
+// The optimizer that is about to step a table that follows.
+struct Leader {
+  int64_t id;  // no other optimizer has it
+  Optimizer rule;
+  float weight_decay = 0;
+  std::optional<int64_t> steps = {};  // how many it has taken, unless the table is to count them
 };
 
 struct LookupRequest {
@@ -99,6 +110,9 @@ inline int64_t CountIds(const std::vector<KeyGradient>& lookups) {
   for (const KeyGradient& lookup : lookups) ids += lookup.ids();
   return ids;
 }
+
+// Whatever keeps some arrays alive.
+using Owners = std::vector<std::shared_ptr<const void>>;
 
 // What became of a step. After kOverflowed, some rows are as they were, since their update was not
 // finite, and the rest have stepped. kNotFinite is a gradient that is not, and changes nothing.
@@ -166,6 +180,7 @@ struct Exported {
   TableCounters counters;
   int64_t next = 0;         // 0 after the last piece
   KeyStrings strings = {};  // in the order of the rows
+  const char* rule = "";    // the name of the one whose state they have
 };
 
 struct SavedPiece {
@@ -177,6 +192,8 @@ struct SavedPiece {
   bool delta = false;                       // only a delta may name keys that the table has already
   KeyStrings strings = {};                  // those of keys that get no row are passed over
   RowType narrow_type = RowType::kFloat32;  // that of rows.narrow
+  // From Table::RuleFor: the rule of rows.state. Without one, that is the table's present rule.
+  std::optional<Optimizer> rule = {};
 };
 
 }  // namespace mxrec

@@ -4,24 +4,27 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "cc/core/base/error.h"
 #include "cc/core/kernels/kernels.h"
+#include "cc/core/training/gradient_norm.h"
 
 namespace mxrec {
 namespace {
 
-// Small, so that tickets add next to nothing to a norm taken over all of a model's gradients.
+// Small, so that WithNorm can give a ticket the norm of a small gradient too.
 constexpr float kUnit = 0x1p-20f;
 // Odd, so that a slot uses every code before any twice; large, so that successive codes lie apart.
 constexpr uint16_t kGenerationStride = 40503;
 // A quarter of the gap between two codes, and some thirty float roundings.
 constexpr double kCodeTolerance = 0x1p-18;
+// The second float of a ticket's norm, over the first. It is too small to add to the norm.
+constexpr float kNormRatio = 0x1p-12f;
 
 // A dynamic loss scale can climb to 2^127, whose inverse is flushed to zero as a float. A factor
 // near that is applied to a copy of the gradient instead, in double.
-void Scale(BagGradient<float>& gradient, double factor, int dim,
-           std::vector<std::shared_ptr<const void>>& owners) {
+void Scale(BagGradient<float>& gradient, double factor, int dim, Owners& owners) {
   if (std::abs(factor) > 0x1p-64) {
     gradient.scale = factor;
     return;
@@ -79,8 +82,6 @@ void Ledger::Park(const KeyGradient& gradient, std::shared_ptr<const void> owner
   float* const floats = ticket + 4 * slot;
   floats[0] = kUnit;
   floats[1] = kUnit * Code(slot);
-  floats[2] = -floats[0];
-  floats[3] = -floats[1];
 }
 
 void Ledger::AddStrings(const float* ticket, const std::vector<std::string_view>& strings,
@@ -137,7 +138,7 @@ std::vector<StepOutcome> Ledger::Apply(const std::vector<Claim>& claims,
       continue;
     }
     updates.push_back({&claim.ledger->table_, &taken[i].gradients, claim.learning_rate,
-                       claim.decays, &outcomes[i], claim.scale});
+                       claim.decays, &outcomes[i], claim.scale, claim.clip_value});
   }
   Table::ApplyAll(std::move(updates), workers, before_commit);
   for (size_t i = 0; i < claims.size(); ++i) claims[i].ledger->skipped_ += IsSkipped(outcomes[i]);
@@ -173,30 +174,71 @@ Ledger::Redeemed Ledger::Take(const float* tickets, const StepContext& context) 
   return redeemed;
 }
 
-Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context) {
-  if (!ActiveKernels().all_finite(tickets, kTicketSize)) return {StepOutcome::kNotFinite};
-
-  struct Named {
-    int slot;
-    const Entry* entry;
-    double weight;
-  };
+std::optional<std::vector<Ledger::Named>> Ledger::Find(const float* ticket) const {
   std::vector<Named> named;
   for (int slot = 0; slot < kSlots; ++slot) {
-    const float* const f = tickets + 4 * slot;
+    const float* const f = ticket + 4 * slot;
     uint64_t bits[2];
     std::memcpy(bits, f, sizeof bits);
     if ((bits[0] | bits[1]) == 0 || (f[0] == 0 && f[1] == 0 && f[2] == 0 && f[3] == 0)) continue;
+    // An accumulation that release 0.2 saved has a negative `w` in the last two floats, negated.
     const double weight = f[0] != 0 ? f[0] : -f[2], coded = f[0] != 0 ? f[1] : -f[3];
     const auto found = entries_.find(slot);
     if (found == entries_.end() || !(std::abs(coded / weight - Code(slot)) < kCodeTolerance)) {
-      FailUnknownTicket();
+      return std::nullopt;
     }
     named.push_back({slot, &found->second, weight / kUnit});
   }
+  // Slots wrap around, so it is the order of parking that makes sums reproducible.
+  std::sort(named.begin(), named.end(),
+            [](const Named& a, const Named& b) { return a.entry->serial < b.entry->serial; });
+  return named;
+}
 
-  if (named.empty()) {
-    // Keras passes zeros while it accumulates. What was parked since its last call is this step's.
+void Ledger::WithNorm(const float* ticket, float* copy, const Workers& workers) const {
+  std::copy_n(ticket, kTicketSize, copy);
+  if (!ActiveKernels().all_finite(ticket, kTicketSize)) return;
+  const std::lock_guard lock(mutex_);
+  const std::optional<std::vector<Named>> named = Find(ticket);
+  if (!named || named->empty()) return;
+  std::vector<KeyGradient> gradients;
+  Owners owners;
+  double own_squares = 0;
+  for (const auto& [slot, entry, weight] : *named) {
+    Scale(gradients.emplace_back(entry->gradient).gradient, weight, table_.dim(), owners);
+    float* const f = copy + 4 * slot;
+    own_squares += double{f[0]} * f[0] + double{f[1]} * f[1];
+    f[2] = f[3] = 0;
+  }
+  const double rest = SquaredNormByKey(table_, gradients, workers) - own_squares;
+  // A norm that overflows would make a finite gradient look as if it were not.
+  const double most = std::numeric_limits<float>::max();
+  float* const f = copy + 4 * named->front().slot;
+  f[2] = rest > 0 ? std::min(std::sqrt(rest), most) : 0;
+  f[3] = f[2] * kNormRatio;
+}
+
+void Ledger::CheckUnclipped(const float* ticket) const {
+  for (const auto& [slot, entry] : entries_) {
+    const float* const f = ticket + 4 * slot;
+    // Below this, the second float of a norm may have been flushed to zero.
+    if (f[0] == 0 || std::abs(f[2]) < 0x1p-100f) continue;
+    if (std::abs(f[3] / f[2] / kNormRatio - 1) < kCodeTolerance) continue;
+    Fail(Error::Code::kFailedPrecondition, "The gradient of table '", table_.name(),
+         "' was clipped or changed value by value, which cannot reach its rows. Set clipvalue on "
+         "the optimizer instead, or clip by a norm.");
+  }
+}
+
+Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context) {
+  if (!ActiveKernels().all_finite(tickets, kTicketSize)) return {StepOutcome::kNotFinite};
+  CheckUnclipped(tickets);
+  const std::optional<std::vector<Named>> named = Find(tickets);
+  if (!named) FailUnknownTicket();
+
+  if (named->empty()) {
+    // The tickets are zeros while an optimizer accumulates. What was parked since its last call is
+    // this step's.
     for (auto& [slot, entry] : entries_) {
       if (context.accumulation_steps == 1 || entry.loss_scale != 0) continue;
       entry.loss_scale = context.loss_scale;
@@ -205,11 +247,8 @@ Ledger::Redeemed Ledger::Match(const float* tickets, const StepContext& context)
     return {StepOutcome::kNothingToApply};
   }
 
-  // Slots wrap around, so it is the order of parking that makes sums reproducible.
-  std::sort(named.begin(), named.end(),
-            [](const Named& a, const Named& b) { return a.entry->serial < b.entry->serial; });
   Redeemed redeemed{StepOutcome::kApplied};
-  for (const auto& [slot, entry, weight] : named) {
+  for (const auto& [slot, entry, weight] : *named) {
     double loss_scale = context.loss_scale;
     if (context.dynamic_scaler != 0 && entry->loss_scale != 0) {
       if (entry->dynamic_scaler && entry->dynamic_scaler != context.dynamic_scaler) {

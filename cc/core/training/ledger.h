@@ -4,10 +4,9 @@
 // a *ticket* travels instead: a fixed-size vector that is zero except in the four floats of one
 // slot. Tickets can be added and scaled like the gradients that they stand for.
 //
-// A slot's floats are (w, w * code, -w, -w * code). `w` carries the scaling. `code` changes each
-// time that the slot is reused, so a stale or foreign ticket is an error and never another
-// lookup's gradient. The negated pair keeps a negative `w` alive through the element-wise maximum
-// with which Keras accumulates such vectors.
+// A slot's first two floats are (w, w * code). `w` carries the scaling. `code` changes each time
+// that the slot is reused, so a stale or foreign ticket is an error and never another lookup's
+// gradient. The other two are zero until WithNorm writes them.
 //
 // Every method is thread-safe.
 #pragma once
@@ -64,6 +63,12 @@ class Ledger {
   void AddStrings(const float* ticket, const std::vector<std::string_view>& strings,
                   std::shared_ptr<const void> owner, int64_t bytes);
 
+  // Copies a sum of tickets, and gives the copy the L2 norm of the gradient that it names. Code
+  // that clips gradients by a norm then scales it by the right factor. The norm lies in two floats
+  // of a fixed ratio, so a step notices if the values have been clipped. A ticket that names
+  // nothing that is held is copied as it is.
+  void WithNorm(const float* ticket, float* copy, const Workers& workers) const;
+
   // A sum of one ledger's tickets, and how to step its table.
   struct Claim {
     Ledger* ledger;
@@ -72,6 +77,7 @@ class Ledger {
     bool decays = true;     // these two as in Table::Update
     float scale = 1;        // the step is skipped if it is not finite
     bool measured = false;  // whether SquaredNorms is to give its norm
+    float clip_value = 0;   // as in Table::Update
   };
   // Applies the gradients that each claim names, as one step, and forgets them. The ledgers must be
   // distinct, and their tables all step or none does.
@@ -86,7 +92,7 @@ class Ledger {
   struct Redeemed {
     StepOutcome outcome;
     std::vector<KeyGradient> gradients = {};  // scaled, and in the order parked
-    std::vector<std::shared_ptr<const void>> owners = {};
+    Owners owners = {};
     std::vector<int> slots = {};
   };
   // Forgets the gradients that the tickets name, and hands them to the caller.
@@ -123,6 +129,14 @@ class Ledger {
     std::shared_ptr<const void> strings_owner = {};
   };
 
+  struct Named {
+    int slot;
+    const Entry* entry;
+    double weight;
+  };
+  // What a finite ticket names, in the order parked. Gives nothing if any of that is not held.
+  std::optional<std::vector<Named>> Find(const float* ticket) const;
+  void CheckUnclipped(const float* ticket) const;
   Redeemed Match(const float* tickets, const StepContext& context);
   void Settle(const Redeemed& redeemed);
   void Drop(int slot);

@@ -1,5 +1,7 @@
 #include "cc/core/training/ledger.h"
 
+#include <cmath>
+#include <numeric>
 #include <thread>
 
 #include "cc/core/testing/tables.h"
@@ -22,9 +24,6 @@ Ticket operator+(const Ticket& a, const Ticket& b) { return Zip(a, b, std::plus<
 Ticket operator*(float scale, Ticket ticket) {
   for (float& value : ticket.floats) value *= scale;
   return ticket;
-}
-Ticket Maximum(const Ticket& a, const Ticket& b) {
-  return Zip(a, b, [](float x, float y) { return std::max(x, y); });
 }
 
 constexpr int64_t kEntryBytes = 100;
@@ -105,11 +104,51 @@ TEST(ATicketSurvivesRepeatedScalingOfAnySize) {
   }
 }
 
-TEST(ANegativeWeightSurvivesAnElementwiseMaximum) {
+TEST(ANegativeWeightIsReadAsReleaseTwoAccumulatedIt) {
   Books books;
-  const Ticket a = books.Park(1), b = books.Park(2);
-  books.Redeem(Maximum(Maximum(Ticket(), -3 * a), 2 * b));
+  Ticket a = 3 * books.Park(1);
+  std::rotate(a.floats.begin(), a.floats.begin() + 2, a.floats.begin() + 4);
+  books.Redeem(a + 2 * books.Park(2));
   CHECK_EQ(Read(books.table, {1, 2}), {3, -2});
+}
+
+Ticket WithNorm(const Books& books, const Ticket& ticket) {
+  Ticket copy;
+  books.ledger.WithNorm(ticket.floats.data(), copy.floats.data(), {});
+  return copy;
+}
+
+double NormOf(const Ticket& ticket) {
+  const Numbers x = ticket.floats;
+  return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
+}
+
+TEST(ATicketWithANormHasThatOfItsGradientSummedByKey) {
+  for (const float size : {1e-5f, 1.0f, 1e15f}) {
+    const Case name("size ", size);
+    TableOptions options = Options(1);
+    options.padding_idx = 0;
+    Books books(options);
+    const Ticket sum = books.Park(Batch::Unpooled({1, 2, 0, 1}), {size, size, 9 * size, size}) +
+                       -2 * books.Park(Batch::Unpooled({2, 1}), {-1.5f * size, -0.5f * size});
+    const Ticket sized = WithNorm(books, WithNorm(books, sum));
+    CHECK_NEAR(1e-6, {NormOf(sized) / size}, {5});
+    CHECK_EQ(books.table.stats().keys, 0);
+    books.Redeem(0.2f / size * sized);
+    CHECK_NEAR(1e-6, Read(books.table, {1, 2}), {-0.6, -0.8});
+    CHECK_EQ(WithNorm(books, sum).floats, sum.floats);
+  }
+}
+
+TEST(ATicketWhoseValuesWereClippedIsRefused) {
+  Books books;
+  const Ticket sized = WithNorm(books, books.Park(1, 1000));
+  for (const float limit : {999.0f, 1.0f, 1e-3f}) {
+    const Ticket clipped = Zip(sized, sized, [&](float x, float) { return std::min(x, limit); });
+    CHECK_FAILS(Code::kFailedPrecondition, "Set clipvalue", books.Redeem(clipped));
+  }
+  books.Redeem(sized);
+  CHECK_EQ(Read(books.table, {1}), {-1000});
 }
 
 TEST(GradientsAreSummedInTheOrderOfParkingWhereverTheSlotsWrap) {
@@ -172,7 +211,8 @@ TEST(ATicketThatWasClippedOrShiftedIsRefused) {
   const Ticket ticket = books.Park(1);
   books.CheckRefused(
       Zip(ticket, ticket, [](float x, float) { return std::clamp(x, -1e-9f, 1e-9f); }));
-  books.CheckRefused(Zip(ticket, ticket, [](float x, float) { return x + 1e-7f; }));
+  const Ticket shifted = Zip(ticket, ticket, [](float x, float) { return x + 1e-7f; });
+  CHECK_FAILS(Code::kFailedPrecondition, "changed value by value", books.Redeem(shifted));
 }
 
 TEST(AGradientExpiresOnceTheTableHasTakenEnoughStepsWithoutIt) {

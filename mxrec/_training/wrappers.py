@@ -1,0 +1,151 @@
+"""The methods of Keras and TensorFlow that mxrec wraps, each with its reason.
+
+The first table installs them. They pass a call that involves no table straight through.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mxrec._comm.world import current_world
+from mxrec._tf import keras_internals
+from mxrec._training import averaging, input_casts, keras_step, stepping, tickets
+from mxrec._training.anchor import Anchor, table_of
+
+_Method = Callable[..., Any]
+
+
+def _pairs(optimizer: Any, grads: Any, variables: Any) -> list[tuple[Any, Any]] | None:
+    """None unless a table has a gradient. Keras reports any fault in the arguments."""
+    if variables is None:
+        variables = keras_internals.variables_trained_by(optimizer)
+    pairs = list(zip(grads, variables, strict=False))
+    has_ticket = any(g is not None and table_of(variable) is not None for g, variable in pairs)
+    return pairs if has_ticket and len(grads) == len(variables) else None
+
+
+def _steps_tables(stock: _Method) -> _Method:
+    """Keras would only overwrite an anchor with its gradient. This steps the anchor's table."""
+
+    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if (pairs := _pairs(self, grads, variables)) is None:
+            return stock(self, grads, variables)
+        return stepping.step(self, pairs, functools.partial(stock, self))
+
+    return apply
+
+
+def _passes_tickets_on(stock: _Method) -> _Method:
+    """An optimizer that holds others reads each gradient, which would compute a ticket's norm."""
+
+    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        if pairs := _pairs(self, grads, trainable_variables):
+            # It may skip a step, or keep the dense weights from the tables' own check.
+            if current_world() is not None:
+                averaging.require_averaging()
+            grads = [tickets.without_norm(gradient) for gradient, _ in pairs]
+        return stock(self, grads, trainable_variables)
+
+    return apply
+
+
+def _notes_loss_scale(stock: _Method) -> _Method:
+    """A loss scale leaves tickets scaled, so the optimizer inside it must know the scale.
+
+    This method is private, but under a strategy the public `apply` runs in another thread.
+    """
+
+    def handle(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        with keras_step.scaled_by(self):
+            return stock(self, *arguments, **keywords)
+
+    return handle
+
+
+def _gives_norms(stock: _Method) -> _Method:
+    """Code that clips gradients by a norm must see that of the rows' gradient."""
+
+    def gradient(self: Any, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
+        return tickets.with_norms(stock(self, target, sources, *arguments, **keywords), sources)
+
+    return gradient
+
+
+def _gives_norms_in_graphs(stock: _Method) -> _Method:
+    """The same for `tf.gradients`."""
+
+    def gradients(ys: Any, xs: Any, *arguments: Any, **keywords: Any) -> Any:
+        return tickets.with_norms(stock(ys, xs, *arguments, **keywords), xs)
+
+    return gradients
+
+
+def _sets_optimizer_state(stock: _Method) -> _Method:
+    """A tree that has the optimizer's slots also brings the state of the tables that follow it."""
+
+    def set_state_tree(self: Any, state_tree: Mapping[str, Any]) -> None:
+        stock(self, state_tree)
+        if "optimizer_variables" not in state_tree:
+            return
+        for anchor in self.trainable_variables:
+            if isinstance(anchor, Anchor) and anchor._table._config.optimizer.follows:
+                value = state_tree.get("trainable_variables", {})
+                for name in anchor.path.split("/"):
+                    value = value.get(name, {})
+                if not isinstance(value, Mapping):
+                    anchor._set(value, with_optimizer=True)
+
+    return set_state_tree
+
+
+def _checks_casts(stock: _Method) -> _Method:
+    """A functional model casts each input to its `Input`'s type, before any table sees it."""
+
+    def convert(self: Any, flat_inputs: list[Any]) -> Any:
+        return stock(self, input_casts.checked(self, flat_inputs))
+
+    return convert
+
+
+def _lets_graphs_go(stock: _Method) -> _Method:
+    """TensorFlow registers each traced `tf.custom_gradient` for ever, and so keeps its graph and
+    every table in that. Keras's optimizers use one. This lets the graph own the gradient instead.
+    """
+
+    def register(self: Any, gradient: _Method) -> _Method:
+        graph = tf.compat.v1.get_default_graph()
+        if not (graph.building_function and self._op_type.startswith("CustomGradient-")):
+            return stock(self, gradient)
+        graph._mxrec_gradients = [*getattr(graph, "_mxrec_gradients", ()), gradient]
+        found: Any = weakref.ref(gradient)
+        stock(self, lambda *arguments: found()(*arguments))
+        return gradient
+
+    return register
+
+
+WRAPPERS = (
+    (keras.optimizers.Optimizer, "apply", _steps_tables),
+    (keras.optimizers.LossScaleOptimizer, "apply", _passes_tickets_on),
+    (getattr(keras.optimizers, "MultiOptimizer", None), "apply", _passes_tickets_on),
+    (keras.optimizers.LossScaleOptimizer, "_stateful_handle_finite_grads", _notes_loss_scale),
+    (tf.GradientTape, "gradient", _gives_norms),
+    (tf, "gradients", _gives_norms_in_graphs),
+    (keras.Model, "set_state_tree", _sets_optimizer_state),
+    (keras_internals.Functional, "_convert_inputs_to_tensors", _checks_casts),
+    (tf.RegisterGradient, "__call__", _lets_graphs_go),
+)
+
+
+@functools.cache
+def install() -> None:
+    # Keras 3.15 has no MultiOptimizer. If a later one lacks anything else, keras_check.py tells.
+    for owner, name, wrap in WRAPPERS:
+        if (stock := getattr(owner, name, None)) is not None:
+            # The module's name, which this copies, also keeps AutoGraph away from the wrapper.
+            setattr(owner, name, functools.wraps(stock)(wrap(stock)))
