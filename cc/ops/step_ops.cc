@@ -45,30 +45,44 @@ class GradientNormsOp : public TicketKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableGradientNorms").Device(tf::DEVICE_CPU), GradientNormsOp);
 
-// Ledger::WithNorm for each table. TensorFlow runs every op that declares a resource input, even if
-// nothing reads its result. Here the handles' type is an attribute, so that a graph can prune it.
+// Ledger::WithNorm for each table or, unless `known`, Ledger::WithUnknownNorm. TensorFlow runs
+// every op that declares a resource input, even if nothing reads its result. Here the handles' type
+// is an attribute, so that a graph can prune it.
 REGISTER_OP("MxrecTicketsWithNorms")
     .Input("tables: N * T")
     .Input("tickets: N * float")
     .Output("with_norms: N * float")
     .Attr("N: int >= 1")
     .Attr("T: {resource}")
+    .Attr("known: bool = true")
     .SetShapeFn([](InferenceContext* c) {
       for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(Ledger::kTicketSize));
       return absl::OkStatus();
     });
 
 class TicketsWithNormsOp : public Kernel {
-  using Kernel::Kernel;
+ public:
+  explicit TicketsWithNormsOp(tf::OpKernelConstruction* ctx) : Kernel(ctx) {
+    OP_REQUIRES_OK(ctx, ctx->GetAttr("known", &known_));
+  }
+
+ private:
   void Run(tf::OpKernelContext* ctx) override {
     const int count = ctx->num_outputs();
     for (int i = 0; i < count; ++i) {
       const tf::Tensor& ticket = ctx->input(count + i);
       RequireShape(ticket, {Ledger::kTicketSize}, "The gradient of a table's anchor");
-      ResourceAt(ctx, i).ledger.WithNorm(Data<float>(ticket), Output<float>(ctx, i, ticket.shape()),
-                                         WorkersOf(ctx));
+      const Ledger& ledger = ResourceAt(ctx, i).ledger;
+      float* const copy = Output<float>(ctx, i, ticket.shape());
+      if (known_) {
+        ledger.WithNorm(Data<float>(ticket), copy, WorkersOf(ctx));
+      } else {
+        ledger.WithUnknownNorm(Data<float>(ticket), copy);
+      }
     }
   }
+
+  bool known_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTicketsWithNorms").Device(tf::DEVICE_CPU), TicketsWithNormsOp);
 

@@ -275,3 +275,10 @@ def _keep_moments_of_empty_batches() -> None:
         return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
 
     layer._moments = moments
+
+
+def optimizers_inside(optimizer: Any) -> list[Any]:
+    """Those that a LossScaleOptimizer or a MultiOptimizer passes its gradients to."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return [optimizer.inner_optimizer]
+    return list(getattr(optimizer, "_inner_optimizers", ()))

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, kernels
@@ -68,8 +69,17 @@ def is_any_tape_recording() -> bool:
 
 
 def is_recorded(tensors: list[tf.Tensor]) -> bool:
-    """Whether a tape is recording what is computed from any of these."""
-    return record.should_record_backprop(tensors)
+    """Whether a tape is recording what is computed from any of these, or is going to.
+
+    `tf.recompute_grad` pauses the tapes for its first pass, and takes the gradient in a second.
+    """
+    if not (tensors and pywrap_tfe.TFE_Py_TapeSetIsStopped()):
+        return record.should_record_backprop(tensors)
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        return record.could_possibly_record()
+    finally:
+        pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
 def refuse_xla() -> None:

@@ -14,7 +14,7 @@ from mxrec._comm.world import current_world, joined_world
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._training import means, tickets
-from mxrec._training.keras_step import Scaling
+from mxrec._training.keras_step import Scaling, has_own_apply
 from mxrec._training.table_step import Claim, exchange
 
 
@@ -101,7 +101,10 @@ class Averaging:
             call = None if current_call.get() else Call(scope)
             if call is not None:
                 scope.callback(current_call.reset, current_call.set(call))
-            averaged = self._averaged(list(map(tickets.without_norm, grads)), variables, call)
+            may_clip = self._replaced is not None or has_own_apply(self._optimizer)
+            averaged = self._averaged(
+                tickets.passed_on(grads, variables, may_clip), variables, call
+            )
             if self._replaced is None:
                 type(self._optimizer).apply(self._optimizer, averaged, variables)
             else:

@@ -14,6 +14,8 @@ import keras
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer, Optimizer
 
+from mxrec._tf import keras_internals
+
 WAY_OUT = (
     "Step the tables yourself with mxrec.apply_table_gradients(zip(gradients, variables)), and "
     "give the optimizer the pairs that it returns, if any."
@@ -144,3 +146,16 @@ def _require_stock_scaling(optimizer: Optimizer, table_name: str) -> None:
                 f"Table '{table_name}' cannot follow the optimizer {type(optimizer).__name__}, "
                 f"which has its own {method}. {WAY_OUT}"
             )
+
+
+def holds_own_apply(optimizer: Optimizer) -> bool:
+    """Whether an optimizer inside this one gets its gradients in an `apply` that is not Keras's."""
+    return any(
+        "apply" in vars(each) or has_own_apply(each)
+        for each in keras_internals.optimizers_inside(optimizer)
+    )
+
+
+def has_own_apply(optimizer: Optimizer) -> bool:
+    """The same, or whether its class has such an `apply`."""
+    return not type(optimizer).apply.__module__.startswith("keras.") or holds_own_apply(optimizer)

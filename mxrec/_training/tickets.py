@@ -14,18 +14,23 @@ from mxrec._tf.library import ops
 from mxrec._training.anchor import table_of
 
 
-def measured(tables: Sequence[Table], tickets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def measured(
+    tables: Sequence[Table], tickets: Sequence[tf.Tensor], known: bool = True
+) -> list[tf.Tensor]:
+    handles = [table.resource_handle for table in tables]
     with tf.device("CPU"):
-        return ops.mxrec_tickets_with_norms([table.resource_handle for table in tables], tickets)
+        return ops.mxrec_tickets_with_norms(handles, tickets, known=known)
+
+
+def _places(gradients: Sequence[Any], variables: Sequence[Any]) -> dict[int, Table]:
+    tables = enumerate(map(table_of, variables))
+    return {i: table for i, table in tables if table is not None and gradients[i] is not None}
 
 
 def with_norms(gradients: Any, sources: Any) -> Any:
     """`gradients` has the structure of `sources`, and so has the result."""
-    flat, tables = tf.nest.flatten(gradients), list(map(table_of, tf.nest.flatten(sources)))
-    found = {
-        i: table for i, table in enumerate(tables) if table is not None and flat[i] is not None
-    }
-    if not found:
+    flat = tf.nest.flatten(gradients)
+    if not (found := _places(flat, tf.nest.flatten(sources))):
         return gradients
     copies = measured(list(found.values()), [flat[i] for i in found])
     for i, copy in zip(found, copies, strict=True):
@@ -36,3 +41,17 @@ def with_norms(gradients: Any, sources: Any) -> Any:
 def without_norm(gradient: Any) -> Any:
     """The original of a ticket that nothing has changed. Any other gradient stays as it is."""
     return getattr(gradient, "_mxrec_original", gradient)
+
+
+def passed_on(gradients: Sequence[Any], variables: Sequence[Any], may_clip: bool) -> list[Any]:
+    """What an optimizer that holds others goes on with.
+
+    It unscales or averages the dense gradients but not the tickets, whose norms are then wrong. If
+    code inside it `may_clip`, the tickets get a norm with which any clipping is refused.
+    """
+    passed = list(map(without_norm, gradients))
+    if may_clip and (found := _places(passed, variables)):
+        copies = measured(list(found.values()), [passed[i] for i in found], known=False)
+        for i, copy in zip(found, copies, strict=True):
+            passed[i] = copy
+    return passed

@@ -48,7 +48,8 @@ def _passes_tickets_on(stock: _Method) -> _Method:
             # It may skip a step, or keep the dense weights from the tables' own check.
             if current_world() is not None:
                 averaging.require_averaging()
-            grads = [tickets.without_norm(gradient) for gradient, _ in pairs]
+            variables = [variable for _, variable in pairs]
+            grads = tickets.passed_on(grads, variables, keras_step.holds_own_apply(self))
         return stock(self, grads, trainable_variables)
 
     return apply

@@ -123,6 +123,21 @@ def wrapped_twice():
     return float(layer([1])[0, 0]), float(weight.numpy())
 
 
+def clipped_by_a_subclass():
+    """Each rank knows only its own share's norm, so the ranks would clip by different factors."""
+
+    class Clipping(keras.optimizers.SGD):
+        def apply(self, grads, trainable_variables=None):
+            super().apply(tf.clip_by_global_norm(grads, 1.0)[0], trainable_variables)
+
+    layer = sgd_layer()
+    try:
+        step(layer, lambda: 4 * layer([1]), distributed.DistributedOptimizer(Clipping()))
+    except tf.errors.FailedPreconditionError as error:
+        return "global_clipnorm" in error.message and not layer.table.contains([1])[0]
+    return float(layer([1])[0, 0])
+
+
 def twins():
     from tests.twins import running
 
@@ -136,5 +151,6 @@ JOBS = (
     on_the_wire,
     a_gradient_of_an_earlier_lookup,
     wrapped_twice,
+    clipped_by_a_subclass,
     twins,
 )

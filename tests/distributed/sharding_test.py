@@ -212,6 +212,10 @@ def test_a_distributed_optimizer_may_wrap_another(results):
     assert_close(results(2, "wrapped_twice"), [(-1, -1)] * 2)
 
 
+def test_a_subclass_that_clips_by_hand_is_refused_on_every_rank(results):
+    assert results(2, "clipped_by_a_subclass") == [True, True]
+
+
 def test_what_would_lose_a_shard_or_let_ranks_drift_is_refused(results):
     assert results(2, "refusals") == [True, True]
 

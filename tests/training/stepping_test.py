@@ -104,6 +104,11 @@ class Clipping(optimizers.SGD):
         return super().apply_gradients((tf.clip_by_value(g, -1, 1), v) for g, v in grads_and_vars)
 
 
+class ClippingInApply(optimizers.SGD):
+    def apply(self, grads, trainable_variables=None):
+        super().apply([tf.clip_by_value(g, -0.5, 0.5) for g in grads], trainable_variables)
+
+
 class OwnScale(optimizers.SGD):
     def scale_loss(self, loss):
         return 64 * loss
@@ -178,6 +183,27 @@ def test_an_optimizer_that_clips_values_by_hand_is_refused(run):
     with pytest.raises(tf.errors.FailedPreconditionError, match=r"'items'.*Set clipvalue"):
         train(run, layer, optimizer)
     assert rows(layer) == {}
+
+
+@eager_and_traced
+@pytest.mark.parametrize("kind", [ClippingInApply, Normalising])
+def test_clipping_by_hand_inside_a_loss_scale_is_refused(run, kind):
+    layer = sgd_layer(name="items")
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"'items'.*Set clip"):
+        train(run, layer, optimizers.LossScaleOptimizer(kind()))
+    assert rows(layer) == {}
+
+
+@eager_and_traced
+def test_rescaling_by_hand_inside_a_loss_scale_reaches_the_rows(run):
+    class Quartering(optimizers.SGD):
+        def apply(self, grads, trainable_variables=None):
+            super().apply([gradient / 4 for gradient in grads], trainable_variables)
+
+    layer, optimizer = sgd_layer(), optimizers.LossScaleOptimizer(Quartering())
+    optimizer.build(layer.weights)
+    run(lambda: optimizer.apply(gradients(layer, optimizer), layer.weights))()
+    assert rows(layer) == {1: [-0.25]}
 
 
 @pytest.mark.parametrize(("kind", "expected"), [(Logging, -2), (Listing, -2), (Normalising, -1)])

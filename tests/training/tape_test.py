@@ -216,6 +216,15 @@ def test_a_recomputed_lookup_trains_once():
     assert rows(layer) == {1: [-3]}
 
 
+@eager_and_traced
+def test_a_recomputed_lookup_reads_a_new_key_alike_in_both_passes(run):
+    layer, optimizer = sgd_layer(embeddings_initializer="ones"), optimizers.SGD()
+    scaled = tf.recompute_grad(lambda x: x * layer([1]))
+    assert run(scaled)(tf.constant(3.0)) == 0
+    run(step)(layer, lambda: scaled(tf.constant(3.0)) ** 2, optimizer)
+    assert rows(layer) == {1: [1 - 18]}
+
+
 def test_a_gradient_follows_its_key_when_rows_move():
     layer = numbered_layer([1, 2])
     tickets = gradient(layer, lambda: layer([1, 2]))

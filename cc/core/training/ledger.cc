@@ -21,6 +21,8 @@ constexpr uint16_t kGenerationStride = 40503;
 constexpr double kCodeTolerance = 0x1p-18;
 // The second float of a ticket's norm, over the first. It is too small to add to the norm.
 constexpr float kNormRatio = 0x1p-12f;
+// An unknown norm over its ticket's first float. Clipping it to a million leaves kLeastWeight.
+constexpr float kUnknownNorm = 0x1p70f, kLeastWeight = 0x1p-30f;
 
 // A dynamic loss scale can climb to 2^127, whose inverse is flushed to zero as a float. A factor
 // near that is applied to a copy of the gradient instead, in double.
@@ -218,11 +220,30 @@ void Ledger::WithNorm(const float* ticket, float* copy, const Workers& workers) 
   f[3] = f[2] * kNormRatio;
 }
 
+void Ledger::WithUnknownNorm(const float* ticket, float* copy) const {
+  std::copy_n(ticket, kTicketSize, copy);
+  if (!ActiveKernels().all_finite(ticket, kTicketSize)) return;
+  const std::lock_guard lock(mutex_);
+  CheckUnclipped(ticket);
+  for (const auto& [slot, entry] : entries_) {
+    float* const f = copy + 4 * slot;
+    if (f[0] == 0 || !std::isfinite(f[0] * kUnknownNorm)) continue;
+    f[2] = f[0] * kUnknownNorm;
+    f[3] = f[2] * kNormRatio;
+  }
+}
+
 void Ledger::CheckUnclipped(const float* ticket) const {
   for (const auto& [slot, entry] : entries_) {
     const float* const f = ticket + 4 * slot;
     // Below this, the second float of a norm may have been flushed to zero.
     if (f[0] == 0 || std::abs(f[2]) < 0x1p-100f) continue;
+    if (std::abs(f[2] / f[0] / kUnknownNorm - 1) < kCodeTolerance &&
+        std::abs(f[0]) < kUnit * kLeastWeight) {
+      Fail(Error::Code::kFailedPrecondition, "The gradient of table '", table_.name(),
+           "' was clipped by an optimizer that lies inside another, where its norm is not known. ",
+           "Set clipnorm or global_clipnorm on the optimizer instead.");
+    }
     if (std::abs(f[3] / f[2] / kNormRatio - 1) < kCodeTolerance) continue;
     Fail(Error::Code::kFailedPrecondition, "The gradient of table '", table_.name(),
          "' was clipped or changed value by value, which cannot reach its rows. Set clipvalue on "

@@ -68,6 +68,9 @@ class Ledger {
   // of a fixed ratio, so a step notices if the values have been clipped. A ticket that names
   // nothing that is held is copied as it is.
   void WithNorm(const float* ticket, float* copy, const Workers& workers) const;
+  // For where the norm cannot be known. The copy gets one that passes any limit, so a step refuses
+  // it after any clipping, and still takes it after a plain rescaling.
+  void WithUnknownNorm(const float* ticket, float* copy) const;
 
   // A sum of one ledger's tickets, and how to step its table.
   struct Claim {
