@@ -11,7 +11,7 @@ from mxrec._bags.ids import as_keys
 from mxrec._table import exchanges, serving
 from mxrec._table.feature import Feature, default_rows
 from mxrec._table.resource import TableResource
-from mxrec._tf import tapes, tf_internals
+from mxrec._tf import custom_gradients, tapes, tf_internals
 from mxrec._tf.library import ops
 
 
@@ -58,6 +58,7 @@ def _run(
     features: Sequence[Feature], keys: list[tf.Tensor], training: bool | None, joined: bool
 ) -> list[tf.Tensor]:
     tf_internals.refuse_xla()
+    custom_gradients.note_table()
     bags = [feature.bags for feature in features]
     weights = [None if b.weights is None else tf.cast(b.weights, tf.float32) for b in bags]
     anchored = [feature for feature in features if feature.anchor is not None]

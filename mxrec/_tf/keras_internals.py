@@ -67,6 +67,11 @@ def calls_in(model: Functional) -> list[Any]:
     ]
 
 
+def is_cast(operation: Any) -> bool:
+    """Whether this is what `keras.ops.cast` puts into a model."""
+    return type(operation).__name__ == "Cast"
+
+
 def is_cast_to(tensor: keras.KerasTensor) -> bool:
     """Whether a model casts the values of this input to its type."""
     return not isinstance(tensor, _Uncast)

@@ -1,5 +1,6 @@
 """Refuses the ids that a functional model would change by casting them to its `Input`'s type."""
 
+import weakref
 from typing import Any
 
 import keras
@@ -10,39 +11,57 @@ from mxrec._bags.ids import as_tensor
 from mxrec._tf import keras_internals
 from mxrec._training.anchor import tables_of
 
+_readers: "weakref.WeakKeyDictionary[Any, dict[int, str]]" = weakref.WeakKeyDictionary()
+
 
 def checked(model: Any, values: list[Any]) -> list[Any]:
-    """Values that have their input's type already are returned as they are, at no cost."""
-    inputs = keras.tree.flatten(model.inputs)
-    if keras_internals.is_wiring() or not any(map(_may_change, values, inputs)):
+    """Integers that have their input's type already are returned as they are, at no cost."""
+    if keras_internals.is_wiring():
         return values
-    readers = _tables_by_input(model)
+    if model not in _readers:
+        _readers[model] = _tables_by_tensor(model)
+    if not (readers := _readers[model]):
+        return values
     return [
         _if_exact(as_tensor(value), given, readers[id(given)])
         if id(given) in readers and _may_change(value, given)
         else value
-        for value, given in zip(values, inputs, strict=False)
+        for value, given in zip(values, keras.tree.flatten(model.inputs), strict=False)
     ]
 
 
+def _is_integer(tensor: keras.KerasTensor) -> bool:
+    return "int" in tensor.dtype
+
+
 def _may_change(value: Any, given: keras.KerasTensor) -> bool:
-    if value is None or "int" not in given.dtype or not keras_internals.is_cast_to(given):
+    if value is None or given.dtype in ("string", "bool") or not keras_internals.is_cast_to(given):
         return False
-    return getattr(getattr(value, "dtype", None), "name", None) != given.dtype
+    has_its_type = getattr(getattr(value, "dtype", None), "name", None) == given.dtype
+    return not (has_its_type and _is_integer(given))
 
 
-def _tables_by_input(model: Any) -> dict[int, str]:
-    """By the `id` of each tensor that leads to a table's first argument, that table's name."""
+def _tables_by_tensor(model: Any) -> dict[int, str]:
+    """By the `id` of each tensor that may carry a table's ids, that table's name.
+
+    Floats carry ids only into a cast. Any others are weights, or measurements to be put in bins.
+    """
     readers: dict[int, str] = {}
     for call in reversed(keras_internals.calls_in(model)):
-        layer, read = call.operation, call.input_tensors
+        layer = call.operation
         names = [readers[id(output)] for output in call.outputs if id(output) in readers]
         if isinstance(layer, keras.Layer) and (tables := tables_of(layer)):
             names = [tables[0]._config.name]
-            read = keras.tree.flatten(call.arguments.args[:1]) or read
         if names:
+            is_cast = keras_internals.is_cast(layer) and _is_integer(call.outputs[0])
+            read = [tensor for tensor in call.input_tensors if is_cast or _is_integer(tensor)]
             readers |= dict.fromkeys(map(id, read), names[0])
     return readers
+
+
+def _holds_exactly(floats: tf.Tensor) -> tf.Tensor:
+    """From here on, neighbouring ids may have been rounded to one float."""
+    return tf.abs(floats) < 2.0 ** (ml_dtypes.finfo(floats.dtype.as_numpy_dtype).nmant + 1)
 
 
 def _if_exact(value: Any, given: keras.KerasTensor, table_name: str) -> Any:
@@ -52,13 +71,16 @@ def _if_exact(value: Any, given: keras.KerasTensor, table_name: str) -> Any:
     )
     if not (flat.dtype.is_floating or flat.dtype.is_integer):
         return value
-    # Between 64-bit types a cast keeps ids distinct, even if it changes their sign.
-    if flat.dtype.is_integer and tf.as_dtype(given.dtype).size == 8:
+    cast = tf.cast(flat, given.dtype)
+    if cast.dtype.is_floating:
+        exact = _holds_exactly(cast)
+    elif flat.dtype.is_floating:
+        exact = (tf.cast(cast, flat.dtype) == flat) & _holds_exactly(flat)
+    elif cast.dtype.size < 8:
+        exact = tf.cast(cast, flat.dtype) == flat
+    else:
+        # A cast to 64 bits keeps ids distinct, even if it changes their sign.
         return value
-    exact = tf.cast(tf.cast(flat, given.dtype), flat.dtype) == flat
-    if flat.dtype.is_floating:
-        # From here on, neighbouring ids may have been rounded to one float.
-        exact &= tf.abs(flat) < 2.0 ** (ml_dtypes.finfo(flat.dtype.as_numpy_dtype).nmant + 1)
     message = (
         f"The input '{given.name}' is {given.dtype} and was given {flat.dtype.name} values, so a "
         f"cast could change the ids of table '{table_name}'. Keep ids as int64 from the data to "

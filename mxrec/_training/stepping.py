@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
+from mxrec._tf import custom_gradients
 from mxrec._training import averaging, clipping, keras_check, replicas, tickets
 from mxrec._training.anchor import table_of
 from mxrec._training.keras_step import KerasStep, Pair
@@ -33,6 +34,7 @@ def step(
     has_dense = any(gradient is not None for gradient, _ in rest)
     name = given[0].table._config.name
 
+    custom_gradients.note_table()
     keras_check.require_known_habits(name)
     call = KerasStep(optimizer, [variable for _, variable in pairs], name)
     if has_dense and current_world() is not None:

@@ -4,7 +4,6 @@ The first table installs them. They pass a call that involves no table straight 
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
-from mxrec._tf import keras_internals
+from mxrec._tf import custom_gradients, keras_internals
 from mxrec._training import averaging, input_casts, keras_step, stepping, tickets
 from mxrec._training.anchor import Anchor, table_of
 
@@ -114,17 +113,11 @@ def _checks_casts(stock: _Method) -> _Method:
 
 
 def _lets_graphs_go(stock: _Method) -> _Method:
-    """TensorFlow registers each traced `tf.custom_gradient` for ever, and so keeps its graph and
-    every table in that. Keras's optimizers use one. This lets the graph own the gradient instead.
-    """
+    """TensorFlow keeps each traced `tf.custom_gradient` for ever, with the tables in its graph."""
 
     def register(self: Any, gradient: _Method) -> _Method:
-        graph = tf.compat.v1.get_default_graph()
-        if not (graph.building_function and self._op_type.startswith("CustomGradient-")):
-            return stock(self, gradient)
-        graph._mxrec_gradients = [*getattr(graph, "_mxrec_gradients", ()), gradient]
-        found: Any = weakref.ref(gradient)
-        stock(self, lambda *arguments: found()(*arguments))
+        is_custom = self._op_type.startswith("CustomGradient-")
+        stock(self, custom_gradients.entry_for(gradient) if is_custom else gradient)
         return gradient
 
     return register

@@ -147,3 +147,32 @@ def test_mask_zero_masks_a_sample_as_in_keras():
         keras.layers.Embedding(2, 1, mask_zero=True),
     ):
         assert layer.compute_mask(tf.constant([0, 1, -1])).numpy().tolist() == [False, True, True]
+
+
+def test_ids_are_checked_in_any_argument_of_a_layer_that_holds_tables():
+    class Towers(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.users, self.items = sgd_layer(name="items"), sgd_layer()
+
+        def call(self, user, item):
+            return self.users(user) + self.items(item)
+
+    ids = [keras.Input((), dtype="int32") for _ in range(2)]
+    model = keras.Model(ids, Towers()(*ids))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=CAST):
+        model([np.array([1, 1]), np.array([1, 2**32 + 1])])
+
+
+def test_a_float_input_that_is_cast_to_ids_takes_only_those_that_it_can_hold():
+    model, layer = model_on("float32", lambda floats: keras.ops.cast(floats, "int64"))
+    fit(model, np.array([2.5, 2**24 - 1]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=CAST):
+        fit(model, np.array([2**24, 2**24 + 1]))
+    assert keys_of(layer) == [2, 2**24 - 1]
+
+
+def test_measurements_that_are_put_in_bins_may_be_rounded():
+    model, layer = model_on("float32", keras.layers.Discretization([1e9]))
+    fit(model, np.array([0.1, 2e9 + 1]))
+    assert keys_of(layer) == [0, 1]

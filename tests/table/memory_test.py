@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import mxrec
 from tests.helpers import numbered_layer, run_python
@@ -97,6 +98,19 @@ def test_a_traced_function_keeps_its_table_and_its_custom_gradient():
     with tf.GradientTape() as tape:
         output = function(x)
     assert tape.gradient(output, x) == -22
+
+
+def test_a_copy_of_a_graph_with_no_table_keeps_its_custom_gradient():
+    mxrec.SparseEmbedding(1)
+    x = tf.constant(1.0)
+    frozen = convert_variables_to_constants_v2(
+        tf.function(reversed_gradient).get_concrete_function(x)
+    )
+    gc.collect()
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        output = frozen(x)
+    assert tape.gradient(output, x) == -1
 
 
 @pytest.mark.slow

@@ -235,6 +235,53 @@ def test_setting_weights_leaves_the_optimizers_state_alone():
     assert_trains_as_the_twin(train)
 
 
+def test_an_optimizer_that_is_reset_by_hand_resets_the_tables_state():
+    def train(make):
+        model = model_of(make(), adam())
+        model.optimizer.build(model.trainable_variables)
+        weights, slots = model.get_weights(), [v.numpy() for v in model.optimizer.variables]
+        fit(model).set_weights(weights)
+        model.optimizer.set_weights(slots)
+        return fit(model)
+
+    assert_trains_as_the_twin(train)
+
+
+def test_an_optimizer_that_goes_back_without_the_table_is_refused():
+    model = fit(model_of(table(), adam()))
+    tree, slots = (
+        model.get_state_tree("numpy_array"),
+        [v.numpy() for v in model.optimizer.variables],
+    )
+    expected = fit(model)(IDS)
+    model.optimizer.set_weights(slots)
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"'items'.*set_state_tree"):
+        fit(model)
+    model.set_state_tree(tree)
+    assert_close(fit(model)(IDS), expected, 1e-6)
+
+
+def test_a_new_optimizer_that_reaches_the_table_late_starts_afresh():
+    def train(make):
+        layer, second = make(), adam()
+        model = fit(model_of(layer, adam()))
+        second.build(model.trainable_variables)
+        for layer.trainable, epochs in (False, 2), (True, 1):
+            model.compile(second, "mse", run_eagerly=True)
+            fit(model, epochs=epochs)
+        return model
+
+    assert_trains_as_the_twin(train)
+
+
+def test_a_load_does_not_let_optimizers_take_turns(tmp_path):
+    layer = table()
+    first, second = fit(model_of(layer, adam())), fit(model_of(layer, adam()))
+    by_weights_file(second, second, tmp_path)
+    with pytest.raises(tf.errors.FailedPreconditionError, match="take turns"):
+        fit(first)
+
+
 def test_a_save_after_a_new_compile_resumes_with_fresh_state(tmp_path):
     def train(make):
         model = fit(model_of(make(), adam()))

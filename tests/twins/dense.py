@@ -82,7 +82,11 @@ class Matrix(keras.layers.Layer):
     def served_rows(self):
         return tf.where(self.has_row.value > 0, self.rows.value, self.table.default)
 
-    def call(self, ids, training=None):
+    def call(self, ids, weights=None, training=None):
+        output = self._looked_up(ids, weights, training)
+        return tf.cast(tf.cast(output, tf.float16), tf.float32) if self.table.half else output
+
+    def _looked_up(self, ids, weights, training):
         # Keras builds a model that it loads by calling it on floats.
         if isinstance(self.keys[0], str):
             ids, keys = ids if ids.dtype == tf.string else tf.as_string(ids), tf.constant(self.keys)
@@ -98,10 +102,11 @@ class Matrix(keras.layers.Layer):
             return vectors
         if self.table.combiner == "max":
             return tf.reduce_max(tf.where(present > 0, vectors, -np.inf), 1)
-        power = {"sum": 0.0, "sqrtn": 0.5, "mean": 1.0}[self.table.combiner]
-        return tf.reduce_sum(vectors, 1) / tf.reduce_sum(present, 1) ** power
+        shares = present if weights is None else present * weights[..., None]
+        divisors = {"sum": 1.0, "sqrtn": tf.norm(shares, axis=1), "mean": tf.reduce_sum(shares, 1)}
+        return tf.reduce_sum(vectors * shares, 1) / divisors[self.table.combiner]
 
-    def compute_output_spec(self, ids, training=None):
+    def compute_output_spec(self, ids, weights=None, training=None):
         return keras.KerasTensor((*ids.shape[: 1 if self.table.combiner else 2], self.dim))
 
     def compute_mask(self, ids, previous_mask=None):

@@ -5,6 +5,7 @@ import types
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 import mxrec
@@ -44,6 +45,31 @@ class Join(layers.Layer):
 
     def get_config(self):
         return {**super().get_config(), "reverse": self.reverse}
+
+
+@_serializable
+class Bags(layers.Layer):
+    """Gives the ids and a weight for each, which depends on its place."""
+
+    def __init__(self, ragged, padded, **arguments):
+        super().__init__(**arguments)
+        self.ragged, self.padded = ragged, padded
+
+    def call(self, ids):
+        bags = ids, tf.broadcast_to([1.0, 0.5, 2.0], tf.shape(ids))
+        if not self.ragged:
+            return bags
+        kept = ids != programs.PADDING if self.padded else tf.ones_like(bags[1], tf.bool)
+        return tuple(tf.ragged.boolean_mask(each, kept) for each in bags)
+
+    def compute_output_spec(self, ids):
+        shape = (None, None) if self.ragged else ids.shape
+        return tuple(
+            keras.KerasTensor(shape, dtype, ragged=self.ragged) for dtype in (ids.dtype, "float32")
+        )
+
+    def get_config(self):
+        return {**super().get_config(), "ragged": self.ragged, "padded": self.padded}
 
 
 @_serializable
@@ -157,6 +183,7 @@ def _embedding(drawn, table, variant, shared):
         mask_zero=table.mask_zero,
         keep_strings=table.keep_strings,
         name=name,
+        dtype="mixed_float16" if table.half else None,
         **(ssd if table.ssd else {}),
     )
 
@@ -187,6 +214,11 @@ def _add_layers(parts, shared):
     else:
         parts.embeddings = _ordered(embeddings, variant.reverse_features)
     parts.id_joins = [layers.Concatenate() for feature in features if feature.joined]
+    parts.bags = [
+        Bags(feature.ragged and not variant.twin, drawn.tables[feature.table].padding)
+        for feature in features
+        if feature.ragged or feature.weighted
+    ]
     parts.poolings = [_pooling(drawn.tables[feature.table]) for feature in features]
     parts.feature_join = Join(variant.reverse_features)
     names = _ordered(("ctr", "cvr"), variant.reverse_heads)
@@ -196,23 +228,29 @@ def _add_layers(parts, shared):
 
 def _forward(parts, inputs):
     features, id_joins, ids = _features(parts), iter(parts.id_joins), {}
+    bags, weights = iter(parts.bags), {}
     for feature in features:
         ids[feature.name] = inputs[feature.name]
         if feature.joined:
             ids[feature.name] = next(id_joins)([ids[feature.name], inputs[f"{feature.name}_rest"]])
+        if feature.ragged or feature.weighted:
+            ids[feature.name], own_weights = next(bags)(ids[feature.name])
+            weights |= {feature.name: own_weights} if feature.weighted else {}
     tables = {feature.name: parts.drawn.tables[feature.table] for feature in features}
     chosen = {
         name: t.combiner
         for name, t in tables.items()
         if t.pooled_by_call and not parts.variant.twin
     }
+    options = {"combiner": chosen, "weights": weights}
     if hasattr(parts, "collection"):
-        x = parts.collection(ids, combiner=chosen) if chosen else parts.collection(ids)
+        x = parts.collection(ids, **{option: each for option, each in options.items() if each})
     else:
         embeddings = _ordered(parts.embeddings, parts.variant.reverse_features)
         x = {
             f.name: embeddings[f.table](
-                ids[f.name], **({"combiner": chosen[f.name]} if f.name in chosen else {})
+                ids[f.name],
+                **{option: each[f.name] for option, each in options.items() if f.name in each},
             )
             for f in features
         }

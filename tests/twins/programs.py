@@ -66,6 +66,7 @@ class Table:
     keep_strings: bool = False
     warm: bool = False  # its first rows come from a Keras Embedding
     follows: bool = False  # it has no optimizer of its own, and `rule` is the model's
+    half: bool = False  # its policy is mixed_float16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Feature:
     name: str
     table: int
     joined: bool = False  # its ids come as two inputs, which Concatenate joins
+    ragged: bool = False  # its padding is cut out before the lookup
+    weighted: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,7 +189,20 @@ def draw(seed):
         optimizer = dataclasses.replace(optimizer, rule=rule)
     tables = tuple(_perhaps_following(dice, table, optimizer, explicit) for table in tables)
     actions = tuple(_with_changes(dice, action, optimizer) for action in actions)
-    return Program(seed, dataclasses.replace(model, tables=tables), optimizer, explicit, actions)
+    features = tuple(_with_bags(dice, each, tables[each.table], model) for each in model.features)
+    if not model.collection:
+        tables = tuple(dataclasses.replace(table, half=dice.chance(0.15)) for table in tables)
+    model = dataclasses.replace(model, tables=tables, features=features)
+    return Program(seed, model, optimizer, explicit, actions)
+
+
+def _with_bags(dice, feature, table, model):
+    if model.is_sequential or table.combiner is None:
+        return feature
+    takes_weights = table.combiner != "max" and not table.subclassed
+    return dataclasses.replace(
+        feature, ragged=dice.chance(0.35), weighted=takes_weights and dice.chance(0.4)
+    )
 
 
 def _perhaps_following(dice, table, optimizer, explicit):

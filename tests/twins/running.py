@@ -161,6 +161,9 @@ class _Runner:
             self.assert_close(exports.serve_in_session(path, self.probe), expected, "the Session's")
 
     def assert_close(self, actual, expected, name):
+        # A difference in the last bit can tip a rounding to float16 the other way.
+        has_half = any(table.half for table in self.program.model.tables)
+        tolerance = 2**-9 if has_half else TOLERANCE
         np.testing.assert_allclose(
-            actual, expected, TOLERANCE, TOLERANCE, equal_nan=False, err_msg=name
+            actual, expected, tolerance, tolerance, equal_nan=False, err_msg=name
         )

@@ -61,7 +61,7 @@ WANTED = {
         *("named", "padding", "untrainable", "ssd", "subclassed", "no_decay", "joined"),
         *("shared", "clip", "ema", "graph", "overflow", "reorder", "from_larger"),
         *("follows_rate", "penalty", "mask_zero", "pooled_by_call", "keep_strings", "warm"),
-        *("follows", "clips_by_hand", "halves_rate"),
+        *("follows", "clips_by_hand", "halves_rate", "ragged", "weighted", "half"),
     ),
     (False, True),
 )

@@ -80,7 +80,19 @@ void Table::Follow(const Leader& leader, const Workers& workers) {
   if (!IsCount(leader.steps.value_or(0))) {
     FailInvalid("The optimizer of table '", name(), "' has counted ", *leader.steps, " steps.");
   }
-  if (leaders_.current != leader.id) ChangeLeader(leader, workers);
+  if (leaders_.loaded || leaders_.current != leader.id) {
+    ChangeLeader(leader, workers);
+  } else if (leader.steps && *leader.steps < counters_.step && state_width() > 0) {
+    // An optimizer is one step behind if its own part of the last step failed.
+    if (*leader.steps == 0) {
+      Rebuild(leader.rule, /*keeps_state=*/false, workers);
+    } else if (*leader.steps + 1 < counters_.step) {
+      Fail(Error::Code::kFailedPrecondition, "The optimizer of table '", name(),
+           "' was set back to step ", *leader.steps, ", but the table has its state of step ",
+           counters_.step, ". Go back with model.set_state_tree or a checkpoint, which restore ",
+           "both. To go on with fresh state, call table.reset_optimizer().");
+    }
+  }
   if (leader.rule.index() != options_.optimizer.index()) Rebuild(leader.rule, false, workers);
   options_.optimizer = leader.rule;
   options_.weight_decay = leader.weight_decay;
@@ -90,19 +102,21 @@ void Table::Follow(const Leader& leader, const Workers& workers) {
   }
 }
 
-// Keras keeps an optimizer's step count beside its slots. So the state that a table holds is this
-// optimizer's if that has taken at least as many steps, and a new optimizer has taken none.
+// Keras keeps an optimizer's step count beside its slots, and a new optimizer has taken no step. So
+// loaded state is this optimizer's if that has taken at least as many steps, some perhaps while the
+// table was frozen. Another leader's state is this one's if it has taken over the very same count.
 void Table::ChangeLeader(const Leader& leader, const Workers& workers) {
   if (leaders_.displaced.count(leader.id) > 0) {
     Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' has dropped the state of this ",
          "optimizer, because another has stepped it since. For optimizers that take turns, create ",
-         "the layer with an `optimizer` of its own. To go on with fresh state, call ",
-         "table.reset_optimizer().");
+         "the layer with an `optimizer` of its own. To resume from a file, load it into a new ",
+         "optimizer. To go on with fresh state, call table.reset_optimizer().");
   }
   const bool had_state = state_width() > 0;
   const bool same_rule = leader.rule.index() == options_.optimizer.index();
   const bool continues =
-      same_rule && (leader.steps ? *leader.steps >= counters_.step : !leaders_.current);
+      same_rule && (leaders_.loaded ? leader.steps.value_or(counters_.step) >= counters_.step
+                                    : leader.steps == counters_.step && counters_.step > 0);
   RowLayout layout(dim(), leader.rule, options_.row_type);
   if (!continues) {
     if (had_state || !same_rule) Rebuild(leader.rule, /*keeps_state=*/false, workers);
@@ -115,8 +129,11 @@ void Table::ChangeLeader(const Leader& leader, const Workers& workers) {
     Rebuild(leader.rule, /*keeps_state=*/true, workers);
   }
   layout_ = std::move(layout);
-  if (leaders_.current && had_state) leaders_.displaced.insert(*leaders_.current);
+  if (had_state && leaders_.current.value_or(leader.id) != leader.id) {
+    leaders_.displaced.insert(*leaders_.current);
+  }
   leaders_.current = leader.id;
+  leaders_.loaded = false;
 }
 
 void Table::ResetOptimizer(const Workers& workers) {
@@ -146,7 +163,7 @@ void Table::ImportRows(SavedPiece whole, const Workers& workers) {
   };
   if (rows_only_ || counters_.step == 0) {
     replace();
-    return ForgetLeaders();
+    return NoteLoad();
   }
   const int64_t width = state_width();
   std::vector<float> state;

@@ -102,7 +102,7 @@ TEST(KeepingTheStateKeepsTheChainOfDeltasAndDroppingItEndsIt) {
   CHECK_EQ(table.stats().delta_base, 0);
 }
 
-TEST(ALeaderWhoseStateIsGoneIsRefusedUntilAResetOrALoad) {
+TEST(ALeaderWhoseStateIsGoneIsRefusedUntilAReset) {
   HostTable table(Following(Options(1)));
   const auto take_turns = [&] {
     Follow(table, 1, AdagradFrom(1), 0);
@@ -114,9 +114,31 @@ TEST(ALeaderWhoseStateIsGoneIsRefusedUntilAResetOrALoad) {
   table.ResetOptimizer({});
   take_turns();
   Load(table, Save(table));
-  take_turns();
+  CHECK_FAILS(Code::kFailedPrecondition, "take turns", Follow(table, 1, AdagradFrom(1), 1));
   // Rules without state lose nothing by taking turns.
   for (const int64_t id : {3, 2, 3}) Follow(table, id, {"sgd"}, 0);
+}
+
+TEST(TheStateSurvivesOnlyACountThatGoesOn) {
+  struct Next {
+    int64_t id, steps;
+    float state;  // 0 for a refusal
+  };
+  const Next cases[] = {{1, 0, 1}, {1, 1, 0}, {1, 2, 4}, {1, 3, 4}, {1, 9, 4},
+                        {2, 0, 1}, {2, 2, 1}, {2, 3, 4}, {2, 9, 1}};
+  for (const Next& next : cases) {
+    const Case name("leader ", next.id, " at ", next.steps);
+    HostTable table(Following(Options(1)));
+    Follow(table, 1, AdagradFrom(1), 0);
+    for (int step = 0; step < 3; ++step) Train(table, {7}, {1});
+    const auto follow = [&] { Follow(table, next.id, AdagradFrom(1), next.steps); };
+    if (next.state == 0) {
+      CHECK_FAILS(Code::kFailedPrecondition, "set back", follow());
+      continue;
+    }
+    follow();
+    CHECK_EQ(Save(table).state, {next.state});
+  }
 }
 
 TEST(ImportingRowsKeepsTheStateOfTheKeysThatStay) {

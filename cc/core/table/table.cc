@@ -179,7 +179,7 @@ void Table::Adopt(Table& staged, int64_t checkpoint) {
   if (&staged == this || !IsLike(staged)) FailMisfit(staged);
   const auto own_lock = WriteLock(), staged_lock = staged.WriteLock();
   Exchange(staged, checkpoint);
-  ForgetLeaders();
+  NoteLoad();
 }
 
 void Table::Exchange(Table& staged, int64_t checkpoint) {
@@ -244,7 +244,7 @@ void Table::CommitOverlay(const Changes& changes, const FunctionRef<void()>& cha
   changes_.Restart(0);
   change_rows();
   counters_ = staged.counters_;
-  ForgetLeaders();
+  NoteLoad();
   changes_.Restart(follows ? changes.checkpoint : 0);
   staged.version_ = version_;
 }

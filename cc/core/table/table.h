@@ -84,7 +84,7 @@ class Table {
 
   // Comes before each step of a table that follows. The table takes the leader's rule, settings and
   // step count. It keeps its state if that is the leader's, and otherwise starts afresh. It throws
-  // if it has dropped this leader's state for another's.
+  // if it has dropped this leader's state for another's, or if the leader has gone back in time.
   void Follow(const Leader& leader, const Workers& workers);
   // The state and the step count start afresh. A table that follows is left with values alone.
   void ResetOptimizer(const Workers& workers);
@@ -219,7 +219,10 @@ class Table {
   void ChangeLeader(const Leader& leader, const Workers& workers);
   void Exchange(Table& staged, int64_t checkpoint);
   // Notes that the state now comes from a file or another table, and not from any leader.
-  void ForgetLeaders() { leaders_ = {std::nullopt, {}, counters_.inserted}; }
+  void NoteLoad() {
+    leaders_.loaded = true;
+    leaders_.inserted_at_load = counters_.inserted;
+  }
 
   void CheckRoomFor(const SavedPiece& whole) const;
   // Whether their rows are of one kind.
@@ -228,6 +231,7 @@ class Table {
   struct Leaders {
     std::optional<int64_t> current;
     std::set<int64_t> displaced;   // those whose state is gone
+    bool loaded = true;            // whether no leader has come since the last load or reset
     int64_t inserted_at_load = 0;  // TableCounters::inserted when the state was last loaded
   } leaders_;
 
