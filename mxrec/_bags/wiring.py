@@ -16,15 +16,16 @@ def checked_ids(ids: Any, table_name: str) -> Any:
     If that one turns out to be right, the first real lookup refuses it.
     """
     if keras.backend.is_float_dtype(ids.dtype):
+        is_traced = isinstance(ids, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
         if isinstance(ids, keras.KerasTensor):
             _type_made_up_inputs(ids)
             # Concatenate, among others, calls its output float whatever it is given.
             if not keras_internals.is_model_input(ids):
                 return ids
-        elif isinstance(ids, tf.Tensor) and keras_internals.is_wiring():
+        elif is_traced and keras_internals.is_wiring():
             # To build a subclassed model that it loads, Keras calls it on float placeholders.
             return tf.cast(ids, tf.int64)
-        elif isinstance(ids, tf.Tensor) and keras_internals.is_tracing_spare_signature():
+        elif is_traced and keras_internals.is_tracing_spare_signature():
             message = f"Table '{table_name}' takes no floats. Export with an input_signature."
             with tf.control_dependencies([tf.debugging.Assert(False, [message])]):
                 return tf.cast(ids, tf.int64)

@@ -176,3 +176,26 @@ def test_measurements_that_are_put_in_bins_may_be_rounded():
     model, layer = model_on("float32", keras.layers.Discretization([1e9]))
     fit(model, np.array([0.1, 2e9 + 1]))
     assert keys_of(layer) == [0, 1]
+
+
+@keras.saving.register_keras_serializable("exact_ids")
+class CutsPadding(keras.Model):
+    def __init__(self, form, **arguments):
+        super().__init__(**arguments)
+        self.form, self.items, self.head = form, sgd_layer(combiner="sum"), keras.layers.Dense(1)
+
+    def call(self, ids):
+        bags = tf.RaggedTensor.from_tensor(ids, padding=0)
+        return self.head(self.items(bags if self.form == "ragged" else bags.to_sparse()))
+
+    def get_config(self):
+        return {"form": self.form}
+
+
+@pytest.mark.parametrize("form", ["ragged", "sparse"])
+def test_a_subclassed_model_that_makes_its_own_bags_is_loaded_whole(form, tmp_path):
+    """Keras builds it on float placeholders, and would skip the layers that it did not reach."""
+    model, ids = CutsPadding(form), np.array([[4, 0], [5, 6]])
+    fit(model, ids)
+    model.save(tmp_path / "m.keras")
+    assert_close(keras.saving.load_model(tmp_path / "m.keras")(ids), model(ids), 0)

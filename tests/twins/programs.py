@@ -187,7 +187,7 @@ def draw(seed):
     if not optimizer.shared and dice.chance(0.3):
         rule = dataclasses.replace(optimizer.rule, name=dice.choice(RARER_RULES))
         optimizer = dataclasses.replace(optimizer, rule=rule)
-    tables = tuple(_perhaps_following(dice, table, optimizer, explicit) for table in tables)
+    tables = tuple(_perhaps_following(dice, each, optimizer, explicit, actions) for each in tables)
     actions = tuple(_with_changes(dice, action, optimizer) for action in actions)
     features = tuple(_with_bags(dice, each, tables[each.table], model) for each in model.features)
     if not model.collection:
@@ -205,11 +205,18 @@ def _with_bags(dice, feature, table, model):
     )
 
 
-def _perhaps_following(dice, table, optimizer, explicit):
+def _perhaps_following(dice, table, optimizer, explicit, actions):
     # The twin's matrix then needs the model's optimizer, and the table that optimizer's own rule.
     is_stock = not (explicit or optimizer.ema or optimizer.wrapper == "subclass")
     fits = table.combiner != "max" or optimizer.rule.name in SPARSE_RULES
     if not (is_stock and fits and dice.chance(0.6)):
+        return table
+    # Weights from before a key had a row take its state away too, and a matrix keeps its slots.
+    rewinds = any(isinstance(each, Rewind) and each.way in SNAPSHOT_WAYS for each in actions)
+    if rewinds and table.rows < len(KEYS["small"]) and optimizer.rule.name != "sgd":
+        return table
+    # Inside a loss scale, Keras does not save Nadam's product of momenta. A table computes its own.
+    if optimizer.rule.name == "nadam" and optimizer.wrapper == "loss_scale":
         return table
     own = {"clipping": None, "follows_rate": False, "no_decay": False}
     return dataclasses.replace(table, follows=True, rule=optimizer.rule, **own)
