@@ -152,14 +152,14 @@ def test_table_arrays_of_version_2_hold_scores_and_narrow_rows_that_round_as_bef
     assert train_bounded(model, range(20, 36)) == expected["trained on"]
 
 
-def test_a_delta_of_version_2_follows_checkpoints_of_version_1(tmp_path):
+def test_a_new_delta_follows_checkpoints_of_version_1(tmp_path):
     model, other = (click_model(9, THRESHOLDS, gradient_accumulation_steps=2) for _ in range(2))
     directory = shutil.copytree(FOLDER / "checkpoints", tmp_path / "checkpoints")
     mxrec.restore_checkpoint(model, directory)
     train(model, range(5, 8))
     mxrec.save_checkpoint(model, directory, delta=True)
     manifests = [json.loads(path.read_text()) for path in sorted(directory.glob("*/manifest.json"))]
-    assert [each["format_version"] for each in manifests] == [1, 1, 2]
+    assert [each["format_version"] for each in manifests] == [1, 1, 3]
     assert manifests[2]["parent"] == "checkpoint-000002"
     mxrec.restore_checkpoint(other, directory)
     np.testing.assert_equal(model_state(other), model_state(model))
@@ -183,7 +183,7 @@ SECOND_RECORDED = json.loads((SECOND / "expected.json").read_text())
     "name", ["model.keras", "model.pickle", "model.weights.h5", "tensorflow", "checkpoints"]
 )
 def test_a_model_of_the_second_release_trains_on_as_it_did(name):
-    model, path = released_0_2.new_model(9), SECOND / name
+    model, path = released_0_2.new_model(9, decay_absent_rows=False), SECOND / name
     model.optimizer.build(model.trainable_variables)
     if name == "model.keras":
         model = keras.saving.load_model(path)

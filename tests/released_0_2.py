@@ -18,7 +18,7 @@ import mxrec
 SAVED, TRAINED_ON = range(5), range(5, 8)
 
 
-def new_model(seed, accumulation=2):
+def new_model(seed, accumulation=2, **options):
     """`users` is given no optimizer, which in 0.2 meant Adam at 0.001 whatever the model's was."""
     keras.utils.set_random_seed(seed)
     following = keras.optimizers.Adagrad(mxrec.optimizers.ModelLearningRate(100.0), clipnorm=0.05)
@@ -32,6 +32,7 @@ def new_model(seed, accumulation=2):
             embeddings_constraint=keras.constraints.MaxNorm(0.06, axis=1),
             mask_zero=True,
             name="items",
+            **options,
         ),
         "word": mxrec.SparseEmbedding(
             2,
@@ -42,6 +43,7 @@ def new_model(seed, accumulation=2):
             host_vocabulary_size=64,
             access_threshold=2,
             name="words",
+            **options,
         ),
     }
     inputs = {

@@ -110,6 +110,7 @@ class TableCreateOp : public Kernel {
     options.weight_decay = hyperparameters["weight_decay"];
     options.transform = GradientTransform::From(hyperparameters);
     options.constraint = Constraint::From(hyperparameters);
+    options.decays_absent_rows = hyperparameters.Or("decay_absent_rows", 0) != 0;
     return tf::ResourceHandle::MakeRefCountingHandle(
         new TableResource(std::make_unique<HostTable>(std::move(options)), max_unapplied_bytes_,
                           awaits_rows_),

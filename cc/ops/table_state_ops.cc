@@ -137,7 +137,8 @@ class TableSaveOp : public TableKernel {
     Write(ctx, kCounters,
           std::vector<int64_t>{counters.step, static_cast<int64_t>(counters.seed),
                                counters.inserted, counters.evicted, counters.clock.now,
-                               counters.clock.follows_timestamps});
+                               counters.clock.follows_timestamps, counters.decay.batch_ids,
+                               __builtin_bit_cast(int64_t, counters.decay.initial_scale)});
     // They come with the last piece.
     const HeldGradients held =
         next == 0 && !rows_only_ ? resource.ledger.ExportHeld() : HeldGradients();
@@ -243,12 +244,15 @@ class TableRestoreOp : public TableKernel {
     if (Input(ctx, kLastSeen).NumElements() > 0) {
       piece.rows.times = Data<int64_t>(require(kLastSeen, {piece.count}, "The times"));
     }
-    const int64_t* const saved = Data<int64_t>(require(kCounters, {6}, "The counters"));
+    // Versions 1 and 2 of the format have the first six.
+    const int counters = Input(ctx, kCounters).NumElements() == 6 ? 6 : 8;
+    const int64_t* const saved = Data<int64_t>(require(kCounters, {counters}, "The counters"));
     piece.counters = {piece.rule ? saved[0] : 0,
                       static_cast<uint64_t>(saved[1]),
                       saved[2],
                       saved[3],
                       {saved[4], saved[5] != 0}};
+    if (counters == 8) piece.counters.decay = {saved[6], __builtin_bit_cast(double, saved[7])};
     if (const tf::Tensor* const clock = extra("score_clock", {4})) {
       const int64_t* const n = Data<int64_t>(*clock);
       piece.counters.usage = {static_cast<WhenFull>(n[0]), n[1], n[2], n[3]};

@@ -30,6 +30,7 @@ class TableConfig:
     initializer: initializer_spec.InitializerSpec
     regularizer: regularizer_spec.Spec
     constraint: regularizer_spec.Spec
+    decay_absent_rows: bool
     seed: int
     seed_was_drawn: bool
     default_value: float | list[float]
@@ -62,6 +63,7 @@ class TableConfig:
         embeddings_initializer: Any,
         embeddings_regularizer: Any,
         embeddings_constraint: Any,
+        decay_absent_rows: Any,
         seed: Any,
         default_value: Any,
         padding_idx: Any,
@@ -98,6 +100,7 @@ class TableConfig:
             initializer=initializer,
             regularizer=regularizer_spec.parse_regularizer(embeddings_regularizer),
             constraint=regularizer_spec.parse_constraint(embeddings_constraint),
+            decay_absent_rows=arguments.boolean("decay_absent_rows", decay_absent_rows),
             seed=_seed(seed),
             seed_was_drawn=seed is None,
             default_value=_default_value(default_value, dim),
@@ -145,6 +148,7 @@ class TableConfig:
             "embeddings_initializer": self.initializer.config,
             "embeddings_regularizer": self.regularizer.config,
             "embeddings_constraint": self.constraint.config,
+            "decay_absent_rows": self.decay_absent_rows,
             "default_value": self.default_value,
             "padding_idx": self.padding_idx,
             "padding_keys": list(self.padding_keys) or None,
@@ -174,7 +178,12 @@ class TableConfig:
     @property
     def step_settings(self) -> dict[str, float]:
         """All the numbers that the C++ step reads by name."""
-        return self.optimizer.hyperparameters | self.regularizer.settings | self.constraint.settings
+        return {
+            **self.optimizer.hyperparameters,
+            **self.regularizer.settings,
+            **self.constraint.settings,
+            "decay_absent_rows": float(self.decay_absent_rows),
+        }
 
     @property
     def traits(self) -> runtime.TableTraits:

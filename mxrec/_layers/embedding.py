@@ -75,16 +75,19 @@ class SparseEmbedding(LookupLayer):
             the ids' last axis; 1-D ids are then one id a sample.
         optimizer: None follows the model's optimizer. To give the table its own, pass `"sgd"`,
             `"adagrad"`, `"adam"`, `"adamw"`, `"rmsprop"`, `"adadelta"`, `"adamax"`, `"nadam"`,
-            `"lion"`, `"ftrl"` or `"rowwise_adagrad"`, or an object of that kind. Either way, only
-            the rows that a step touches are updated.
+            `"lion"`, `"ftrl"` or `"rowwise_adagrad"`, or an object of that kind. Either way, a
+            row's moments advance only at the steps that have a gradient for it.
         row_dtype: `"float32"`, or `"bfloat16"` or `"float16"` for half the bytes. Arithmetic and
             the optimizer's state stay float32, and updates are rounded stochastically.
         embeddings_initializer: Zeros, ones, constant, uniform, normal or truncated normal, by Keras
-            name or object. A key's initial row depends on the seed and the key alone.
-        embeddings_regularizer: Keras's `L1`, `L2` or `L1L2`. Each step adds its gradient to that of
-            the rows that it touches. It adds nothing to the loss that is reported.
+            name or object. A key's initial row depends on the seed and the key, and shrinks with
+            the weight decay that the table has had.
+        embeddings_regularizer: Keras's `L1`, `L2` or `L1L2`. It adds nothing to the loss that is
+            reported.
         embeddings_constraint: Keras's `NonNeg`, or `MaxNorm`, `MinMaxNorm` or `UnitNorm` with
-            `axis=1`. Each step applies it to the rows that it touches.
+            `axis=1`. Each step applies it to the rows that it changes.
+        decay_absent_rows: Whether weight decay and the regularizer also reach the rows that a
+            batch lacks, as in Keras. A large table visits them in turns.
         seed: Defaults to the initializer's seed, or else is drawn from Keras's global seed.
         default_value: What a key without a row reads outside training: a number, or `dim` of them.
         mask_zero: As in Keras: the id 0 has a row like any other, but is masked. Bags leave it out.
@@ -135,6 +138,7 @@ class SparseEmbedding(LookupLayer):
         embeddings_initializer: Any = "uniform",
         embeddings_regularizer: Any = None,
         embeddings_constraint: Any = None,
+        decay_absent_rows: bool = True,
         seed: int | None = None,
         default_value: Any = 0.0,
         mask_zero: bool = False,
@@ -186,6 +190,7 @@ class SparseEmbedding(LookupLayer):
                 embeddings_initializer=embeddings_initializer,
                 embeddings_regularizer=embeddings_regularizer,
                 embeddings_constraint=embeddings_constraint,
+                decay_absent_rows=decay_absent_rows,
                 seed=seed,
                 default_value=default_value,
                 padding_idx=padding_idx,
@@ -427,7 +432,8 @@ class SparseEmbedding(LookupLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
-        layer = super().from_config(config)
+        # A model that release 0.2 stored goes on training as it did.
+        layer = super().from_config({"decay_absent_rows": False, **config})
         # Version 0.1 saved models that pad strings with an integer, and -1 may be create_table's.
         if keras_internals.is_loading_keras_file() or layer._integer_padding == -1:
             layer._integer_padding = None

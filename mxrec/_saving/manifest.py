@@ -11,7 +11,7 @@ from mxrec._saving.blocks import File
 from mxrec._tf import files
 
 FORMAT = "mxrec checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NAME = "manifest.json"
 
 _MOST_BYTES = 256 << 20

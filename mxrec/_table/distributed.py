@@ -72,9 +72,10 @@ class DistributedTable(Table):
             return state
         own = dict(state)
         # What the whole table has counted goes to the first shard, so that the sums stay true.
-        kept = np.ones(6, np.int64)
-        kept[SHARD_COUNTERS] = self._shard()[0] == 0
-        own["counters"] = tf.convert_to_tensor(state["counters"]) * kept
+        if self._shard()[0] != 0:
+            counters = tf.convert_to_tensor(state["counters"])
+            parts = counters[: SHARD_COUNTERS.start], [0, 0], counters[SHARD_COUNTERS.stop :]
+            own["counters"] = tf.concat(parts, 0)
         for keys, names in [
             (state["keys"], row_fields(state)),
             (tf.convert_to_tensor(state["pending"])[:, 0], ("pending",)),

@@ -14,8 +14,7 @@ from mxrec._table.resource import TableResource
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.library import ops
 
-# A table without extras is still written in version 1.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NO_RATE = float("nan")
 
 # The arrays that every table has, in the order of MxrecTableSaveV2 and MxrecTableRestoreV2.
@@ -203,7 +202,7 @@ def set_shard_counters(table: TableResource, last: Mapping[str, Any], counted: n
 
 def header(config: TableConfig) -> dict[str, tf.Tensor]:
     """What is stored beside the arrays."""
-    version = tf.constant(FORMAT_VERSION if _extras_of(config) else 1, tf.int64)
+    version = tf.constant(FORMAT_VERSION, tf.int64)
     return {"format_version": version, "learning_rate": learning_rate(config)}
 
 

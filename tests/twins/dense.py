@@ -63,13 +63,16 @@ class Matrix(keras.layers.Layer):
         touched = np.any(gradient, axis=1, keepdims=True)
         self.has_row.assign(np.maximum(self.has_row.numpy(), touched))
         if constraint := rules.CONSTRAINTS[self.table.constraint]:
-            self.rows.assign(tf.where(touched, constraint(self.rows), self.rows))
+            decays = self.table.rule.name in programs.DECAYING_RULES and not self.table.no_decay
+            changed = self.has_row.numpy() > 0 if decays else touched
+            self.rows.assign(tf.where(changed, constraint(self.rows), self.rows))
 
     def _penalized(self, gradient):
         if not self.table.penalty:
             return gradient
+        exists = np.maximum(self.has_row.numpy(), np.any(gradient, axis=1, keepdims=True))
         with tf.GradientTape() as tape:
-            penalty = rules.PENALTY(self.rows.value * np.any(gradient, axis=1, keepdims=True))
+            penalty = rules.PENALTY(self.rows.value * exists)
         return gradient + tape.gradient(penalty, self.rows.value)
 
     def assign(self, keys, values):

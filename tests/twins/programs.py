@@ -14,11 +14,22 @@ PADDING = 0
 
 FORMS = ("functional", "subclassed", "sequential", "no_input", "nested", "nested_subclassed")
 COMBINERS = ("sum", "mean", "sqrtn", "max")
-TABLE_RULES = ("sgd", "momentum", "nesterov", "adagrad", "adam", "amsgrad", "adamw", "ftrl")
+TABLE_RULES = (
+    "sgd",
+    "momentum",
+    "nesterov",
+    "adagrad",
+    "adam",
+    "amsgrad",
+    "adamw",
+    "ftrl",
+    "decaying_sgd",
+)
 MODEL_RULES = (*TABLE_RULES, "rmsprop", "nadam")
 RARER_RULES = ("centered_rmsprop", "adadelta", "adamax", "lion")
-# A zero gradient leaves a dense row alone under these, as a table leaves a row that no id names.
-SPARSE_RULES = ("sgd", "adagrad")
+# Under these, a zero gradient does to a dense row what a table does to a row that no id names.
+SPARSE_RULES = ("sgd", "decaying_sgd", "adagrad")
+DECAYING_RULES = ("adamw", "decaying_sgd")
 CLIPPINGS = ("clipvalue", "clipnorm", "global_clipnorm")
 CONSTRAINTS = ("non_neg", "max_norm", "unit_norm")
 KNOWN_WRAPPERS = ("loss_scale", "multi", "subclass")
@@ -297,7 +308,7 @@ def _table(dice, place, keys, optimizer, pooled):
         untrainable=dice.chance(0.1),
         ssd=dice.chance(0.2),
         subclassed=dice.chance(0.2),
-        no_decay=rule.name == "adamw" and dice.chance(0.5),
+        no_decay=rule.name in DECAYING_RULES and dice.chance(0.5),
     )
 
 

@@ -6,6 +6,7 @@ from keras import constraints, optimizers, regularizers
 _ADAM = {"epsilon": 1e-2}
 _RULES = {
     "sgd": (optimizers.SGD, {}),
+    "decaying_sgd": (optimizers.SGD, {"weight_decay": 0.5}),
     "momentum": (optimizers.SGD, {"momentum": 0.5}),
     "nesterov": (optimizers.SGD, {"momentum": 0.5, "nesterov": True}),
     "adagrad": (optimizers.Adagrad, {}),

@@ -57,6 +57,13 @@ const Kernels& ActiveKernels() {
   return *kernels;
 }
 
+void SquareSum::Add(const UpdateJob& job) {
+  ExactSum part;
+  ActiveKernels().add_squares(job, part);
+  const std::lock_guard lock(mutex_);
+  total_.Add(part);
+}
+
 void ForceKernels(const Kernels& kernels) { active.store(&kernels, std::memory_order_relaxed); }
 
 }  // namespace mxrec

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <mutex>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -106,6 +107,8 @@ struct UpdateJob {
   RowType type;
   FrameKeys keys;
   uint64_t rounding_seed;
+  // Above 1, the gradient is a penalty's, and the update stands for that many. See repeat_inl.h.
+  int64_t repeats = 1;
 };
 
 // Looks for each of at most kFindBlock keys in its home bucket of a KeyIndex.
@@ -179,6 +182,17 @@ std::vector<const Kernels*> SupportedKernels();
 
 // The set in use: the one that the environment variable MXREC_ISA names, or else the fastest.
 const Kernels& ActiveKernels();
+
+// Adds up Kernels::add_squares over jobs that any threads run.
+class SquareSum {
+ public:
+  void Add(const UpdateJob& job);
+  double value() const { return total_.value(); }
+
+ private:
+  ExactSum total_;
+  std::mutex mutex_;
+};
 
 // For tests.
 void ForceKernels(const Kernels& kernels);

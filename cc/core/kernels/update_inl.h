@@ -3,6 +3,7 @@
 
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/kernels/overflow_inl.h"
+#include "cc/core/kernels/repeat_inl.h"
 #include "cc/core/kernels/rounding_inl.h"
 #include "cc/core/kernels/row_prefetch_inl.h"
 #include "cc/core/kernels/vector_inl.h"
@@ -270,6 +271,10 @@ template <int kLanes>
 struct UpdateByRule {
   template <class Rule>
   bool operator()(const Rule& rule) const {
+    if (job.repeats > 1) {
+      const Repeated<Rule> repeated{rule, static_cast<float>(job.repeats), job.transform.l1 != 0};
+      return UpdateRows<Repeated<Rule>, 0, kLanes, true>(job, repeated);
+    }
     return job.guarded ? AnyWidth<true>(rule) : AnyWidth<!kMayBeStable<Rule>>(rule);
   }
 

@@ -10,6 +10,9 @@
 //   Update     a plain loop over some columns, which is vectorised for each instruction set. No
 //              column may depend on another, so that threads could share a row
 //   Advance    if it has scalars: updates them, before Update, from the gradient's mean square
+//   Repeat     optional, after Prepare: changes the settings so that one Update leaves the state as
+//              `steps` steps of one gradient would, and moves the row as the last of them would. It
+//              serves the penalty of absent rows. Without it, their state advances by one step
 //   IsStable   optional, for speed: see Moderate
 #pragma once
 
@@ -80,11 +83,20 @@ struct Moderate {
 struct RuleDefaults {
   static constexpr int kVectors = 0;
   static constexpr int kScalars = 0;
+  // Whether Update sets the values from the state, and does not add to them. See Ftrl.
+  static constexpr bool kSetsValues = false;
   float Initial(int /*slot*/) const { return 0; }
   void Prepare(float learning_rate, int64_t /*step*/) { rate = learning_rate; }
+  void Repeat(float /*steps*/) {}
   bool IsStable() const { return false; }
   float rate = 0;
+  float gradient_scale = 1;  // what Repeat wants the gradient multiplied by
 };
+
+// 1 + x + ... + x^(terms - 1)
+inline float GeometricSum(float x, float terms) {
+  return x == 1 ? terms : (1 - std::pow(x, terms)) / (1 - x);
+}
 
 struct Sgd : RuleDefaults {
   static constexpr const char* kName = "sgd";
@@ -104,6 +116,12 @@ struct Momentum : RuleDefaults {
   // A velocity stops growing at 2^25 times its largest push.
   bool IsStable() const { return Moderate::IsFraction(momentum); }
 
+  void Repeat(float steps) {
+    rate *= GeometricSum(momentum, steps);
+    momentum = std::pow(momentum, steps);
+    nesterov = 0;
+  }
+
   MXREC_HOT void Update(RowUpdate r) const {
 #pragma omp simd
     for (int i = 0; i < r.dim; ++i) {
@@ -122,6 +140,7 @@ struct Adagrad : RuleDefaults {
       : initial(h["initial_accumulator_value"]), epsilon(h["epsilon"]) {}
   float Initial(int) const { return initial; }
   bool IsStable() const { return initial >= 0 && Moderate::IsEpsilon(epsilon); }
+  void Repeat(float steps) { rate /= gradient_scale = std::sqrt(steps); }
 
   MXREC_HOT void Update(RowUpdate r) const {
 #pragma omp simd
@@ -170,6 +189,11 @@ struct AdamRule : RuleDefaults {
     rate = learning_rate * std::sqrt(1 - std::pow(beta_2, t)) / (1 - std::pow(beta_1, t));
   }
 
+  void Repeat(float steps) {
+    gain_1 = 1 - std::pow(beta_1, steps);
+    gain_2 = 1 - std::pow(beta_2, steps);
+  }
+
   MXREC_HOT void Update(RowUpdate r) const {
     float* const first = r.state;
     float* const second = first + r.dim;
@@ -190,6 +214,7 @@ struct AdamRule : RuleDefaults {
 struct Ftrl : RuleDefaults {
   static constexpr const char* kName = "ftrl";
   static constexpr int kVectors = 2;
+  static constexpr bool kSetsValues = true;
   explicit Ftrl(const Hyperparameters& h)
       : initial(h["initial_accumulator_value"]),
         power(-h["learning_rate_power"]),
@@ -219,6 +244,27 @@ struct Ftrl : RuleDefaults {
       r.values[i] = (clipped - z) / (after / rate + ridge);
     }
   }
+
+  // After Repeat, these two stand for Update. Move adds one step's move to the values, and Settle
+  // makes the state one from which Update would give the values as they are.
+  void Repeat(float steps) { gradient_scale = std::sqrt(steps); }
+  MXREC_HOT void Move(RowUpdate r) const {
+    for (int i = 0; i < r.dim; ++i) {
+      r.state[i] += r.gradient[i] * r.gradient[i];
+      r.values[i] -= r.gradient[i] / gradient_scale / Divisor(r.state[i]);
+    }
+  }
+  MXREC_HOT void Settle(RowUpdate r) const {
+    float* const linear = r.state + r.dim;
+    for (int i = 0; i < r.dim; ++i) {
+      const float w = r.values[i], z = linear[i], clipped = z < -l1 ? -l1 : z > l1 ? l1 : z;
+      linear[i] = w == 0 ? clipped : -__builtin_copysignf(l1, w) - w * Divisor(r.state[i]);
+    }
+  }
+  MXREC_HOT float Divisor(float squares) const {
+    return ((power == 0.5f ? std::sqrt(squares) : std::pow(squares, power)) + beta) / rate + 2 * l2;
+  }
+
   float initial, power, l1, l2, shrinkage, beta;
 };
 
@@ -232,6 +278,12 @@ struct RmspropRule : RuleDefaults {
   static constexpr int kVectors = 1 + kMomentum + kCentered;
   explicit RmspropRule(const Hyperparameters& h)
       : rho(h["rho"]), gain(1 - h["rho"]), momentum(h["momentum"]), epsilon(h["epsilon"]) {}
+
+  void Repeat(float steps) {
+    gain = 1 - (rho = std::pow(rho, steps));
+    if constexpr (kMomentum) rate *= GeometricSum(momentum, steps);
+    momentum = std::pow(momentum, steps);
+  }
 
   MXREC_HOT void Update(RowUpdate r) const {
     float* const velocity = r.state + r.dim;
@@ -263,6 +315,7 @@ struct Adadelta : RuleDefaults {
   static constexpr int kVectors = 2;
   explicit Adadelta(const Hyperparameters& h)
       : rho(h["rho"]), gain(1 - h["rho"]), epsilon(h["epsilon"]) {}
+  void Repeat(float steps) { gain = 1 - (rho = std::pow(rho, steps)); }
 
   MXREC_HOT void Update(RowUpdate r) const {
     float* const gradient_squares = r.state;
@@ -290,6 +343,11 @@ struct Adamax : RuleDefaults {
     rate = learning_rate / (1 - std::pow(beta_1, static_cast<float>(step)));
   }
 
+  void Repeat(float steps) {
+    gain_1 = 1 - std::pow(beta_1, steps);
+    beta_2 = std::pow(beta_2, steps);
+  }
+
   MXREC_HOT void Update(RowUpdate r) const {
     float* const first = r.state;
     float* const largest = first + r.dim;
@@ -312,6 +370,11 @@ struct Nadam : RuleDefaults {
 
   void Prepare(float learning_rate, int64_t step);
 
+  void Repeat(float steps) {
+    beta_1 = std::pow(beta_1, steps);
+    beta_2 = std::pow(beta_2, steps);
+  }
+
   MXREC_HOT void Update(RowUpdate r) const {
     float* const first = r.state;
     float* const second = first + r.dim;
@@ -332,6 +395,11 @@ struct Lion : RuleDefaults {
   static constexpr const char* kName = "lion";
   static constexpr int kVectors = 1;
   explicit Lion(const Hyperparameters& h) : beta_1(h["beta_1"]), beta_2(h["beta_2"]) {}
+
+  void Repeat(float steps) {
+    beta_1 *= std::pow(beta_2, steps - 1);
+    beta_2 = std::pow(beta_2, steps);
+  }
 
   MXREC_HOT void Update(RowUpdate r) const {
 #pragma omp simd

@@ -56,6 +56,7 @@ KeyGradient GradientOf(const Incoming& message, const TableStep& step, int rank,
                      message.occurrences,
                      header.times};
   lookup.all_ids = header.all_ids;
+  lookup.shard_keys = header.shard_keys;
   lookup.moderate = header.moderate;
   if (message.lengths != nullptr) lookup.strings = Kept(StringsOf(message), owners).data();
   if (header.plan == 0) {

@@ -16,8 +16,9 @@ struct GradientHeader {
   TimeScales times;
   int64_t string_bytes;
   int64_t all_ids;
-  int32_t narrow;    // see WireBytes
-  int32_t moderate;  // see KeyGradient
+  int64_t shard_keys;  // see KeyGradient
+  int32_t narrow;      // see WireBytes
+  int32_t moderate;    // see KeyGradient
 };
 
 // The header, and then arrays with an entry for each key. Times, occurrences and strings are sent

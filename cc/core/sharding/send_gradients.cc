@@ -22,6 +22,7 @@ class KeySums {
         redeemed_(step.ledger->Take(step.tickets, context)),
         lookups_(redeemed_.gradients),
         narrow_(step.narrow),
+        shard_keys_(step.replicated ? 0 : table_.stats().keys),
         string_bytes_(step.replicated ? 1 : ranks) {
     if (lookups_.size() == 1 && step.kept != nullptr && !step.replicated) {
       plan_ = step.kept->Own(lookups_[0].index_version);
@@ -98,6 +99,7 @@ class KeySums {
             times_,
             string_bytes_[owner],
             ids() - left_out_,
+            shard_keys_,
             narrow_,
             false};
   }
@@ -216,6 +218,7 @@ class KeySums {
   const Ledger::Redeemed redeemed_;
   std::vector<KeyGradient> lookups_;  // whose rows are the plan's numbers
   const bool narrow_;
+  const int64_t shard_keys_;
   std::vector<int64_t> string_bytes_;  // for each owner
   std::shared_ptr<const RoutingPlan> plan_;
   bool keyless_;

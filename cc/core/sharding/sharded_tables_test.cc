@@ -212,6 +212,7 @@ std::vector<TableOptions> TwoTables() {
   plain.padding_keys = {5, 6};
   TableOptions filtered =
       Options(5, {"rowwise_adagrad", {{"initial_accumulator_value", 1}, {"epsilon", 0}}});
+  plain.decays_absent_rows = true;
   filtered.access_threshold = 3;
   filtered.eviction_threshold = 4;
   plain.initializer = filtered.initializer = {Initializer::Kind::kUniform, -1, 2};
@@ -317,7 +318,43 @@ TEST(ShardsTrainAdmitAndEvictLikeOneTableGivenTheMeanGradient) {
   for (const int ranks : {1, 2, 3, 8}) CheckTraining(ranks, /*replicated=*/false);
 }
 
-TEST(SoDoReplicasWhichKeepTheSameBits) { CheckTraining(3, /*replicated=*/true); }
+// Each shard alone would pass for a small table.
+TEST(ShardsAndReplicasVisitTheAbsentRowsThatOneTableWould) {
+  constexpr int kRanks = 3, kDim = 512, kRows = 1300;
+  TableOptions options = Options(kDim, {"sgd", {}, /*weight_decay=*/0.1});
+  options.decays_absent_rows = true;
+  options.transform.l2 = 0.05;
+  for (const bool replicated : {false, true}) {
+    Cluster cluster(kRanks, {options}, replicated);
+    HostTable whole(options);
+    const std::vector<float> ones(kDim, 1);
+    for (int64_t key = 0; key < kRows; ++key) {
+      Assign(whole, {key}, ones);
+      for (int rank = 0; rank < kRanks; ++rank) {
+        if (replicated || rank == OwnerOf(key, kRanks)) Assign(cluster.table(rank), {key}, ones);
+      }
+    }
+    for (int step = 0; step < 6; ++step) {
+      Grid<Batch> batches;
+      for (int rank = 0; rank < kRanks; ++rank) {
+        batches.push_back({Batch::Unpooled(KeyRange(100 * step + 50 * rank, 700 * rank))});
+      }
+      Grid<Looked> looked = cluster.LookUp(batches);
+      std::deque<Looked> whole_lookups;
+      std::vector<KeyGradient> gradients;
+      for (int rank = 0; rank < kRanks; ++rank) {
+        if (replicated) looked[rank][0] = Look(cluster.table(rank), batches[rank][0]);
+        const Looked& own = whole_lookups.emplace_back(Look(whole, batches[rank][0]));
+        gradients.emplace_back(own.Gradient()).gradient.scale = 1.0f / kRanks;
+      }
+      cluster.Step({looked}, 0.25);
+      Apply(whole, gradients, 0.25);
+    }
+    cluster.CheckHolds(0, whole);
+  }
+}
+
+TEST(ReplicasTrainLikeOneTableAndKeepTheSameBits) { CheckTraining(3, /*replicated=*/true); }
 
 // One id for each of these keys, on every rank and in every table.
 Grid<Batch> Everywhere(int ranks, int tables, const std::vector<int64_t>& keys) {

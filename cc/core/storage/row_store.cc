@@ -15,7 +15,8 @@ RowStore::RowStore(int floats, int scalars, bool timed, bool scored, const DiskO
 int64_t RowStore::bytes() const {
   return index_->bytes() + end() / 8 +
          end() * (keys_.item_bytes() + times_.item_bytes() + scores_.item_bytes()) +
-         strings_.bytes() + (cache_ ? cache_->bytes() : end() * memory_.record_bytes());
+         strings_.bytes() + (turns_ ? turns_->bytes() : 0) +
+         (cache_ ? cache_->bytes() : end() * memory_.record_bytes());
 }
 
 void RowStore::Insert(const int64_t* keys, int64_t count, Row* rows, const Workers& workers) {
@@ -36,6 +37,34 @@ void RowStore::Insert(const int64_t* keys, int64_t count, Row* rows, const Worke
   workers.ForRanges(count, 4 * RowsPerTask(0), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) *keys_.At<int64_t>(rows[i]) = keys[i];
   });
+  try {
+    if (turns_) turns_->Add(rows, count);
+  } catch (const std::bad_alloc&) {
+    turns_.reset();
+  }
+}
+
+std::vector<Row> RowStore::LiveRows(int64_t begin, int64_t end) const {
+  std::vector<Row> rows;
+  rows.reserve(end - begin);
+  for (int64_t row = begin; row < end; ++row) {
+    if (live_[row]) rows.push_back(row);
+  }
+  return rows;
+}
+
+std::vector<Row> RowStore::InTurn(int64_t period, int64_t turn) {
+  if (period == 1) return LiveRows(0, end());
+  if (!turns_) {
+    constexpr int64_t kPiece = 1 << 16;
+    RowsByTurn turns(keys_, size());
+    for (int64_t begin = 0; begin < end(); begin += kPiece) {
+      const std::vector<Row> rows = LiveRows(begin, std::min(begin + kPiece, end()));
+      turns.Add(rows.data(), rows.size());
+    }
+    turns_.emplace(std::move(turns));
+  }
+  return turns_->InTurn(period, turn);
 }
 
 bool RowStore::Erase(int64_t key) {
@@ -43,6 +72,7 @@ bool RowStore::Erase(int64_t key) {
   if (row == kNoRow) return false;
   if (cache_) cache_->Erase(row);
   strings_.Erase(row);
+  if (turns_) turns_->Remove(row);
   live_[row] = false;
   *keys_.At<int64_t>(row) = std::exchange(first_free_, row);
   return true;
@@ -81,6 +111,7 @@ void RowStore::Compact(const FunctionRef<void(Row from, Row to)>& moved) {
   strings_.Truncate(size());
   index_ = std::move(index);
   live_ = std::move(live);
+  turns_.reset();
   first_free_ = kNoRow;
 }
 

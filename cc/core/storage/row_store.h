@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cc/core/storage/key_index.h"
 #include "cc/core/storage/row_memory.h"
 #include "cc/core/storage/row_strings.h"
+#include "cc/core/storage/rows_by_turn.h"
 #include "cc/core/storage/ssd/row_cache.h"
 
 namespace mxrec {
@@ -36,6 +38,9 @@ class RowStore {
   // std::bad_alloc, nothing has moved.
   void Compact(const FunctionRef<void(Row from, Row to)>& moved);
 
+  // As in RowsByTurn. The first call with a period above 1 goes over all the keys.
+  std::vector<Row> InTurn(int64_t period, int64_t turn);
+
   bool IsLive(Row row) const { return live_[row]; }
   int64_t Key(Row row) const { return *keys_.At<int64_t>(row); }
   SlabArray::View keys() const { return keys_.view(); }
@@ -57,6 +62,8 @@ class RowStore {
   void Visit(const std::vector<Row>& rows, const Visitor& visit, const Workers& workers) const;
 
  private:
+  // Those in [begin, end).
+  std::vector<Row> LiveRows(int64_t begin, int64_t end) const;
   // Calls move(from, to) for each row that Compact moves.
   void ForEachMove(const FunctionRef<void(Row from, Row to)>& move) const;
 
@@ -68,6 +75,7 @@ class RowStore {
   RowStrings strings_;
   std::vector<bool> live_;
   Row first_free_ = kNoRow;
+  std::optional<RowsByTurn> turns_;  // made on demand, and dropped when it cannot be kept up
 };
 
 // Keeps lists of rows in RAM while it lives. It needs the store to itself.

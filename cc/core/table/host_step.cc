@@ -8,6 +8,7 @@
 #include "cc/core/pooling/pool_gradient.h"
 #include "cc/core/pooling/row_groups.h"
 #include "cc/core/pooling/row_sums.h"
+#include "cc/core/table/absent_rows.h"
 #include "cc/core/table/evictor.h"
 #include "cc/core/table/host_table.h"
 #include "cc/core/table/new_rows.h"
@@ -24,7 +25,8 @@ class HostTable::Step final : public Transaction {
         learning_rate_(update.learning_rate),
         weight_decay_(update.decays ? table_.options_.weight_decay : 0),
         outcome_(update.outcome),
-        transform_(table_.options_.transform) {
+        transform_(table_.options_.transform),
+        absent_(table_, lookups_, double{weight_decay_} * learning_rate_) {
     transform_.scale = update.scale;
     if (update.clip_value != 0) transform_.clip_value = update.clip_value;
   }
@@ -37,15 +39,10 @@ class HostTable::Step final : public Transaction {
   // In place of Prepare and Commit.
   double SquaredNorm(const Workers& workers) {
     GroupByRow(workers);
-    ExactSum total;
-    std::mutex adding;
-    ForEachJob(nullptr, workers, [&](const UpdateJob& job) {
-      ExactSum part;
-      ActiveKernels().add_squares(job, part);
-      const std::lock_guard lock(adding);
-      total.Add(part);
-    });
-    return total.value();
+    const UpdateJob like = JobFor(nullptr);
+    SquareSum total;
+    ForEachJob(like, workers, [&](const UpdateJob& job) { total.Add(job); });
+    return total.value() + (absent_.wanted() ? absent_.SquaredNorm(like, workers) : 0);
   }
 
   void Commit(const Workers& workers) override {
@@ -78,12 +75,15 @@ class HostTable::Step final : public Transaction {
     new_rows_.Create(workers);
     for (size_t i = 0; i < lookups_.size(); ++i)
       new_rows_.KeepStrings(lists_[i], lookups_[i].strings);
+    if (absent_.wanted()) absent_.Choose(lists_, TrainedIds());
     evictor_.Spare(lists_);
     lists_.push_back(new_rows_.created());
+    lists_.push_back(absent_.rows());
 
     // The lookup has counted the use.
     pinned_.emplace(store_, lists_, /*use=*/false, workers);
     new_rows_.Initialize(pinned_->frames(lookups_.size()), /*with_values=*/true, workers);
+    absent_.Place(pinned_->frames(lookups_.size() + 1));
     for (size_t i = 0; i < lookups_.size(); ++i) {
       gradients_.emplace_back(lookups_[i].gradient).rows = pinned_->frames(i);
     }
@@ -170,24 +170,45 @@ class HostTable::Step final : public Transaction {
     const Optimizer optimizer = table_.NextRule(learning_rate_);
     table_.moderate_ = table_.moderate_ && IsModerate(optimizer, workers);
     std::atomic<bool> all{true};
-    ForEachJob(&optimizer, workers, [&](const UpdateJob& job) {
+    const UpdateJob like = JobFor(&optimizer);
+    ForEachJob(like, workers, [&](const UpdateJob& job) {
       if (!ActiveKernels().update(job)) all = false;
     });
+    if (absent_.wanted() && !absent_.Commit(like, workers)) all = false;
     return all;
   }
 
-  // Divides the step's rows into jobs, and runs them on the workers. It can be called once.
-  template <class Run>
-  void ForEachJob(const Optimizer* optimizer, const Workers& workers, Run run) {
+  // A job of this step, with no rows yet.
+  UpdateJob JobFor(const Optimizer* optimizer) const {
     const Constraint& constraint = table_.options_.constraint;
     const bool guarded = !table_.moderate_ || constraint.any();
     const uint64_t rounding_seed = Mix64(Mix64(~table_.counters_.seed) + table_.counters_.step);
     FrameKeys keys{store_.keys()};
     if (store_.cache()) keys.rows = store_.cache()->rows_of_frames();
+    const RowMemory& memory = store_.memory();
+    return UpdateJob{{},
+                     nullptr,
+                     optimizer,
+                     weight_decay_,
+                     learning_rate_,
+                     memory.floats(),
+                     memory.scalars(),
+                     guarded,
+                     transform_,
+                     constraint,
+                     table_.options_.row_type,
+                     keys,
+                     rounding_seed};
+  }
+
+  // Divides the touched rows into jobs, and runs them on the workers. It can be called once.
+  template <class Run>
+  void ForEachJob(const UpdateJob& like, const Workers& workers, Run run) {
     const auto on = [&](const Runs<float>& runs, const float* sums) {
-      run(UpdateJob{runs, sums, optimizer, weight_decay_, learning_rate_, store_.memory().floats(),
-                    store_.memory().scalars(), guarded, transform_, constraint,
-                    table_.options_.row_type, keys, rounding_seed});
+      UpdateJob job = like;
+      job.runs = runs;
+      job.sums = sums;
+      run(job);
     };
     if (groups_) {
       workers.For(groups_->parts(), [&](int64_t part) { on(groups_->Sort(part), nullptr); });
@@ -232,10 +253,11 @@ class HostTable::Step final : public Transaction {
   const float learning_rate_, weight_decay_;
   StepOutcome* const outcome_;
   GradientTransform transform_;
+  AbsentRows absent_;
   NewRows new_rows_{table_};
   TableClock clock_;
   std::vector<Buffer<Row>> resolved_;
-  std::vector<RowList> lists_;  // each lookup's rows, and then the new ones
+  std::vector<RowList> lists_;  // each lookup's rows, then the new ones, then the absent ones
   Evictor evictor_{table_};
   std::optional<PinnedRows> pinned_;
   std::vector<BagGradient<float>> gradients_;

@@ -36,6 +36,7 @@ class HostTable final : public Table {
   void Sample(int64_t count, const AllocateExport& allocate, const Workers& workers) const override;
 
  private:
+  class AbsentRows;
   class Evictor;
   class NewRows;
   class Overlay;
@@ -83,7 +84,7 @@ class HostTable final : public Table {
   std::unique_ptr<RowStore> store_;
   PendingKeys pending_;
   VictimQueue queue_;
-  std::vector<uint64_t> marks_;  // a bit a row, which only an Evictor sets
+  std::vector<uint64_t> marks_;  // a bit a row, all clear outside an Evictor or AbsentRows
   bool moderate_ = true;         // whether all steps and loaded state have been: see optimizers.h
 };
 

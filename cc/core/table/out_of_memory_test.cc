@@ -60,6 +60,34 @@ TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
   CHECK(refused > 0);
 }
 
+TEST(WhereverMemoryRunsOutAbsentRowsDecayAsTheyWouldHave) {
+  constexpr int kDim = 2048;
+  TableOptions options = Options(kDim, {"sgd", {}, /*weight_decay=*/0.5});
+  options.decays_absent_rows = true;
+  std::vector<Numbers> results;
+  for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
+    left = 0;
+    HostTable table(options);
+    Assign(table, KeyRange(0, 250), std::vector<float>(250 * kDim, 1));
+    for (int step = 0; step < 4; ++step) {
+      const Looked looked = Look(table, Batch::Unpooled(KeyRange(250 + 4 * step, 4)));
+      const std::vector<KeyGradient> gradients = {looked.Gradient()};
+      allocations_left = allowed;
+      try {
+        Apply(table, gradients);
+        left = std::min(left, std::exchange(allocations_left, INT64_MAX));
+      } catch (const std::bad_alloc&) {
+        left = std::min(left, std::exchange(allocations_left, INT64_MAX));
+        Apply(table, gradients);
+      }
+    }
+    Numbers& firsts = results.emplace_back();
+    for (int64_t key = 0; key < 266; ++key) firsts.push_back(Read(table, {key})[0]);
+  }
+  CHECK(std::count(results.back().begin(), results.back().end(), 1) < 100);
+  for (const Numbers& result : results) CHECK_SAME_BITS(result, results.back());
+}
+
 TEST(WhereverMemoryRunsOutAllTablesTakeTheirDeltasOrNoneDoes) {
   int refused = 0;
   for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {

@@ -142,8 +142,11 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
   const TableCounters& saved = piece.counters;
   if (!IsCount(saved.step)) FailDamaged("its step count is ", saved.step, ".");
   const int64_t ticks = saved.clock.follows_timestamps ? 0 : saved.clock.now;
-  for (const int64_t count : {saved.inserted, saved.evicted, ticks}) {
+  for (const int64_t count : {saved.inserted, saved.evicted, ticks, saved.decay.batch_ids}) {
     if (!IsCount(count)) FailDamaged("one of its counts is ", count, ".");
+  }
+  if (!(std::abs(saved.decay.initial_scale) <= 1)) {
+    FailDamaged("the scale of its initial values is ", saved.decay.initial_scale, ".");
   }
   if (!saved.usage.IsSound()) FailDamaged("the clock of its scores cannot be right.");
   if (!piece.strings.IsSound()) FailDamaged("its strings do not have their lengths.");

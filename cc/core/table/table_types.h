@@ -44,6 +44,8 @@ struct TableOptions {
   float weight_decay = 0;
   GradientTransform transform;
   Constraint constraint;
+  // Whether weight decay and the penalty reach the rows that a step lacks. See absent_rows.h.
+  bool decays_absent_rows = false;
 
   // With folders, `ram_rows` of the capacity are in RAM and the rest in files there.
   std::vector<std::string> ssd_folders;
@@ -88,6 +90,7 @@ struct KeyGradient {
   TimeScales other_times = {};                // of the step's ids that went to other ranks
   const std::string_view* strings = nullptr;  // what each key was hashed from, or null
   std::optional<int64_t> all_ids = {};        // how many its rank sent to all, if it came from one
+  int64_t shard_keys = 0;  // how many that rank holds, if the table is split among the ranks
   // Whether it is known to add at most Moderate::kGradient times its scale to any one row. If all
   // of a step's gradients say so, their scales must add up to 1 at most.
   bool moderate = false;
@@ -125,6 +128,13 @@ constexpr bool IsSkipped(StepOutcome outcome) {
 // Unless empty, it is called once nothing else can fail. If it throws, nothing changes.
 using BeforeCommit = std::function<void()>;
 
+// See absent_rows.h.
+struct DecayCounters {
+  int64_t batch_ids = 0;  // about the most that a recent step has had
+  // What weight decay has left of the initial values of a key that has no row yet.
+  double initial_scale = 1;
+};
+
 // What a table counts, and saves beside its rows.
 struct TableCounters {
   int64_t step = 0;
@@ -133,6 +143,7 @@ struct TableCounters {
   int64_t evicted = 0;
   TableClock clock = {};
   UsageClock usage = {};
+  DecayCounters decay = {};
 };
 
 struct TableStats {

@@ -81,7 +81,9 @@ void Remove(Table& table, const std::vector<int64_t>& keys) {
 bool Saved::operator==(const Saved& other) const {
   return keys == other.keys && values == other.values && state == other.state &&
          counters.step == other.counters.step && counters.seed == other.counters.seed &&
-         counters.inserted == other.counters.inserted;
+         counters.inserted == other.counters.inserted &&
+         counters.decay.batch_ids == other.counters.decay.batch_ids &&
+         counters.decay.initial_scale == other.counters.decay.initial_scale;
 }
 
 SavedPiece Saved::Piece(bool delta) const {

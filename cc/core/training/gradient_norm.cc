@@ -1,7 +1,6 @@
 #include "cc/core/training/gradient_norm.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "cc/core/base/distinct_keys.h"
 #include "cc/core/kernels/kernels.h"
@@ -30,14 +29,8 @@ double SquaredNormByKey(const Table& table, const std::vector<KeyGradient>& look
   }
 
   RowGroups<float> groups(gradients, table.dim(), count, workers, workers.tasks());
-  ExactSum total;
-  std::mutex adding;
-  workers.For(groups.parts(), [&](int64_t part) {
-    ExactSum squares;
-    ActiveKernels().add_squares(UpdateJob{groups.Sort(part)}, squares);
-    const std::lock_guard lock(adding);
-    total.Add(squares);
-  });
+  SquareSum total;
+  workers.For(groups.parts(), [&](int64_t part) { total.Add({groups.Sort(part)}); });
   return total.value();
 }
 
