@@ -11,6 +11,7 @@ from mxrec import _moved, callbacks, distributed, optimizers, profiler, validati
 from mxrec._bags.matrix_bag import embedding_bag, embedding_bag_with_indices, embedding_lookup
 from mxrec._config.feature_spec import FeatureSpec
 from mxrec._config.lifecycle import freeze, init, terminate
+from mxrec._layers import wrappers as _wrappers
 from mxrec._layers.collection import SparseEmbeddingCollection
 from mxrec._layers.embedding import SparseEmbedding
 from mxrec._layers.summary import summary
@@ -22,6 +23,8 @@ from mxrec._saving.restore import restore_checkpoint
 from mxrec._saving.save import save_checkpoint
 from mxrec._tf import gradients as _gradients  # noqa: F401
 from mxrec._training.explicit_step import apply_table_gradients
+
+_wrappers.install(_wrappers.AT_IMPORT)
 
 __version__ = "0.3.0"
 

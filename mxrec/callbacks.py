@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import signal
+import threading
 import time
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import keras
@@ -12,9 +15,11 @@ import keras
 from mxrec import profiler
 from mxrec._base import arguments
 from mxrec._comm import together
+from mxrec._saving.between_steps import fingerprint
 from mxrec._saving.save import check_max_to_keep, save_checkpoint
 from mxrec._tf import files, keras_internals
-from mxrec._training.anchor import tables_of
+from mxrec._training import fit_call
+from mxrec._training.anchor import dense_variables, tables_of
 from mxrec._training.distributed_callback import Distributed
 from mxrec._training.table_stats import TableStats
 
@@ -83,9 +88,11 @@ class Evict(_Periodic):
 class Checkpoint(_Periodic):
     """Calls `mxrec.save_checkpoint`: at either interval, or else after each epoch.
 
-    With an interval it also saves when training ends. `directory`, `delta` and `max_to_keep` are
-    those of `save_checkpoint`. Under mpirun, a save waits for the end of a gradient accumulation,
-    and the last one drops any that is unfinished.
+    When `fit` returns, the newest checkpoint is the model that it leaves. On SIGTERM it finishes
+    the step and saves, on all ranks, and then the signal takes its usual course.
+
+    `directory`, `delta` and `max_to_keep` are those of `save_checkpoint`. Under mpirun, a save
+    waits for the end of a gradient accumulation, and the last one drops any that is unfinished.
     """
 
     def __init__(
@@ -101,6 +108,12 @@ class Checkpoint(_Periodic):
         self._directory = files.path_of(directory)
         self._delta = arguments.boolean("delta", delta)
         self._max_to_keep = check_max_to_keep(max_to_keep)
+        self._saved: list[int] | None = None  # the model's fingerprint at the last save
+        self._is_fitting = self._was_signalled = False
+        self._next_handler: Any = None
+
+    def _fingerprint(self) -> list[int]:
+        return fingerprint(tables_of(self.model), dense_variables(self.model.variables))
 
     def _act(self) -> bool:
         if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(
@@ -110,10 +123,67 @@ class Checkpoint(_Periodic):
         save_checkpoint(
             self.model, self._directory, delta=self._delta, max_to_keep=self._max_to_keep
         )
+        self._saved = self._fingerprint()
         return True
 
+    def _is_saved(self) -> bool:
+        return all(together.all_gather("timing a callback", self._saved == self._fingerprint()))
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._saved = None
+        if (ending := fit_call.ending.get()) is not None:
+            ending.enter_context(self._until_fit_ends())
+
+    @contextlib.contextmanager
+    def _until_fit_ends(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        catches = is_main and signal.getsignal(signal.SIGTERM) != signal.SIG_IGN
+        if catches:
+            self._catch_sigterm()
+        self._is_fitting = True
+        try:
+            yield
+            # A later callback, such as EarlyStopping, may have changed the model.
+            self.on_train_end()
+        finally:
+            self._is_fitting = False
+            if catches:
+                self._pass_sigterm_on()
+
+    def _catch_sigterm(self) -> None:
+        def note(*_: Any) -> None:
+            self._was_signalled = True
+
+        self._next_handler = signal.signal(signal.SIGTERM, note) or signal.SIG_DFL
+
+    def _pass_sigterm_on(self) -> None:
+        signal.signal(signal.SIGTERM, self._next_handler)
+        if self._was_signalled:
+            self._was_signalled = False
+            signal.raise_signal(signal.SIGTERM)
+
+    def _heed_sigterm(self) -> None:
+        if not (
+            self._is_fitting and any(together.all_gather("timing a callback", self._was_signalled))
+        ):
+            return
+        if (self._is_saved() or self._act()) and self._was_signalled:
+            self._was_signalled = False
+            if not callable(self._next_handler):
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
+            else:
+                self._next_handler(signal.SIGTERM, None)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_end(batch, logs)
+        self._heed_sigterm()
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._heed_sigterm()
+
     def on_train_end(self, logs: Any = None) -> None:
-        if (self._due or self._steps > 0) and not self._act():
+        if not (self._is_saved() or self._act()):
             warnings.warn("The last checkpoint drops an unfinished accumulation.", stacklevel=2)
             keras_internals.drop_accumulation(self.model.optimizer)
             self._act()

@@ -125,3 +125,11 @@ def test_summaries_show_what_a_table_holds():
     mxrec.summary(model, lines.append)
     expected = ["users", "16", "sgd", "HBM", "2,000", "0", f"{layer.table.stats()['bytes']:,}", "0"]
     assert lines[-1].splitlines()[1].split() == [*expected, "2,000", "0", "25.0%"]
+
+
+def test_table_stats_tells_tables_of_one_name_apart():
+    towers = [keras.Sequential([sgd_layer(name="ids")], name=name) for name in "ab"]
+    towers[1].layers[0].table.assign([77], [[1]])
+    ids = keras.Input((), dtype="int64")
+    history = fit(keras.Model(ids, towers[0](ids) + towers[1](ids)), callbacks.TableStats())
+    assert (history["ids:0/keys"], history["ids:1/keys"]) == ([6], [7])

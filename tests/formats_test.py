@@ -7,6 +7,7 @@ format_1/two_heads holds the layers `ctr` and `cvr`, with biases 1 and -5. relea
 in release_0_1, and released_0_2.py those in release_0_2.
 `strings` holds table arrays of version 2: the rows 1 and 2, for "" and "é".
 `bounded` holds `bounded_model()` after `train_bounded` on steps 0 to 19.
+format_3 holds `decayed_model()` after `train_decayed` on steps 0 to 4.
 """
 
 import json
@@ -108,7 +109,7 @@ def test_version_2_matches_by_name():
     train(model, range(5, 8))
     assert_close(model(batch(0, 64)[0]), expected["trained on"])
     model.get_layer("score").name = "other"
-    with pytest.warns(UserWarning, match="values of 'score/kernel', 'score/bias'"):
+    with pytest.raises(ValueError, match="checkpoint has: 'score/kernel', 'score/bias'"):
         mxrec.restore_checkpoint(model, FIXTURES / "format_2")
 
 
@@ -218,3 +219,48 @@ def test_a_cursor_of_the_second_release():
     since = SECOND_RECORDED["cursor"]
     changes = mxrec.read_changes(SECOND / "checkpoints", since=since, tables=["users"])
     assert sorted(key for each in changes for key in each.keys) == SECOND_RECORDED["changed"]
+
+
+def decayed_model(words=None, order=("word", "item")):
+    """Its tables have no names, and only its inputs tell them apart."""
+    inputs = {"word": keras.Input((), dtype="string", name="word")}
+    inputs["item"] = keras.Input((), dtype="int64", name="item")
+    ids = inputs | {"word": keras.layers.StringLookup(vocabulary=words)(inputs["word"])}
+    ones = {"embeddings_initializer": "ones"}
+    model = keras.Model(
+        inputs, keras.layers.Dot(1)([mxrec.SparseEmbedding(2, **ones)(ids[x]) for x in order])
+    )
+    model.compile(keras.optimizers.AdamW(0.1, weight_decay=0.5), "mse", run_eagerly=True)
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def train_decayed(model, numbers):
+    for n in numbers:
+        model.train_on_batch(
+            {"word": tf.constant(["ab"[n % 2]]), "item": np.array([n])}, np.array([n])
+        )
+    return model({"word": tf.constant(list("abababab")), "item": np.arange(8)}).numpy().tolist()
+
+
+@pytest.mark.parametrize("name", ["model.weights.h5", "tensorflow", "checkpoints"])
+def test_version_3_holds_what_identifies_parts_and_what_decay_has_done(name):
+    def load(model):
+        if name == "checkpoints":
+            return mxrec.restore_checkpoint(model, path)
+        return (
+            model.load_weights(path)
+            if path.is_file()
+            else tf.train.Checkpoint(model).read(str(path))
+        )
+
+    path = FIXTURES / "format_3" / name
+    if name == "checkpoints":
+        model = decayed_model(order=("item", "word"))
+    else:
+        with pytest.raises(ValueError, match="by their order"):
+            load(decayed_model(["a", "b"], ("item", "word")))
+        model = decayed_model(["a", "b"])
+    load(model)
+    expected = json.loads((path.parent / "expected.json").read_text())
+    assert_close(train_decayed(model, range(5, 8)), expected)

@@ -10,7 +10,18 @@ import mxrec
 
 # Each uses only those before it. "" is `mxrec/__init__.py`.
 ORDER = [
-    *("_base", "_comm", "optimizers", "_config", "_tf", "_bags", "_table", "_training", "_layers"),
+    *(
+        "_base",
+        "_comm",
+        "optimizers",
+        "_config",
+        "_tf",
+        "_bags",
+        "_table",
+        "_training",
+        "_matching",
+        "_layers",
+    ),
     *("_saving", "_recsdk", "validation", "distributed", "profiler", "callbacks", "_moved", ""),
     *("demo", "_cli"),
 ]

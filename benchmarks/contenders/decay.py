@@ -66,7 +66,7 @@ def ratios(rows: int, dim: int, spans: list[int], folder: str) -> list[list[Any]
                 [np.divide(side.times(batches[:n]), plain.times(batches[:n])) for n in spans]
                 for _ in range(_ROUNDS)
             ]
-            steps, deltas = np.moveaxis(turns, -1, 0)
+            steps, deltas = np.moveaxis(np.array(turns), -1, 0)
             lines.append([name, ids.capitalize(), np.median(steps), *np.median(deltas, axis=0)])
         del side
         gc.collect()

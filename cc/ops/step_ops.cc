@@ -86,5 +86,19 @@ class TicketsWithNormsOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTicketsWithNorms").Device(tf::DEVICE_CPU), TicketsWithNormsOp);
 
+REGISTER_OP("MxrecTableDiscard")
+    .Input("table: resource")
+    .Input("ticket: float")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class TableDiscardOp : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* ctx) override {
+    RequireShape(ctx->input(1), {Ledger::kTicketSize}, "The gradient of a table's anchor");
+    ResourceAt(ctx, 0).ledger.Discard(Data<float>(ctx->input(1)));
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTableDiscard").Device(tf::DEVICE_CPU), TableDiscardOp);
+
 }  // namespace
 }  // namespace mxrec

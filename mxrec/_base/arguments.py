@@ -88,3 +88,8 @@ def table_names(wanted: Any, names: list[str], owner: str) -> list[str]:
     if unknown := set(wanted) - set(names):
         raise ValueError(f"{owner} has no table {sorted(unknown)}. It has {names}.")
     return list(wanted)
+
+
+def told_apart(names: list[str]) -> list[str]:
+    """Tables that share a name get their place after it, as in `ids:1`."""
+    return [name if names.count(name) == 1 else f"{name}:{i}" for i, name in enumerate(names)]

@@ -57,6 +57,7 @@ def _inspect(store: Directory, name: str, listed: dict[str, State]) -> str | Non
         return error.message
     described = chain[-1].manifest
     kind = "full" if described.parent is None else f"a delta after {described.parent}"
+    kind += "" if described.finite else ", with weights that are not finite"
     size = sum(file.bytes for file in described.files())
     print(f"{name}: step {described.step}, {kind}, {size:,} bytes, checksums verified")
     header = "Table", "Dim", "Optimizer", "Steps", "Keys", "Pending keys", "Shards", "Bytes"

@@ -10,6 +10,12 @@ ALONE = "MXREC_ALONE"
 # A rank leaves this for its children, which inherit all else that it has.
 _CLAIM = "MXREC_RANK_CLAIM"
 _MPIRUN = "Start the job with mpirun"
+# Such as HOROVOD_RANK and HOROVOD_SIZE, RANK and WORLD_SIZE, or FLUX_TASK_RANK and FLUX_JOB_SIZE.
+_ANY_RANK = re.compile(r"(.*?)(?:TASK_)?RANK(?:_?ID)?")
+_SIZES = "SIZE", "WORLD_SIZE", "RANK_SIZE", "JOB_SIZE"
+_READ_ELSEWHERE = "OMPI_", "PMI_"
+# MPICH's `-pmi-port`, PRRTE's prun and Cray's PALS.
+_RANKS_WITHOUT_SIZE = "PMI_ID", "PMIX_RANK", "PALS_RANKID"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,10 +153,17 @@ def _runs_alone() -> bool:
 
 
 def _sign_of_another_launcher() -> str:
-    """That of torchrun and its kind, or of TensorFlow's own workers."""
-    size = os.environ.get("WORLD_SIZE", "")
-    if "RANK" in os.environ and size.isdecimal() and int(size) > 1:
-        return f"WORLD_SIZE={size}"
+    """Launchers set a rank and a size whose names start alike, or only a rank and a link."""
+    found = os.environ
+    for rank in filter(None, map(_ANY_RANK.fullmatch, sorted(found))):
+        for name in (rank[1] + ending for ending in _SIZES):
+            size = found.get(name, "")
+            if not name.startswith(_READ_ELSEWHERE) and size.isdecimal() and int(size) > 1:
+                return f"{name}={size}"
+    is_singleton = found.get("PMIX_NAMESPACE", "").startswith("singleton")
+    if current().size not in found and not is_singleton:
+        for name in (name for name in _RANKS_WITHOUT_SIZE if name in found):
+            return f"{name}={found[name]}"
     try:
         config = json.loads(os.environ.get("TF_CONFIG", "{}"))
         trainers = "chief", "master", "worker"

@@ -133,18 +133,3 @@ def check(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
         close = difflib.get_close_matches(name, known, n=1)
         way_out = f"Did you mean `{close[0]}`?" if close else "Leave it out."
         raise TypeError(f"mxrec.{call} has no argument {name}={value!r}. {way_out}")
-
-
-def as_keywords(
-    call: str, names: tuple[str, ...], values: tuple[Any, ...], keywords: dict[str, Any]
-) -> dict[str, Any]:
-    """Adds to a call's keywords the values that it gave by position, in RecSDK's order."""
-    named = dict(zip(names, values, strict=False))
-    if len(values) > len(names):
-        raise TypeError(f"mxrec.{call} takes nothing by position after `{names[-1]}`.")
-    for name in sorted(named.keys() & keywords.keys()):
-        raise TypeError(
-            f"mxrec.{call} was given `{name}` by position, in RecSDK's order, and as a keyword. "
-            f"Pass `{names[0]}` and all after it as keywords."
-        )
-    return named | keywords

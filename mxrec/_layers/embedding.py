@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from mxrec._bags import stock_ops
@@ -16,7 +17,7 @@ from mxrec._base import arguments, runtime
 from mxrec._config import validation
 from mxrec._config.table_config import TableConfig
 from mxrec._config.thresholds import Thresholds
-from mxrec._layers import weight_files
+from mxrec._layers import weight_files, wrappers
 from mxrec._layers.lookup_layer import OWN, LookupLayer
 from mxrec._layers.warm_start import WarmStart
 from mxrec._table.distributed import new_table
@@ -25,7 +26,6 @@ from mxrec._table.lookup import look_up
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
-from mxrec._training import wrappers
 from mxrec._training.anchor import Anchor, dense_variables
 from mxrec._training.replicas import check_strategy
 
@@ -416,18 +416,26 @@ class SparseEmbedding(LookupLayer):
             store[name] = variable
 
     def load_own_variables(self, store: Any) -> None:
+        dense = self._dense_variables()
+        # Release 0.1 left them out, and 0.2 wrote version 1 too for a table with no extras.
+        lacking = [variable.path for name, variable in dense.items() if name not in store]
+        if lacking and (
+            len(lacking) < len(dense)
+            or int(np.asarray(store["format_version"]) if "format_version" in store else 1) > 1
+        ):
+            raise ValueError(
+                f"The file has no {lacking} for table '{self.name}'. Build the layer as it was "
+                "saved."
+            )
         weight_files.load(self.table, store, type(self))
-        for name, variable in self._dense_variables().items():
-            if name in store:
-                variable.assign(store[name])
-            else:
-                warnings.warn(
-                    f"The file has no '{variable.path}', which stays as it is.", stacklevel=2
-                )
+        for name in dense.keys() & store.keys():
+            dense[name].assign(store[name])
+        if lacking:
+            warnings.warn(f"The file has no '{lacking[0]}', which stays as it is.", stacklevel=2)
 
     def _dense_variables(self) -> dict[str, keras.Variable]:
         """Those that a subclass has added, by their names in a file."""
-        own = dense_variables([*self._trainable_variables, *self._non_trainable_variables])
+        own = dense_variables(keras_internals.own_variables(self))
         return {f"dense_{number}": variable for number, variable in enumerate(own)}
 
     @classmethod

@@ -1,13 +1,12 @@
 """A table in Keras's weight files: .keras, .weights.h5 and pickles."""
 
 import json
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
+from mxrec._matching import by_position
 from mxrec._table import table_state
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals
@@ -52,49 +51,27 @@ def _write_in_pieces(table: Table, group: h5py.Group) -> None:
 
 
 def load(table: Table, store: Any, layer_class: type) -> None:
-    if keras_internals.h5_group(store) is not None and table._config.is_save:
-        _check_place(table, store, layer_class)
+    is_checked = table._is_placed or not table._config.is_save
+    if keras_internals.h5_group(store) is not None and not is_checked:
+        _check_place(table, keras_internals.h5_group(store), layer_class)
     table._restore_from_tensors(store)
 
 
-def _check_place(table: Table, store: Any, layer_class: type) -> None:
-    """Keras matches layers by their order, and any two tables of one dim would fit each other."""
-    group = keras_internals.h5_group(store)
+def _check_place(table: Table, group: h5py.Group, layer_class: type) -> None:
+    """For a file from before release 0.3, which describes no model: see by_position.py."""
     saved = _labels_in(group)
     saved["name"] = {n for n in saved["name"] if not keras_internals.is_automatic(n, layer_class)}
     for kind, ours in table._labels.items():
         if ours & saved[kind]:
             return
-        if not (ours and saved[kind]):
-            continue
-        problem = (
-            f"Table '{table._config.name}' has the {kind} {sorted(ours)}, but the file holds the "
-            f"table with the {kind} {sorted(saved[kind])} in its place."
-        )
-        if any(_holds(file, kind, ours) for file in _files_of(store)):
+        if ours and saved[kind]:
             raise ValueError(
-                f"{problem} Keras's files match layers by order: build the model in the order in "
-                "which it was saved, or use mxrec.save_checkpoint, which matches them by name."
+                f"Table '{table._config.name}' has the {kind} {sorted(ours)}, but the file holds "
+                f"the table with the {kind} {sorted(saved[kind])} in its place. "
+                f"{by_position.WAY_OUT}"
             )
-        warnings.warn(f"{problem} Those rows are loaded.", stacklevel=2)
-        return
 
 
 def _labels_in(group: h5py.Group) -> dict[str, set[str]]:
     name = {group.attrs["name"]} if "name" in group.attrs else set()
     return {"name": name, "features": set(json.loads(group.attrs.get(_FEATURES, "[]")))}
-
-
-def _files_of(store: Any) -> Iterator[h5py.File]:
-    yield keras_internals.h5_group(store).file
-    for path in keras_internals.other_shards(store):
-        with h5py.File(path) as file:
-            yield file
-
-
-def _holds(file: h5py.File, kind: str, labels: set[str]) -> bool:
-    def is_that_table(_: str, entry: Any) -> bool | None:
-        is_table = isinstance(entry, h5py.Group) and "format_version" in entry
-        return bool(is_table and labels & _labels_in(entry)[kind]) or None
-
-    return bool(file.visititems(is_that_table))

@@ -1,73 +1,40 @@
 """`sparse_lookup`."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec
+from collections.abc import Mapping
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from mxrec._bags.ids import as_tensor
-from mxrec._base import runtime, stack
+from mxrec._base import arguments, runtime
 from mxrec._config import recsdk_arguments
 from mxrec._config.feature_spec import FeatureSpec
 from mxrec._config.thresholds import Thresholds
 from mxrec._layers.embedding import SparseEmbedding
+from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.autograph import do_not_convert
 
-P = ParamSpec("P")
 _THRESHOLDS = "access_threshold", "eviction_threshold", "faae_coefficient"
-# What RecSDK takes after `name`, where this function's released order differs.
-_AFTER_NAME = "modify_graph", "batch", "access_and_evict_config", "is_grad", "serving_default_value"
-
-
-def _check_seventh(is_grad: Any, is_train: Any) -> None:
-    """Read as `is_grad`, the `batch` of a call in RecSDK's order could train nothing."""
-    if isinstance(is_grad, Mapping) or (is_grad is None and (is_train or is_train is None)):
-        raise TypeError(
-            f"`is_grad` must be True or False. Received: is_grad={is_grad!r}. It is the seventh "
-            "argument here, where RecSDK has `batch`, so pass all after `name` as keywords."
-        )
-
-
-def _in_either_order(function: Callable[P, Any]) -> Callable[P, Any]:
-    """No batch is True or False, and only RecSDK's order has a ninth place."""
-
-    @functools.wraps(function)
-    def call(*given: Any, **keywords: Any) -> Any:
-        rest = given[5:]
-        if len(rest) > 3 or (rest and isinstance(rest[0], bool | np.bool_)):
-            keywords = recsdk_arguments.as_keywords("sparse_lookup", _AFTER_NAME, rest, keywords)
-            given = given[:5]
-        elif len(rest) > 1:
-            _check_seventh(rest[1], is_train=given[3])
-        return function(*given, **keywords)
-
-    return call
 
 
 @do_not_convert
-@_in_either_order
 def sparse_lookup(
     hashtable: SparseEmbedding,
     ids: Any,
     send_count: int | None = None,
-    is_train: bool = True,
+    is_train: bool | None = None,
     name: str | None = None,
+    modify_graph: bool | None = False,
     batch: Any = None,
+    access_and_evict_config: Mapping[str, int | None] | None = None,
     is_grad: bool = True,
     serving_default_value: Any = None,
-    *,
-    modify_graph: bool | None = False,
-    access_and_evict_config: Mapping[str, int | None] | None = None,
     **recsdk_keywords: Any,
 ) -> Any:
     """Calls the layer, with the arguments of Ascend RecSDK's function of this name.
-
-    RecSDK has `modify_graph` in the sixth place. A call with True or False there is read in its
-    order: `modify_graph`, `batch`, `access_and_evict_config`, `is_grad`, `serving_default_value`.
 
     >>> table = mxrec.create_table(tf.int64, 1, "items", "ones")
     >>> mxrec.sparse_lookup(table, [7], is_train=False, serving_default_value=2).numpy().tolist()
@@ -77,14 +44,15 @@ def sparse_lookup(
         hashtable: The layer.
         ids: The ids, or a `FeatureSpec`.
         send_count: Replaces the layer's.
-        is_train: The layer's `training`.
+        is_train: The layer's `training`. None follows that of the Keras layer that makes the call,
+            or else whether a tape records it.
         name: A name scope for the lookup's ops.
-        batch: Where each `FeatureSpec` finds its ids or timestamps. It is then bound to them.
-        is_grad: If False, this lookup gives the table no gradient.
-        serving_default_value: Replaces the layer's `default_value`.
         modify_graph: Has no effect: ids and specs are both looked up where they stand.
+        batch: Where each `FeatureSpec` finds its ids or timestamps. It is then bound to them.
         access_and_evict_config: Any of `access_threshold`, `eviction_threshold` and
             `faae_coefficient`, which the table takes on as it would those of a `FeatureSpec`.
+        is_grad: If False, this lookup gives the table no gradient.
+        serving_default_value: Replaces the layer's `default_value`.
         **recsdk_keywords: `dim`, `multi_lookup`, `lookup_ids` and `feature_spec_name_ids_dict` have
             no effect, as in RecSDK.
 
@@ -96,16 +64,19 @@ def sparse_lookup(
         raise TypeError(
             f"`hashtable` must come from create_table or SparseEmbedding. Received: {hashtable!r}"
         )
-    configured = _thresholds_in(access_and_evict_config)
-    wanted = {"`access_and_evict_config`": configured}
+    is_grad = arguments.boolean("is_grad", is_grad)
+    if isinstance(batch, bool):
+        raise TypeError(f"`batch` must be the batch of features. Received: batch={batch}")
+    trains = _trains(is_train, ids, batch)
+    wanted = {"`access_and_evict_config`": _thresholds_in(access_and_evict_config)}
     if isinstance(ids, FeatureSpec):
         wanted[f"FeatureSpec '{ids.name}'"] = ids._thresholds
-        ids = _ids_of(ids, hashtable, batch, send_count, bool(is_train))
-    _take_on(wanted, hashtable, ids, send_count, bool(is_train))
+        ids = _ids_of(ids, hashtable, batch, send_count, trains)
+    if trains and _timestamp_spec(hashtable) is None:
+        _refuse_seconds(wanted, hashtable)
+    _take_on(wanted, hashtable, ids, send_count, trains)
     with tf.name_scope(name) if name else contextlib.nullcontext():
-        timestamps = _timestamps(hashtable, ids, batch) if is_train else None
-        if is_train and timestamps is None and configured.eviction_threshold is not None:
-            _warn_of_counting_steps(hashtable.name, configured.eviction_threshold)
+        timestamps = _timestamps(hashtable, ids, batch) if trains else None
         return hashtable(
             ids,
             timestamps=timestamps,
@@ -114,6 +85,16 @@ def sparse_lookup(
             _is_grad=is_grad,
             _default_value=_as_row(serving_default_value),
         )
+
+
+def _trains(is_train: Any, ids: Any, batch: Any) -> bool:
+    """A functional model is wired once for both, so it needs all that training does."""
+    given = keras_internals.training_of_call() if is_train is None else is_train
+    if given is not None:
+        return bool(given)
+    bound = [*ids._tensors.values()] if isinstance(ids, FeatureSpec) else ids
+    is_wired = any(isinstance(x, keras.KerasTensor) for x in tf.nest.flatten([bound, batch]))
+    return is_wired or tf_internals.is_any_tape_recording()
 
 
 def _thresholds_in(config: Any) -> Thresholds:
@@ -155,9 +136,13 @@ def _ids_of(
     return spec._tensors[training]
 
 
-def _timestamps(layer: SparseEmbedding, ids: Any, batch: Any) -> Any:
+def _timestamp_spec(layer: SparseEmbedding) -> Any:
     specs = runtime.current.timestamp_specs
-    spec = specs.get(layer.name, specs.get(None))
+    return specs.get(layer.name, specs.get(None))
+
+
+def _timestamps(layer: SparseEmbedding, ids: Any, batch: Any) -> Any:
+    spec = _timestamp_spec(layer)
     if spec is None or layer.table._config.thresholds.eviction_threshold is None:
         return None
     _bind(spec, batch, True)
@@ -180,12 +165,15 @@ def _for_each_sample(timestamps: Any, ids: Any) -> Any:
     return tf.tile(tf.reshape(timestamps, [-1]), [copies])
 
 
-def _warn_of_counting_steps(table_name: str, threshold: int) -> None:
-    stack.warn_user(
-        f"Table '{table_name}' is given no timestamps, so eviction_threshold={threshold} counts "
-        "steps, where RecSDK counts seconds. Make a FeatureSpec with is_timestamp=True, and pass "
-        "`batch`. To count steps, give the threshold to create_table instead."
-    )
+def _refuse_seconds(wanted: dict[str, Thresholds], layer: SparseEmbedding) -> None:
+    for source, thresholds in wanted.items():
+        if (threshold := thresholds.eviction_threshold) is not None:
+            raise ValueError(
+                f"{source} has eviction_threshold={threshold}, which is in seconds, but table "
+                f"'{layer.name}' is given no timestamps. Make a FeatureSpec with "
+                "is_timestamp=True, and pass `batch`. To count steps, give the threshold to "
+                "create_table instead."
+            )
 
 
 def _as_row(value: Any) -> Any:

@@ -4,10 +4,10 @@ import os
 from typing import Any
 
 from mxrec._bags.ids import check_key_dtype
-from mxrec._base import arguments, runtime, stack
+from mxrec._base import arguments, runtime
 from mxrec._comm.launchers import rank_count
 from mxrec._config import recsdk_arguments
-from mxrec._config.table_config import MEAN_OF_RANKS, SUM_OF_RANKS, dim_of
+from mxrec._config.table_config import SUM_OF_RANKS, dim_of
 from mxrec._layers.embedding import SparseEmbedding
 from mxrec._recsdk import initializers
 
@@ -24,7 +24,7 @@ def create_table(
     is_save: bool = True,
     is_dp: bool = False,
     init_param: float = 1.0,
-    all2all_gradients_op: str | None = None,
+    all2all_gradients_op: str = SUM_OF_RANKS,
     enable_merge: bool = False,
     padding_keys: Any = None,
     padding_keys_mask: bool = False,
@@ -39,7 +39,7 @@ def create_table(
 
     >>> ones = tf.compat.v1.ones_initializer()
     >>> table = mxrec.create_table(tf.int64, 2, "items", ones, init_param=0.5, optimizer="adagrad")
-    >>> mxrec.sparse_lookup(table, [7, -1]).numpy().tolist()
+    >>> mxrec.sparse_lookup(table, [7, -1], is_train=True).numpy().tolist()
     [[0.5, 0.5], [0.0, 0.0]]
 
     Args:
@@ -58,8 +58,7 @@ def create_table(
         is_dp: If True, every rank keeps the whole table. Otherwise each keeps a share.
         init_param: A factor from -10 to 10 on every initial value.
         all2all_gradients_op: `"sum_gradients"` adds up the ranks' gradients, and
-            `"sum_gradients_and_div_by_ranksize"` averages them. None averages too and, since RecSDK
-            would add, warns on many ranks.
+            `"sum_gradients_and_div_by_ranksize"` averages them.
         enable_merge: Must be False.
         padding_keys: Keys whose rows are never updated.
         padding_keys_mask: Must be True exactly when there are `padding_keys`.
@@ -103,7 +102,7 @@ def create_table(
         ssd_data_path=(ssd_data_path or os.curdir) if ssd_vocabulary_size else None,
         is_save=is_save,
         is_dp=is_dp,
-        all2all_gradients_op=_gradients_op(all2all_gradients_op, name),
+        all2all_gradients_op=all2all_gradients_op,
         padding_keys=padding_keys,
         padding_keys_mask=padding_keys_mask,
         padding_keys_len=padding_keys_len,
@@ -112,13 +111,3 @@ def create_table(
     if layer._integer_padding == -1 and "padding_idx" not in layer_arguments:
         layer._integer_padding = None  # Nobody asked to pad strings with it.
     return layer
-
-
-def _gradients_op(given: str | None, table_name: str) -> str:
-    if given is None and (ranks := rank_count()) > 1:
-        stack.warn_user(
-            f"Table '{table_name}' averages the gradients of {ranks} ranks, where RecSDK would by "
-            f"default add them up. Pass all2all_gradients_op={MEAN_OF_RANKS!r} to keep the "
-            f"average, or {SUM_OF_RANKS!r}."
-        )
-    return MEAN_OF_RANKS if given is None else given

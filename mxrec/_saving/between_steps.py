@@ -39,6 +39,8 @@ class Watch:
         self._seen = self._progress()
         if is_stepping(model):
             raise self.refusal()
+        for table in self._tables if doing != "restored" else ():
+            table._check_between_steps()
 
     def check(self) -> None:
         if is_stepping(self._model) or self._progress() != self._seen:
@@ -55,10 +57,15 @@ class Watch:
         )
 
     def _progress(self) -> list[Any]:
-        return [
-            *(int(table._stats().version) for table in self._tables),
-            *(zlib.crc32(variable.numpy().tobytes()) for variable in self._variables),
-        ]
+        return fingerprint(self._tables, self._variables)
+
+
+def fingerprint(tables: list[Any], variables: list[Any]) -> list[int]:
+    """It changes whenever any of them does."""
+    return [
+        *(int(table._stats().version) for table in tables),
+        *(zlib.crc32(variable.numpy().tobytes()) for variable in variables),
+    ]
 
 
 def is_stepping(model: keras.Layer) -> bool:

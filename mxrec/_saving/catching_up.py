@@ -18,9 +18,14 @@ class CatchUp:
     """Making one reads and checks every file that it needs. Only `apply` changes the tables."""
 
     def __init__(
-        self, store: Directory, newest: Checkpoint, pairs: list[tuple[Table, int]], rows_only: bool
+        self,
+        store: Directory,
+        newest: Checkpoint,
+        pairs: list[tuple[Table, int]],
+        rows_only: bool,
+        partly: bool,
     ) -> None:
-        """Each table comes with its number in the checkpoint."""
+        """Each table comes with its number in the checkpoint. `partly`, one may lose any rows."""
         self._newest, self._pairs, self._rows_only = newest, pairs, rows_only
         self._held = _held_by_all(pairs, rows_only)
         self._staged: list[staging.Staged] = []
@@ -40,17 +45,35 @@ class CatchUp:
         stage = staging.changes if self._in_place else staging.whole
         self._staged = [stage(table, chain, number, rows_only) for table, number in pairs]
         for staged in self._staged:
+            if staged.contents._left_out() and not (partly or all(staged.scored)):
+                size, argument = staged.table._config.capacity
+                raise ValueError(
+                    f"Table '{staged.table._config.name}' has {argument}={size}, and the "
+                    "checkpoint has more rows, without the scores that would tell which to keep. "
+                    "Raise that size, or pass skip_mismatch=True to keep any of them."
+                )
             staged.contents._warn_of_left_out()
             self._steps.append(int(staged.contents._stats().steps))
 
-    def apply(self, whole_model: bool) -> None:
+    def lost(self) -> list[str]:
+        """What the tables cannot hold of the checkpoint, in words."""
+        lost = []
+        for staged in self._staged:
+            config, saved = staged.table._config, self._newest.manifest.tables[staged.number]
+            parts = sorted(staged.lost) + ["least used rows"] * bool(staged.contents._left_out())
+            if not config.optimizer.follows and config.optimizer.rule != saved.optimizer:
+                parts.append("optimizer state")
+            lost += [f"the {part} of table '{config.name}'" for part in parts]
+        return lost
+
+    def apply(self, whole_model: bool, with_rates: bool) -> None:
         """With `whole_model`, training can go on from here, and so can the chain of deltas."""
         described, bases, rates = self._newest.manifest, [], []
         for table, number in self._pairs:
             config, saved = table._config, described.tables[number]
             continues = not self._rows_only and table_state.has_optimizer(config, saved.optimizer)
             bases.append(described.id if continues and whole_model else 0)
-            if bases[-1] and saved.learning_rate is not None:
+            if bases[-1] and with_rates:
                 rates.append((config, saved.learning_rate))
         # The rows that a table left out may fit after a delta, so only a whole restore finds them.
         complete = [not each.contents._left_out() for each in self._staged]
@@ -69,6 +92,7 @@ class CatchUp:
             version = int(staged.contents._stats().version)
             held = Held(described.id, staged.number, version, self._rows_only, self._newest.changed)
             staged.table._held = held if is_complete else None
+            staged.table._is_mid_step = False
         for config, rate in rates:
             table_state.set_learning_rate(config, rate)
 

@@ -1,6 +1,6 @@
 """`read_changes`."""
 
-import collections
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -17,6 +17,8 @@ from mxrec._table import table_state
 from mxrec._tf import files
 
 _NO_KEYS = np.zeros(0, np.int64)
+# Starts the cursor of a copy that began empty, and has only some rows of that checkpoint.
+_PARTLY = "partly-"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +28,8 @@ class TableChanges:
     Attributes:
         table: The table's name. Tables that share one have their place after it, as in `ids:1`.
         step: The step that all batches together lead to.
-        cursor: Names that very checkpoint, for the next call's `since`.
+        cursor: Where a copy is once it has taken this batch, for the next call's `since`. Only the
+            last batch moves it on, so a reader that fails midway starts that pass again.
         keys: int64 `[n]`, the keys that are new or whose rows may have changed.
         rows: float32 `[n, dim]`, their rows.
         strings: With `keep_strings`, each key's string id as bytes, or None if it was given as
@@ -59,7 +62,7 @@ def read_changes(
     Args:
         directory: The one given to `save_checkpoint`, or the folder of one checkpoint in it.
         since: Where the copy is: an earlier batch's `cursor`, or a step. None gives every row.
-            If a step was saved twice, only a cursor can tell that the copy's own has been pruned.
+            A step is refused if it may have been saved more than once, and one copy is pruned.
         step: The step to bring it to. Defaults to the newest checkpoint.
         tables: The names of the only tables to read.
         batch_size: The most keys in a batch, changed or removed.
@@ -73,9 +76,9 @@ def read_changes(
     step = arguments.optional_integer("step", step, low=0)
     batch_size = arguments.integer("batch_size", batch_size, low=1)
     path = files.path_of(directory)
-    chain, left = choosing.keeping_up(path, step, lambda: _plan(path, since, step))
+    chain, left, start = choosing.keeping_up(path, step, lambda: _plan(path, since, step))
     newest = chain.newest.manifest
-    names = _names(newest)
+    names = arguments.told_apart([table.name for table in newest.tables])
     wanted = arguments.table_names(tables, names, "The checkpoint")
 
     def batches() -> Iterator[TableChanges]:
@@ -86,7 +89,16 @@ def read_changes(
                     parts = ((piece, fresh, _NO_KEYS) for piece, fresh, _ in parts)
                 yield from _batched(name, newest, newest.tables[number].dim, parts, batch_size)
 
-    return batches()
+    return _with_cursors(batches(), start)
+
+
+def _with_cursors(batches: Iterator[TableChanges], start: str) -> Iterator[TableChanges]:
+    """All but the last batch get the cursor `start`."""
+    batch = next(batches, None)
+    while batch is not None:
+        following = next(batches, None)
+        yield batch if following is None else dataclasses.replace(batch, cursor=start)
+        batch = following
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,17 +107,27 @@ class _Chain:
     unread: list[Checkpoint]  # newest first
 
 
-def _plan(path: str, since: int | str | None, step: int | None) -> tuple[_Chain, list[_Chain]]:
-    """The checkpoints that the copy lacks, and those of other chains that it may be at."""
+def _plan(path: str, since: int | str | None, step: int | None) -> tuple[_Chain, list[_Chain], str]:
+    """The checkpoints that the copy lacks, those of other chains that it may have rows of, and
+    the cursor of a copy that has taken only some of the changes."""
     store, name = choosing.choose(path, step)
     newest = Checkpoint.at(store.folder(name))
-    # A step can be saved more than once, as after a rollback. The changes then suit each of them.
-    starts = {} if since is None else _named_by(store, since)
+    if since is None:
+        return _Chain(newest, list(store.ancestry(newest))), [], _PARTLY + _cursor(newest.manifest)
+    is_partly = isinstance(since, str) and since.startswith(_PARTLY)
+    # A step can be saved more than once, as after a rollback, and a pass towards any later
+    # checkpoint may have failed midway. The changes then suit each of them.
+    found = _from_on(store, str(since).removeprefix(_PARTLY) if is_partly else since, name)
+    starts = {each.id: name for name, each in found.items()}
+    start = _PARTLY * is_partly + _cursor(next(iter(found.values())))
     unread: list[Checkpoint] = []
     for checkpoint in store.ancestry(newest):
-        if starts.pop(checkpoint.manifest.id, None) and not starts:
-            return _Chain(newest, unread), []
+        if starts.pop(checkpoint.manifest.id, None) and not starts and not is_partly:
+            return _Chain(newest, unread), [], start
         unread.append(checkpoint)
+    # A chain names every key that any of its checkpoints has had.
+    for name in list(starts.values()):
+        starts.pop(found[name].parent_id or 0, None)
     left = [store.chain(name)[::-1] for name in starts.values()]
     for chain in left:
         if (theirs := _shapes(chain[0].manifest)) != (ours := _shapes(newest.manifest)):
@@ -113,41 +135,44 @@ def _plan(path: str, since: int | str | None, step: int | None) -> tuple[_Chain,
                 f"{chain[0].folder} has the tables {theirs}, but {newest.folder} has {ours}. Read "
                 "every row with since=None, into an empty copy."
             )
-    return _Chain(newest, unread), [_Chain(chain[0], chain) for chain in left]
+    return _Chain(newest, unread), [_Chain(chain[0], chain) for chain in left], start
 
 
 def _cursor(described: manifest.Manifest) -> str:
     return f"{described.step}-{described.id:x}"
 
 
-def _named_by(store: Directory, since: int | str) -> dict[int, str]:
-    """The names of the checkpoints of that step or cursor, by their ids."""
-    found, steps = {}, set()
-    for name in store.finished():
-        try:
-            described = manifest.read(store.folder(name))
-        except (tf.errors.DataLossError, tf.errors.NotFoundError):
-            continue  # It is reported if it is needed.
-        steps.add(described.step)
-        if since in (described.step, _cursor(described)):
-            found[described.id] = name
-    if not found:
-        wanted = f"with the cursor {since!r}" if isinstance(since, str) else f"of step {since}"
-        message = (
-            f"{store.path} has no checkpoint {wanted}, so the keys removed since then are "
-            f"not known. It has the steps {sorted(steps)}. Read every row with since=None, into "
-            "an empty copy, and save with a larger max_to_keep."
-        )
-        raise tf.errors.NotFoundError(None, None, message)
-    return found
-
-
-def _names(described: manifest.Manifest) -> list[str]:
-    counts = collections.Counter(table.name for table in described.tables)
-    return [
-        table.name if counts[table.name] == 1 else f"{table.name}:{number}"
-        for number, table in enumerate(described.tables)
-    ]
+def _from_on(store: Directory, since: int | str, target: str) -> dict[str, manifest.Manifest]:
+    """By name and oldest first: those of that step or cursor, and all from there to `target`."""
+    saved = {}
+    for name in reversed(list(store.finished())):
+        # One that is needed leaves a gap, which is reported.
+        with contextlib.suppress(tf.errors.DataLossError, tf.errors.NotFoundError):
+            saved[name] = manifest.read(store.folder(name))
+    names = list(saved)
+    ends = [i for i, each in enumerate(saved.values()) if since in (each.step, _cursor(each))]
+    last = max([*ends, names.index(target) if target in saved else len(names)])
+    found = {name: saved[name] for name in names[ends[0] : last + 1]} if ends else {}
+    wanted = f"with the cursor {since!r}" if isinstance(since, str) else f"of step {since}"
+    first, pairs = next(iter(found.values()), None), itertools.pairwise(found.values())
+    if first is None:
+        problem = f"has no checkpoint {wanted}"
+    elif (
+        not isinstance(since, str)
+        and first.highest_step is not None
+        and first.highest_step >= since
+    ):
+        problem = f"may have had an earlier checkpoint {wanted}, which only a cursor could tell"
+    elif any(later.previous_id not in (None, earlier.id) for earlier, later in pairs):
+        problem = f"has lost a checkpoint that came after the one {wanted}"
+    else:
+        return found
+    message = (
+        f"{store.path} {problem}, so the keys removed since then are not known. It has the steps "
+        f"{sorted({each.step for each in saved.values()})}. Read every row with since=None, into "
+        "an empty copy, and save with a larger max_to_keep."
+    )
+    raise tf.errors.NotFoundError(None, None, message)
 
 
 def _shapes(described: manifest.Manifest) -> list[tuple[str, int]]:

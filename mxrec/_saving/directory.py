@@ -6,7 +6,7 @@ and data files with neither have been damaged.
 
 Where there is no lock, three rules keep the newest checkpoint whole among several writers. A
 number belongs to one writer. A delta follows only the folder just before its own. A writer deletes
-only what is older than a checkpoint that it has committed, and that this does not build on.
+only what is older than a checkpoint that it has committed, and that no other builds on.
 """
 
 import dataclasses
@@ -18,8 +18,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from mxrec._saving import blocks, folder_lock, manifest
-from mxrec._saving.manifest import Manifest, Shard
+from mxrec._saving import blocks, folder_lock, lineage, manifest
+from mxrec._saving.manifest import Manifest, Run, Shard
 from mxrec._table import table_state
 from mxrec._tf import files
 
@@ -94,6 +94,8 @@ class Directory:
         # What a link leads to is not this directory's to finish or to clear away.
         if manifest.NAME in found or files.is_link(self.folder(name)):
             return State.FINISHED
+        if not found:
+            files.confirm_empty(self.folder(name), manifest.NAME)
         if not found or any(map(_UNFINISHED.fullmatch, found)):
             return State.UNFINISHED
         return State.FINISHED if any(map(_DATA.fullmatch, found)) else State.FOREIGN
@@ -180,22 +182,33 @@ class Directory:
             if self.state(name) is State.UNFINISHED:
                 self.delete(name)
 
-    def surplus(self, finished: Sequence[str], count: int, parent: str | None) -> list[str]:
-        """Those that neither the newest `count` nor a new delta after `parent` need.
+    def surplus(
+        self,
+        finished: Sequence[str],
+        count: int,
+        parent: str | None,
+        own: Sequence[Run],
+        finite: bool,
+    ) -> list[str]:
+        """Those that a new checkpoint of lineage `own`, perhaps a delta after `parent`, replaces.
 
-        Both lists are newest first, so no deletion takes the parent of one that remains. One whose
-        manifest cannot be read is left for its owner to look at, with the one that it may follow.
+        Of its own lineage, the newest `count` stay, and so does the last finite one unless the new
+        one is `finite`. Both lists are newest first, so no deletion takes the parent of one that
+        remains. One whose manifest cannot be read is left for its owner to look at, with the one
+        that it may follow.
         """
         needed, surplus = {parent}, []
         for name, older in zip(finished, [*finished[1:], None], strict=False):
             try:
-                follows = manifest.read(self.folder(name)).parent
+                saved = manifest.read(self.folder(name))
             except tf.errors.DataLossError:
                 needed.add(older)
                 continue
-            if count > 0 or name in needed:
-                needed.add(follows)
+            is_own = lineage.descends_from(own, name, saved)
+            if not is_own or count > 0 or name in needed or (saved.finite and not finite):
+                needed.add(saved.parent)
             else:
                 surplus.append(name)
-            count -= 1
+            count -= is_own
+            finite |= is_own and saved.finite
         return surplus

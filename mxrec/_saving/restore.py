@@ -9,13 +9,12 @@ import keras
 
 from mxrec._base import arguments
 from mxrec._comm import together
-from mxrec._saving import between_steps, choosing, dense, naming, partial
+from mxrec._matching import vocabularies
+from mxrec._saving import between_steps, choosing, lineage
 from mxrec._saving.catching_up import CatchUp
 from mxrec._saving.directory import Checkpoint, Directory
-from mxrec._saving.manifest import SavedTable
+from mxrec._saving.fitting import Fit
 from mxrec._saving.save import saved_tables
-from mxrec._table import table_state
-from mxrec._table.table import Table
 from mxrec._tf import files, keras_internals
 
 _OP = "restore_checkpoint"
@@ -76,46 +75,34 @@ def restore_checkpoint(
         watch = between_steps.Watch(model, "restored") if tables is None else None
         newest = Checkpoint.at(store.folder(name))
         arguments.table_names(tables, [table._config.name for table in own], "The model")
-        if skip_mismatch:
-            pairs, values = partial.read(model, own, newest, tables, not rows_only)
-        else:
-            pairs = _match(model, own, newest.manifest.tables, tables)
-            values = dense.read(model, newest, pairs, not rows_only) if tables is None else []
-        catch_up = CatchUp(store, newest, pairs, rows_only)
+        fit = Fit(model, own, newest, tables, skip_mismatch, with_optimizer=not rows_only)
+        catch_up = CatchUp(store, newest, fit.tables, rows_only, skip_mismatch)
         if watch is not None:
             watch.check()
-        return watch, newest.manifest.step, values, catch_up
+        return watch, store.path, name, newest.manifest, fit, catch_up, catch_up.lost()
 
-    watch, restored, values, catch_up = choosing.keeping_up(path, step, read)
+    watch, source, name, saved, fit, catch_up, lost = choosing.keeping_up(path, step, read)
     with lock or contextlib.nullcontext():
-        together.on_every_rank(_OP, lambda: catch_up.apply(whole_model=tables is None))
-        for variable, value in values:
+        together.on_every_rank(_OP, lambda: catch_up.apply(tables is None, fit.has_optimizer))
+        for variable, value in fit.values:
             variable.assign(value)
-        if values and keras_internals.refresh_constants(model):
+        for layer, text in fit.vocabularies:
+            vocabularies.fill(layer, text)
+        if fit.values and keras_internals.refresh_constants(model):
             for kind in ("train", "test", "predict"):
                 if getattr(model, f"{kind}_function", None) is not None:
                     getattr(model, f"make_{kind}_function")(force=True)
     if watch is not None and (between_steps.is_stepping(model) or catch_up.has_been_trained()):
         raise watch.refusal("It may now hold parts of two steps, so restore it again. ")
-    return restored
-
-
-def _match(
-    model: keras.Layer, own: list[Table], saved: list[SavedTable], wanted: Any
-) -> list[tuple[Table, int]]:
-    """Each table to restore, with its number in the checkpoint."""
-    names, saved_names = [table._config.name for table in own], [table.name for table in saved]
-    numbers = naming.match(*naming.table_identities(model, own, saved))
-    if wanted is None and (None in numbers or len(own) != len(saved)):
-        raise ValueError(
-            f"The checkpoint has the tables {saved_names}, but the model has {names}. Pass "
-            "skip_mismatch=True, or name those to restore in `tables`."
+    if tables is None:
+        lost = sorted(set().union(*together.all_gather(_OP, [*fit.lost, *lost])))
+        history = lineage.history_of(model)
+        history.restored(source, name, saved if fit.is_whole and not lost else None)
+        history.unheld = lineage.Unheld(
+            lineage.key_of(source),
+            saved.step,
+            lineage.steps_of(own),
+            fit.spare_optimizer,
+            [] if skip_mismatch else lost,
         )
-    pairs = []
-    for table, name, number in zip(own, names, numbers, strict=True):
-        if wanted is None or name in wanted:
-            if number is None:
-                raise ValueError(f"The checkpoint has no table '{name}'. It has {saved_names}.")
-            table_state.check_dim(table._config, (saved[number].dim,))
-            pairs.append((table, number))
-    return pairs
+    return saved.step

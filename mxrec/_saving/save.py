@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from mxrec._base import arguments
 from mxrec._comm import together
-from mxrec._saving import between_steps, blocks, dense, folder_lock, manifest, naming, parent
+from mxrec._matching.naming import Names, saved_tables_of
+from mxrec._saving import between_steps, blocks, dense, folder_lock, lineage, manifest, parent
 from mxrec._saving.dense import optimizer_of
 from mxrec._saving.directory import Directory, State, shard_name
 from mxrec._saving.manifest import Manifest, SavedTable, Shard
@@ -21,7 +22,6 @@ from mxrec._table.table import Held, Table
 from mxrec._tf import files, keras_internals
 from mxrec._tf.library import ops
 from mxrec._training import averaging
-from mxrec._training.anchor import tables_of
 
 # A restore reads every delta since the last full checkpoint, and none of them can be deleted.
 MOST_DELTAS = 64
@@ -46,8 +46,9 @@ def save_checkpoint(
         delta: Save only the rows changed and the keys removed since the directory's newest
             checkpoint. The save is a full one if this model did not save or restore that
             checkpoint last, if that one is damaged, and after 64 deltas in a row.
-        max_to_keep: How many of the newest checkpoints stay, with those that they build on. None
-            keeps all.
+        max_to_keep: How many of this model's newest checkpoints stay, with those that they build on
+            and its last finite one. None keeps all. Those of other runs always stay, unless this
+            model was restored from them.
 
     Returns:
         The new checkpoint's folder.
@@ -55,6 +56,7 @@ def save_checkpoint(
     Raises:
         tf.errors.AbortedError: If another process is saving to the directory.
         tf.errors.FailedPreconditionError: If another thread trains the model meanwhile.
+        ValueError: If the model was restored from the directory, and would save less than it read.
     """
     delta, max_to_keep = arguments.boolean("delta", delta), check_max_to_keep(max_to_keep)
     store, tables = Directory(files.path_of(directory)), saved_tables(model)
@@ -96,7 +98,7 @@ def saved_tables(model: keras.Layer) -> list[Table]:
         raise TypeError(f"`model` must be a Keras model or layer. Received: {model!r}")
     if not tf.executing_eagerly():
         raise RuntimeError("Checkpoints are saved and restored eagerly, outside tf.function.")
-    return [table for table in tables_of(model) if table._config.is_save]
+    return saved_tables_of(model)
 
 
 class _Save:
@@ -106,10 +108,21 @@ class _Save:
         self, model: keras.Layer, tables: list[Table], store: Directory, max_to_keep: int | None
     ) -> None:
         self._model, self._tables, self._store, self._keep = model, tables, store, max_to_keep
-        self._paths = naming.table_paths(model, tables)
+        self._names = Names(model)
+        self._paths = list(map(self._names.table_path, tables))
+        history = lineage.history_of(model)
+        self._unheld = unheld = history.still_unheld(tables)
+        if unheld and unheld.lost and unheld.directory == lineage.key_of(store.path):
+            raise ValueError(
+                f"The model was restored from {store.path} without {', '.join(unheld.lost)}, which "
+                "a job that resumes from this save would lack. Build the model as it was saved, "
+                "save it to another directory, or restore it with skip_mismatch=True."
+            )
+        self._lineage = history.next_lineage(store.path)
         self._stats = [table._stats() for table in tables]
         self.name, self.id = "", 1 + secrets.randbits(52)
         self._older: dict[str, State] = {}
+        self._finite = together.all_gather(_OP, dense.is_finite(model))[0]
         self._surplus: list[str] = []
 
     def begin(self, lock: contextlib.ExitStack) -> None:
@@ -128,19 +141,17 @@ class _Save:
 
         def commit() -> None:
             saved = [
-                _describe(t, self._stats[i], self._paths[i], [s[i] for s in shards[: t._shards]])
+                _describe(t, self._stats[i], self._names, [s[i] for s in shards[: t._shards]])
                 for i, t in own
             ]
-            variables = dense.write(folder, self._model, self._tables)
-            optimizer = optimizer_of(self._model)
-            step = max((table.steps for table in saved), default=0)
-            if optimizer is not None and optimizer.built:
-                step = int(optimizer.iterations.numpy())
+            step, optimizer = self._optimizer(max((table.steps for table in saved), default=0))
+            fields = dense.write(folder, self._model, self._names, optimizer)
             watch.check()
             if follows is None:
                 self._plan(None)
             name, number = follows or (None, None)
-            self._store.commit(self.name, Manifest(self.id, step, name, number, saved, *variables))
+            fields |= self._predecessors() | {"lineage": self._lineage, "finite": self._finite}
+            self._store.commit(self.name, Manifest(self.id, step, name, number, saved, **fields))
 
         shards = together.all_gather(_OP, together.on_every_rank(_OP, write_shards))
         together.on_first_rank(_OP, commit)
@@ -148,6 +159,28 @@ class _Save:
             version = int(self._stats[number].version)
             ops.mxrec_table_mark_saved(table.resource_handle, self.id, version)
             table._held = Held(self.id, number, version)
+
+    def _optimizer(self, table_steps: int) -> tuple[int, list[Any]]:
+        """The step to save, and the variables of the model's optimizer or of the one restored."""
+        optimizer, unheld = optimizer_of(self._model), self._unheld
+        is_built = optimizer is not None and optimizer.built
+        step = int(optimizer.iterations.numpy()) if is_built else 0
+        if unheld and unheld.optimizer and step == 0:
+            return unheld.step, unheld.optimizer
+        if is_built:
+            return step, dense.optimizer_variables(self._model, self._tables)
+        return table_steps, []
+
+    def _predecessors(self) -> dict[str, int | None]:
+        """What lets a reader of changes tell that a checkpoint has been pruned."""
+        for name in (name for name, state in self._older.items() if state is State.FINISHED):
+            with contextlib.suppress(tf.errors.DataLossError):
+                newest = manifest.read(self._store.folder(name))
+                return {
+                    "previous_id": newest.id,
+                    "highest_step": max(newest.step, newest.highest_step or 0),
+                }
+        return {"previous_id": None, "highest_step": None}
 
     def _parent(self) -> tuple[str, int] | None:
         """The name and id of the checkpoint that a delta can follow."""
@@ -170,8 +203,13 @@ class _Save:
             return None
         newest = chain[-1].manifest
         same = len(newest.tables) == len(self._tables) and all(
-            saved.name == table._config.name and saved.path in (None, path)
-            for saved, table, path in zip(newest.tables, self._tables, self._paths, strict=True)
+            saved.name == table._config.name
+            and saved.path in (None, path)
+            and table._held is not None
+            and table._held.number == number
+            for number, (saved, table, path) in enumerate(
+                zip(newest.tables, self._tables, self._paths, strict=True)
+            )
         )
         if not same or newest.id != base or len(chain) > MOST_DELTAS:
             return None
@@ -181,7 +219,9 @@ class _Save:
     def _plan(self, follows: str | None) -> None:
         if self._keep is not None:
             finished = [name for name, state in self._older.items() if state is State.FINISHED]
-            self._surplus = self._store.surplus(finished, self._keep - 1, follows)
+            self._surplus = self._store.surplus(
+                finished, self._keep - 1, follows, self._lineage, self._finite
+            )
 
     def prune(self) -> None:
         try:
@@ -209,7 +249,7 @@ def _write_shard(folder: str, number: int, table: Table, stats: Any, delta: bool
     return dataclasses.asdict(Shard(file, int(stats.keys), int(stats.pending_keys)))
 
 
-def _describe(table: Table, stats: Any, path: str, shards: list[Any]) -> SavedTable:
+def _describe(table: Table, stats: Any, names: Names, shards: list[Any]) -> SavedTable:
     config = table._config
     rate = float(table_state.learning_rate(config))
     return SavedTable(
@@ -219,6 +259,7 @@ def _describe(table: Table, stats: Any, path: str, shards: list[Any]) -> SavedTa
         rate if math.isfinite(rate) else None,
         int(stats.steps),
         manifest.parse(list[Shard], shards),
-        path,
-        sorted(map(str, table._labels["features"])),
+        names.table_path(table),
+        sorted(table._labels["features"]),
+        names.table_clues(table),
     )

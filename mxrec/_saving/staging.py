@@ -67,6 +67,8 @@ class Staged:
     number: int  # in the checkpoint
     contents: Table
     removed: np.ndarray  # by the changes
+    lost: set[str] = dataclasses.field(default_factory=set)  # see table_state.unheld
+    scored: list[bool] = dataclasses.field(default_factory=list)  # whether each piece was
 
 
 def whole(table: Table, chain: list[Checkpoint], number: int, rows_only: bool) -> Staged:
@@ -143,6 +145,8 @@ def _replay(
         counted = np.zeros(2, np.int64)
         for shard in shards:
             for piece in checkpoint.pieces(shard):
+                staged.lost.update(table_state.unheld(contents._config, piece))
+                staged.scored.append(table_state.has_scores_for(contents._config, piece))
                 own: Any = select(piece, place)
                 if rows_only:
                     own = table_state.rows_alone(own, is_delta)

@@ -113,6 +113,7 @@ class DistributedTable(Table):
         super()._remove(*self._to_owners("remove", keys))
 
     def _check_whole(self) -> None:
+        super()._check_whole()
         if self._shards > 1 and self._config.is_save:
             raise RuntimeError(
                 f"Table '{self._config.name}' is divided among {self._shards} ranks, so no file "

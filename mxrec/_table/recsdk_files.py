@@ -9,7 +9,6 @@ import dataclasses
 import os
 import posixpath
 import re
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,6 +24,7 @@ from mxrec._tf.library import ops
 _CHUNK_BYTES = 8 << 20
 _JOINED = "slice.data"
 _SLICE = re.compile(r"slice(?:_(\d+))?\.data")
+_SAVE = re.compile(r"sparse-model-(\d{1,18})/[^/]+$")
 _SSD_FOLDER = re.compile(r"ssd_sparse_model_rank_\d+")
 # For each rule, the folders of its state vectors, in the order of cc/core/optimizers/optimizers.h.
 _STATE_FOLDERS = {
@@ -44,33 +44,62 @@ class _Slice:
 class SavedByRecsdk:
     """A table's folder, whose files have proved to fit each other and the config."""
 
-    def __init__(self, directory: str | os.PathLike[str], config: TableConfig, rule: str) -> None:
+    def __init__(
+        self, directory: str | os.PathLike[str], config: TableConfig, rule: str, step: int | None
+    ) -> None:
         """`rule` is the one whose state the table holds now."""
-        self._folder = folder = files.path_of(directory).rstrip("/")
+        folder = files.path_of(directory).rstrip("/")
         entries = files.entries(folder)
         if config.optimizer.follows and rule == "sgd":  # It holds none, and can take any.
             saved = (name for name, state in _STATE_FOLDERS.items() if set(state) <= set(entries))
             rule = next(saved, rule)
         self._rule, state = rule, _STATE_FOLDERS.get(rule, [])
-        kinds = ["key", "embedding", *(state if set(state) <= set(entries) else [])]
+        self.left_out: list[str] = []  # a sentence for each part that cannot be read
+        if step is None and (named := _SAVE.search(_absolute(folder))):
+            step = int(named[1])
+        # A table that follows takes its count from the model's optimizer.
+        self._step = None if config.optimizer.follows else step
+        known = {name for names in _STATE_FOLDERS.values() for name in names}
+        if not set(state) <= set(entries):
+            state = []
+        if others := sorted(known & set(entries) - set(state)):
+            rules = "; ".join(f"{' and '.join(x)} by {name}" for name, x in _STATE_FOLDERS.items())
+            self.left_out.append(
+                f"{', '.join(others)} in {folder}. The table's optimizer is {rule}, and optimizer "
+                f"state is read only by its own rule: {rules}."
+            )
+        if rule == "adam" and state and self._step is None:
+            way_out = (
+                "Give the table an `optimizer` of its own"
+                if config.optimizer.follows
+                else "Pass `step`"
+            )
+            self.left_out.append(f"Adam's moments without their step count. {way_out}.")
+            state = []
+        if on_ssd := _ssd_folders(folder):
+            self.left_out.append(f"{', '.join(on_ssd)}, where RecSDK keeps rows that were on SSD.")
+        kinds = ["key", "embedding", *state]
         listed = {kind: files.entries(f"{folder}/{kind}") for kind in kinds}
         matches = filter(None, map(_SLICE.fullmatch, set().union(*listed.values())))
         names = [match[0] for match in sorted(matches, key=lambda match: int(match[1] or -1))]
         self._slices = [
             _slice(folder, kinds, name, config.name, config.dim) for name in names or [_JOINED]
         ]
-        others = [
-            name for name in sorted(set(entries) - set(kinds)) if not _SSD_FOLDER.fullmatch(name)
-        ]
-        self._left_out = others + [
+        unknown = sorted(
+            name for name in set(entries) - {*kinds, *known} if not _SSD_FOLDER.fullmatch(name)
+        )
+        unknown += [
             f"{kind}/{name}"
             for kind in kinds
             for name in sorted(listed[kind])
             if name.replace(".attribute", ".data") not in names
         ]
+        # Hidden files are those of file managers and the like.
+        if unknown := [name for name in unknown if not posixpath.basename(name).startswith(".")]:
+            self.left_out.append(f"{', '.join(unknown)} in {folder}, which it does not know.")
 
     def read_into(self, table: TableResource) -> None:
-        """Assigns the rows that belong on this rank, and warns of what it leaves out."""
+        """Assigns the rows that belong on this rank."""
         config = table._config
         for each in self._slices:
             for keys, values, *vectors in _chunks(each, config.dim):
@@ -79,7 +108,10 @@ class SavedByRecsdk:
                 ops.mxrec_table_assign(table.resource_handle, keys[own], values[own])
                 if vectors:
                     _set_state(table, self._rule, keys[own], values[own], np.hstack(vectors)[own])
-        _warn(config, self._rule, self._folder, self._left_out)
+        if self._step is not None and len(self._slices[0].matrices) > 1:
+            piece = table_state.piece_at(table, INT64_MAX, 1)[0]
+            counters = np.concatenate([[self._step], piece["counters"][1:]])
+            table_state.merge(table, piece | {"counters": counters}, "delta")
 
 
 def _slice(folder: str, kinds: list[str], name: str, table_name: str, dim: int) -> _Slice:
@@ -153,29 +185,16 @@ def _set_state(
     table_state.merge(table, piece | rows, "delta")
 
 
+def _absolute(folder: str) -> str:
+    return os.path.abspath(name) if (name := files.local(folder)) else folder
+
+
 def _ssd_folders(folder: str) -> list[str]:
     """They lie in `ssd_data_path`, by default the job's working directory, so often above."""
-    folder, found = os.path.abspath(name) if (name := files.local(folder)) else folder, set()
+    folder, found = _absolute(folder), set()
     for _ in ("table", "save", "directory of saves", "its parent"):
         with contextlib.suppress(tf.errors.OpError):  # The user may not be able to list a parent.
             names = filter(_SSD_FOLDER.fullmatch, files.entries(folder))
             found |= {posixpath.join(folder, name) for name in names}
         folder = posixpath.dirname(folder)
     return sorted(found)
-
-
-def _warn(config: TableConfig, rule: str, folder: str, left_out: list[str]) -> None:
-    parts = []
-    if left_out:
-        rules = "; ".join(f"{' and '.join(x)} by {name}" for name, x in _STATE_FOLDERS.items())
-        parts.append(
-            f"{', '.join(left_out)} in {folder}. The table's optimizer is {rule}, "
-            f"and optimizer state is read only by its own rule: {rules}."
-        )
-    if on_ssd := _ssd_folders(folder):
-        parts.append(
-            f"{', '.join(on_ssd)}, where RecSDK keeps rows that were on SSD. The table lacks any "
-            "such keys: add them with `assign`."
-        )
-    for part in parts:
-        warnings.warn(f"Table '{config.name}' was imported without {part}", stacklevel=4)

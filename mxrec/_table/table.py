@@ -56,6 +56,11 @@ class Table(TableResource):
         # What the user calls it: a name that Keras did not make up, and its features.
         self._labels: dict[str, set[str]] = {"name": set(), "features": set()}
         self._held: Held | None = None
+        # Whether it has taken an eager step that the rest of its model has not.
+        self._is_mid_step = False
+        # Whether the Keras file that is being loaded is known to have its rows in its place.
+        self._is_placed = False
+        self._saved_rate: float | None = None  # of its own optimizer, in the last file loaded
 
     @property
     def optimizer(self) -> keras.optimizers.Optimizer | None:
@@ -177,14 +182,30 @@ class Table(TableResource):
             return {name: value.numpy().item() for name, value in stats.items()}
         return stats
 
-    def import_recsdk(self, directory: str | os.PathLike[str]) -> None:
+    def import_recsdk(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        step: int | None = None,
+        skip_mismatch: bool = False,
+    ) -> None:
         """Assigns the rows of a table that Ascend RecSDK saved. It runs eagerly.
 
-        `directory` holds the folders `key` and `embedding`. Every slice is read, with any state of
-        a matching optimizer. A warning names whatever is left out.
+        Args:
+            directory: Holds the folders `key` and `embedding`. Every slice is read, with the state
+                of the table's optimizer.
+            step: How many steps that state has taken. Defaults to N in the name of the folder
+                above, `sparse-model-N`.
+            skip_mismatch: Import the rest, though rows on SSD or optimizer state cannot be read.
         """
+        step = arguments.optional_integer("step", step, low=0)
         with tf.init_scope():
-            saved = SavedByRecsdk(directory, self._config, table_state.rule_of(self))
+            saved = SavedByRecsdk(directory, self._config, table_state.rule_of(self), step)
+            if saved.left_out and not arguments.boolean("skip_mismatch", skip_mismatch):
+                raise ValueError(
+                    f"Table '{self._config.name}' cannot import {' Nor '.join(saved.left_out)} To "
+                    "import the rest, pass skip_mismatch=True."
+                )
             staged = self._copy(self._config)
             saved.read_into(staged)
             if excess := int(staged._stats().evicted - self._stats().evicted):
@@ -220,8 +241,8 @@ class Table(TableResource):
             where = "its slice of " * (self._shards > 1)
             warnings.warn(
                 f"Table '{self._config.name}' has {where}{argument}={size}, and evicted "
-                f"{int(count):,} of the rows that it was given: the least used or, if they came "
-                "without scores of its policy, any. Raise that size to keep them.",
+                f"{int(count):,} of the rows that it was given, the least used first. Raise that "
+                "size to keep them.",
                 stacklevel=3,
             )
 
@@ -269,9 +290,16 @@ class Table(TableResource):
         self, state: Mapping[str, Any], is_own: bool = False, keeps_state: bool = False
     ) -> None:
         """Replaces this rank's state with its part of a table's or, if `is_own`, with all that."""
-        table_state.restore(self, state, dict if is_own else self._own_part, keeps_state)
-        if tf.executing_eagerly() and self._config.is_save:
+        if not self._config.is_save:
+            return
+        rate = table_state.restore(self, state, dict if is_own else self._own_part, keeps_state)
+        if tf.executing_eagerly():
+            self._saved_rate, self._is_mid_step = float(np.asarray(rate)), False
             self._warn_of_left_out()
+
+    def _take_saved_rate(self) -> None:
+        """For a load that has restored the model's optimizer, whose rate is then the file's too."""
+        table_state.set_learning_rate(self._config, self._saved_rate)
 
     def _stats(self) -> Any:
         return ops.mxrec_table_stats(self.resource_handle)
@@ -283,6 +311,15 @@ class Table(TableResource):
 
     def _check_whole(self) -> None:
         """Raises unless one process's file can hold the table."""
+        self._check_between_steps()
+
+    def _check_between_steps(self) -> None:
+        if self._is_mid_step:
+            message = (
+                f"Table '{self._config.name}' has taken a step that was cut short before the rest "
+                "of its model had. Finish another step first, or restore the model."
+            )
+            raise tf.errors.FailedPreconditionError(None, None, message)
 
     def _as_ids(self, ids: Any) -> Any:
         return wiring.checked_ids(as_tensor(ids, tf.int64), self._config.name)

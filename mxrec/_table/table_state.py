@@ -61,25 +61,9 @@ def learning_rate(config: TableConfig) -> tf.Tensor:
     return tf.cast(NO_RATE if rate is None else tf.convert_to_tensor(rate), tf.float32)
 
 
-def set_learning_rate(config: TableConfig, saved: Any) -> None:
-    rate = _rate_variable(config)
-    if rate is None:
-        return
-    saved = tf.cast(saved, rate.dtype)
-    if not tf.executing_eagerly():
-        rate.assign(tf.where(tf.math.is_nan(saved), rate.value, saved))
-        return
-    if np.isnan(saved):
-        return
-    # An optimizer that is made while a function is traced has no rate yet.
-    if np.size(rate.numpy()) and np.float32(saved) != np.float32(rate.numpy()):
-        warnings.warn(
-            f"Table '{config.name}' had the learning rate {float(rate):.7g}, and now has the saved "
-            f"one, {float(saved):.7g}. To keep the new rate, set "
-            f"layer.table.optimizer.learning_rate = {float(rate):.7g} after loading.",
-            stacklevel=2,
-        )
-    rate.assign(saved)
+def set_learning_rate(config: TableConfig, saved: float | None) -> None:
+    if (rate := _rate_variable(config)) is not None and saved is not None and not np.isnan(saved):
+        rate.assign(saved)
 
 
 def _extras_of(config: TableConfig) -> dict[str, tf.DType]:
@@ -169,6 +153,21 @@ def is_piece(arrays: Mapping[str, Any]) -> bool:
     return arrays.keys() - _NARROW_FIELDS.keys() == set().union(*groups)
 
 
+def unheld(config: TableConfig, piece: Mapping[str, Any]) -> set[str]:
+    """What a table cannot hold of a saved piece, in words."""
+    lost = {"strings"} if "string_keys" in piece and not config.keep_strings else set()
+    if "score_clock" in piece and not has_scores_for(config, piece):
+        lost.add("scores")
+    if config.row_dtype != "float32" and f"{config.row_dtype}_values" not in piece:
+        lost.add("exact values")
+    return lost
+
+
+def has_scores_for(config: TableConfig, piece: Mapping[str, Any]) -> bool:
+    policy = ("error", "lru", "lfu").index(config.when_full)
+    return "score_clock" in piece and piece["score_clock"][0] == policy
+
+
 def without_gradients(piece: Mapping[str, Any]) -> dict[str, Any]:
     return {name: array[:0] if name.startswith("held_") else array for name, array in piece.items()}
 
@@ -217,15 +216,12 @@ def restore(
     saved: Mapping[str, Any],
     select: Callable[[Mapping[str, Any]], Mapping[str, Any]],
     keeps_state: bool,
-) -> None:
-    """`select` keeps the part of the state that belongs in this table."""
-    config = table._config
-    if not config.is_save:
-        return
+) -> Any:
+    """`select` keeps the part of the state that belongs in this table. Returns the saved rate."""
     if tf.executing_eagerly():
-        saved = _checked(config, saved)
+        saved = _checked(table._config, saved)
     merge(table, select(saved), "whole", keeps_state)
-    set_learning_rate(config, saved["learning_rate"])
+    return saved["learning_rate"]
 
 
 def check_dim(config: TableConfig, shape: tuple[int, ...]) -> None:

@@ -94,7 +94,25 @@ def status(path: str) -> Status | None:
             return Status(found.st_size, found.st_ctime_ns, stat.S_ISDIR(found.st_mode))
         remote = tf.io.gfile.stat(path)
         return Status(remote.length, remote.mtime_nsec, remote.is_directory)
+    if path.startswith(tuple(f"{scheme}://" for scheme in _TENSORFLOW_IO_SCHEMES)):
+        _confirm_absent(path.rstrip("/"))
     return None
+
+
+def _confirm_absent(path: str) -> None:
+    """tensorflow-io reports nearly every failure as "not found". So a folder above must answer."""
+    folder, _, name = path.rpartition("/")
+    if folder.endswith("/"):
+        message = f"{path} does not answer. It does not exist, refuses this client, or is down."
+        raise tf.errors.UnavailableError(None, None, message)
+    if name in entries(folder):
+        raise _unsteady(path)
+
+
+def confirm_empty(folder: str, name: str) -> None:
+    """For a folder that gave no entries, as HDFS's do when a listing fails. It may hold `name`."""
+    if local(folder) is None and status(f"{folder}/{name}") is not None:
+        raise _unsteady(folder)
 
 
 def required(path: str) -> Status:
@@ -149,11 +167,20 @@ def writing(path: str) -> Iterator[Any]:
         with reported(path), open(name, "wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
     else:
         with tf.io.gfile.GFile(path, "wb") as remote:
             remote.write(b"")  # creates it
             yield remote
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network mounts have no such call, above all for a folder.
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
 
 
 def make_durable(path: str) -> None:
@@ -162,7 +189,7 @@ def make_durable(path: str) -> None:
         with reported(path):
             descriptor = os.open(name, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                _sync(descriptor)
             finally:
                 os.close(descriptor)
 

@@ -1,7 +1,6 @@
 """Tells TensorFlow which C++ ops give the gradients of the lookup ops."""
 
 import itertools
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -77,7 +76,7 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
     unwanted = tapes.unwanted(anchors)
     wanted = [_is_wanted(op, i) and not no for i, no in zip(anchors_at, unwanted, strict=True)]
     if any(wanted):
-        _warn_of_unseen_tape(op)
+        _refuse_unseen_tape(op)
         used = gradients[-1] if outputs > 1 else np.ones(count, np.float32)
         if not all(wanted):
             kept = np.zeros(count, np.float32)
@@ -111,14 +110,13 @@ def _table_lookup_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
     return result
 
 
-def _warn_of_unseen_tape(op: tf.Operation) -> None:
+def _refuse_unseen_tape(op: tf.Operation) -> None:
     """A row's owner is asked for it before the lookup's kernel can tell that a tape records."""
     if any(op.get_attr("remote")) and op.get_attr("training_if_recorded"):
-        warnings.warn(
+        raise ValueError(
             "A gradient is taken of a sharded lookup that was traced apart from its tape, so keys "
-            "without a row read default_value there, not their initial values. Call the layer "
-            "with training=True.",
-            stacklevel=2,
+            "without a row have read default_value, not their initial values. Call the layer "
+            "with training=True."
         )
 
 

@@ -17,6 +17,8 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.losses import loss as losses
 from keras.src.models.functional import Functional as Functional
+from keras.src.saving import saving_lib as saving_lib
+from keras.src.utils import naming
 
 from mxrec._base import stack
 
@@ -65,6 +67,50 @@ def calls_in(model: Functional) -> list[Any]:
     return [
         node for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True) for node in nodes
     ]
+
+
+def graph_of(layer: Any) -> Functional | None:
+    """That of a functional model, or of a Sequential one that is built."""
+    graph = layer._functional if isinstance(layer, keras.Sequential) else layer
+    return graph if isinstance(graph, Functional) else None
+
+
+def operation_of(tensor: keras.KerasTensor) -> Any:
+    return tensor._keras_history.operation
+
+
+def is_stand_in(layer: Any) -> bool:
+    """Whether this is an input that Keras has named after a tensor."""
+    return bool(re.fullmatch(r"keras_tensor(_\d+)?(CLONE|_clone)*", layer.name))
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Less those of its sublayers, in the order of Keras's files."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def user_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """Those of a user's subclass that may hold layers or variables. A graph has its own list."""
+    if type(layer).__module__.startswith(("keras.", "mxrec.")) or isinstance(
+        layer, Functional | keras.Sequential
+    ):
+        return {}
+    lists = "_layers", "_metrics", "_trainable_variables", "_non_trainable_variables"
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in lists and not name.startswith("_self_")
+    }
+
+
+def training_of_call() -> bool | None:
+    """The `training` of the layer that is being called, if there is one and it has any."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return None if context is None else context.get_value("training")
 
 
 def is_cast(operation: Any) -> bool:
@@ -194,12 +240,16 @@ def is_automatic(name: str, kind: type) -> bool:
     return stem.replace("_", "") == re.sub(r"[\W_]", "", kind.__name__).lower()
 
 
+def automatic_stem(kind: type) -> str:
+    return naming.to_snake_case(kind.__name__)
+
+
 def forgo_rematerialization(layer: keras.Layer) -> None:
     """Under a RematScope. A lookup keeps little for its gradient, and Keras could not redo it."""
     layer._remat_mode = None
 
 
-def layers_of(model: keras.Layer, kind: type) -> list[Any]:
+def layers_of(model: keras.Layer, kind: type | tuple[type, ...]) -> list[Any]:
     return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
 
 
@@ -235,12 +285,6 @@ def h5_group(store: Any) -> Any:
 def is_sharded(store: Any) -> bool:
     """Whether Keras spreads this store over several files, and so must see every write."""
     return hasattr(store, "max_shard_size")
-
-
-def other_shards(store: Any) -> set[Any]:
-    """The paths of the files that a store is read from, if there are several."""
-    places = store.sharding_config["weight_map"].values() if is_sharded(store) else ()
-    return {store.path.with_name(name) for name in tf.nest.flatten(list(places))}
 
 
 def is_loading_keras_file() -> bool:

@@ -1,7 +1,9 @@
 """What the gradient tapes around a lookup want of it."""
 
+import contextlib
+import contextvars
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -74,6 +76,21 @@ def read_through(passed_on: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     return passed_on
 
 
+_unasked: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
+    "unasked", default=frozenset()
+)
+
+
+@contextlib.contextmanager
+def unasked(variables: Sequence[tf.Variable]) -> Iterator[None]:
+    """These are among a tape's sources only so that their gradients can be discarded."""
+    token = _unasked.set(frozenset(id(variable.handle) for variable in variables))
+    try:
+        yield
+    finally:
+        _unasked.reset(token)
+
+
 def unwanted(values: list[tf.Tensor]) -> list[bool]:
     """In a gradient function: for each value, whether the tape is sure to discard its gradient.
 
@@ -82,7 +99,7 @@ def unwanted(values: list[tf.Tensor]) -> list[bool]:
     sources = _sources()
     if sources is None:
         return [False] * len(values)
-    asked = {id(source) for source in sources}
+    asked = {id(source) for source in sources} - _unasked.get()
     handles = (getattr(value, "_mxrec_handle", None) for value in values)
     return [handle is not None and id(handle) not in asked for handle in handles]
 

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from types import FrameType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
@@ -15,6 +17,8 @@ from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
 from mxrec._base import stack
+
+Trackable = tf.__internal__.tracking.Trackable
 
 
 def watched_handle(variable: tf.Variable) -> tf.Tensor:
@@ -137,6 +141,21 @@ def names_being_restored() -> set[str] | None:
             attributes = frame.f_locals["self"].object_proto.attributes
             return {each.checkpoint_key.rpartition("/")[2] for each in attributes}
     return None
+
+
+def objects_in_checkpoint(path: Any) -> Any:
+    """The nodes of its graph of objects. If it cannot be read, the restore itself will say why."""
+    graph = trackable_object_graph_pb2.TrackableObjectGraph()
+    if isinstance(path, str | os.PathLike):
+        with contextlib.suppress(tf.errors.OpError, RuntimeError, ValueError):
+            reader = tf.train.load_checkpoint(os.fspath(path))
+            graph.ParseFromString(reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH"))
+    return graph.nodes
+
+
+def root_of(checkpoint: tf.train.Checkpoint) -> Any:
+    """The object that was given as its `root`, or else the checkpoint itself."""
+    return checkpoint._saver._graph_view.root
 
 
 def is_exporting() -> bool:

@@ -5,7 +5,6 @@ goes past that, by the table's next op (see cc/ops/anchor_watch.h).
 """
 
 import copy
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -14,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._base import stack
-from mxrec._table import table_state
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.autograph import do_not_convert
@@ -118,11 +116,7 @@ class Anchor(keras.Variable):
     def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
         self._refuse_plain_writers()
         if self._table._config.is_save:
-            warnings.warn(
-                f"An array made of the anchor of table '{self._table._config.name}' holds zeros, "
-                f"and none of its rows. Read those with layer.table.export(). {HOW_TO_COPY}",
-                stacklevel=2,
-            )
+            refuse_plain("An array made of the anchor", self._table._config.name)
         return super().__array__(*arguments, **keywords)
 
     def _refuse_plain_writers(self) -> None:
@@ -160,8 +154,6 @@ class Anchor(keras.Variable):
                 f"These weights hold only one rank's share of table '{table._config.name}'. "
                 "Move a sharded table with save_checkpoint and restore_checkpoint."
             )
-        # As for dense weights, the learning rate is not part of what is set.
-        state = {**state, "learning_rate": table_state.NO_RATE}
         keeps_state = table._config.optimizer.follows and not with_optimizer
         table._restore(state, is_own=shard == table._shard(), keeps_state=keeps_state)
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from mxrec._comm.world import current_world, joined_world
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
-from mxrec._training import means, tickets
+from mxrec._training import means, shares, tickets
 from mxrec._training.keras_step import Scaling, has_own_apply
 from mxrec._training.table_step import Claim, exchange
 
@@ -102,9 +102,10 @@ class Averaging:
             if call is not None:
                 scope.callback(current_call.reset, current_call.set(call))
             may_clip = self._replaced is not None or has_own_apply(self._optimizer)
-            averaged = self._averaged(
-                tickets.passed_on(grads, variables, may_clip), variables, call
-            )
+            passed = tickets.passed_on(grads, variables, may_clip)
+            if call is not None:
+                passed = shares.weighed(passed, variables)
+            averaged = self._averaged(passed, variables, call)
             if self._replaced is None:
                 type(self._optimizer).apply(self._optimizer, averaged, variables)
             else:

@@ -14,10 +14,10 @@ from mxrec._training.anchor import dense_variables
 class Distributed(keras.callbacks.Callback):
     """Starts every rank from rank 0's dense weights, and combines the ranks' metrics.
 
-    Put it first among the callbacks of `fit` and `evaluate`, so that the others see the combined
-    metrics. It adds up the metrics' variables, which is right for all of Keras's own. After each
-    epoch it averages weights that are not trained by gradients, such as moving means, by each
-    rank's number of samples. Outside mpirun it does nothing.
+    Under mpirun, `fit` and `evaluate` put it first among their callbacks, so that the others see
+    the combined metrics. It adds up the metrics' variables, which is right for all of Keras's own.
+    After each epoch it averages weights that are not trained by gradients, such as moving means, by
+    each rank's number of samples. Outside mpirun it does nothing.
     """
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from mxrec._comm.world import current_world
 from mxrec._tf.autograph import do_not_convert
-from mxrec._training import replicas, tickets
+from mxrec._training import replicas, shares, tickets
 from mxrec._training.anchor import table_of
 from mxrec._training.clipping import Clipping, Limits
 from mxrec._training.keras_step import Scaling
@@ -53,6 +53,10 @@ def apply_table_gradients(
             claims.append(
                 Claim(table, variable, tf.cast(tickets.without_norm(gradient), tf.float32))
             )
+    weighed = shares.weighed(
+        [c.ticket for c in claims], [c.anchor for c in claims], last=not others
+    )
+    claims = [Claim(c.table, c.anchor, ticket) for c, ticket in zip(claims, weighed, strict=True)]
     loss_scale = tf.cast(loss_scale, tf.float32)
     limits = Limits.of(tables)
 

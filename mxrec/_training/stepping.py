@@ -63,12 +63,16 @@ def step(
 
     replicas.step_once(claims, step_tables)
     for claim in given:
+        claim.table._is_mid_step |= tf.executing_eagerly()
         call.carry_over(claim.ticket, claim.anchor)
-    if not has_dense:
-        return call.count()
-    if factor is not None:
-        rest = call.clip_dense(rest, factor)
-    apply_rest([gradient for gradient, _ in rest], [variable for _, variable in rest])
+    if has_dense:
+        if factor is not None:
+            rest = call.clip_dense(rest, factor)
+        apply_rest([gradient for gradient, _ in rest], [variable for _, variable in rest])
+    else:
+        call.count()
+    for claim in given:
+        claim.table._is_mid_step = False
 
 
 def _clip_on_this_replica(

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mxrec._base import arguments
 from mxrec._comm import together
 from mxrec._table.table import Table
 from mxrec._tf import files
@@ -23,7 +24,7 @@ class TableStats(keras.callbacks.Callback):
     They are its `stats()`; the epoch's `new_keys`, `evicted_keys` and `miss_rate`; and the
     `value_mean`, `value_std` and `row_norm` of a sample of its rows. With `log_dir` it writes them
     there for TensorBoard too, with histograms of the sample. Under mpirun, counts are those of the
-    whole table.
+    whole table. Tables that share a name have their place after it, as in `ids:1`.
     """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
@@ -37,8 +38,10 @@ class TableStats(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         figures: dict[str, Any] = {}
         histograms: dict[str, np.ndarray] = {}
-        for table in tables_of(self.model):
-            counts, name = _counts(table), table._config.name
+        tables = tables_of(self.model)
+        names = arguments.told_apart([table._config.name for table in tables])
+        for table, name in zip(tables, names, strict=True):
+            counts = _counts(table)
             # One shard's keys are a fair sample of all.
             rows = table.sample()[1].numpy().astype(np.float64)
             norms = np.linalg.norm(rows, axis=1)

@@ -4,12 +4,13 @@ A tape's caller gets a copy of the ticket that has the norm. If that very copy r
 step takes the original instead, and a graph then prunes the op that would have computed the norm.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from mxrec._table.table import Table
+from mxrec._tf import tapes
 from mxrec._tf.library import ops
 from mxrec._training.anchor import table_of
 
@@ -36,6 +37,27 @@ def with_norms(gradients: Any, sources: Any) -> Any:
     for i, copy in zip(found, copies, strict=True):
         copy._mxrec_original, flat[i] = flat[i], copy
     return tf.nest.pack_sequence_as(gradients, flat)
+
+
+def only_those_asked_for(
+    gradient: Callable[[Any], Any], sources: Any, watched: Sequence[Any]
+) -> Any:
+    """Calls `gradient` for the sources, and has every other table forget what that gave it.
+
+    A `tf.function` computes the gradients of all its variables, whichever of them a tape wants.
+    """
+    spare = [variable for variable in watched if table_of(variable) is not None]
+    if spare:
+        asked = set(map(table_of, tf.nest.flatten(sources)))
+        spare = [variable for variable in spare if table_of(variable) not in asked]
+    if not spare:
+        return gradient(sources)
+    with tapes.unasked(spare):
+        found, unwanted = gradient([sources, spare])
+    for ticket, variable in zip(unwanted, spare, strict=True):
+        if ticket is not None:
+            ops.mxrec_table_discard(variable._mxrec_table.resource_handle, ticket)
+    return found
 
 
 def without_norm(gradient: Any) -> Any:

@@ -1,16 +1,18 @@
 """Reads the `communication_matrix.json` files of Ascend's profiler."""
 
 import collections
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from mxrec._base import bounded_json
 from mxrec.profiler._matrix import Links, Matrix, Standard
 
 # For all files together. One op on 1,024 ranks takes about 200 MB.
 MAX_BYTES = 512 * 2**20
+# In one file. A link is one object, of about five values.
+_MOST_OBJECTS, _MOST_VALUES = 3_000_000, 18_000_000
 STANDARDS = {"HCCS": Standard(18, 32), "PCIE": Standard(20, 32), "RDMA": Standard(12.5, 0.5)}
 
 _LINK = re.compile(r"\s*([0-9]{1,9})\s*-\s*([0-9]{1,9})\s*")
@@ -97,7 +99,9 @@ def _load(path: Path) -> Any:
     if not content or content.isspace():
         raise ValueError("the file is empty")
     try:
-        return json.loads(content)
+        return bounded_json.loads(content, _MOST_OBJECTS, _MOST_VALUES)
+    except bounded_json.TooLarge:
+        raise
     except RecursionError:
         raise ValueError("it is nested too deeply to be a communication matrix") from None
     except ValueError as error:

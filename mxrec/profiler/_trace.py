@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ MAX_BYTES = 2**30
 _TASK_IDS = 2**16
 _END_BYTES = 32
 _BLOCK_BYTES = 2**16
+# An exchange of 10,000 ranks takes about a quarter of this.
+_MOST_LINE_BYTES = 4 * 2**20
 _FILE_NAME = re.compile(r"rank-([0-9]+)\.jsonl")
 
 
@@ -127,11 +130,15 @@ class Reader:
         while True:
             with self.path.open("rb") as file:
                 file.seek(position)
-                lines = file.readlines(_BLOCK_BYTES)
+                block = file.read(_BLOCK_BYTES) + (rest := file.readline(_MOST_LINE_BYTES))
                 position = file.tell()
-            if not lines:
+            if not block:
                 return
-            for line in lines:
+            if len(rest) == _MOST_LINE_BYTES:
+                raise ValueError(
+                    f"{self.path}: a line is longer than the limit of {_MOST_LINE_BYTES >> 20} MiB"
+                )
+            for line in io.BytesIO(block):
                 self._line += 1
                 yield line
 

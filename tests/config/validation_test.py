@@ -103,7 +103,7 @@ def test_a_feature_spec_must_be_bound_for_the_mode():
         mxrec.sparse_lookup(layer, spec)
     spec.bind(tf.constant([2]), True)
     assert (spec.initialized, spec.pipeline_mode) == (True, {True})
-    assert_close(mxrec.sparse_lookup(layer, spec), [[2, 20]])
+    assert_close(mxrec.sparse_lookup(layer, spec, is_train=True), [[2, 20]])
     with pytest.raises(RuntimeError, match="is_training=False"):
         mxrec.sparse_lookup(layer, spec, is_train=False)
 

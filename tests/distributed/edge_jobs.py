@@ -138,6 +138,37 @@ def clipped_by_a_subclass():
     return float(layer([1])[0, 0])
 
 
+def batches_of_uneven_sizes():
+    """Rank 0 has two batches of 4 samples, and the last rank has one sample. Each is a key."""
+    found = []
+    for eager in False, True:
+        layer, head = sgd_layer(), keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input((), dtype="int64"), layer, head])
+        optimizer = distributed.DistributedOptimizer(keras.optimizers.SGD(0.125))
+        model.compile(optimizer, "mse", run_eagerly=eager)
+        keys = np.arange(8) if RANK == 0 else np.arange(8, 8 + (RANK == RANKS - 1))
+        data = tf.data.Dataset.from_tensor_slices((keys, np.ones(len(keys)))).batch(4)
+        model.fit(distributed.join(data), verbose=0, shuffle=False)
+        loss = model.evaluate(np.array([RANK]), np.array([RANK]), verbose=0)
+        found.append([*layer(np.array([0, 8, 4]))[:, 0].numpy(), head.bias.numpy()[0], loss])
+    return found
+
+
+def a_tape_outside_the_function_that_looks_up():
+    layer = sgd_layer(embeddings_initializer="ones")
+    with pytest.raises(ValueError, match="training=True"):
+        step(layer, lambda: tf.function(lambda: layer([1]))())
+    step(layer, lambda: tf.function(lambda: layer([1], training=True) ** 2)())
+    return float(layer([1])[0, 0])
+
+
+def a_few_times_far_ahead():
+    layer, keys = sgd_layer(eviction_threshold=7 * 86_400), np.arange(10) + 10 * RANK
+    times = np.where(keys == 0, 2**31 - 1, 1_700_000_000 + keys)
+    step(layer, lambda: layer(keys, timestamps=times, training=True))
+    return int(layer.table.evict()), layer.table.stats()["clock"] - 1_700_000_000
+
+
 def twins():
     from tests.twins import running
 
@@ -152,5 +183,8 @@ JOBS = (
     a_gradient_of_an_earlier_lookup,
     wrapped_twice,
     clipped_by_a_subclass,
+    batches_of_uneven_sizes,
+    a_tape_outside_the_function_that_looks_up,
+    a_few_times_far_ahead,
     twins,
 )

@@ -60,11 +60,10 @@ def stepped(model_optimizer, run, cases, accumulation=1):
 
 
 def by_default():
-    with pytest.warns(UserWarning, match=f"'left_out' averages the gradients of {RANKS} ranks"):
-        layer = create("left_out", optimizer=keras.optimizers.SGD(1.0))
+    layer = create("left_out", optimizer=keras.optimizers.SGD(1.0))
     ids, upstream = batch_of(RANK, 0)
     step(layer, lambda: mxrec.sparse_lookup(layer, ids) * upstream)
-    return mxrec.sparse_lookup(layer, KEYS).numpy(), 1 - summed_gradient(0) / RANKS
+    return mxrec.sparse_lookup(layer, KEYS).numpy(), 1 - summed_gradient(0)
 
 
 def largest_initial_values():
@@ -74,7 +73,10 @@ def largest_initial_values():
         layer = mxrec.create_table(
             tf.int64, 50, "scaled", scaling, size, is_dp=is_dp, all2all_gradients_op=SUM
         )
-        yield np.max(mxrec.sparse_lookup(layer, np.arange(200))), np.max(scaling((fan_in, 50)))
+        yield (
+            np.max(mxrec.sparse_lookup(layer, np.arange(200), is_train=True)),
+            np.max(scaling((fan_in, 50))),
+        )
 
 
 def recsdk_arguments():

@@ -290,7 +290,7 @@ def refusals(folder):
     model.layers[1].bias.assign([RANK])
     model.compile(distributed.DistributedOptimizer("sgd"), "mse")
     with pytest.raises(RuntimeError, match=r"bias.*differ between ranks"):
-        model.fit(*data, verbose=0)
+        model.train_on_batch(*data)
     for write in (mxrec.save_checkpoint, mxrec.export_model):
         with pytest.raises(RuntimeError, match="differ between ranks"):
             write(model, folder / "drifted")

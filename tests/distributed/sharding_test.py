@@ -191,7 +191,7 @@ def test_gradients_travel_without_keys_and_in_16_bits_if_asked(results, ranks):
     found = results(ranks, "on_the_wire")
     for dtype, width in ("float32", 4), ("bfloat16", 2):
         sent = sum(own[dtype][0] for _, own in found)
-        assert 0 <= sent - (ranks - 1) * 2000 * (8 + 2 * 64 * width) < 200 * ranks * (ranks - 1)
+        assert 0 <= sent - (ranks - 1) * 2000 * (8 + 2 * 64 * width) < 330 * ranks * (ranks - 1)
         for values, own in found:
             rounded = [tf.cast(tf.cast(x, dtype), "float32").numpy() for x in (values, 3 * values)]
             np.testing.assert_array_equal(own[dtype][1], rounded[0])
@@ -206,6 +206,23 @@ def test_a_gradient_reaches_its_keys_whatever_comes_before_its_step(results, ran
 @ON_TWO_AND_THREE
 def test_random_programs_equal_their_dense_twins(results, ranks):
     assert min(results(ranks, "twins")) >= 8
+
+
+@ON_TWO_AND_THREE
+def test_uneven_batches_count_by_their_samples_and_evaluation_is_joint(results, ranks):
+    # The first step has five samples with the gradient -2/5, and the second four with -3/8.
+    rows, bias = [0.4, 0.4, 0.375], 0.25 + 0.1875
+    loss = np.mean((0.4 + bias - np.arange(ranks)) ** 2)
+    assert_close(results(ranks, "batches_of_uneven_sizes"), [[[*rows, bias, loss]] * 2] * ranks)
+
+
+def test_a_lookup_that_was_traced_apart_from_its_tape_needs_training(results):
+    assert results(2, "a_tape_outside_the_function_that_looks_up") == [-1, -1]
+
+
+@ON_TWO_AND_THREE
+def test_all_ranks_pass_over_a_timestamp_far_ahead(results, ranks):
+    assert results(ranks, "a_few_times_far_ahead") == [(0, 10 * ranks - 1)] * ranks
 
 
 def test_a_distributed_optimizer_may_wrap_another(results):

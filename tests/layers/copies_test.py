@@ -7,7 +7,6 @@ import contextlib
 import copy
 import json
 import pickle
-import warnings
 
 import keras
 import numpy as np
@@ -211,9 +210,7 @@ def plain_arrays(source, target, _):
 
 @listed_in(REFUSE)
 def arrays_of_variables(source, target, _):
-    with pytest.warns(UserWarning, match="none of its rows"):
-        arrays = [keras.ops.convert_to_numpy(variable) for variable in source.weights]
-    target.set_weights(arrays)
+    target.set_weights([keras.ops.convert_to_numpy(variable) for variable in source.weights])
 
 
 @listed_in(REFUSE)
@@ -487,7 +484,7 @@ def reordered(**arguments):
 @pytest.mark.parametrize("way", [weights_file, weights_of_keras_file, sharded_weights_files])
 def test_keras_files_refuse_tables_in_another_order(tmp_path, way, arguments):
     source, target, layers = reordered(**arguments)
-    with pytest.raises(ValueError, match=r"Table '\w+' has the .* by order"):
+    with pytest.raises(ValueError, match=r"by their order.*table '\w+'.* would get"):
         way(source, target, tmp_path)
     assert [rows(layer) for layer in layers.values()] == [{}, {}]
 
@@ -502,7 +499,7 @@ def test_a_tf_checkpoint_matches_members_by_feature(tmp_path, names):
 
 def test_a_tf_checkpoint_refuses_layers_in_another_order(tmp_path):
     source, target, _ = reordered(collection=False)
-    with pytest.raises(ValueError, match=r"table '\w+' in another place.*by order"):
+    with pytest.raises(ValueError, match=r"by their order.*table '\w+'.* would get"):
         tf_checkpoint(source, target, tmp_path)
 
 
@@ -550,25 +547,45 @@ def test_the_weights_that_a_subclass_adds_are_saved(tmp_path):
     source, target = (keras.Sequential([keras.Input((), dtype="int64"), Scaled(s)]) for s in (3, 0))
     weights_file(source, target, tmp_path)
     assert float(target.layers[0].scale) == 3
-
-
-def test_a_renamed_table_loads_with_a_warning(tmp_path):
-    source, target = holding(name="old"), holding(name="new")
-    source.layers[0].table.assign([1], [[5]])
-    with pytest.warns(UserWarning, match=r"'new'.*'old'"):
+    del source.layers[0].scale
+    with pytest.raises(ValueError, match="The file has no"):
         weights_file(source, target, tmp_path)
-    assert rows(target.layers[0]) == {1: [5]}
 
 
 @pytest.mark.parametrize("way", [weights_file, tf_checkpoint, mxrec_checkpoint])
-def test_a_saved_learning_rate_replaces_another_with_a_warning(tmp_path, way):
-    source, same, other = (holding(optimizer=keras.optimizers.SGD(r)) for r in (0.1, 0.1, 0.001))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        way(source, same, tmp_path)
-    with pytest.warns(UserWarning, match=r"rate 0.001.* 0\.1\. .*learning_rate = 0.001"):
-        way(source, other, tmp_path)
-    assert_close(other.layers[0].table.optimizer.learning_rate, 0.1)
+def test_a_renamed_table_is_refused(tmp_path, way):
+    source, target = holding(name="old"), holding(name="new")
+    source.layers[0].table.assign([1], [[5]])
+    with pytest.raises(ValueError, match=r"'new'.*'old'"):
+        way(source, target, tmp_path)
+    assert rows(target.layers[0]) == {}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("way", [weights_file, tf_checkpoint, mxrec_checkpoint])
+def test_a_file_sets_a_rate_only_where_it_restores_the_models_optimizer(tmp_path, way, compiled):
+    source, target = (holding(optimizer=keras.optimizers.SGD(rate)) for rate in (0.5, 0.001))
+    for model in (source, target)[: 1 + compiled]:
+        model.compile("adam", "mse")
+        model.optimizer.build(model.trainable_variables)
+    if way is tf_checkpoint:
+        tf.train.Checkpoint(source).write(str(tmp_path / "c"))
+        tf.train.Checkpoint(target).read(str(tmp_path / "c")).expect_partial()
+    else:
+        way(source, target, tmp_path)
+    assert_close(target.layers[0].table.optimizer.learning_rate, 0.5 if compiled else 0.001)
+
+
+def test_a_layer_of_one_export_refuses_the_weights_of_another(tmp_path):
+    layers = []
+    for row in (1, 2):
+        (model := holding(name="items")).layers[0].table.assign([1], [[row]])
+        model_export(model, tmp_path / str(row))
+        layers.append(keras.layers.TFSMLayer(str(tmp_path / str(row))))
+    layers[0].set_weights(layers[0].get_weights())
+    with pytest.raises(ValueError, match="cannot take those of another export"):
+        layers[0].set_weights(layers[1].get_weights())
+    assert layers[0](np.ones(1, np.int64)) == 1
 
 
 def test_a_table_that_is_not_saved_passes_through_plain_arrays(tmp_path):

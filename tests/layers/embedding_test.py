@@ -177,6 +177,7 @@ def padding_keys_layer(**arguments):
 def test_padding_keys_read_their_own_rows_and_never_change(training):
     layer = padding_keys_layer(optimizer=keras.optimizers.AdamW(0.5, weight_decay=0.1))
     step(layer, lambda: layer([1, 2, 3], training=training))
+    step(layer, lambda: layer([3], training=training))
     assert_close(layer([1, 2], training=training), [[1, 10], [1, 1]])
     assert list(rows(layer)) == [1, 3]
     assert rows(layer)[3] != [3, 30]

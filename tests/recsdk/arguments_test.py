@@ -159,13 +159,9 @@ def test_ssd_files_lie_in_the_working_directory_by_default(path, tmp_path, monke
         ((True, None, {"access_threshold": 2}), {}, {1: [-1]}),
         ((None, None, {"access_threshold": 2}, True), {}, {1: [-1]}),
         ((True, None, None, False), {}, {}),
-        # The released order.
-        ((None, True, 7.0), {}, {1: [-1], 2: [0]}),
-        (({}, False), {}, {}),
-        ((), {"is_grad": None}, {}),
     ],
 )
-def test_a_lookup_is_read_in_either_order(rest, keywords, expected):
+def test_a_lookup_is_read_in_recsdks_order(rest, keywords, expected):
     layer = create()
     step(
         layer,
@@ -177,25 +173,31 @@ def test_a_lookup_is_read_in_either_order(rest, keywords, expected):
 
 
 @eager_and_traced
-def test_the_batch_and_the_default_arrive_from_either_order(run):
+def test_the_batch_and_the_default_arrive_by_position(run):
     layer, spec, batch = create(), mxrec.FeatureSpec("a"), {"a": tf.constant([1])}
-    for rest in (False, batch, None, True, 7.0), (batch, True, 7.0), (batch, None, 7.0):
-        look_up = run(lambda rest: mxrec.sparse_lookup(layer, spec, 8, False, "l", *rest))
-        assert_close(look_up(rest), [[7]])
+    look_up = run(lambda *rest: mxrec.sparse_lookup(layer, spec, 8, False, "l", *rest))
+    assert_close(look_up(False, batch, None, True, 7.0), [[7]])
 
 
-@pytest.mark.parametrize(
-    ("rest", "keywords", "message"),
-    [
-        ((None, None), {}, "is_grad=None.*as keywords"),
-        ((None, {"a": [1]}), {}, "is_grad={.*as keywords"),
-        ((True, None), {"batch": {}}, "`batch` by position.*as keywords"),
-        ((True, None, None, True, None, 0), {}, "after `serving_default_value`"),
-    ],
-)
-def test_an_order_that_cannot_be_told_is_refused(rest, keywords, message):
-    with pytest.raises(TypeError, match=message):
-        mxrec.sparse_lookup(create(), [1], 8, True, "l", *rest, **keywords)
+@pytest.mark.parametrize("rest", [({"a": [1]},), (None, True, 7.0), (None, False)])
+def test_a_call_in_the_order_of_release_0_2_is_refused(rest):
+    with pytest.raises(TypeError, match=r"`(modify_graph|batch)` must be"):
+        mxrec.sparse_lookup(create(), [1], 8, True, "l", *rest)
+
+
+def test_a_lookup_without_is_train_follows_keras(tmp_path):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.items = mxrec.create_table(tf.int64, 1, "items", "ones")
+
+        def call(self, ids):
+            return mxrec.sparse_lookup(self.items, ids)
+
+    model, ids = Model(), np.array([7])
+    assert model(ids, training=True) == 1
+    mxrec.export_model(model, tmp_path, input_signature=[tf.TensorSpec([None], tf.int64)])
+    assert model.predict(ids, verbose=0) == tf.saved_model.load(str(tmp_path)).serve(ids) == 0
 
 
 def counts_under(spec):
@@ -204,23 +206,16 @@ def counts_under(spec):
     return pending(layer)
 
 
-def test_a_seventh_argument_alone_is_the_coefficient_with_a_warning():
-    with pytest.warns(UserWarning, match="faae_coefficient=4096.*`batch_size`.*keyword") as caught:
-        spec = mxrec.FeatureSpec("f", "t", None, 5000, None, None, 4096)
-    assert caught[0].filename == __file__
-    assert counts_under(spec) == {1: 4096}
-
-
 @pytest.mark.parametrize(
     ("rest", "keywords", "count"),
     [
         ((4096, 3), {}, 3),
         ((4096,), {"faae_coefficient": 3}, 3),
-        ((3,), {"batch_size": 4096}, 3),
+        ((100,), {}, 1),
         ((None,), {}, 1),
     ],
 )
-def test_a_spec_is_read_in_either_order(rest, keywords, count):
+def test_a_spec_is_read_in_recsdks_order(rest, keywords, count):
     spec = mxrec.FeatureSpec("f", "t", None, 5, None, None, *rest, **keywords)
     assert counts_under(spec) == {1: count}
 
@@ -290,11 +285,14 @@ def test_timestamps_may_be_counted_only_when_the_graph_runs(times, expected):
     assert whole_state(layer)["last_seen"].tolist() == expected
 
 
-def test_a_config_that_evicts_warns_if_it_has_no_timestamps():
+def test_a_config_that_evicts_is_refused_if_it_has_no_timestamps():
     layer, config = create(), {"access_threshold": 1, "eviction_threshold": 180}
     mxrec.sparse_lookup(layer, [1], is_train=False, access_and_evict_config=config)
-    with pytest.warns(UserWarning, match="eviction_threshold=180 counts steps.*is_timestamp"):
-        mxrec.sparse_lookup(layer, [1], access_and_evict_config=config)
+    with pytest.raises(ValueError, match=r"=180, which is in seconds.*is_timestamp"):
+        mxrec.sparse_lookup(layer, [1], is_train=True, access_and_evict_config=config)
+    spec = mxrec.FeatureSpec("f", eviction_threshold=60)
+    with pytest.raises(ValueError, match="FeatureSpec 'f' has eviction_threshold=60"):
+        step(layer := create(), lambda: mxrec.sparse_lookup(layer, spec, batch={"f": [1]}))
 
 
 def test_a_refused_lookup_leaves_the_thresholds_as_they_were():

@@ -15,7 +15,7 @@ ROWS, DIM = 2000, 50
 def initial_rows(initializer, count=ROWS, **arguments):
     arguments = {"device_vocabulary_size": ROWS, **arguments}
     layer = mxrec.create_table(tf.int64, tf.TensorShape([DIM]), "t", initializer, **arguments)
-    return mxrec.sparse_lookup(layer, np.arange(count)).numpy()
+    return mxrec.sparse_lookup(layer, np.arange(count), is_train=True).numpy()
 
 
 @pytest.mark.parametrize(

@@ -17,17 +17,17 @@ def create(**arguments):
 @eager_and_traced
 def test_minus_one_means_no_key(run):
     layer = create()
-    assert_close(run(mxrec.sparse_lookup)(layer, [-1, 5]), [[0], [1]])
+    assert_close(run(mxrec.sparse_lookup)(layer, [-1, 5], is_train=True), [[0], [1]])
     step(layer, lambda: 3 * mxrec.sparse_lookup(layer, [-1, 5]))
     assert rows(layer) == {5: [-2]}
-    assert_close(mxrec.sparse_lookup(create(padding_idx=None), [-1]), [[1]])
+    assert_close(mxrec.sparse_lookup(create(padding_idx=None), [-1], is_train=True), [[1]])
 
 
 def test_the_serving_default_applies_outside_training():
     layer = create()
     assert_close(mxrec.sparse_lookup(layer, [5], is_train=False), [[0]])
     assert_close(mxrec.sparse_lookup(layer, [5], is_train=False, serving_default_value=7), [[7]])
-    assert_close(mxrec.sparse_lookup(layer, [5], serving_default_value=7), [[1]])
+    assert_close(mxrec.sparse_lookup(layer, [5], is_train=True, serving_default_value=7), [[1]])
 
 
 def test_is_grad_applies_to_one_lookup():
@@ -56,7 +56,7 @@ def test_name_scopes_the_ops():
 def test_a_feature_spec_finds_its_ids_in_a_batch(run):
     layer, batch = create(), {"a": tf.constant([1]), "b": tf.constant([1, 2])}
     by_name, by_key = mxrec.FeatureSpec("a"), mxrec.FeatureSpec("a", "users", index_key="b")
-    assert run(mxrec.sparse_lookup)(layer, by_name, batch=batch).shape == (1, 1)
+    assert run(mxrec.sparse_lookup)(layer, by_name, batch=batch, is_train=True).shape == (1, 1)
     assert run(mxrec.sparse_lookup)(layer, by_key, batch=batch, is_train=False).shape == (2, 1)
     assert (by_name.pipeline_mode, by_key.pipeline_mode) == ({True}, {False})
 
@@ -155,11 +155,11 @@ def test_optimizer_state_is_imported_by_its_own_rule(tmp_path, optimizer, folder
     layer = sgd_layer(2, optimizer=optimizer)
     step(layer, lambda: layer([1, 9]))
     before = whole_state(layer)
-    layer.table.import_recsdk(tmp_path)
+    layer.table.import_recsdk(tmp_path, step=40)
     after = whole_state(layer)
     assert_close(after["values"], [[0, 5], [1, 5], before["values"][1]], 0)
     assert_close(after["optimizer_state"], [*state.reshape(2, -1), before["optimizer_state"][1]], 0)
-    assert (layer.table.stats()["steps"], layer.table.stats()["inserted"]) == (1, 3)
+    assert (layer.table.stats()["steps"], layer.table.stats()["inserted"]) == (40, 3)
 
 
 def test_an_imported_accumulator_scales_the_next_step(tmp_path):
@@ -181,13 +181,29 @@ def test_an_imported_accumulator_scales_the_next_step(tmp_path):
         "ssd_sparse_model_rank_12",
     ],
 )
-def test_what_an_import_leaves_out_is_named(tmp_path, extra):
+def test_an_import_that_would_leave_anything_out_is_refused(tmp_path, extra):
     folder, layer = tmp_path / "saves/sparse-model-7/users", sgd_layer(optimizer="adam", name="t")
     write_table(folder, [1], [[2]])
     (tmp_path / extra).mkdir()
-    with pytest.warns(UserWarning, match=f"'t' was imported without .*{extra.split('/')[-1]}"):
+    with pytest.raises(ValueError, match=f"'t' cannot import .*{extra.split('/')[-1]}"):
         layer.table.import_recsdk(folder)
+    assert rows(layer) == {}
+    layer.table.import_recsdk(folder, skip_mismatch=True)
     assert rows(layer) == {1: [2]}
+
+
+def test_adams_moments_come_with_their_step_count_or_not_at_all(tmp_path):
+    moments = {"LazyAdam_momentum": [[0.5]], "LazyAdam_velocity": [[0.25]]}
+    for save in ("sparse-model-10000", "renamed"):
+        write_slice(tmp_path / save / "t", None, key=[1], embedding=[[0]], **moments)
+    layer = sgd_layer(optimizer="adam")
+    with pytest.raises(ValueError, match="Pass `step`"):
+        layer.table.import_recsdk(tmp_path / "renamed/t")
+    with pytest.raises(ValueError, match="`optimizer` of its own"):
+        mxrec.SparseEmbedding(1).table.import_recsdk(tmp_path / "sparse-model-10000/t")
+    layer.table.import_recsdk(tmp_path / "sparse-model-10000/t")
+    step(layer, lambda: 0.5 * layer([1]))
+    assert_close(rows(layer)[1], [-0.001], 1e-7)
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_a_sound_file_of_another_checkpoint_is_refused(saved):
 def test_a_newer_format_asks_for_an_upgrade(saved):
     paths, refused = saved
     paths[5].write_text(json.dumps({"format": "mxrec checkpoint", "format_version": 4}))
-    refused(paths[5], "version 3.*Upgrade mxrec")
+    refused(paths[5], "version 4.*Upgrade mxrec")
 
 
 def test_a_delta_whose_base_was_replaced_is_refused(saved, tmp_path):

@@ -127,15 +127,20 @@ def test_a_model_restores_into_one_that_wraps_it_and_keras_own_numbers_do_not_co
     assert_close(wrapper(np.ones((1, 2, 1))), saved(np.ones((1, 2, 1))), 0)
 
 
-def test_a_renamed_layer_matches_in_its_place_only_and_with_a_warning(tmp_path):
+@pytest.mark.parametrize("names", [["buy", "ctr"], ["ctr", "buy"], ["cvr_head", "ctr_head"]])
+def test_a_renamed_layer_is_refused(tmp_path, names):
     saved = side_by_side({"ctr": head("ctr", 1), "cvr": head("cvr", -5)}, ["ctr", "cvr"])
     mxrec.save_checkpoint(saved, tmp_path)
-    layers = {"ctr": head("ctr"), "buy": head("buy")}
-    with pytest.raises(ValueError, match=r"model has: 'buy/kernel'.*checkpoint has: 'cvr/kernel'"):
-        mxrec.restore_checkpoint(side_by_side(layers, ["buy", "ctr"]), tmp_path)
-    with pytest.warns(UserWarning, match=r"no 'buy/kernel'.*values of 'cvr/kernel'"):
-        mxrec.restore_checkpoint(side_by_side(layers, ["ctr", "buy"]), tmp_path)
-    assert [layer.bias.numpy() for layer in layers.values()] == [1, -5]
+    with pytest.raises(
+        ValueError, match=r"model has: '\w+/kernel'.*checkpoint has: .*'cvr/kernel'"
+    ):
+        mxrec.restore_checkpoint(side_by_side({x: head(x) for x in names}, names), tmp_path)
+
+
+def test_numbers_in_names_that_a_user_gave_count(tmp_path):
+    saved, other = (side_by_side({n: head(f"task_{n}") for n in x}, x) for x in ("12", "23"))
+    with pytest.raises(ValueError, match=r"'task_3/kernel'.*'task_1/kernel'"):
+        mxrec.restore_checkpoint(other, mxrec.save_checkpoint(saved, tmp_path))
 
 
 @pytest.mark.parametrize("change", ["optimizer", "untrainable layer"])

@@ -270,7 +270,7 @@ def test_tables_are_found_by_name_and_unnamed_ones_by_order(tmp_path):
     ("second", "units", "arguments", "error", "message"),
     [
         ({"dim": 2}, 1, {"tables": ["a", "b"]}, ValueError, "'b' has dim=2"),
-        ({"name": "c"}, 1, {}, ValueError, r"\['a', 'b'\], but the model has \['a', 'c'\]"),
+        ({"name": "c"}, 1, {}, ValueError, "model has: table 'c'.*checkpoint has: table 'b'"),
         ({"name": "c"}, 1, {"tables": ["c"]}, ValueError, "checkpoint has no table 'c'"),
         ({}, 1, {"tables": ["c"]}, ValueError, r"model has no table \['c'\]"),
         ({}, 1, {"tables": "a"}, TypeError, "list of table names"),

@@ -60,7 +60,7 @@ def test_a_model_that_gained_a_feature_and_a_layer(saved, tmp_path):
     before = model.get_layer("hidden").kernel.numpy()
     message = restored(model, tmp_path)
     assert message.endswith(
-        "These stay as they were: table 'tags' of 'tags/tag', 'hidden/kernel' (shape (10, 4), "
+        "These stay as they were: table 'tags' (of feature 'tag'), 'hidden/kernel' (shape (10, 4), "
         "saved with (6, 4)), 'deeper/kernel', 'deeper/bias'."
     )
     for name, table in old_tables.items():
@@ -85,9 +85,9 @@ def test_a_model_that_gained_a_feature_and_a_layer(saved, tmp_path):
 def test_a_model_that_lost_a_feature_and_a_layer_and_changed_a_dim(saved, tmp_path):
     model, tables = build({"user": "users", "item": "items"}, (), dims={"users": 3})
     message = restored(model, tmp_path)
-    assert "table 'users' of 'users/user' (dim 3, saved with 2)" in message
+    assert "table 'users' (of feature 'user') (dim 3, saved with 2)" in message
     assert (
-        "Only the checkpoint has: table 'cities' of 'cities/city', 'hidden/kernel' (6, 4)"
+        "Only the checkpoint has: table 'cities' (of feature 'city'), 'hidden/kernel' (6, 4)"
         in message
     )
     assert (rows(tables["users"]), rows(tables["items"])) == ({}, rows(saved[1]["items"]))
@@ -104,13 +104,10 @@ def test_unnamed_tables_follow_their_features_and_never_their_order(tmp_path):
         rows(old_tables["c"]),
         {},
     ]
-    assert "of 'f_4444'" in message and "of 'f_1'" in message
+    assert "feature 'f_4444'" in message and "feature 'f_1'" in message
     # Only the last layer's shapes are unique on both sides.
     np.testing.assert_equal(model.layers[-1].get_weights(), old.layers[-1].get_weights())
     assert not np.any(model.layers[-2].bias) and np.all(old.layers[-2].bias)
-    assert message.endswith(
-        f"order or shape: '{model.layers[-1].name}/kernel', '{model.layers[-1].name}/bias'."
-    )
 
 
 def test_another_kind_of_optimizer_starts_afresh(saved, tmp_path):
@@ -122,7 +119,7 @@ def test_another_kind_of_optimizer_starts_afresh(saved, tmp_path):
 def test_it_can_be_limited_to_some_tables(saved, tmp_path):
     model, tables = build({**FEATURES, "tag": "tags"})
     assert restored(model, tmp_path, tables=["users", "tags"]).endswith(
-        "were: table 'tags' of 'tags/tag'."
+        "were: table 'tags' (of feature 'tag')."
     )
     assert [len(rows(table)) for table in tables.values()] == [3, 0, 0, 0]
     assert not np.any(model.get_layer("score").bias)
@@ -175,14 +172,19 @@ def test_a_feature_is_not_taken_for_a_layer_or_a_part_of_another_feature(tmp_pat
     assert [rows(layer) for layer in tables.values()] == [{}, {}, {1: [-1]}]
 
 
-def test_tables_with_no_name_or_feature_are_named_in_a_warning(tmp_path):
-    def model_of():
+def test_tables_that_nothing_identifies_go_by_order_only_if_they_are_as_many(tmp_path):
+    def model_of(count):
         ids = keras.Input((), dtype="int64")
-        return keras.Model(ids, [sgd_layer()(ids), sgd_layer()(ids)])
+        tables = [sgd_layer() for _ in range(count)]
+        return keras.Model(ids, [table(ids) for table in tables]), tables
 
-    step(old := model_of(), lambda: old(np.ones(1, int)))
-    mxrec.save_checkpoint(old, tmp_path)
-    assert restored(model_of(), tmp_path).count("table 'sparse_embedding") == 2
+    (old, tables), (same, own) = model_of(2), model_of(2)
+    tables[1].table.assign([1], [[5]])
+    mxrec.restore_checkpoint(same, mxrec.save_checkpoint(old, tmp_path), skip_mismatch=True)
+    assert list(map(rows, own)) == [{}, {1: [5]}]
+    for count in (1, 3):
+        with pytest.raises(ValueError, match="Nothing in"):
+            mxrec.restore_checkpoint(model_of(count)[0], tmp_path, skip_mismatch=True)
 
 
 def test_features_that_shared_a_table_each_get_its_rows(tmp_path):
@@ -190,7 +192,9 @@ def test_features_that_shared_a_table_each_get_its_rows(tmp_path):
     train(old)
     mxrec.save_checkpoint(old, tmp_path)
     model, tables = build({"item": "a", "history": "b"}, named=False)
-    restored(model, tmp_path)
+    with pytest.raises(ValueError, match="has 2 tables, and was saved with 1"):
+        mxrec.restore_checkpoint(model, tmp_path)
+    mxrec.restore_checkpoint(model, tmp_path, skip_mismatch=True)
     assert rows(tables["a"]) == rows(tables["b"]) == rows(shared["a"]) != {}
 
 
@@ -205,7 +209,7 @@ def test_a_backbone_that_gains_a_head_keeps_its_weights(tmp_path):
     step(old, lambda: old(np.ones(1, int)))
     mxrec.save_checkpoint(old, tmp_path)
     model, backbone = model_of([keras.layers.Dense(1, name="head")])
-    assert "hidden/kernel" in restored(model, tmp_path).partition("by order or shape")[2]
+    assert "hidden" not in restored(model, tmp_path).partition("fits by name")[2]
     np.testing.assert_equal(
         backbone(np.ones(1, int)).numpy(), saved_backbone(np.ones(1, int)).numpy()
     )

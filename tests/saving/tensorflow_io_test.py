@@ -4,11 +4,14 @@ The S3 server is SeaweedFS's `weed`, which must be on PATH.
 """
 
 import contextlib
+import http.client
+import http.server
 import itertools
 import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
 
@@ -117,3 +120,60 @@ def test_checkpoints_and_exports_on_s3(s3, tmp_path):
         os._exit(0)  # tensorflow-io's S3 client can crash while the process winds down.
     """
     assert run_python(code, tmp_path / "downloaded", **s3).stdout == "done\n"
+
+
+@contextlib.contextmanager
+def failing_proxy(address, orders):
+    """It answers 403 to requests whose path has the text of the file `orders`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, data = 403, [("Content-Length", "0")], b""
+            if not (text := orders.read_text()) or text not in self.path:
+                with contextlib.closing(http.client.HTTPConnection(address)) as server:
+                    server.request(self.command, self.path, body, dict(self.headers))
+                    answer = server.getresponse()
+                    status, data = answer.status, answer.read()
+                headers = [h for h in answer.getheaders() if h[0] != "Transfer-Encoding"]
+                if answer.getheader("Content-Length") is None:
+                    headers.append(("Content-Length", str(len(data))))
+            self.send_response_only(status)
+            for header in headers:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(data)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_port}"
+        proxy.shutdown()
+
+
+def test_an_outage_is_not_taken_for_an_absence(s3, tmp_path):
+    code = """
+        import os, pathlib, sys, pytest, tensorflow as tf, mxrec
+        from tests.helpers import sgd_layer, step
+        layer, place, orders = sgd_layer(), "s3://bucket/runs/first", pathlib.Path(sys.argv[1])
+        for _ in range(2):
+            step(layer, lambda: layer([1]))
+            mxrec.save_checkpoint(layer, place)
+        for failing in "checkpoint-000002", "first", "runs", "bucket":
+            orders.write_text(failing)
+            with pytest.raises(tf.errors.OpError) as caught:
+                mxrec.restore_checkpoint(layer, place)
+            assert not isinstance(caught.value, tf.errors.NotFoundError), failing
+        orders.write_text("")
+        assert mxrec.restore_checkpoint(layer, place) == 2
+        with pytest.raises(tf.errors.NotFoundError, match="holds no checkpoint"):
+            mxrec.restore_checkpoint(layer, "s3://bucket/other/runs")
+        print("done", flush=True)
+        os._exit(0)
+    """
+    (orders := tmp_path / "orders").write_text("")
+    with failing_proxy(s3["S3_ENDPOINT"].removeprefix("http://"), orders) as address:
+        assert run_python(code, orders, **s3 | {"S3_ENDPOINT": address}).stdout == "done\n"

@@ -156,7 +156,7 @@ def test_a_smaller_table_takes_the_best_rows_at_the_end_of_a_chain(tmp_path):
     train(layer, [5])
     mxrec.save_checkpoint(layer, tmp_path, delta=True)
     with pytest.warns(UserWarning, match="evicted 1 of the rows"):
-        mxrec.restore_checkpoint(small := bounded(2, "lru"), tmp_path)
+        mxrec.restore_checkpoint(small := bounded(2, "lru"), tmp_path, skip_mismatch=True)
     assert rows(small).keys() == {2, 5}
     mxrec.save_checkpoint(small, tmp_path, delta=True)
     assert json.loads(max(tmp_path.glob("*/manifest.json")).read_text())["parent"] is None

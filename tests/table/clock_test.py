@@ -108,3 +108,15 @@ def test_set_clock_repairs_a_saved_table_and_a_delta_holds_the_repair(tmp_path, 
     assert (restored.table.evict(), set(rows(restored))) == (999, {0, 1000})
     train(restored, [0], NOW + WEEK)
     assert (restored.table.evict(), restored.table.stats()["pending_keys"]) == (1, 0)
+
+
+@pytest.mark.parametrize("batch_size", [8, 1000])
+@pytest.mark.parametrize("place", [0, 999])
+def test_one_sample_far_ahead_in_the_same_unit_evicts_nothing(batch_size, place):
+    layer, times = weekly(), NOW + np.arange(1000)
+    times[place] = 2**31 - 1
+    for start in range(0, 1000, batch_size):
+        train(layer, range(start, start + batch_size), times[start : start + batch_size])
+    assert (layer.table.evict(), layer.table.size()) == (0, 1000)
+    train(layer, [5000], NOW + 2 * WEEK)
+    assert layer.table.evict() == 999

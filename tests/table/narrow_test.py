@@ -94,7 +94,7 @@ def test_a_save_of_one_type_restores_into_another(tmp_path, way):
 def test_no_delta_follows_a_checkpoint_of_another_type(tmp_path):
     (wide := model_of("float32")).layers[0].table.assign(KEYS, VALUES)
     mxrec.save_checkpoint(wide, tmp_path)
-    mxrec.restore_checkpoint(narrow := model_of("bfloat16"), tmp_path)
+    mxrec.restore_checkpoint(narrow := model_of("bfloat16"), tmp_path, skip_mismatch=True)
     for _ in range(2):
         mxrec.save_checkpoint(narrow, tmp_path, delta=True)
     parents = [

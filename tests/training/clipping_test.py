@@ -129,8 +129,12 @@ def test_repeated_ids_are_merged_first(run, clip, expected):
     assert_close(rows(layer)[7], expected)
 
 
-def test_only_touched_rows_are_penalised_and_constrained_and_once_a_step():
-    layer = sgd_layer(embeddings_regularizer=regularizers.L2(0.25), embeddings_constraint="non_neg")
+def test_on_request_only_touched_rows_are_penalised_and_constrained_and_once_a_step():
+    layer = sgd_layer(
+        embeddings_regularizer=regularizers.L2(0.25),
+        embeddings_constraint="non_neg",
+        decay_absent_rows=False,
+    )
     layer.table.assign([1, 2, 3], [[4.0], [-4.0], [-4.0]])
     step(layer, lambda: 0 * layer([1, 1, 2]) + 0 * layer([1]))
     assert rows(layer) == {1: [2], 2: [0], 3: [-4]}

@@ -57,7 +57,7 @@ def check_against(layer, twin, rng):
 @pytest.mark.parametrize("dim", [1, 16, 37])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_matches_keras(name, dim):
-    layer = mxrec.SparseEmbedding(dim, optimizer=OPTIMIZERS[name]())
+    layer = mxrec.SparseEmbedding(dim, optimizer=OPTIMIZERS[name](), decay_absent_rows=False)
     check_against(layer, OPTIMIZERS[name](), np.random.default_rng(dim))
 
 

@@ -36,7 +36,9 @@ def row_and_state(layer, key):
     + [(name, [2e38, 2e38]) for name in OPTIMIZERS],
 )
 def test_a_row_that_would_overflow_is_kept_and_the_rest_step(run, name, gradients):
-    layer, twin = (sgd_layer(optimizer=OPTIMIZERS[name](), seed=0) for _ in range(2))
+    layer, twin = (
+        sgd_layer(optimizer=OPTIMIZERS[name](), seed=0, decay_absent_rows=False) for _ in range(2)
+    )
     for each in (layer, twin):
         train(each, [7, 8], [1, 1])
     optimizer = optimizers.SGD()

@@ -1,5 +1,6 @@
 """Training in a hand-written GradientTape loop."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -281,3 +282,15 @@ def test_is_grad_false_takes_no_gradient_but_weights_still_do():
     assert_close(tape.gradient(output, weights), [[11, 22]])
     layer.trainable = True
     assert layer.trainable_variables == []
+
+
+@eager_and_traced
+def test_training_only_the_head_over_a_traced_model_holds_no_gradient(run):
+    layer, head = sgd_layer(4), keras.layers.Dense(1)
+    model = keras.Sequential([keras.Input((), dtype="int64"), layer, head])
+    traced, optimizer = tf.function(model), keras.optimizers.SGD()
+    train = run(lambda: step(head, lambda: traced(tf.range(9, dtype=tf.int64)), optimizer))
+    for _ in range(3):
+        train()
+    assert (layer.table.stats()["gradient_bytes"], rows(layer)) == (0, {})
+    assert head.bias.numpy() != 0

@@ -13,8 +13,8 @@ from tests.twins import batches, loops, programs, rules, running
 from tests.twins.programs import Feature, Model, Move, Optimizer, Program, Rule, Table, Train
 from tests.twins.sides import Side
 
-# The last four bring the rare choices that the others lack.
-SEEDS = (*range(30), 56, 59, 1081, 1358)
+# The last ones bring the rare choices that the others lack.
+SEEDS = (*range(30), 59, 61, 120, 557, 1081)
 
 outcome_of = functools.cache(running.run_seed)
 

@@ -11,6 +11,7 @@ namespace {
 
 // Large enough that the part of a slab past its last whole huge page is a small share of it.
 constexpr size_t kLeastSlabBytes = 16 * kHugePage;
+constexpr size_t kFirstWritableBytes = 64 << 10;
 
 }  // namespace
 
@@ -30,13 +31,24 @@ SlabArray::~SlabArray() {
 // One huge page more than a slab, to leave room for aligning it.
 size_t SlabArray::MappedBytes() const { return (item_bytes_ << shift_) + kHugePage; }
 
+void SlabArray::Grow() {
+  const size_t slab_items = size_t{1} << shift_;
+  if (usable_ == slabs_.size() * slab_items) AddSlab();
+  // A power of two, so that it ends where a huge page does.
+  size_t bytes = kFirstWritableBytes;
+  while (bytes < (usable_ + 1) * item_bytes_) bytes *= 2;
+  bytes = std::min(bytes, item_bytes_ << shift_);
+  if (slabs_.size() > 1) bytes = item_bytes_ << shift_;
+  if (mprotect(slabs_.back(), bytes, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  usable_ = (slabs_.size() - 1) * slab_items + bytes / item_bytes_;
+}
+
 void SlabArray::AddSlab() {
   if (slabs_.size() == slabs_.capacity()) {
     mappings_.reserve(2 * slabs_.size() + 1);
     slabs_.reserve(2 * slabs_.size() + 1);
   }
-  void* const mapping =
-      mmap(nullptr, MappedBytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* const mapping = mmap(nullptr, MappedBytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) throw std::bad_alloc();
   char* const slab =
       static_cast<char*>(mapping) + (-reinterpret_cast<uintptr_t>(mapping) & (kHugePage - 1));

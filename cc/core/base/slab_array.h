@@ -14,7 +14,9 @@ void AdviseHugePages(void* start, size_t bytes);
 
 // A growing array of fixed-size items that never move. New items are zero bytes.
 //
-// Address space is mapped a slab at a time, and memory is taken only as items are written.
+// Address space is mapped a slab at a time, and memory is taken only as items are written. The
+// first slab is made writable bit by bit, since `ulimit -d` and strict overcommit count all that
+// is.
 class SlabArray {
  public:
   // A copyable view for hot loops, valid until the next Reserve.
@@ -35,7 +37,7 @@ class SlabArray {
 
   // Makes items [0, count) usable. Throws std::bad_alloc, and then changes no item.
   void Reserve(size_t count) {
-    while (item_bytes_ > 0 && count > slabs_.size() << shift_) AddSlab();
+    while (item_bytes_ > 0 && count > usable_) Grow();
   }
 
   // Gives back the whole pages within items [begin, end), which then read as zero bytes.
@@ -53,11 +55,13 @@ class SlabArray {
   size_t item_bytes() const { return item_bytes_; }
 
  private:
+  void Grow();
   void AddSlab();
   size_t MappedBytes() const;
 
   size_t item_bytes_;
   size_t shift_ = 0;
+  size_t usable_ = 0;  // items
   std::vector<char*> slabs_;
   std::vector<void*> mappings_;
 };

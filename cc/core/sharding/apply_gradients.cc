@@ -57,6 +57,7 @@ KeyGradient GradientOf(const Incoming& message, const TableStep& step, int rank,
                      header.times};
   lookup.all_ids = header.all_ids;
   lookup.shard_keys = header.shard_keys;
+  lookup.all_latest = &header.all_latest;
   lookup.moderate = header.moderate;
   if (message.lengths != nullptr) lookup.strings = Kept(StringsOf(message), owners).data();
   if (header.plan == 0) {

@@ -14,6 +14,7 @@ struct GradientHeader {
   uint64_t plan;  // the one whose keys the owner has kept, or 0 if the keys follow
   int64_t latest;
   TimeScales times;
+  LatestTimes all_latest;
   int64_t string_bytes;
   int64_t all_ids;
   int64_t shard_keys;  // see KeyGradient

@@ -32,6 +32,7 @@ class KeySums {
     for (const KeyGradient& lookup : lookups_) {
       latest_ = std::max(latest_, lookup.latest);
       times_.Add(lookup.AllTimes());
+      if (Outgoing::HasTimes(table_)) lookup.AddTimesTo(all_latest_);
       CountLeftOut(lookup);
     }
     if (Outgoing::HasStrings(table_)) FindStrings();
@@ -97,6 +98,7 @@ class KeySums {
             keyless_ ? plan_->id() : 0,
             latest_,
             times_,
+            all_latest_,
             string_bytes_[owner],
             ids() - left_out_,
             shard_keys_,
@@ -226,6 +228,7 @@ class KeySums {
   int64_t left_out_ = 0;
   int64_t latest_ = kNoTimestamp;
   TimeScales times_;
+  LatestTimes all_latest_{table_.options().eviction_threshold.value_or(0)};
   std::atomic<bool> moderate_{true};
   std::vector<std::string_view> strings_;  // by number, if the table keeps them
   std::vector<Outgoing> messages_;         // for each rank

@@ -461,7 +461,7 @@ TEST(GradientsTravelWithoutKeysToTheSameBitsOrInHalfTheBytes) {
     const auto [keyless, bytes] = OneStep(dim, ids, true, false);
     const auto [narrow, narrow_bytes] = OneStep(dim, ids, true, true);
     CHECK_SAME_BITS(keyless, keyed);
-    constexpr int64_t kSlack = 2 * 192;
+    constexpr int64_t kSlack = 2 * 320;
     CHECK(keyed_bytes >= kKeys * (8 + 4 * dim) && bytes <= kKeys * 4 * dim + kSlack);
     CHECK(narrow_bytes <= kKeys * 2 * dim + kSlack);
     double largest = 0, error = 0;

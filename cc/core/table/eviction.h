@@ -20,7 +20,8 @@ inline constexpr int64_t kNow = std::numeric_limits<int64_t>::max();
 inline constexpr int64_t kMostSteps = int64_t{1} << 62;
 constexpr bool IsCount(int64_t number) { return number >= 0 && number <= kMostSteps; }
 
-// Counts steps until a step brings timestamps. From then on it reads the largest of those.
+// Counts steps until a step brings timestamps. From then on it reads the largest of those that are
+// credible: see LatestTimes.
 struct TableClock {
   int64_t now = 0;
   bool follows_timestamps = false;

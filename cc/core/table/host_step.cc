@@ -55,7 +55,7 @@ class HostTable::Step final : public Transaction {
       evictor_.Use(lists_[i], lookups_[i].occurrences);
       table_.changes_.NoteRows(lists_[i].rows, lists_[i].count, store_.end());
       ForEachTime(i, [&](int64_t id, int64_t& time) {
-        time = std::max(time, std::min(lookups_[i].Time(id), clock_.now));
+        time = std::max(time, lookups_[i].TimeAt(id, clock_.now));
       });
     }
     evictor_.Commit(new_rows_.created());
@@ -70,7 +70,7 @@ class HostTable::Step final : public Transaction {
       latest = std::max(latest, lookup.latest);
     }
     CheckTimes(latest);
-    clock_ = table_.counters_.clock.After(latest);
+    clock_ = table_.counters_.clock.After(Credible(latest));
     new_rows_.Admit(clock_.now, workers);
     new_rows_.Create(workers);
     for (size_t i = 0; i < lookups_.size(); ++i)
@@ -115,6 +115,16 @@ class HostTable::Step final : public Transaction {
         ", which is over 100 times its clock or others of that step, so that evict() would ",
         "remove their keys. Give all timestamps in one unit. If the jump is meant, call ",
         "table.set_clock(", latest, ") first.");
+  }
+
+  int64_t Credible(int64_t latest) const {
+    const std::optional<int64_t> threshold = table_.options_.eviction_threshold;
+    const int64_t now = table_.counters_.clock.now;
+    // Mostly, the latest time is too near the clock to be far ahead of anything.
+    if (!threshold || latest < kLeastDate || latest - *threshold / 4 <= now) return latest;
+    LatestTimes times(*threshold);
+    for (const KeyGradient& lookup : lookups_) lookup.AddTimesTo(times);
+    return times.Credible(latest, now);
   }
 
   // The lookup's own row numbers where they still hold. Keys without a row are noted as wanted.

@@ -90,7 +90,7 @@ void HostTable::NewRows::Admit(int64_t now, const Workers& workers) {
       PendingKeys::Entry& total = totals[numbers[next++]];
       const uint64_t more = uint64_t{source.Occurrences(i)} * table_.options_.count_weight;
       total.count = std::min(threshold, total.count + std::max<uint64_t>(more, 1));
-      total.time = std::max<int64_t>(total.time, std::min(source.Time(i), now));
+      total.time = std::max<int64_t>(total.time, source.TimeAt(i, now));
     });
   }
 

@@ -207,7 +207,12 @@ void Table::Exchange(Table& staged, int64_t checkpoint) {
 }
 
 void Table::CheckRoomFor(const SavedPiece& whole) const {
-  if (whole.count > options_.capacity && !evicts()) FailFull(whole.count);
+  if (whole.count <= options_.capacity) return;
+  if (!evicts()) FailFull(whole.count);
+  if (whole.rows.scores != nullptr && whole.counters.usage.policy == options_.when_full) return;
+  Fail(Error::Code::kResourceExhausted, "Table '", name(), "' has ", options_.capacity_argument,
+       "=", options_.capacity, ", and was given ", whole.count,
+       " rows without the scores that would tell which to keep. Raise that size.");
 }
 
 void Table::Import(const SavedPiece& whole, const Workers& workers) {

@@ -16,6 +16,7 @@
 #include "cc/core/table/eviction.h"
 #include "cc/core/table/initializer.h"
 #include "cc/core/table/key_strings.h"
+#include "cc/core/table/latest_times.h"
 #include "cc/core/table/pending_keys.h"
 #include "cc/core/table/usage.h"
 
@@ -91,12 +92,14 @@ struct KeyGradient {
   const std::string_view* strings = nullptr;  // what each key was hashed from, or null
   std::optional<int64_t> all_ids = {};        // how many its rank sent to all, if it came from one
   int64_t shard_keys = 0;  // how many that rank holds, if the table is split among the ranks
+  const LatestTimes* all_latest = nullptr;  // of all that rank's ids
   // Whether it is known to add at most Moderate::kGradient times its scale to any one row. If all
   // of a step's gradients say so, their scales must add up to 1 at most.
   bool moderate = false;
 
   int64_t ids() const { return gradient.reduction.bags.ids(); }
   int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
+  int64_t TimeAt(int64_t i, int64_t now) const { return Time(i) != kNow ? Time(i) : now; }
   uint32_t Occurrences(int64_t i) const { return occurrences != nullptr ? occurrences[i] : 1; }
   TimeScales AllTimes() const {
     TimeScales all = other_times;
@@ -105,6 +108,15 @@ struct KeyGradient {
       if (times[i] != kNow) all.Add(times[i]);
     }
     return all;
+  }
+  void AddTimesTo(LatestTimes& all) const {
+    if (all_latest != nullptr) return all.Add(*all_latest);
+    all.Add(latest, /*ids=*/0);
+    // The ids of one sample follow each other, and have one time.
+    for (int64_t i = 0, next = 0, count = times != nullptr ? ids() : 0; i < count; i = next) {
+      while (next < count && times[next] == times[i]) ++next;
+      if (times[i] != kNow) all.Add(times[i], next - i);
+    }
   }
 };
 

@@ -4,6 +4,9 @@
 
 namespace mxrec {
 
+// Less than this, which is 1974 in seconds, is a counter or stands for a missing time.
+inline constexpr int64_t kLeastDate = 1 << 27;
+
 // The orders of magnitude of some timestamps, which show when one of them is in another unit.
 //
 // The clock follows the largest time, so a sample in milliseconds among seconds would make every
@@ -29,9 +32,6 @@ class TimeScales {
   }
 
  private:
-  // Less than this, which is 1974 in seconds, is a counter or stands for a missing time.
-  static constexpr int64_t kLeastDate = 1 << 27;
-
   static uint64_t BitOf(int64_t time) {
     return time < kLeastDate ? 0 : uint64_t{1} << (63 - __builtin_clzll(time));
   }

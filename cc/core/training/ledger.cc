@@ -233,6 +233,11 @@ void Ledger::WithUnknownNorm(const float* ticket, float* copy) const {
   }
 }
 
+void Ledger::Discard(const float* ticket) {
+  const std::lock_guard lock(mutex_);
+  for (const Named& named : Find(ticket).value_or(std::vector<Named>())) Drop(named.slot);
+}
+
 void Ledger::CheckUnclipped(const float* ticket) const {
   for (const auto& [slot, entry] : entries_) {
     const float* const f = ticket + 4 * slot;

@@ -72,6 +72,9 @@ class Ledger {
   // it after any clipping, and still takes it after a plain rescaling.
   void WithUnknownNorm(const float* ticket, float* copy) const;
 
+  // Forgets the gradients that a ticket names, if it holds them.
+  void Discard(const float* ticket);
+
   // A sum of one ledger's tickets, and how to step its table.
   struct Claim {
     Ledger* ledger;

@@ -1,9 +1,10 @@
 """The methods of Keras and TensorFlow that mxrec wraps, each with its reason.
 
-The first table installs them. They pass a call that involves no table straight through.
+The first table installs most of them. They pass a call that involves no table straight through.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,9 +12,19 @@ import keras
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
+from mxrec._matching import keras_files, reloaded, tensorflow_files
 from mxrec._tf import custom_gradients, keras_internals
-from mxrec._training import averaging, input_casts, keras_step, stepping, tickets
-from mxrec._training.anchor import Anchor, table_of
+from mxrec._training import (
+    averaging,
+    fit_call,
+    input_casts,
+    interrupts,
+    keras_step,
+    shares,
+    stepping,
+    tickets,
+)
+from mxrec._training.anchor import Anchor, table_of, tables_of
 
 _Method = Callable[..., Any]
 
@@ -34,7 +45,8 @@ def _steps_tables(stock: _Method) -> _Method:
         variables = None if trainable_variables is None else list(trainable_variables)
         if (pairs := _pairs(self, grads, variables)) is None:
             return stock(self, grads, variables)
-        return stepping.step(self, pairs, functools.partial(stock, self))
+        with interrupts.deferred():
+            return stepping.step(self, pairs, functools.partial(stock, self))
 
     return apply
 
@@ -43,13 +55,15 @@ def _passes_tickets_on(stock: _Method) -> _Method:
     """An optimizer that holds others reads each gradient, which would compute a ticket's norm."""
 
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        if pairs := _pairs(self, grads, trainable_variables):
-            # It may skip a step, or keep the dense weights from the tables' own check.
-            if current_world() is not None:
-                averaging.require_averaging()
-            variables = [variable for _, variable in pairs]
-            grads = tickets.passed_on(grads, variables, keras_step.holds_own_apply(self))
-        return stock(self, grads, trainable_variables)
+        if not (pairs := _pairs(self, grads, trainable_variables)):
+            return stock(self, grads, trainable_variables)
+        # It may skip a step, or keep the dense weights from the tables' own check.
+        if current_world() is not None:
+            averaging.require_averaging()
+        variables = [variable for _, variable in pairs]
+        grads = tickets.passed_on(grads, variables, keras_step.holds_own_apply(self))
+        with interrupts.deferred():
+            return stock(self, grads, trainable_variables)
 
     return apply
 
@@ -68,10 +82,18 @@ def _notes_loss_scale(stock: _Method) -> _Method:
 
 
 def _gives_norms(stock: _Method) -> _Method:
-    """Code that clips gradients by a norm must see that of the rows' gradient."""
+    """Code that clips gradients by a norm must see that of the rows' gradient.
+
+    And a table must not go on holding a gradient that the tape computed and nobody asked for.
+    """
 
     def gradient(self: Any, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
-        return tickets.with_norms(stock(self, target, sources, *arguments, **keywords), sources)
+        found = tickets.only_those_asked_for(
+            lambda asked: stock(self, target, asked, *arguments, **keywords),
+            sources,
+            self.watched_variables(),
+        )
+        return tickets.with_norms(found, sources)
 
     return gradient
 
@@ -123,23 +145,82 @@ def _lets_graphs_go(stock: _Method) -> _Method:
     return register
 
 
+def _counts_samples(stock: _Method) -> _Method:
+    """Under mpirun, a rank's gradient counts by the samples that its loss is the mean of."""
+
+    def call(self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        shares.note_loss(self, y_pred, sample_weight)
+        return stock(self, y_true, y_pred, sample_weight)
+
+    return call
+
+
+def _joins_metrics(stock: _Method, needs_all_ranks: Callable[[Any], Any]) -> _Method:
+    signature = inspect.signature(stock)
+
+    def run(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not needs_all_ranks(self):
+            return stock(self, *arguments, **keywords)
+        call = signature.bind(self, *arguments, **keywords)
+        call.arguments["callbacks"] = fit_call.with_distributed(call.arguments.get("callbacks"))
+        return stock(*call.args, **call.kwargs)
+
+    return run
+
+
+def _is_sharded(model: Any) -> bool:
+    return any(table._shards > 1 for table in tables_of(model))
+
+
+def _evaluates_together(stock: _Method) -> _Method:
+    """Under mpirun, each rank would report the metrics of its own samples."""
+    return _joins_metrics(stock, _is_sharded)
+
+
+def _ends_fit(stock: _Method) -> _Method:
+    """The same, and no callback is told that the others have ended, or that `fit` has raised."""
+    joined = _joins_metrics(
+        stock,
+        lambda model: (
+            _is_sharded(model) or averaging.averaging_of(getattr(model, "optimizer", None))
+        ),
+    )
+
+    def fit(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        with fit_call.scope():
+            return joined(self, *arguments, **keywords)
+
+    return fit
+
+
+# A model may create its first table inside the first two, and the last needs no table of ours.
+AT_IMPORT = (
+    (keras.Model, "fit", _ends_fit),
+    (keras.Model, "evaluate", _evaluates_together),
+    (keras.layers.TFSMLayer, "__init__", reloaded.marks_anchors),
+)
 WRAPPERS = (
     (keras.optimizers.Optimizer, "apply", _steps_tables),
     (keras.optimizers.LossScaleOptimizer, "apply", _passes_tickets_on),
     (getattr(keras.optimizers, "MultiOptimizer", None), "apply", _passes_tickets_on),
     (keras.optimizers.LossScaleOptimizer, "_stateful_handle_finite_grads", _notes_loss_scale),
+    (keras.losses.Loss, "__call__", _counts_samples),
     (tf.GradientTape, "gradient", _gives_norms),
     (tf, "gradients", _gives_norms_in_graphs),
     (keras.Model, "set_state_tree", _sets_optimizer_state),
     (keras_internals.Functional, "_convert_inputs_to_tensors", _checks_casts),
     (tf.RegisterGradient, "__call__", _lets_graphs_go),
+    (keras_internals.saving_lib, "_save_state", keras_files.describes_model),
+    (keras_internals.saving_lib, "_load_state", keras_files.checks_model),
+    (keras.Layer, "_trackable_children", tensorflow_files.shows_all_layers),
+    (tf.train.Checkpoint, "read", tensorflow_files.checks_models),
 )
 
 
 @functools.cache
-def install() -> None:
+def install(wrappers: tuple[tuple[Any, str, Callable[[_Method], _Method]], ...] = WRAPPERS) -> None:
     # Keras 3.15 has no MultiOptimizer. If a later one lacks anything else, keras_check.py tells.
-    for owner, name, wrap in WRAPPERS:
+    for owner, name, wrap in wrappers:
         if (stock := getattr(owner, name, None)) is not None:
             # The module's name, which this copies, also keeps AutoGraph away from the wrapper.
             setattr(owner, name, functools.wraps(stock)(wrap(stock)))
