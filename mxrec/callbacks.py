@@ -16,6 +16,7 @@ from mxrec import profiler
 from mxrec._base import arguments
 from mxrec._comm import together
 from mxrec._saving.between_steps import fingerprint
+from mxrec._saving.dense import optimizer_of
 from mxrec._saving.save import check_max_to_keep, save_checkpoint
 from mxrec._tf import files, keras_internals
 from mxrec._training import fit_call
@@ -113,7 +114,9 @@ class Checkpoint(_Periodic):
         self._next_handler: Any = None
 
     def _fingerprint(self) -> list[int]:
-        return fingerprint(tables_of(self.model), dense_variables(self.model.variables))
+        slots = getattr(optimizer_of(self.model), "variables", [])
+        dense = [*dense_variables(self.model.variables), *slots]
+        return fingerprint(tables_of(self.model), dense)
 
     def _act(self) -> bool:
         if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(
@@ -151,8 +154,12 @@ class Checkpoint(_Periodic):
                 self._pass_sigterm_on()
 
     def _catch_sigterm(self) -> None:
+        process = os.getpid()
+
         def note(*_: Any) -> None:
             self._was_signalled = True
+            if os.getpid() != process:  # A forked child does not train.
+                self._pass_sigterm_on()
 
         self._next_handler = signal.signal(signal.SIGTERM, note) or signal.SIG_DFL
 

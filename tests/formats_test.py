@@ -238,9 +238,13 @@ def decayed_model(words=None, order=("word", "item")):
 def train_decayed(model, numbers):
     for n in numbers:
         model.train_on_batch(
-            {"word": tf.constant(["ab"[n % 2]]), "item": np.array([n])}, np.array([n])
+            {"word": tf.constant(["ab"[n % 2]]), "item": tf.constant([n], tf.int64)}, np.array([n])
         )
-    return model({"word": tf.constant(list("abababab")), "item": np.arange(8)}).numpy().tolist()
+    return (
+        model({"word": tf.constant(list("abababab")), "item": tf.range(8, dtype=tf.int64)})
+        .numpy()
+        .tolist()
+    )
 
 
 @pytest.mark.parametrize("name", ["model.weights.h5", "tensorflow", "checkpoints"])

@@ -76,13 +76,16 @@ def test_missing_ops_name_the_build_command(tmp_path):
 
 
 @pytest.mark.slow
-def test_importing_patches_nothing():
+def test_importing_wraps_only_what_may_run_before_the_first_table():
     run_python("""
         import keras, tensorflow as tf
-        owners = keras.Model, keras.Layer, keras.Variable, keras.Optimizer, tf.GradientTape
+        owners = keras.layers.TFSMLayer, keras.Model, keras.Variable, keras.Optimizer
+        owners += tf.GradientTape, tf.train.Checkpoint
         def members():
-            return [dict(vars(base)) for owner in owners for base in owner.__mro__]
+            bases = {base for owner in owners for base in owner.__mro__}
+            return {f"{b.__name__}.{name}": x for b in bases for name, x in vars(b).items()}
         before = members()
         import mxrec
-        assert members() == before
+        changed = sorted(name for name, x in members().items() if x is not before.get(name))
+        assert changed == ["Checkpoint.read", "Model.evaluate", "Model.fit", "TFSMLayer.__init__"]
     """)

@@ -206,8 +206,8 @@ class SparseEmbeddingCollection(LookupLayer):
         members = {f"feature {name}": layer for name, layer in self.features.items()}
         return {**super()._trackable_children(*positional, **keywords), **members}
 
-    def _lookup_dependency(self, name: str, *_: Any, **__: Any) -> Any:
-        return self._trackable_children().get(name)
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        return (cached_dependencies or self._trackable_children()).get(name)
 
     def get_config(self) -> dict[str, Any]:
         return {

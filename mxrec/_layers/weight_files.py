@@ -1,6 +1,7 @@
 """A table in Keras's weight files: .keras, .weights.h5 and pickles."""
 
 import json
+import re
 from typing import Any
 
 import h5py
@@ -62,7 +63,10 @@ def _check_place(table: Table, group: h5py.Group, layer_class: type) -> None:
     saved = _labels_in(group)
     saved["name"] = {n for n in saved["name"] if not keras_internals.is_automatic(n, layer_class)}
     for kind, ours in table._labels.items():
-        if ours & saved[kind]:
+        # A table may be named after a layer that Keras has numbered, as in `block_2_items`.
+        if {re.sub(r"_\d+_", "_", x) for x in ours} & {
+            re.sub(r"_\d+_", "_", x) for x in saved[kind]
+        }:
             return
         if ours and saved[kind]:
             raise ValueError(

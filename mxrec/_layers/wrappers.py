@@ -193,10 +193,11 @@ def _ends_fit(stock: _Method) -> _Method:
     return fit
 
 
-# A model may create its first table inside the first two, and the last needs no table of ours.
+# These may be called before a model has created its first table.
 AT_IMPORT = (
     (keras.Model, "fit", _ends_fit),
     (keras.Model, "evaluate", _evaluates_together),
+    (tf.train.Checkpoint, "read", tensorflow_files.checks_models),
     (keras.layers.TFSMLayer, "__init__", reloaded.marks_anchors),
 )
 WRAPPERS = (
@@ -213,7 +214,6 @@ WRAPPERS = (
     (keras_internals.saving_lib, "_save_state", keras_files.describes_model),
     (keras_internals.saving_lib, "_load_state", keras_files.checks_model),
     (keras.Layer, "_trackable_children", tensorflow_files.shows_all_layers),
-    (tf.train.Checkpoint, "read", tensorflow_files.checks_models),
 )
 
 

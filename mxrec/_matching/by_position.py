@@ -40,6 +40,10 @@ def describe(model: keras.Layer, positions: Mapping[int, Any]) -> str:
     return json.dumps({"version": _VERSION, "parts": parts, "vocabularies": lookups})
 
 
+def positions_of_tables(description: str) -> list[Any]:
+    return [position for position, part in json.loads(description)["parts"] if part["is_table"]]
+
+
 def misplaced(
     model: keras.Layer,
     positions: Mapping[int, Hashable],
@@ -54,7 +58,6 @@ def misplaced(
     if content["version"] != _VERSION:
         raise ValueError(f"The file is of version {content['version']!r}. Upgrade mxrec.")
     lookups = [Vocabulary(Part(**x.pop("part")), **x) for x in content["vocabularies"]]
-    vocabularies.check(model, names, lookups, "Give it the vocabulary that it was saved with.")
     saved = {resolve(position): Part(**part) for position, part in content["parts"]}
     own, faults = [(v, part) for v, part in _parts(model, names) if id(v) in positions], []
     for is_table in (True, False):
@@ -67,6 +70,8 @@ def misplaced(
                 faults.append(
                     (variable, f"{part.title} would get the weights of {saved[position].title}")
                 )
+    way_out = "Give it the vocabulary that it was saved with."
+    vocabularies.check(model, names, lookups, way_out, is_same_model=not faults)
     return faults
 
 

@@ -57,7 +57,7 @@ class Structure:
             is_table = any(isinstance(v, Anchor) for v in keras_internals.own_variables(layer))
             for inner in keras_internals.layers_of(layer, keras.Layer):
                 self._found[id(inner)]["input"].update(*(given[:1] if is_table else given))
-        names_itself = self.sizes.get(id(layer)) and not is_unnamed(layer)
+        names_itself = isinstance(layer, keras.Layer) and not is_unnamed(layer)
         return fed | {layer.name} if names_itself else fed
 
     def _follow_graph(self, graph: Any, given: list[set[str]], is_whole: bool) -> set[str]:

@@ -43,16 +43,16 @@ def match(
     Two parts get the same place if they were one shared layer. A part that is matched by its name
     or its order may have another shape. `without_numbers` takes Keras's counters out of a name.
     """
-    counts = [collections.Counter(part.name for part in side) for side in (own, saved)]
+    own, saved = ([_with_plain_clues(p, without_numbers) for p in side] for side in (own, saved))
+    counts = [collections.Counter(without_numbers(p.name) for p in side) for side in (own, saved)]
 
     def label(part: Part) -> tuple[str, ...]:
         """Empty if the user has not named the part or anything that holds it."""
-        if not part.is_table:
-            return (without_numbers(part.name),)
-        if part.name and max(count[part.name] for count in counts) == 1:
-            return (part.name,)
+        name = without_numbers(part.name)
+        if not part.is_table or (name and max(count[name] for count in counts) == 1):
+            return (name,)
         strong = [f"{kind} {x}" for kind in ("feature", "tower") for x in part.clues.get(kind, ())]
-        return (*filter(None, [part.name]), *strong)
+        return (*filter(None, [name]), *strong)
 
     pairs: dict[int, int] = {}
     for ours, theirs in _grouped(dict(enumerate(own)), dict(enumerate(saved)), label):
@@ -61,6 +61,13 @@ def match(
             ours, theirs, bool(label(first)) if first.is_table else _holders(first) != []
         )
     return pairs | _by_evidence(own, saved, pairs)
+
+
+def _with_plain_clues(part: Part, without_numbers: Callable[[str], str]) -> Part:
+    """Only those clues that are names of layers can have Keras's counters."""
+    named = {kind: part.clues[kind] for kind in ("input", "tower", "output") if kind in part.clues}
+    plain = {kind: sorted(set(map(without_numbers, names))) for kind, names in named.items()}
+    return dataclasses.replace(part, clues=part.clues | plain)
 
 
 def _grouped(own: _Parts, saved: _Parts, key: Callable[[Part], Hashable]) -> list[list[_Parts]]:
@@ -94,11 +101,24 @@ def _among_alike(own: _Parts, saved: _Parts, is_named: bool) -> dict[int, int]:
     # A dense layer is still the same one when its model gains or loses an input.
     taken = set(pairs.values())
     for i, n in zip(own, saved, strict=True) if as_many else ():
-        is_free = not (own[i].is_table or i in pairs or n in taken)
         renumbered = by_number and own[i].name != saved[n].name
-        if is_free and not renumbered and not _conflict(own[i], saved[n], kinds):
+        if own[i].is_table or i in pairs or n in taken or renumbered:
+            continue
+        sides = (own[i], saved[n]), (_apart(own[i], own), _apart(saved[n], saved))
+        if not any(_conflict(a, b, kinds) for a, b in sides):
             pairs[i] = n
     return pairs
+
+
+def _apart(part: Part, alike: _Parts) -> Part:
+    """With only those clues that some part like it lacks."""
+    clues = {
+        kind: [
+            x for x in names if not all(x in other.clues.get(kind, ()) for other in alike.values())
+        ]
+        for kind, names in part.clues.items()
+    }
+    return dataclasses.replace(part, clues={kind: names for kind, names in clues.items() if names})
 
 
 def _by_evidence(

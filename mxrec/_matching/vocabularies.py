@@ -36,15 +36,23 @@ def encode(entries: list[Any]) -> bytes:
 
 
 def entries_of(layer: keras.Layer) -> list[Any]:
-    """Empty for a layer that has not been adapted."""
+    """A vocabulary starts with the number of its first word. It is empty until it is adapted."""
     if isinstance(layer, layers.Hashing):
         return [json.dumps([layer.num_bins, layer.salt, layer.mask_value], default=str)]
     if isinstance(layer, layers.Discretization):
         bounds = layer.bin_boundaries
         return [] if bounds is None else np.asarray(bounds, np.float32).tolist()
+    if not int(layer.lookup_table.size()):
+        return []
     if layer.lookup_table not in _listed:
-        words = layer.get_vocabulary() if int(layer.lookup_table.size()) else []
-        _listed[layer.lookup_table] = [w.item() if isinstance(w, np.generic) else w for w in words]
+        words, numbers = (tensor.numpy() for tensor in layer.lookup_table.export())
+        words, numbers = (numbers, words) if layer.invert else (words, numbers)
+        # A word need not be text in any encoding, and Latin-1 keeps every byte.
+        entries = [
+            w.decode("latin-1") if isinstance(w, bytes) else w
+            for w in words[np.argsort(numbers)].tolist()
+        ]
+        _listed[layer.lookup_table] = [int(numbers.min()), *entries]
     return _listed[layer.lookup_table]
 
 
@@ -69,9 +77,11 @@ def _agrees(layer: keras.Layer, saved: Vocabulary) -> bool:
 
 
 def check(
-    model: keras.Layer, names: Names, saved: Sequence[Vocabulary], way_out: str
+    model: keras.Layer, names: Names, saved: Sequence[Vocabulary], way_out: str, is_same_model: bool
 ) -> tuple[list[tuple[keras.Layer, int]], list[Vocabulary]]:
     """Raises if a layer would give its inputs other numbers than the saved one did.
+
+    If all weights fit, as `is_same_model` says, a layer that has been renamed must agree too.
 
     Returns each layer that is not adapted, with its place in `saved`; and those that no layer has.
     """
@@ -82,7 +92,9 @@ def check(
     for i, layer in enumerate(own):
         kind = type(layer).__name__
         alike = (
-            [saved[places[i]]] if i in places else [x for x in unused if x.part.name.endswith(kind)]
+            [saved[places[i]]]
+            if i in places
+            else [x for x in unused if is_same_model and x.part.name.endswith(kind)]
         )
         if not entries_of(layer):
             empty += [(layer, places[i])] if i in places else []
@@ -95,13 +107,17 @@ def check(
     return empty, [each for each in unused if not any(_agrees(layer, each) for layer in own)]
 
 
-def can_fill(layer: keras.Layer) -> bool:
+def can_fill(layer: keras.Layer, entries: list[Any]) -> bool:
     """The weights of TF-IDF are not kept."""
-    return getattr(layer, "output_mode", None) != "tf_idf"
+    if not isinstance(layer, _LOOKUPS):
+        return True
+    return layer.output_mode != "tf_idf" and entries[0] == keras_internals.first_word_number(layer)
 
 
-def fill(layer: keras.Layer, text: bytes) -> None:
-    if isinstance(layer, _LOOKUPS):
-        layer.set_vocabulary(json.loads(text))
+def fill(layer: keras.Layer, entries: list[Any]) -> None:
+    if not isinstance(layer, _LOOKUPS):
+        layer.bin_boundaries = entries
+    elif isinstance(layer, layers.StringLookup):
+        layer.set_vocabulary(np.array([word.encode("latin-1") for word in entries[1:]], object))
     else:
-        layer.bin_boundaries = json.loads(text)
+        layer.set_vocabulary(entries[1:])

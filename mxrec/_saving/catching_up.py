@@ -55,16 +55,18 @@ class CatchUp:
             staged.contents._warn_of_left_out()
             self._steps.append(int(staged.contents._stats().steps))
 
-    def lost(self) -> list[str]:
-        """What the tables cannot hold of the checkpoint, in words."""
-        lost = []
-        for staged in self._staged:
-            config, saved = staged.table._config, self._newest.manifest.tables[staged.number]
-            parts = sorted(staged.lost) + ["least used rows"] * bool(staged.contents._left_out())
-            if not config.optimizer.follows and config.optimizer.rule != saved.optimizer:
-                parts.append("optimizer state")
-            lost += [f"the {part} of table '{config.name}'" for part in parts]
-        return lost
+    def _lost(self, staged: staging.Staged) -> frozenset[str]:
+        config, saved = staged.table._config, self._newest.manifest.tables[staged.number]
+        parts = [*staged.lost] + ["least used rows"] * bool(staged.contents._left_out())
+        if not config.optimizer.follows and config.optimizer.rule != saved.optimizer:
+            parts.append("optimizer state")
+        earlier = staged.table._held.lost if self._in_place and staged.table._held else frozenset()
+        return earlier | {f"the {part} of table '{config.name}'" for part in parts}
+
+    def lost(self) -> frozenset[str]:
+        """What the tables cannot hold of the checkpoint, in words. Call it before `apply`."""
+        each = map(self._lost, self._staged) if self._staged else (held.lost for held in self._held)
+        return frozenset().union(*each)
 
     def apply(self, whole_model: bool, with_rates: bool) -> None:
         """With `whole_model`, training can go on from here, and so can the chain of deltas."""
@@ -77,6 +79,7 @@ class CatchUp:
                 rates.append((config, saved.learning_rate))
         # The rows that a table left out may fit after a delta, so only a whole restore finds them.
         complete = [not each.contents._left_out() for each in self._staged]
+        losses = list(map(self._lost, self._staged))
         if not self._in_place:
             for staged, base in zip(self._staged, bases, strict=True):
                 staged.table._adopt(staged.contents, base)
@@ -88,9 +91,11 @@ class CatchUp:
                 [held.version for held in self._held],
                 bases,
             )
-        for staged, is_complete in zip(self._staged, complete, strict=True):
+        for staged, is_complete, lost in zip(self._staged, complete, losses, strict=True):
             version = int(staged.contents._stats().version)
-            held = Held(described.id, staged.number, version, self._rows_only, self._newest.changed)
+            held = Held(
+                described.id, staged.number, version, self._rows_only, self._newest.changed, lost
+            )
             staged.table._held = held if is_complete else None
             staged.table._is_mid_step = False
         for config, rate in rates:

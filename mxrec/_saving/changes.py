@@ -17,8 +17,9 @@ from mxrec._table import table_state
 from mxrec._tf import files
 
 _NO_KEYS = np.zeros(0, np.int64)
-# Starts the cursor of a copy that began empty, and has only some rows of that checkpoint.
-_PARTLY = "partly-"
+# Amid a pass, a cursor joins with "+" all the checkpoints that the copy may have rows of. This
+# stands for the empty start of a first pass.
+_EMPTY = "empty"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,8 +29,8 @@ class TableChanges:
     Attributes:
         table: The table's name. Tables that share one have their place after it, as in `ids:1`.
         step: The step that all batches together lead to.
-        cursor: Where a copy is once it has taken this batch, for the next call's `since`. Only the
-            last batch moves it on, so a reader that fails midway starts that pass again.
+        cursor: Where a copy is once it has taken this batch, for the next call's `since`. With any
+            but the last batch's, that call gives all of this pass again.
         keys: int64 `[n]`, the keys that are new or whose rows may have changed.
         rows: float32 `[n, dim]`, their rows.
         strings: With `keep_strings`, each key's string id as bytes, or None if it was given as
@@ -113,13 +114,16 @@ def _plan(path: str, since: int | str | None, step: int | None) -> tuple[_Chain,
     store, name = choosing.choose(path, step)
     newest = Checkpoint.at(store.folder(name))
     if since is None:
-        return _Chain(newest, list(store.ancestry(newest))), [], _PARTLY + _cursor(newest.manifest)
-    is_partly = isinstance(since, str) and since.startswith(_PARTLY)
+        start = f"{_EMPTY}+{_cursor(newest.manifest)}"
+        return _Chain(newest, list(store.ancestry(newest))), [], start
+    places: list[Any] = since.split("+") if isinstance(since, str) else [since]
+    is_partly = _EMPTY in places and len(places) > 1
     # A step can be saved more than once, as after a rollback, and a pass towards any later
     # checkpoint may have failed midway. The changes then suit each of them.
-    found = _from_on(store, str(since).removeprefix(_PARTLY) if is_partly else since, name)
+    found = _from_on(store, places[is_partly:], name)
     starts = {each.id: name for name, each in found.items()}
-    start = _PARTLY * is_partly + _cursor(next(iter(found.values())))
+    ends = found[min(found)], found[max(found)], newest.manifest
+    start = "+".join(dict.fromkeys([*places[:is_partly], *map(_cursor, ends)]))
     unread: list[Checkpoint] = []
     for checkpoint in store.ancestry(newest):
         if starts.pop(checkpoint.manifest.id, None) and not starts and not is_partly:
@@ -142,17 +146,22 @@ def _cursor(described: manifest.Manifest) -> str:
     return f"{described.step}-{described.id:x}"
 
 
-def _from_on(store: Directory, since: int | str, target: str) -> dict[str, manifest.Manifest]:
-    """By name and oldest first: those of that step or cursor, and all from there to `target`."""
+def _from_on(
+    store: Directory, places: list[int | str], target: str
+) -> dict[str, manifest.Manifest]:
+    """By name and oldest first: those of these steps or cursors, and all from there to `target`."""
     saved = {}
     for name in reversed(list(store.finished())):
         # One that is needed leaves a gap, which is reported.
         with contextlib.suppress(tf.errors.DataLossError, tf.errors.NotFoundError):
             saved[name] = manifest.read(store.folder(name))
     names = list(saved)
-    ends = [i for i, each in enumerate(saved.values()) if since in (each.step, _cursor(each))]
+    named = [(each.step, _cursor(each)) for each in saved.values()]
+    ends = [i for i, both in enumerate(named) if any(place in both for place in places)]
+    gone = [place for place in places if not any(place in both for both in named)]
     last = max([*ends, names.index(target) if target in saved else len(names)])
-    found = {name: saved[name] for name in names[ends[0] : last + 1]} if ends else {}
+    found = {} if gone else {name: saved[name] for name in names[ends[0] : last + 1]}
+    since = (gone or places)[0]
     wanted = f"with the cursor {since!r}" if isinstance(since, str) else f"of step {since}"
     first, pairs = next(iter(found.values()), None), itertools.pairwise(found.values())
     if first is None:

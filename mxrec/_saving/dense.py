@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -48,13 +48,21 @@ def optimizer_variables(
     return named
 
 
+def kind_of(optimizer: Iterable[SavedVariable]) -> set[tuple[str, bool]]:
+    """What two optimizers share if each could take the other's variables."""
+    return {(each.name, each.slot_of is None) for each in optimizer}
+
+
 def is_finite(model: keras.Layer) -> bool:
     """Tables keep themselves finite. A weight that is not trained may be an infinite mask."""
-    floats = (v for v in dense_variables(model.variables) if keras.backend.is_float_dtype(v.dtype))
-    return all(
-        np.isfinite(v.numpy()).all() if v.trainable else not np.isnan(v.numpy()).any()
-        for v in floats
-    )
+    slots = getattr(optimizer_of(model), "variables", [])
+    strict = {id(variable) for variable in (*model.trainable_variables, *slots)}
+    for variable in (*dense_variables(model.variables), *slots):
+        if keras.backend.is_float_dtype(variable.dtype):
+            is_faulty = np.isnan if id(variable) not in strict else lambda x: ~np.isfinite(x)
+            if is_faulty(variable.numpy()).any():
+                return False
+    return True
 
 
 def write(

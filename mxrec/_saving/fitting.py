@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -55,7 +56,7 @@ class Fit:
         self._checkpoint, self._saved, self._partly = checkpoint, checkpoint.manifest, partly
         self.tables: list[tuple[Table, int]] = []
         self.values: list[tuple[Any, np.ndarray]] = []
-        self.vocabularies: list[tuple[keras.Layer, bytes]] = []
+        self.vocabularies: list[tuple[keras.Layer, list[Any]]] = []
         self.has_optimizer = False
         self.spare_optimizer: list[tuple[SavedVariable, np.ndarray]] = []
         self.lost: list[str] = []
@@ -63,12 +64,12 @@ class Fit:
         self._unused: list[str] = []
         self._fit_tables(wanted)
         values = dense.read(checkpoint) if wanted is None or self._saved.vocabularies else None
-        if values:
-            self._fit_vocabularies(values.vocabularies)
         if values and wanted is None:
             owners = self._fit_variables(values.model)
             if with_optimizer and values.optimizer:
                 self._fit_optimizer(values.optimizer, owners)
+        if values:
+            self._fit_vocabularies(values.vocabularies, wanted is None and self.is_whole)
         self._report()
 
     @property
@@ -105,17 +106,18 @@ class Fit:
                 part.title for n, part in enumerate(saved) if n not in numbers.values()
             ]
 
-    def _fit_vocabularies(self, texts: list[np.ndarray]) -> None:
-        way_out = (
-            "Build the model without adapting that layer: a restore then gives it the saved one."
-        )
-        empty, unused = vocabularies.check(
-            self._model, self._names, self._saved.vocabularies, way_out
-        )
+    def _fit_vocabularies(self, texts: list[np.ndarray], is_same_model: bool) -> None:
+        way_out = "Restore into a new model in which it is not adapted, and it gets the saved one."
+        saved = self._saved.vocabularies
+        empty, unused = vocabularies.check(self._model, self._names, saved, way_out, is_same_model)
         for layer, place in empty:
-            if not vocabularies.can_fill(layer):
-                raise ValueError(f"Layer '{layer.name}' must be adapted before it is restored.")
-            self.vocabularies.append((layer, texts[place].tobytes()))
+            entries = json.loads(texts[place].tobytes())
+            if not vocabularies.can_fill(layer, entries):
+                raise ValueError(
+                    f"Layer '{layer.name}' cannot take its saved vocabulary. Give it the settings "
+                    "that it was saved with and, under TF-IDF, adapt it first."
+                )
+            self.vocabularies.append((layer, entries))
         self.lost += [f"the vocabulary of {each.part.title}" for each in unused]
 
     def _fit_variables(self, values: list[np.ndarray]) -> dict[int, int]:
@@ -236,8 +238,7 @@ def _slots(
     own: list[SavedVariable], saved: list[SavedVariable], owners: dict[int, int]
 ) -> dict[int, int]:
     """A slot follows its owner. None fits an optimizer of another kind, whatever its name."""
-    ours, theirs = ({(each.name, each.slot_of is None) for each in side} for side in (own, saved))
-    if ours != theirs:
+    if dense.kind_of(own) != dense.kind_of(saved):
         return {}
     groups: dict[Hashable, tuple[list[int], list[int]]] = collections.defaultdict(lambda: ([], []))
     for i, each in enumerate(own):

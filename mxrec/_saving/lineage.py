@@ -23,11 +23,11 @@ _MOST_RUNS = 256
 
 @dataclasses.dataclass(frozen=True)
 class Unheld:
-    """What a restore found no place for. It counts until a table takes a step."""
+    """What a restore found no place for. It counts until the model takes a step."""
 
     directory: str
     step: int
-    table_steps: list[int]
+    steps: list[int]  # see steps_of
     # The variables of an optimizer that the model lacks, which go into its next save.
     optimizer: list[tuple[SavedVariable, np.ndarray]]
     lost: list[str]  # all else, in words
@@ -51,8 +51,8 @@ class History:
         self._lineages[key_of(directory)] = lineage
         return lineage
 
-    def still_unheld(self, tables: Sequence[Table]) -> Unheld | None:
-        if self.unheld and self.unheld.table_steps != steps_of(tables):
+    def still_unheld(self, steps: list[int]) -> Unheld | None:
+        if self.unheld and self.unheld.steps != steps:
             self.unheld = None
         return self.unheld
 
@@ -68,8 +68,11 @@ def key_of(directory: str) -> str:
     return os.path.realpath(name) if (name := files.local(directory)) else directory
 
 
-def steps_of(tables: Sequence[Table]) -> list[int]:
-    return [int(table._stats().steps) for table in tables]
+def steps_of(model: keras.Layer, tables: Sequence[Table]) -> list[int]:
+    """Those of its optimizer, and of each table."""
+    optimizer = getattr(model, "optimizer", None)
+    steps = int(optimizer.iterations.numpy()) if optimizer is not None and optimizer.built else 0
+    return [steps, *(int(table._stats().steps) for table in tables)]
 
 
 def _new_run() -> Run:

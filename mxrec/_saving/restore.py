@@ -86,8 +86,8 @@ def restore_checkpoint(
         together.on_every_rank(_OP, lambda: catch_up.apply(tables is None, fit.has_optimizer))
         for variable, value in fit.values:
             variable.assign(value)
-        for layer, text in fit.vocabularies:
-            vocabularies.fill(layer, text)
+        for layer, entries in fit.vocabularies:
+            vocabularies.fill(layer, entries)
         if fit.values and keras_internals.refresh_constants(model):
             for kind in ("train", "test", "predict"):
                 if getattr(model, f"{kind}_function", None) is not None:
@@ -101,7 +101,7 @@ def restore_checkpoint(
         history.unheld = lineage.Unheld(
             lineage.key_of(source),
             saved.step,
-            lineage.steps_of(own),
+            lineage.steps_of(model, own),
             fit.spare_optimizer,
             [] if skip_mismatch else lost,
         )

@@ -111,7 +111,7 @@ class _Save:
         self._names = Names(model)
         self._paths = list(map(self._names.table_path, tables))
         history = lineage.history_of(model)
-        self._unheld = unheld = history.still_unheld(tables)
+        self._unheld = unheld = history.still_unheld(lineage.steps_of(model, tables))
         if unheld and unheld.lost and unheld.directory == lineage.key_of(store.path):
             raise ValueError(
                 f"The model was restored from {store.path} without {', '.join(unheld.lost)}, which "
@@ -163,13 +163,15 @@ class _Save:
     def _optimizer(self, table_steps: int) -> tuple[int, list[Any]]:
         """The step to save, and the variables of the model's optimizer or of the one restored."""
         optimizer, unheld = optimizer_of(self._model), self._unheld
+        spare = unheld.optimizer if unheld else []
+        if spare and optimizer is not None:
+            dense.build_optimizer(self._model)
         is_built = optimizer is not None and optimizer.built
-        step = int(optimizer.iterations.numpy()) if is_built else 0
-        if unheld and unheld.optimizer and step == 0:
-            return unheld.step, unheld.optimizer
-        if is_built:
-            return step, dense.optimizer_variables(self._model, self._tables)
-        return table_steps, []
+        own = dense.optimizer_variables(self._model, self._tables) if is_built else []
+        kinds = [dense.kind_of(saved for saved, _ in side) for side in (own, spare)]
+        if unheld and spare and (not own or kinds[0] == kinds[1]):
+            return unheld.step, spare
+        return int(optimizer.iterations.numpy()) if is_built else table_steps, own
 
     def _predecessors(self) -> dict[str, int | None]:
         """What lets a reader of changes tell that a checkpoint has been pruned."""

@@ -37,6 +37,8 @@ class Held:
     version: int
     rows_only: bool = False
     changed: list[int] | None = None  # the times of its files, if the table has read them
+    # What the table could not hold of it, in words.
+    lost: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
 
 class Table(TableResource):

@@ -107,6 +107,10 @@ def user_attributes(layer: keras.Layer) -> dict[str, Any]:
     }
 
 
+def first_word_number(lookup: keras.Layer) -> int:
+    return lookup._token_start_index()
+
+
 def training_of_call() -> bool | None:
     """The `training` of the layer that is being called, if there is one and it has any."""
     context = global_state.get_global_attribute("current_call_ctx")

@@ -21,13 +21,11 @@ def deferred() -> Iterator[None]:
     if not tf.executing_eagerly() or threading.current_thread() is not threading.main_thread():
         yield
         return
-    arrived: list[int] = []
 
     def note(number: int, _frame: Any) -> None:
-        arrived.append(number)
+        arrived.callback(signal.raise_signal, number)
 
-    with contextlib.ExitStack() as undo:
-        undo.callback(lambda: list(map(signal.raise_signal, arrived)))
+    with contextlib.ExitStack() as arrived, contextlib.ExitStack() as undo:
         for number in _SIGNALS:
             if callable(handler := signal.getsignal(number)):
                 undo.callback(signal.signal, number, handler)

@@ -241,13 +241,13 @@ def overflow_on_one_rank():
 def nested_lookups():
     """Nothing but the exchanges' own order keeps these apart."""
     first, second, optimizer = sgd_layer(), sgd_layer(), keras.optimizers.SGD()
-    inner = tf.function(lambda: second([2]))
+    inner = tf.function(lambda: second([2], training=True))
     both = mxrec.SparseEmbeddingCollection({"a": first, "b": second})
 
     def loss():
         return (
             inner()
-            + tf.cond(tf.constant(True), lambda: first([1]), inner)
+            + tf.cond(tf.constant(True), lambda: first([1], training=True), inner)
             + second([2])
             + first([1])
         )

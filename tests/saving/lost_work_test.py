@@ -22,6 +22,11 @@ def steps_in(folder):
     return [json.loads(p.read_text())["step"] for p in sorted(folder.glob("*/manifest.json"))]
 
 
+def uncompiled():
+    model = click_model(2)
+    return keras.Model(model.input, model.output)
+
+
 def fit(model, epochs, *callbacks, labels=None, **arguments):
     inputs, own = batch(0)
     model.fit(
@@ -72,7 +77,7 @@ def test_the_newest_checkpoint_is_the_model_that_fit_left(tmp_path, order):
 def test_a_job_with_no_optimizer_passes_the_saved_one_on(tmp_path):
     train(trainer := click_model(), range(3))
     mxrec.save_checkpoint(trainer, tmp_path)
-    tool = keras.models.clone_model(click_model())
+    tool = uncompiled()
     assert mxrec.restore_checkpoint(tool, tmp_path) == 3
     for model in (tool, trainer):
         model.get_layer("tags").table.remove([1, 2, 3])
@@ -94,7 +99,9 @@ def test_a_job_with_no_optimizer_passes_the_saved_one_on(tmp_path):
 def test_a_save_that_would_drop_what_was_restored_is_refused(tmp_path, saved, lost):
     (layer := sgd_layer(name="items", **saved)).table.assign(["a"], [[1]])
     mxrec.save_checkpoint(layer, tmp_path / "c")
-    mxrec.restore_checkpoint(tool := sgd_layer(name="items"), tmp_path / "c")
+    tool = sgd_layer(name="items")
+    for _ in range(2):
+        mxrec.restore_checkpoint(tool, tmp_path / "c")
     with pytest.raises(ValueError, match=f"without the {lost} of table 'items'.*skip_mismatch"):
         mxrec.save_checkpoint(tool, tmp_path / "c")
     mxrec.save_checkpoint(tool, tmp_path / "other")
@@ -249,3 +256,36 @@ def test_under_a_cap_on_memory_many_tables_fit_and_huge_files_are_refused(tmp_pa
         print(sum(int(layer.table.size()) for layer in layers))
     """
     assert run_python(code, tmp_path).stdout == "1000\n"
+
+
+def test_a_model_that_is_given_another_optimizer_saves_that_one(tmp_path):
+    train(trainer := click_model(), [0])
+    mxrec.save_checkpoint(trainer, tmp_path)
+    mxrec.restore_checkpoint(model := uncompiled(), tmp_path)
+    model.compile("sgd", "mse")
+    assert mxrec.restore_checkpoint(model, mxrec.save_checkpoint(model, tmp_path)) == 0
+
+
+def test_a_process_that_is_forked_during_fit_still_ends_on_sigterm(tmp_path):
+    def fork(*_, **__):
+        if (child := os.fork()) == 0:
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        codes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    codes, forking = [], keras.callbacks.LambdaCallback(on_epoch_begin=fork)
+    fit(click_model(), 1, forking, mxrec.callbacks.Checkpoint(tmp_path))
+    assert codes == [-signal.SIGTERM]
+
+
+def test_a_failed_pass_towards_an_earlier_checkpoint_leaves_nothing_behind(tmp_path):
+    layer, copy = sgd_layer(name="items"), set()
+    layer.table.assign([1, 3], np.ones((2, 1)))
+    first = mxrec.save_checkpoint(layer, tmp_path)
+    layer.table.remove([1, 3])
+    layer.table.assign([2], [[1]])
+    mxrec.save_checkpoint(layer, tmp_path)
+    since = take(copy, mxrec.read_changes(tmp_path))
+    since = take(copy, [next(mxrec.read_changes(first, since=since, batch_size=1))])
+    take(copy, mxrec.read_changes(tmp_path, since=since))
+    assert copy == {2}

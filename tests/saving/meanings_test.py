@@ -98,3 +98,57 @@ def test_tf_checkpoint_saves_the_layers_in_a_models_lists_and_dicts(tmp_path):
     path = tf.train.Checkpoint(model=saved).write(str(tmp_path / "c"))
     tf.train.Checkpoint(model=other).read(path).assert_consumed()
     assert saved(ids) == other(ids)
+
+
+def test_tf_checkpoint_refuses_a_model_whose_list_of_tables_is_yet_to_be_built(tmp_path):
+    class Late(keras.Model):
+        def build(self, _):
+            self.tables = [sgd_layer()]
+
+        def call(self, ids):
+            return self.tables[0](ids)
+
+    (saved := Late())(np.array([3]))
+    path = tf.train.Checkpoint(model=saved).write(str(tmp_path / "c"))
+    with pytest.raises(ValueError, match="Build the model first"):
+        tf.train.Checkpoint(model=Late()).read(path)
+
+
+def test_words_need_not_be_text(tmp_path):
+    words = tf.constant([b"\xff\xfe", b"\xff\xfe", "é".encode()])
+    (saved := looking_up()).layers[0].adapt(words)
+    saved.layers[1].table.assign([1, 2], [[1], [2]])
+    mxrec_checkpoint(saved, model := looking_up(), tmp_path)
+    assert_close(model(words), [[1], [1], [2]])
+
+
+def test_a_feature_with_a_vocabulary_may_give_way_to_another(tmp_path):
+    def model_of(*features):
+        ids = {f: keras.Input((), dtype="string", name=f) for f in features}
+        numbers = {f: keras.layers.StringLookup(vocabulary=[f])(ids[f]) for f in features}
+        return keras.Model(ids, [sgd_layer(name=f"{f}s")(numbers[f]) for f in features])
+
+    (saved := model_of("user", "age")).get_layer("users").table.assign([1], [[5]])
+    mxrec.restore_checkpoint(
+        model := model_of("user", "tag"), mxrec.save_checkpoint(saved, tmp_path), tables=["users"]
+    )
+    assert rows(model.get_layer("users")) == {1: [5]}
+
+
+@pytest.mark.parametrize("way", [mxrec_checkpoint, weights_file, tf_checkpoint])
+def test_a_table_may_be_named_after_a_layer_that_keras_has_numbered(tmp_path, way):
+    class Block(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.items = sgd_layer(name=f"{self.name}_items")
+
+        def call(self, ids):
+            return self.items(ids)
+
+    saved, other = (
+        keras.Sequential([keras.Input((), dtype="int64"), Block(), keras.layers.Dense(1)])
+        for _ in "ab"
+    )
+    saved.layers[0].items.table.assign([1], [[5]])
+    way(saved, other, tmp_path)
+    assert rows(other.layers[0].items) == {1: [5]}

@@ -17,8 +17,9 @@ import mxrec
 
 NUMBERS = {"age": 1, "user": 2, "item": 3, "city": 4, "tag": 5}
 # What tells the features apart in each form is, in turn: the layers' names, a collection's
-# features, the inputs' names, the towers' names, the keys of a dict, and attributes.
-FORMS = ("names", "collection", "inputs", "towers", "dict", "attributes")
+# features, the names of inputs, of weightless layers and of towers, the keys of a dict, and
+# attributes.
+FORMS = ("names", "collection", "inputs", "slices", "towers", "dict", "attributes")
 CHANGES = ("none", "reorder", "add", "drop", "rename", "shift", "share", "split")
 WAYS = ("checkpoint", "skip_mismatch", "weights_h5", "keras_skip_mismatch", "tf_checkpoint")
 
@@ -80,6 +81,10 @@ def build(form, groups):
     if form in ("dict", "attributes"):
         return Subclassed(form, tables, heads), tables, heads
     ids = {f: keras.Input((), dtype="int64", name=f if form == "inputs" else None) for f in tables}
+    if form == "slices":
+        both = keras.Input((), dtype="int64", name="ids")
+        outputs = [heads[f](tables[f](keras.layers.Identity(name=f)(both))) for f in tables]
+        return keras.Model(both, outputs), tables, heads
     if form == "collection":
         rows = mxrec.SparseEmbeddingCollection(tables)(ids)
         outputs = {feature: heads[feature](rows[feature]) for feature in tables}
