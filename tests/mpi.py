@@ -54,14 +54,16 @@ def _open_mpi(transport):
     return [launcher, *options, *["--allow-run-as-root"] * as_root]
 
 
-def mpirun(ranks, code, *arguments, check=True, transport="shm", mpich=False, **environment):
+def mpirun(
+    ranks, code, *arguments, check=True, transport="shm", mpich=False, options=(), **environment
+):
     """Like `helpers.run_python`. The output of all ranks is mixed, so write whole lines."""
     launcher = [MPICH / "bin/mpiexec", "-hosts", "127.0.0.1"] if mpich else _open_mpi(transport)
     if importlib.util.find_spec("mpi4py") is None or not launcher[0].exists():
         pytest.skip(f"mpi4py or {launcher[0]} is absent; `make test` installs both")
     if mpich:
         environment = {"MPI4PY_LIBMPI": str(MPICH / "lib/libmpi.so.12")} | environment
-    command = [*_own_network(), *launcher, "-n", ranks]
+    command = [*_own_network(), *launcher, *options, "-n", ranks]
     command += [sys.executable, "-c", textwrap.dedent(code), *arguments]
     with subprocess.Popen(
         list(map(str, command)),

@@ -7,14 +7,16 @@ from benchmarks.race import Entry, Settings, race
 from benchmarks.workloads import A
 
 _MAX_NORM = {"class_name": "MaxNorm", "config": {"max_value": 1, "axis": 1}}
+# The suite `decay` has what absent rows add.
+_L2 = {"embeddings_regularizer": "l2", "decay_absent_rows": False}
 # Each case: the layer's arguments, and the most that its time should be as a multiple of the plain.
 _CASES: dict[str, tuple[dict[str, Any], float | None]] = {
     "`clipvalue`": ({"clipping": "clipvalue"}, 1.1),
-    "`L2`": ({"embeddings_regularizer": "l2"}, 1.1),
+    "`L2`": (_L2, 1.1),
     "`clipnorm`": ({"clipping": "clipnorm"}, 1.5),
     "`global_clipnorm`": ({"clipping": "global_clipnorm"}, 1.5),
     "`global_clipnorm` and `L2`": (
-        {"clipping": "global_clipnorm", "embeddings_regularizer": "l2"},
+        {"clipping": "global_clipnorm", **_L2},
         None,
     ),
     "`MaxNorm`": ({"embeddings_constraint": _MAX_NORM}, None),

@@ -99,26 +99,33 @@ def _among_alike(own: _Parts, saved: _Parts, is_named: bool) -> dict[int, int]:
         if len(mine) == len(same):
             pairs.update(zip(mine, same, strict=True))
     # A dense layer is still the same one when its model gains or loses an input.
-    taken = set(pairs.values())
+    taken, own_apart, saved_apart = set(pairs.values()), _apart(own), _apart(saved)
     for i, n in zip(own, saved, strict=True) if as_many else ():
         renumbered = by_number and own[i].name != saved[n].name
         if own[i].is_table or i in pairs or n in taken or renumbered:
             continue
-        sides = (own[i], saved[n]), (_apart(own[i], own), _apart(saved[n], saved))
+        sides = (own[i], saved[n]), (own_apart[i], saved_apart[n])
         if not any(_conflict(a, b, kinds) for a, b in sides):
             pairs[i] = n
     return pairs
 
 
-def _apart(part: Part, alike: _Parts) -> Part:
-    """With only those clues that some part like it lacks."""
-    clues = {
-        kind: [
-            x for x in names if not all(x in other.clues.get(kind, ()) for other in alike.values())
-        ]
+def _apart(alike: _Parts) -> _Parts:
+    """Each with only those clues that some of the others lack."""
+    counts = collections.Counter(
+        (kind, name)
+        for part in alike.values()
         for kind, names in part.clues.items()
-    }
-    return dataclasses.replace(part, clues={kind: names for kind, names in clues.items() if names})
+        for name in names
+    )
+
+    def rare(part: Part) -> Clues:
+        kept = {
+            k: [x for x in names if counts[k, x] < len(alike)] for k, names in part.clues.items()
+        }
+        return {kind: names for kind, names in kept.items() if names}
+
+    return {place: dataclasses.replace(part, clues=rare(part)) for place, part in alike.items()}
 
 
 def _by_evidence(

@@ -52,6 +52,10 @@ class Names:
         outer_first = sorted(layers, key=lambda layer: -sizes[id(layer)])
         self._owners = {id(v): layer for layer in outer_first for v in layer.variables}
         self._anchors = {v._table: v for v in model.variables if isinstance(v, Anchor)}
+        self._features = collections.defaultdict(list)
+        for members in (getattr(layer, "features", None) for layer in layers):
+            for feature, member in members.items() if isinstance(members, Mapping) else ():
+                self._features[id(getattr(member, "table", None))].append(str(feature))
         self._table_stems = {"sparse_embedding"} | {
             _stem(table._config.name) for table in self._anchors if not table._labels["name"]
         }
@@ -82,15 +86,9 @@ class Names:
 
     def table_path(self, table: Table) -> str:
         """The features of the model's collections count as names too."""
-        collected = (getattr(layer, "features", None) for layer in self._structure.layers)
-        features = [
-            str(feature)
-            for members in collected
-            if isinstance(members, Mapping)
-            for feature, member in members.items()
-            if getattr(member, "table", None) is table
-        ]
-        return "/".join([*self._paths[id(self._anchors[table])], *sorted(features)])
+        return "/".join(
+            [*self._paths[id(self._anchors[table])], *sorted(self._features[id(table)])]
+        )
 
     def table_clues(self, table: Table) -> Clues:
         return self.clues(self._anchors[table])

@@ -155,3 +155,10 @@ def test_cores_that_binding_leaves_idle_are_reported_once():
     assert "idle" not in job("current_world()").stderr
     bound = job("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); current_world()")
     assert bound.stderr.count("lie idle") == 1 and "--bind-to none" in bound.stderr
+
+
+@pytest.mark.slow
+def test_mpichs_ranks_that_are_not_told_their_number_are_refused():
+    code = without_tensorflow("from mxrec._comm import launchers; launchers.must_join()")
+    result = mpirun(2, code, mpich=True, options=["-pmi-port"], check=False)
+    assert result.returncode != 0 and "This process is one of several (PMI_ID=" in result.stderr
