@@ -14,6 +14,7 @@ import tensorflow as tf
 from mxrec._comm.world import current_world
 from mxrec._matching import keras_files, reloaded, tensorflow_files
 from mxrec._tf import custom_gradients, keras_internals
+from mxrec._tf.autograph import do_not_convert
 from mxrec._training import (
     averaging,
     fit_call,
@@ -41,6 +42,7 @@ def _pairs(optimizer: Any, grads: Any, variables: Any) -> list[tuple[Any, Any]] 
 def _steps_tables(stock: _Method) -> _Method:
     """Keras would only overwrite an anchor with its gradient. This steps the anchor's table."""
 
+    @do_not_convert
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
         variables = None if trainable_variables is None else list(trainable_variables)
         if (pairs := _pairs(self, grads, variables)) is None:
@@ -54,6 +56,7 @@ def _steps_tables(stock: _Method) -> _Method:
 def _passes_tickets_on(stock: _Method) -> _Method:
     """An optimizer that holds others reads each gradient, which would compute a ticket's norm."""
 
+    @do_not_convert
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
         if not (pairs := _pairs(self, grads, trainable_variables)):
             return stock(self, grads, trainable_variables)

@@ -367,6 +367,10 @@ def _actions(dice, model, optimizer, explicit):
         kind, way = dice.random(), dice.choice(_ways(model, optimizer))
         # Under a shared schedule, weights that go back in time would leave two counts to read.
         rewinds = FILE_WAYS + (() if optimizer.shared else SNAPSHOT_WAYS)
+        # TensorFlow saves nothing of the optimizers in a MultiOptimizer, so the twin's slots would
+        # not go back with its weights, as a table's do.
+        if optimizer.wrapper == "multi" and any(table.follows for table in model.tables):
+            rewinds = tuple(each for each in rewinds if each != "tf_checkpoint")
         if kind < 0.17:
             actions.append(Toggle(dice.randrange(len(model.tables))))
         elif kind < 0.35 and way in rewinds:
