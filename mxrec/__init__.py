@@ -9,20 +9,20 @@ from mxrec._tf import library as _library  # noqa: F401
 # isort: split
 from mxrec import _moved, callbacks, distributed, optimizers, profiler, validation  # noqa: F401
 from mxrec._bags.matrix_bag import embedding_bag, embedding_bag_with_indices, embedding_lookup
-from mxrec._config.feature_spec import FeatureSpec
-from mxrec._config.lifecycle import freeze, init, terminate
-from mxrec._layers import wrappers as _wrappers
-from mxrec._layers.collection import SparseEmbeddingCollection
-from mxrec._layers.embedding import SparseEmbedding
-from mxrec._layers.summary import summary
+from mxrec._checkpoint.changes import TableChanges, read_changes
+from mxrec._export.export import export_model
+from mxrec._keras import wrappers as _wrappers
+from mxrec._keras.layers.collection import SparseEmbeddingCollection
+from mxrec._keras.layers.embedding import SparseEmbedding
+from mxrec._keras.layers.summary import summary
+from mxrec._keras.saving.restore import restore_checkpoint
+from mxrec._keras.saving.save import save_checkpoint
+from mxrec._keras.training.explicit_step import apply_table_gradients
+from mxrec._recsdk.feature_spec import FeatureSpec
+from mxrec._recsdk.lifecycle import freeze, init, terminate
 from mxrec._recsdk.lookups import sparse_lookup
 from mxrec._recsdk.tables import create_table
-from mxrec._saving.changes import TableChanges, read_changes
-from mxrec._saving.export import export_model
-from mxrec._saving.restore import restore_checkpoint
-from mxrec._saving.save import save_checkpoint
 from mxrec._tf import gradients as _gradients  # noqa: F401
-from mxrec._training.explicit_step import apply_table_gradients
 
 _wrappers.install(_wrappers.AT_IMPORT)
 

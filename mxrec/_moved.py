@@ -6,9 +6,11 @@ A pickle finds a class by the module that defined it when the pickle was written
 import sys
 
 from mxrec import distributed
-from mxrec._config import feature_spec, thresholds
-from mxrec._layers import collection, embedding
-from mxrec._training import distributed_callback, table_weights
+from mxrec._config import thresholds
+from mxrec._keras import table_weights
+from mxrec._keras.layers import collection, embedding
+from mxrec._keras.training import distributed_callback
+from mxrec._recsdk import feature_spec
 
 _MOVED = {
     "mxrec._anchor": table_weights,

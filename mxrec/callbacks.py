@@ -14,15 +14,16 @@ import keras
 
 from mxrec import profiler
 from mxrec._base import arguments
+from mxrec._checkpoint import files
 from mxrec._comm import together
-from mxrec._saving.between_steps import fingerprint
-from mxrec._saving.dense import optimizer_of
-from mxrec._saving.save import check_max_to_keep, save_checkpoint
-from mxrec._tf import files, keras_internals
-from mxrec._training import fit_call
-from mxrec._training.anchor import dense_variables, tables_of
-from mxrec._training.distributed_callback import Distributed
-from mxrec._training.table_stats import TableStats
+from mxrec._keras.anchor import dense_variables, tables_of
+from mxrec._keras.saving.between_steps import fingerprint
+from mxrec._keras.saving.dense import optimizer_of
+from mxrec._keras.saving.save import check_max_to_keep, save_checkpoint
+from mxrec._keras.training import fit_call
+from mxrec._keras.training.distributed_callback import Distributed
+from mxrec._keras.training.table_stats import TableStats
+from mxrec._tf import keras_internals
 
 __all__ = ["Checkpoint", "Distributed", "Evict", "Profile", "TableStats"]
 

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import stock_ops
 from mxrec._bags.bags import AnyTensor, Bags
 from mxrec._base.arguments import INT64_MAX
+from mxrec._export import stock_ops
 from mxrec._tf.library import ops
 
 

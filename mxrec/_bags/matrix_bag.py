@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import stock_ops
 from mxrec._bags.bags import Bags
 from mxrec._bags.ids import as_bags, as_tensor
 from mxrec._base import arguments
+from mxrec._export import stock_ops
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops

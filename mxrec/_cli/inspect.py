@@ -6,10 +6,9 @@ import os
 import tensorflow as tf
 
 from mxrec._base.columns import aligned
+from mxrec._checkpoint import blocks, files, manifest
+from mxrec._checkpoint.directory import Directory, State, locate
 from mxrec._cli.errors import InputError
-from mxrec._saving import blocks, manifest
-from mxrec._saving.directory import Directory, State, locate
-from mxrec._tf import files
 
 SUMMARY = "List the tables, steps and sizes of checkpoints, and verify their checksums."
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mxrec._base import arguments, runtime
 from mxrec._comm.launchers import rank_count
-from mxrec._config.feature_spec import FeatureSpec
+from mxrec._recsdk.feature_spec import FeatureSpec
 
 MAX_VOCABULARY_SIZE = 1_000_000_000
 MULTI_LOOKUP_TIMES = 128

@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from mxrec._bags.ids import as_tensor
 from mxrec._base import arguments, runtime
-from mxrec._config import recsdk_arguments
-from mxrec._config.feature_spec import FeatureSpec
 from mxrec._config.thresholds import Thresholds
-from mxrec._layers.embedding import SparseEmbedding
+from mxrec._keras.layers.embedding import SparseEmbedding
+from mxrec._recsdk import recsdk_arguments
+from mxrec._recsdk.feature_spec import FeatureSpec
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.autograph import do_not_convert
 

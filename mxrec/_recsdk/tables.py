@@ -6,10 +6,9 @@ from typing import Any
 from mxrec._bags.ids import check_key_dtype
 from mxrec._base import arguments, runtime
 from mxrec._comm.launchers import rank_count
-from mxrec._config import recsdk_arguments
 from mxrec._config.table_config import SUM_OF_RANKS, dim_of
-from mxrec._layers.embedding import SparseEmbedding
-from mxrec._recsdk import initializers
+from mxrec._keras.layers.embedding import SparseEmbedding
+from mxrec._recsdk import initializers, recsdk_arguments
 
 
 def create_table(

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import stock_ops
 from mxrec._bags.ids import as_keys
-from mxrec._table import exchanges, serving
+from mxrec._export import frozen as serving
+from mxrec._export import stock_ops
+from mxrec._table import exchanges
 from mxrec._table.feature import Feature, default_rows
 from mxrec._table.resource import TableResource
 from mxrec._tf import custom_gradients, tapes, tf_internals

@@ -11,15 +11,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags import stock_ops, wiring
+from mxrec._bags import id_types as wiring
 from mxrec._bags.ids import as_bags, as_keys, as_tensor, map_ids
 from mxrec._base import arguments
 from mxrec._config.table_config import TableConfig
 from mxrec._config.thresholds import Thresholds
+from mxrec._export import stock_ops
+from mxrec._recsdk.saved_tables import SavedByRecsdk
 from mxrec._table import exchanges, table_state
 from mxrec._table.feature import Feature
 from mxrec._table.lookup import contains, look_up
-from mxrec._table.recsdk_files import SavedByRecsdk
 from mxrec._table.resource import TableResource
 from mxrec._tf import tf_internals
 from mxrec._tf.autograph import do_not_convert

@@ -10,7 +10,7 @@ from mxrec._comm.ranks import (
     get_rank_to_device_dict,
 )
 from mxrec._comm.together import rank_and_size
-from mxrec._training.averaging import DistributedOptimizer, broadcast_weights
+from mxrec._keras.training.averaging import DistributedOptimizer, broadcast_weights
 from mxrec.distributed._join import join
 
 __all__ = [

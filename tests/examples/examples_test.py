@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mxrec
-from mxrec._saving.directory import Checkpoint
+from mxrec._checkpoint.directory import Checkpoint
 from tests.helpers import ROOT
 
 EXAMPLES = ROOT / "examples"

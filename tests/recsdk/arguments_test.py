@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import mxrec
 from mxrec._base import runtime
-from mxrec._config import recsdk_arguments
+from mxrec._recsdk import recsdk_arguments
 from tests.helpers import ROOT, assert_close, eager_and_traced, rows, step, whole_state
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

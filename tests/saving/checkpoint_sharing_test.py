@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from mxrec._saving import folder_lock
+from mxrec._checkpoint import folder_lock
 from tests.helpers import rows, run_python, sgd_layer, step
 
 
@@ -90,7 +90,7 @@ RACE = """
 
     def race(number, directory, locks, together, returned):
         if not locks:
-            mxrec._saving.folder_lock._lock = lambda *_: False
+            mxrec._checkpoint.folder_lock._lock = lambda *_: False
         layer, other = sgd_layer(name="t"), sgd_layer(name="t")
         for turn in range(60):
             layer.table.assign([0], [[2 * turn + number]])

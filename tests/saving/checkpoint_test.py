@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import mxrec
 from mxrec._cli.main import main
-from mxrec._saving import staging
+from mxrec._keras.saving import staging
 from tests.helpers import (
     assert_close,
     numbered_layer,

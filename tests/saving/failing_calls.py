@@ -27,8 +27,8 @@ import numpy as np
 import tensorflow as tf
 
 import mxrec
-from mxrec._saving import manifest, publishing
-from mxrec._tf import files
+from mxrec._checkpoint import files, manifest
+from mxrec._export import publishing
 from tests.helpers import process_environment, rows, sgd_layer
 
 ONCE, THAT_CALL_FROM_THEN_ON, EVERY_CALL_FROM_THEN_ON = range(3)

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from mxrec._saving import catching_up
+from mxrec._keras.saving import catching_up
 from tests.helpers import assert_close, on_disk, process_environment, rows, sgd_layer, whole_state
 from tests.saving import trainer as trainers
 from tests.saving.trainer import new_model, tables, train

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from mxrec._saving import manifest
+from mxrec._checkpoint import manifest
 from tests.helpers import FIXTURES, rows, run_python, sgd_layer
 from tests.models import THRESHOLDS, batch, click_model, model_state, train
 from tests.mpi import mpirun

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mxrec._table import perfect_hash
+from mxrec._export import perfect_hash
 
 RANDOM = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 20_000)
 PATTERNS = {

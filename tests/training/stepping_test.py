@@ -292,11 +292,11 @@ def test_an_unseen_keras_is_tried_once(fault, message):
         layer = sgd_layer(name="items")
         {fault}
         try:
-            mxrec._training.keras_check.require_known_habits("items")
+            mxrec._keras.training.keras_check.require_known_habits("items")
             for _ in range(2):
                 step(layer, lambda: layer([1]))
             assert rows(layer) == {{1: [-2]}}
-            assert mxrec._training.keras_check._fault.cache_info()[:2] == (2, 1)
+            assert mxrec._keras.training.keras_check._fault.cache_info()[:2] == (2, 1)
             print("trained")
         except RuntimeError as error:
             print(error)

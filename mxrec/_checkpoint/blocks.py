@@ -1,0 +1,125 @@
+"""The data files of a checkpoint: blocks of named arrays, each with a checksum."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec._checkpoint import files
+
+_WORD = struct.Struct("<I")
+_MOST_HEADER_BYTES = 1 << 16
+_DTYPES = {
+    dtype.name: np.dtype(dtype.as_numpy_dtype)
+    for dtype in (
+        *(tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128, tf.bool),
+        *(tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64),
+    )
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """What the manifest knows of a data file."""
+
+    name: str
+    bytes: int
+    crc32: int  # the one that ends its last block
+
+
+def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
+    path, size, checksum = f"{folder}/{name}", 0, 0
+    with files.writing(path) as file, ThreadPoolExecutor(1) as beside:
+        for block in blocks:
+            parts = _encode(block)
+            summed = beside.submit(_checksum, parts, checksum)
+            for part in parts:
+                file.write(part)
+            checksum = summed.result()
+            file.write(_WORD.pack(checksum))
+            size += sum(map(len, parts)) + _WORD.size
+    return File(name, size, checksum)
+
+
+def _encode(block: Mapping[str, Any]) -> list[bytes]:
+    arrays = {name: _view(array) for name, array in block.items()}
+    for array in arrays.values():
+        if array.dtype.name not in _DTYPES:
+            raise TypeError(f"A checkpoint cannot hold a variable of type {array.dtype.name}.")
+    header = json.dumps({name: [a.dtype.name, a.shape] for name, a in arrays.items()}).encode()
+    return [_WORD.pack(len(header)) + header, *(array.tobytes() for array in arrays.values())]
+
+
+def _view(array: Any) -> np.ndarray:
+    """Unlike `numpy()`, a memory view copies nothing."""
+    return np.asarray(memoryview(array) if isinstance(array, tf.Tensor) else array)
+
+
+def _checksum(parts: Iterable[bytes], start: int) -> int:
+    for part in parts:
+        start = zlib.crc32(part, start)
+    return start
+
+
+def check_size(folder: str, described: File) -> int:
+    """Returns when the file was last written to."""
+    path = f"{folder}/{described.name}"
+    if (found := files.required(path)).bytes != described.bytes:
+        raise files.damaged(
+            path, f"has {found.bytes:,} bytes, but was saved with {described.bytes:,}"
+        )
+    return found.changed
+
+
+def verify(folder: str, described: File) -> None:
+    for _ in read(folder, described):
+        pass
+
+
+def read(folder: str, described: File) -> Iterator[dict[str, np.ndarray]]:
+    """Gives each block once it has proved sound. Raises DataLossError at any that is not."""
+    check_size(folder, described)
+    path, left, checksum = f"{folder}/{described.name}", described.bytes, 0
+
+    def take(count: int) -> bytes:
+        nonlocal left
+        data = file.read(count) if 0 < count <= left else b""
+        if len(data) != count:
+            raise files.damaged(path, f"is damaged: a block needs {count:,} bytes of {left:,} left")
+        left -= count
+        return data
+
+    with files.reading(path) as file:
+        while left:
+            length = take(_WORD.size)
+            header = take(min(*_WORD.unpack(length), _MOST_HEADER_BYTES))
+            layout = _layout(path, header)
+            data = [take(dtype.itemsize * math.prod(shape)) for dtype, shape in layout.values()]
+            checksum = _checksum([length, header, *data], checksum)
+            if take(_WORD.size) != _WORD.pack(checksum) or (
+                not left and checksum != described.crc32
+            ):
+                raise files.damaged(path, "is damaged: its checksum is wrong")
+            yield {
+                name: np.frombuffer(raw, dtype).reshape(shape)
+                for (name, (dtype, shape)), raw in zip(layout.items(), data, strict=True)
+            }
+
+
+def _layout(path: str, header: bytes) -> dict[str, tuple[np.dtype, list[int]]]:
+    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        layout = {
+            name: (_DTYPES[kind], list(shape)) for name, (kind, shape) in json.loads(header).items()
+        }
+        sizes = [size for _, shape in layout.values() for size in shape]
+        if all(type(size) is int and 0 <= size < 2**40 for size in sizes):
+            return layout
+    raise files.damaged(path, "is damaged: the header of a block cannot be read")

@@ -1,0 +1,214 @@
+"""A directory of checkpoints, each in a numbered folder.
+
+A folder is born with an `unfinished` file, which turns into its manifest to commit it, and back to
+start deleting it. So a crash at any moment leaves a checkpoint that is whole or plainly unfinished,
+and data files with neither have been damaged.
+
+Where there is no lock, three rules keep the newest checkpoint whole among several writers. A
+number belongs to one writer. A delta follows only the folder just before its own. A writer deletes
+only what is older than a checkpoint that it has committed, and that no other builds on.
+"""
+
+import dataclasses
+import enum
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mxrec._checkpoint import blocks, files, folder_lock, manifest
+from mxrec._checkpoint.manifest import Manifest, Run, Shard
+from mxrec._keras.saving import lineage
+from mxrec._table import table_state
+
+DENSE = "dense.bin"
+
+_FOLDER = re.compile(r"checkpoint-(\d{6,18})")
+# With the manifest, these are all the files that a save writes, and all that are ever deleted.
+_UNFINISHED = re.compile(r"unfinished(-\d+)?")
+_DATA = re.compile(r"dense\.bin|table-\d+-shard-\d+\.bin")
+
+
+def shard_name(table: int, rank: int) -> str:
+    return f"table-{table}-shard-{rank}.bin"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    folder: str
+    manifest: Manifest
+    changed: list[int]  # when each of the manifest's files was last written to
+
+    @classmethod
+    def at(cls, folder: str) -> "Checkpoint":
+        """Checks the manifest and the files' sizes."""
+        described = manifest.read(folder)
+        return cls(folder, described, [blocks.check_size(folder, f) for f in described.files()])
+
+    def pieces(self, shard: Shard) -> Iterator[dict[str, Any]]:
+        piece: dict[str, Any] = {}
+        for piece in blocks.read(self.folder, shard.file):
+            if not table_state.is_piece(piece):
+                break
+            yield piece
+        if not table_state.is_piece(piece):
+            raise files.damaged(f"{self.folder}/{shard.file.name}", "holds no table")
+
+
+class State(enum.Enum):
+    FINISHED = enum.auto()  # though it may have been damaged since
+    UNFINISHED = enum.auto()
+    FOREIGN = enum.auto()  # holds only what others put there
+
+
+def locate(path: str) -> tuple["Directory", str | None]:
+    """The directory at `path` or, if that is one checkpoint's folder, its directory and name."""
+    store, found = Directory(path), files.entries(path)
+    is_one = any(name == manifest.NAME or _DATA.fullmatch(name) for name in found)
+    if not is_one or any(map(_FOLDER.fullmatch, found)):
+        return store, None
+    folder = store.path
+    # A link such as `best` leads to where a delta's parents are.
+    if (name := files.local(folder)) and not _FOLDER.fullmatch(os.path.basename(folder)):
+        folder = os.path.realpath(name)
+    parent, name = os.path.split(folder)
+    return Directory(parent or "."), name
+
+
+class Directory:
+    def __init__(self, path: str) -> None:
+        self.path = path.rstrip("/") or "/"
+
+    def folder(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def names(self) -> list[str]:
+        """Of every numbered folder, newest first."""
+        matches = filter(None, map(_FOLDER.fullmatch, files.entries(self.path)))
+        return [match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
+
+    def state(self, name: str) -> State:
+        found = files.entries(self.folder(name))
+        # What a link leads to is not this directory's to finish or to clear away.
+        if manifest.NAME in found or files.is_link(self.folder(name)):
+            return State.FINISHED
+        if not found:
+            files.confirm_empty(self.folder(name), manifest.NAME)
+        if not found or any(map(_UNFINISHED.fullmatch, found)):
+            return State.UNFINISHED
+        return State.FINISHED if any(map(_DATA.fullmatch, found)) else State.FOREIGN
+
+    def states(self) -> dict[str, State]:
+        """Newest first."""
+        return {name: self.state(name) for name in self.names()}
+
+    def finished(self) -> Iterator[str]:
+        """Newest first."""
+        return (name for name in self.names() if self.state(name) is State.FINISHED)
+
+    def ancestry(self, newest: Checkpoint) -> Iterator[Checkpoint]:
+        """A checkpoint and then all that it builds on, each opened only when it is asked for."""
+        seen = [newest]
+        yield newest
+        while (child := seen[-1].manifest).parent is not None:
+            parent = Checkpoint.at(self.folder(child.parent))
+            tables = [[(t.name, t.dim) for t in each.tables] for each in (child, parent.manifest)]
+            if parent.manifest.id != child.parent_id or tables[0] != tables[1] or parent in seen:
+                raise files.damaged(parent.folder, f"is not the one that {seen[-1].folder} follows")
+            seen.append(parent)
+            yield parent
+
+    def chain(self, name: str) -> list[Checkpoint]:
+        """A checkpoint after all that it builds on."""
+        return list(self.ancestry(Checkpoint.at(self.folder(name))))[::-1]
+
+    def begin(self, writer: int, alone: bool) -> tuple[str, dict[str, State]]:
+        """Claims a new folder. Returns its name, and the states of all older ones.
+
+        `alone` says that no other writer is at work, so that what is unfinished is a crash's.
+        """
+        names = self.names()
+        if alone:
+            self.clear_unfinished(names)
+        newest = next(iter(names), "checkpoint-0")
+        name = f"checkpoint-{int(newest.partition('-')[2]) + 1:06}"
+        files.make_folder(self.folder(name))
+        # Of two writers that each add a file and then look, at least one sees the other's.
+        marker = self._mark(name, writer, "")
+        if files.entries(self.folder(name)) == [os.path.basename(marker)]:
+            states = self.states()
+            if next(iter(states), None) == name:
+                del states[name]
+                return name, states
+        files.remove(marker)
+        raise folder_lock.taken(self.path)
+
+    def _mark(self, name: str, writer: int, text: str) -> str:
+        path = f"{self.folder(name)}/unfinished-{writer}"
+        with files.writing(path) as file:
+            file.write(text.encode())
+        files.make_durable(self.folder(name))
+        return path
+
+    def commit(self, name: str, described: Manifest) -> None:
+        folder = self.folder(name)
+        # Other ranks wrote some of them, and a newer save may have cleared them away.
+        for file in described.files():
+            blocks.check_size(folder, file)
+        marker = self._mark(name, described.id, manifest.encode(described))
+        files.rename(marker, f"{folder}/{manifest.NAME}")
+        for each in (folder, self.path):
+            files.make_durable(each)
+
+    def delete(self, name: str) -> None:
+        """Only the files of a save go. The folder stays if it holds others."""
+        folder = self.folder(name)
+        if files.is_link(folder):
+            files.remove(folder)
+            return
+        found = set(files.entries(folder))
+        if manifest.NAME in found:
+            files.rename(f"{folder}/{manifest.NAME}", f"{folder}/unfinished")
+            found.add("unfinished")
+        for kind in (_DATA, _UNFINISHED):
+            for entry in sorted(filter(kind.fullmatch, found)):
+                files.remove(f"{folder}/{entry}")
+        files.remove_empty_folder(folder)
+
+    def clear_unfinished(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self.state(name) is State.UNFINISHED:
+                self.delete(name)
+
+    def surplus(
+        self,
+        finished: Sequence[str],
+        count: int,
+        parent: str | None,
+        own: Sequence[Run],
+        finite: bool,
+    ) -> list[str]:
+        """Those that a new checkpoint of lineage `own`, perhaps a delta after `parent`, replaces.
+
+        Of its own lineage, the newest `count` stay, and so does the last finite one unless the new
+        one is `finite`. Both lists are newest first, so no deletion takes the parent of one that
+        remains. One whose manifest cannot be read is left for its owner to look at, with the one
+        that it may follow.
+        """
+        needed, surplus = {parent}, []
+        for name, older in zip(finished, [*finished[1:], None], strict=False):
+            try:
+                saved = manifest.read(self.folder(name))
+            except tf.errors.DataLossError:
+                needed.add(older)
+                continue
+            is_own = lineage.descends_from(own, name, saved)
+            if not is_own or count > 0 or name in needed or (saved.finite and not finite):
+                needed.add(saved.parent)
+            else:
+                surplus.append(name)
+            count -= is_own
+            finite |= is_own and saved.finite
+        return surplus

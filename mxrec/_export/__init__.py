@@ -1,0 +1,1 @@
+"""SavedModels of stock TensorFlow ops, which serve without mxrec."""

@@ -1,0 +1,145 @@
+"""A table's rows as ordinary variables, which an export reads with stock ops."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec._bags.mask import is_none_of
+from mxrec._config.table_config import TableConfig
+from mxrec._export import perfect_hash, stock_ops
+from mxrec._table.feature import Feature
+from mxrec._table.resource import TableResource
+
+QUANTIZATIONS = (None, "float16", "int8")
+
+
+class ServingTable:
+    """Each key has a record in the slot that a perfect hash gives it.
+
+    A record is int32 words: the key, the step and centre of an int8 row, and the row's values.
+    Stock ops wait for each read of memory in turn, so one read is to bring all of those. Variables
+    are saved beside the graph and not in it, so they escape its limit of 2 GB.
+    """
+
+    def __init__(self, config: TableConfig, keys: list[np.ndarray], quantize: str | None) -> None:
+        """`keys` is emptied, to make room. `put` must give each of those its row."""
+        self._config, self._quantize, self._finite = config, quantize, True
+        self.rowless = np.unique(np.array(config.padding_keys, np.int64))
+        for piece in keys:
+            self.rowless = np.setdiff1d(self.rowless, piece[np.isin(piece, self.rowless)])
+        keys[:] = [np.concatenate([self.rowless, *keys])]
+        self._hash = perfect_hash.build(keys.pop())
+        self._dtype = tf.as_dtype(quantize or config.row_dtype)
+        self._first_word = 4 if quantize == "int8" else 2
+        words = self._first_word - (-config.dim * self._dtype.size // 4)
+        with tf.device("CPU"):
+            self._offsets = tf.Variable(self._hash.offsets, False, name="offsets")
+            self._records = tf.Variable(
+                tf.zeros([self._hash.slots, words], tf.int32), False, name="records"
+            )
+        # A spare slot holds the key 0, so the slot of that key gets one that does not lead there.
+        first = self._hash.slots_of(np.zeros(1, np.int64))
+        self._write(first, np.array([[len(self._hash.offsets)]], np.int64))
+
+    def put(self, keys: np.ndarray, rows: np.ndarray) -> None:
+        """The padding keys that are `rowless` need the values that they read, too."""
+        if not len(keys):
+            return
+        parts = [keys[:, None]]
+        self._finite &= bool(np.isfinite(rows).all())
+        if self._quantize:
+            rows = rows.astype(np.float32, copy=False)
+            self._check_range(rows, self._quantize)
+        if self._quantize == "int8":
+            rows, ranges = _to_int8(rows)
+            parts.append(ranges)
+        parts.append(rows.astype(self._dtype.as_numpy_dtype, copy=False))
+        self._write(self._hash.slots_of(keys), *parts)
+
+    def _write(self, slots: np.ndarray, *parts: np.ndarray) -> None:
+        records, start = np.zeros((len(slots), self._records.shape[1]), np.int32), 0
+        for part in parts:
+            data = np.ascontiguousarray(part).view(np.uint8)
+            records.view(np.uint8)[:, start : (start := start + data.shape[1])] = data
+        with tf.device("CPU"):
+            self._records.scatter_update(tf.IndexedSlices(records, slots))
+
+    def _check_range(self, rows: np.ndarray, quantize: str) -> None:
+        largest = np.abs(rows).max()
+        if not largest <= np.finfo(np.float16 if quantize == "float16" else np.float32).max:
+            raise ValueError(
+                f"Table '{self._config.name}' holds the value {largest}, which "
+                f"quantize={quantize!r} cannot store. Leave `quantize` out."
+            )
+
+    def _find(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For 1-D keys: a record for each, and whether it is the key's own."""
+        count = self._hash.slots
+        offsets = tf.gather(self._offsets, keys % self._offsets.shape[0])
+        records = tf.gather(self._records, (keys % count + tf.cast(offsets, tf.int64)) % count)
+        return records, tf.equal(tf.bitcast(records[:, :2], tf.int64), keys)
+
+    def contains(self, keys: tf.Tensor) -> tf.Tensor:
+        found = tf.reshape(self._find(tf.reshape(keys, [-1]))[1], tf.shape(keys))
+        return found & is_none_of(keys, self.rowless.tolist())
+
+    def look_up(self, feature: Feature, keys: tf.Tensor) -> tf.Tensor:
+        """Whole records are reduced, since cutting the rows out afterwards copies less."""
+        config, keys, kept = self._config, tf.reshape(keys, [-1]), None
+        records, present = self._find(keys)
+        first = self._first_word * 4 // self._dtype.size
+        columns = records.shape[1] * 4 // self._dtype.size
+        rows = tf.cast(tf.reshape(tf.bitcast(records, self._dtype), [-1, columns]), tf.float32)
+        if self._quantize == "int8":
+            step, centre = (tf.bitcast(records[:, i : i + 1], tf.float32) for i in (2, 3))
+            rows = rows * step + centre
+        default = feature.default_row()
+        # Zero times what is not finite would not be zero.
+        finite = self._finite and not tf.is_tensor(default) and np.isfinite(default).all()
+        if not finite or default.any():
+            default = tf.pad(default, [[first, columns - first - config.dim]])
+            rows, present = tf.where(present[:, None], rows, default), None
+        no_id = [] if config.padding_idx is None else [config.padding_idx]
+        if unread := config.padding if feature.combiner else no_id:
+            kept = is_none_of(keys, sorted(unread))
+            if not finite:
+                rows = tf.where(kept[:, None], rows, 0)
+        mode = feature.combiner or "sum"
+        output = stock_ops.reduce_rows(rows, feature.bags, mode, kept, present)
+        return output[..., first : first + config.dim]
+
+
+_replacements: contextvars.ContextVar[Mapping[TableResource, ServingTable]] = (
+    contextvars.ContextVar("serving tables")
+)
+
+
+@contextlib.contextmanager
+def replacing(tables: Mapping[TableResource, ServingTable]) -> Iterator[None]:
+    """Within it, this thread's lookups read the serving tables and use no op of mxrec's."""
+    token = _replacements.set(tables)
+    try:
+        with stock_ops.required():
+            yield
+    finally:
+        _replacements.reset(token)
+
+
+def replacement_of(table: TableResource) -> ServingTable:
+    if (found := _replacements.get().get(table)) is None:
+        raise ValueError(
+            f"The model looks up table '{table._config.name}', whose layer is not one of its own. "
+            "Store the layer in an attribute of the model."
+        )
+    return found
+
+
+def _to_int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Spreads each row over -127 to 127. Returns that, and each row's step and centre."""
+    low, high = rows.min(1, keepdims=True) / 2, rows.max(1, keepdims=True) / 2
+    centre, step = low + high, (high - low) / 127
+    levels = np.divide(rows - centre, step, out=np.zeros_like(rows), where=step > 0)
+    return np.clip(np.rint(levels), -127, 127), np.hstack([step, centre])

@@ -1,0 +1,231 @@
+"""Puts a SavedModel in the place of an earlier one, and leaves the folder's other files alone.
+
+A SavedModel is several files with fixed names, and no file system replaces several at once. So the
+new ones are written to a stage inside the folder, and then one of two things is done.
+
+With links, each name becomes a link that leads through `current` to its old file. One rename turns
+`current` to the new files, which then take the links' places. At every moment the folder loads, as
+the old model or the new.
+
+Without them, the old files move to the stage and the new ones out of it. `saved_model.pb` leaves
+first and comes last, so that a mixture never loads.
+
+A numbered version is a new folder, so locally one rename of the stage puts it there whole.
+
+`_settle` brings any state of these to an end, after success, failure or an earlier crash.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import posixpath
+import tempfile
+from collections.abc import Iterable, Iterator
+
+import tensorflow as tf
+
+from mxrec._checkpoint import files, folder_lock
+
+STAGE = ".mxrec-export"
+
+_GRAPH = "saved_model.pb"
+_NO_LINKS = errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP
+
+
+def published(folder: str, version: int | None) -> contextlib.AbstractContextManager[str]:
+    """A local folder to write a SavedModel to. It is in its place when the block ends."""
+    if version is None:
+        return _replacing(folder)
+    if files.local(folder) is None:
+        return _replacing(f"{folder.rstrip('/')}/{version}")
+    return _adding(folder.removeprefix("file://"), version)
+
+
+def check_is_new(folder: str, version: int) -> None:
+    for name in files.entries(folder):
+        # TensorFlow Serving reads 007 as 7.
+        if name.isdecimal() and int(name) == version and files.entries(f"{folder}/{name}"):
+            message = (
+                f"{folder}/{name} exists, and a server never loads a version again. Export with a "
+                "higher `version`, or delete that folder."
+            )
+            raise tf.errors.AlreadyExistsError(None, None, message)
+
+
+@contextlib.contextmanager
+def _adding(folder: str, version: int) -> Iterator[str]:
+    with _unmade_if_empty(folder), folder_lock.held(folder), files.reported(folder):
+        new = f"{folder}/{STAGE}/new"
+        _settle(folder)
+        try:
+            yield new
+            _make_durable(new, _files_in(new))
+            check_is_new(folder, version)
+            os.rename(new, f"{folder}/{version}")
+            files.make_durable(folder)
+        except BaseException:
+            # Whatever is left, the next export clears away.
+            with contextlib.suppress(OSError, tf.errors.OpError):
+                _settle(folder)
+            raise
+        _settle(folder)
+
+
+@contextlib.contextmanager
+def _replacing(folder: str) -> Iterator[str]:
+    folder, is_local = folder.rstrip("/") or "/", files.local(folder) is not None
+    with _unmade_if_empty(folder), folder_lock.held(folder), files.reported(folder):
+        if is_local:
+            folder = os.path.realpath(folder.removeprefix("file://"), strict=True)
+        new = f"{folder}/{STAGE}/new"
+        _settle(folder)
+        try:
+            # TensorFlow renames and rereads files as it writes, which object stores do badly.
+            with (
+                contextlib.nullcontext(new) if is_local else tempfile.TemporaryDirectory() as local
+            ):
+                yield local
+                names = _files_in(local)
+                for name in names:
+                    if not is_local:
+                        files.make_folder(posixpath.dirname(f"{new}/{name}"))
+                        tf.io.gfile.copy(f"{local}/{name}", f"{new}/{name}", overwrite=True)
+                    files.make_folder(posixpath.dirname(f"{folder}/{name}"))
+            _make_durable(new, names)
+            if not (is_local and _switch_links(folder, names)):
+                _move(folder, f"{folder}/{STAGE}/old", _present(folder, names[::-1]))
+                _move(new, folder, names)
+        except BaseException as error:
+            try:
+                _settle(folder)
+            except (OSError, tf.errors.OpError):
+                error.add_note(
+                    f"Keep {folder}/{STAGE}, which may hold files of the last complete export. "
+                    "The next export to this folder clears it away."
+                )
+            raise
+        _settle(folder)
+
+
+@contextlib.contextmanager
+def _unmade_if_empty(folder: str) -> Iterator[None]:
+    """A server would take the folder of a failed export for a new version."""
+    is_new = files.status(folder) is None
+    try:
+        yield
+    except BaseException:
+        if is_new:
+            files.remove_empty_folder(folder)
+        raise
+
+
+def _is_folder(path: str) -> bool:
+    """For a listed path. An object store may list an empty folder and have no object for it."""
+    if files.local(path):
+        return not files.is_link(path) and files.required(path).is_folder
+    return (found := files.status(path)) is None or found.is_folder
+
+
+def _files_in(folder: str) -> list[str]:
+    """At any depth, with the graph last. A link counts as a file."""
+    names = []
+    for name in files.entries(folder):
+        path = f"{folder}/{name}"
+        if _is_folder(path):
+            names += [f"{name}/{inner}" for inner in _files_in(path)]
+        else:
+            names.append(name)
+    return sorted(names, key=lambda name: (name == _GRAPH, name))
+
+
+def _present(folder: str, names: Iterable[str]) -> list[str]:
+    """By listing, which unlike `stat` is never taken at its word that nothing is there."""
+    entries = functools.cache(files.entries)
+    paths = {name: posixpath.split(f"{folder}/{name}") for name in names}
+    return [name for name, (parent, entry) in paths.items() if entry in entries(parent)]
+
+
+def _make_durable(folder: str, names: list[str]) -> None:
+    for name in {*names, *map(posixpath.dirname, names)}:
+        files.make_durable(f"{folder}/{name}")
+
+
+def _move(source: str, target: str, names: list[str]) -> None:
+    for name in names:
+        files.make_folder(posixpath.dirname(f"{target}/{name}"))
+        files.rename(f"{source}/{name}", f"{target}/{name}")
+
+
+def _through_current(name: str) -> str:
+    return "../" * name.count("/") + f"{STAGE}/current/{name}"
+
+
+def _switch_links(folder: str, names: list[str]) -> bool:
+    """False, with the folder unchanged, if it is the first export or links will not do."""
+    stage, parents = f"{folder}/{STAGE}", set(map(posixpath.dirname, names))
+    present = _present(folder, names)
+    paths = [f"{folder}/{name}" for name in {*present, *parents} - {""}]
+    if _GRAPH not in present or any(map(files.is_link, paths)):
+        return False
+    try:
+        for name in present:
+            files.make_folder(posixpath.dirname(f"{stage}/kept/{name}"))
+            os.link(f"{folder}/{name}", f"{stage}/kept/{name}")
+        os.symlink("kept", f"{stage}/current")
+    except OSError as error:
+        if error.errno in _NO_LINKS:
+            return False
+        raise
+    _make_durable(stage, [f"kept/{name}" for name in present] + ["current"])
+
+    def point(path: str, target: str) -> None:
+        os.symlink(target, f"{stage}/link")
+        os.replace(f"{stage}/link", path)
+
+    for name in names:
+        point(f"{folder}/{name}", _through_current(name))
+    for parent in parents:
+        files.make_durable(f"{folder}/{parent}")
+    point(f"{stage}/current", "new")
+    files.make_durable(stage)
+    return True
+
+
+def _settle(folder: str) -> None:
+    """Leaves one export or none in ordinary files, and then removes the stage."""
+    stage = f"{folder}/{STAGE}"
+    if STAGE not in (entries := files.entries(folder)):
+        return
+    staged = _files_in(stage)
+
+    def under(part: str) -> list[str]:
+        names = [name.partition("/")[2] for name in staged if name.startswith(f"{part}/")]
+        return sorted(names, key=lambda name: name == _GRAPH)
+
+    if "current" in staged:
+        chosen = os.readlink(f"{stage}/current")
+        for name in _present(folder, under("new")):
+            path = f"{folder}/{name}"
+            if files.is_link(path) and os.readlink(path) == _through_current(name):
+                if name in under(chosen):
+                    os.replace(f"{stage}/{chosen}/{name}", path)
+                else:
+                    os.unlink(path)
+    elif _GRAPH in under("old") and _GRAPH not in entries:
+        _move(f"{stage}/old", folder, under("old"))
+    # The files must be in their places on the disk before their other names go.
+    for parent in {"", *map(posixpath.dirname, under("new"))}:
+        if files.status(f"{folder}/{parent}"):
+            files.make_durable(f"{folder}/{parent}")
+    _remove_tree(stage)
+
+
+def _remove_tree(folder: str) -> None:
+    for name in files.entries(folder):
+        path = f"{folder}/{name}"
+        if _is_folder(path):
+            _remove_tree(path)
+        else:
+            files.remove(path)
+    files.remove_empty_folder(folder)

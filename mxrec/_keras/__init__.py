@@ -1,0 +1,1 @@
+"""The adapter to Keras: the layers, the training step, and saving and restoring a model."""

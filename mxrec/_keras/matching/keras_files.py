@@ -1,0 +1,108 @@
+"""Keras's weight files, as a whole model goes into them and comes out. See by_position.py."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from mxrec._keras.matching import by_position
+from mxrec._keras.matching.naming import saved_tables_of
+from mxrec._tf import keras_internals
+
+# The attribute of the HDF5 file that describes the model.
+ATTRIBUTE = "mxrec_parts"
+
+# While Keras walks a model with no file to write: each object that it reaches, with its group.
+_walk: contextvars.ContextVar[list[tuple[Any, str]] | None] = contextvars.ContextVar(
+    "walk", default=None
+)
+
+
+def _groups(model: keras.Layer) -> list[tuple[Any, str]]:
+    found: list[tuple[Any, str]] = []
+    token = _walk.set(found)
+    try:
+        keras_internals.saving_lib._save_state(model, None, None, "", set())
+    finally:
+        _walk.reset(token)
+    return found
+
+
+def _positions(groups: list[tuple[Any, str]]) -> dict[int, str]:
+    layers = ((layer, group) for layer, group in groups if isinstance(layer, keras.Layer))
+    return {
+        id(variable): f"{group}/{number}"
+        for layer, group in layers
+        for number, variable in enumerate(keras_internals.own_variables(layer))
+    }
+
+
+def _is_model_with_tables(saveable: Any, weights_store: Any, inner_path: str) -> bool:
+    is_root = inner_path == "" and weights_store is not None and isinstance(saveable, keras.Layer)
+    return is_root and bool(saved_tables_of(saveable))
+
+
+def describes_model(stock: Callable[..., None]) -> Callable[..., None]:
+    """Keras's weight files do not say which inputs, features or towers a layer had."""
+
+    def save(
+        saveable: Any,
+        weights_store: Any,
+        assets_store: Any,
+        inner_path: str,
+        visited_saveables: set[int],
+    ) -> None:
+        if (walk := _walk.get()) is not None:
+            walk += [] if id(saveable) in visited_saveables else [(saveable, inner_path)]
+        elif _is_model_with_tables(saveable, weights_store, inner_path):
+            description = by_position.describe(saveable, _positions(_groups(saveable)))
+            weights_store.h5_file.attrs[ATTRIBUTE] = description
+        stock(saveable, weights_store, assets_store, inner_path, visited_saveables)
+
+    return save
+
+
+def checks_model(stock: Callable[..., None]) -> Callable[..., None]:
+    """Keras matches layers by order, and cannot tell a table whether its optimizer is restored."""
+
+    def load(
+        saveable: Any, weights_store: Any, assets_store: Any, inner_path: str, **state: Any
+    ) -> None:
+        if not _is_model_with_tables(saveable, weights_store, inner_path):
+            return stock(saveable, weights_store, assets_store, inner_path, **state)
+        skipped, groups = set(state["visited_saveables"] or ()), _groups(saveable)
+        groups = [(part, group) for part, group in groups if id(part) not in skipped]
+        if description := weights_store.h5_file.attrs.get(ATTRIBUTE):
+            faults = by_position.misplaced(saveable, _positions(groups), description)
+            if faults and not state.get("skip_mismatch"):
+                raise by_position.refusal(faults)
+            _skip(faults, groups, state)
+        tables = saved_tables_of(saveable)
+        for table in tables:
+            table._saved_rate, table._is_placed = None, bool(description)
+        try:
+            stock(saveable, weights_store, assets_store, inner_path, **state)
+        finally:
+            for table in tables:
+                table._is_placed = False
+        optimizer: Any = getattr(saveable, "optimizer", None)
+        for group in (group for part, group in groups if part is optimizer):
+            if len(weights_store.get(group).keys()) == len(optimizer.variables):
+                for table in tables:
+                    table._take_saved_rate()
+
+    return load
+
+
+def _skip(
+    faults: list[tuple[Any, str]], groups: list[tuple[Any, str]], state: dict[str, Any]
+) -> None:
+    """Keras passes over the layers that it has visited, and names those that have failed."""
+    by_variable = {id(variable): (variable, fault) for variable, fault in faults}
+    for layer in (layer for layer, _ in groups if isinstance(layer, keras.Layer)):
+        own = map(id, keras_internals.own_variables(layer))
+        if found := [by_variable[key] for key in own if key in by_variable]:
+            state["visited_saveables"].add(id(layer))
+            state["failed_saveables"].add(id(layer))
+            state["error_msgs"][id(layer)] = layer, by_position.refusal(found)

@@ -1,0 +1,112 @@
+"""Describes a model's variables, tables and lookup layers in a way that any build of it shares.
+
+A path is the names of the layers that hold a part, outermost first. It leaves out the layers that
+Keras named, whose numbers count through the whole process, and those that hold the whole model.
+"""
+
+import collections
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from mxrec._checkpoint import matcher
+from mxrec._checkpoint.matcher import Clues, Part
+from mxrec._keras.anchor import Anchor, dense_variables, tables_of
+from mxrec._keras.matching.clues import Structure, is_unnamed
+from mxrec._table.table import Table
+from mxrec._tf import keras_internals
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"_\d+$", "", name)
+
+
+def _title(name: str, clues: Clues) -> str:
+    for kind in ("feature", "tower", "attribute", "input"):
+        if 0 < len(clues.get(kind, ())) <= 2:
+            return f"{name} (of {kind} {' and '.join(map(repr, clues[kind]))})"
+    return name
+
+
+def variable_part(name: str, clues: Clues, shape: Sequence[int]) -> Part:
+    return Part(name, clues, list(shape), repr(name) if "/" in name else _title(repr(name), clues))
+
+
+class Names:
+    """The parts of one model."""
+
+    def __init__(self, model: keras.Layer) -> None:
+        self._model, self._structure = model, Structure(model)
+        layers, sizes = self._structure.layers, self._structure.sizes
+        named = [x for x in layers if not (self._structure.holds_all(x) or is_unnamed(x))]
+        # Outer ones first, in an order that does not depend on how the model lists them.
+        self._named = sorted(named, key=lambda x: (-sizes[id(x)], _stem(x.name), x.name))
+        self._paths = collections.defaultdict(list)
+        for layer in self._named:
+            held = [*layer.variables, *keras_internals.layers_of(layer, keras.Layer)]
+            for key in set(map(id, held)):
+                self._paths[key].append(layer.name)
+        # Of layers that hold the same variables, the inner ones come later.
+        outer_first = sorted(layers, key=lambda layer: -sizes[id(layer)])
+        self._owners = {id(v): layer for layer in outer_first for v in layer.variables}
+        self._anchors = {v._table: v for v in model.variables if isinstance(v, Anchor)}
+        self._features = collections.defaultdict(list)
+        for members in (getattr(layer, "features", None) for layer in layers):
+            for feature, member in members.items() if isinstance(members, Mapping) else ():
+                self._features[id(getattr(member, "table", None))].append(str(feature))
+        self._table_stems = {"sparse_embedding"} | {
+            _stem(table._config.name) for table in self._anchors if not table._labels["name"]
+        }
+        stems = sorted({keras_internals.automatic_stem(type(layer)) for layer in layers})
+        self._counters = re.compile(
+            rf"(?<![^\W_])({'|'.join(map(re.escape, stems))})_\d+(?![^\W_])"
+        )
+
+    def match(self, own: Sequence[Part], saved: Sequence[Part]) -> dict[int, int]:
+        """A name such as `forward_gru_2` has Keras's counter in it, and `task_2` has not."""
+        return matcher.match(own, saved, lambda name: self._counters.sub(r"\1", name))
+
+    def variables(self) -> list[tuple[Any, Part]]:
+        return [(v, self._variable(v)) for v in dense_variables(self._model.variables)]
+
+    def _variable(self, variable: Any) -> Part:
+        name = "variable" if is_unnamed(variable) else variable.name
+        path = "/".join([*self._paths[id(variable)], name])
+        return variable_part(path, self.clues(variable), variable.shape)
+
+    def clues(self, variable: Any) -> Clues:
+        return self._structure.clues(self._owners[id(variable)])
+
+    def layer(self, layer: keras.Layer) -> Part:
+        """One that has no variables."""
+        path = "/".join([*self._paths[id(layer)], type(layer).__name__])
+        return variable_part(path, self._structure.clues(layer), ())
+
+    def table_path(self, table: Table) -> str:
+        """The features of the model's collections count as names too."""
+        return "/".join(
+            [*self._paths[id(self._anchors[table])], *sorted(self._features[id(table)])]
+        )
+
+    def table_clues(self, table: Table) -> Clues:
+        return self.clues(self._anchors[table])
+
+    def table(self, table: Table) -> Part:
+        config, features = table._config, sorted(table._labels["features"])
+        path, clues = self.table_path(table), self.table_clues(table)
+        return self.table_part(config.name, config.dim, path, features, clues)
+
+    def table_part(self, name: str, dim: int, path: str, features: list[str], clues: Clues) -> Part:
+        """From what a checkpoint says of a table."""
+        towers = set(path.split("/")) - {"", name, *"/".join(features).split("/")}
+        # A collection's features say which of its inputs feeds which table.
+        found = {"feature": features} if features else clues
+        found = found | ({"tower": sorted(towers)} if towers else {})
+        is_named = _stem(name) not in self._table_stems
+        return Part(name * is_named, found, [dim], _title(f"table '{name}'", found), is_table=True)
+
+
+def saved_tables_of(model: keras.Layer) -> list[Table]:
+    return [table for table in tables_of(model) if table._config.is_save]

@@ -1,0 +1,183 @@
+"""`tf.train.Checkpoint`, as a whole model goes into it and comes out. See by_position.py.
+
+The model's description is the name of an edge in the file's graph of objects. The edge leads to no
+value, so files with and without it pass the same assertions.
+"""
+
+import collections
+import contextvars
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mxrec._keras.matching import by_position
+from mxrec._keras.matching.naming import saved_tables_of
+from mxrec._table.table import Table
+from mxrec._tf import keras_internals, tf_internals
+
+_EDGE = "mxrec parts "
+_CONTAINER = "mxrec container"  # an edge that marks the node of a list or a dict
+
+
+class _Holder(tf_internals.Trackable):
+    """Shows TensorFlow the layers and variables in lists and dicts.
+
+    TensorFlow asks for an object's children many times, and must get the same objects.
+    """
+
+    def __init__(self) -> None:
+        self._members: dict[str, Any] = {}
+
+    def update(self, items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        members = {}
+        for key, value in items:
+            if isinstance(value, keras.Layer | keras.Variable):
+                members[str(key)] = value
+            elif isinstance(value, Mapping | list | tuple):
+                old = self._members.get(str(key))
+                inner = old if isinstance(old, _Holder) else _Holder()
+                if inner.update(value.items() if isinstance(value, Mapping) else enumerate(value)):
+                    members[str(key)] = inner
+        self._members = members
+        return members
+
+    def _trackable_children(self, *_: Any, **__: Any) -> dict[str, Any]:
+        return self._members and {**self._members, _CONTAINER: _NOTHING}
+
+    def _lookup_dependency(self, name: str, *_: Any, **__: Any) -> Any:
+        return self._members.get(name)
+
+
+_NOTHING = _Holder()
+
+
+# Set while this module walks a model's objects itself, and needs no description of each.
+_is_walking = contextvars.ContextVar("is walking", default=False)
+
+
+def _children(part: Any) -> dict[str, Any]:
+    token = _is_walking.set(True)
+    try:
+        return dict(tf.train.TrackableView.children(part))
+    finally:
+        _is_walking.reset(token)
+
+
+def _paths(model: keras.Layer) -> dict[int, list[str]]:
+    """The edges that lead to each variable, other than through an optimizer."""
+    paths: dict[int, list[str]] = {id(model): []}
+    reached = [model]
+    for part in reached:
+        for name, child in _children(part).items():
+            if id(child) not in paths and not isinstance(child, keras.optimizers.Optimizer):
+                paths[id(child)] = [*paths[id(part)], name]
+                reached.append(child)
+    return {id(part): paths[id(part)] for part in reached if isinstance(part, keras.Variable)}
+
+
+def shows_all_layers(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow would miss a table in a list or a dict, and would not know what each layer is."""
+
+    def children(self: Any, save_type: Any = "checkpoint", **keywords: Any) -> Any:
+        found = stock(self, save_type, **keywords)
+        is_plain = save_type != "checkpoint" or not keras_internals.sublayers(self)
+        if is_plain or not saved_tables_of(self):
+            return found
+        attributes = keras_internals.user_attributes(self).items()
+        # Set past Keras and TensorFlow, which would both track it.
+        holder = vars(self).setdefault("_self_mxrec_holder", _Holder())
+        found = {**found, **holder.update(item for item in attributes if item[0] not in found)}
+        if not _is_walking.get():
+            with tf.init_scope():
+                found[_EDGE + by_position.describe(self, _paths(self))] = _NOTHING
+        return found
+
+    return children
+
+
+def checks_models(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow matches layers by order, and tells no table whether the optimizer is restored."""
+
+    def read(self: Any, save_path: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not _may_have_table(self):
+            return stock(self, save_path, *arguments, **keywords)
+        self.sync()  # It may still be writing that file.
+        nodes = tf_internals.objects_in_checkpoint(save_path)
+        bound = _bound(self, nodes) if nodes else []
+        places = {id(part): node for node, part in bound}
+        checked: set[int] = set()
+        for node, part in bound:
+            edges = (edge.local_name for edge in nodes[node].children)
+            description = next((e.removeprefix(_EDGE) for e in edges if e.startswith(_EDGE)), None)
+            if description and isinstance(part, keras.Layer) and id(part) not in checked:
+                _require_containers(part, description, nodes, node, {n for n, _ in bound})
+                checked.update(map(id, keras_internals.layers_of(part, keras.Layer)))
+                with tf.init_scope():
+                    faults = by_position.misplaced(
+                        part,
+                        places,
+                        description,
+                        functools.partial(_follow, nodes, node),
+                    )
+                if faults:
+                    raise by_position.refusal(faults)
+        status = stock(self, save_path, *arguments, **keywords)
+        if any(isinstance(part, keras.optimizers.Optimizer) for _, part in bound):
+            for table in (part for _, part in bound if isinstance(part, Table)):
+                table._take_saved_rate()
+        return status
+
+    return read
+
+
+def _require_containers(
+    model: keras.Layer, description: str, nodes: Any, node: int, bound: set[int]
+) -> None:
+    """TensorFlow restores a layer that is made later only if it is put into an attribute."""
+    for path in by_position.positions_of_tables(description) if not model.built else ():
+        steps = [_follow(nodes, node, path[:length]) for length in range(1, len(path))]
+        is_container = (any(e.local_name == _CONTAINER for e in nodes[n].children) for n in steps)
+        if any(is_container) and steps[-1] not in bound:
+            raise ValueError(
+                f"'{model.name}' is not built, and the checkpoint has a table in one of its lists "
+                "or dicts, which would never be restored. Build the model first."
+            )
+
+
+def _may_have_table(checkpoint: tf.train.Checkpoint) -> bool:
+    """It stops at layers, whose children take longer to list than their tables."""
+    reached, seen = [tf_internals.root_of(checkpoint), checkpoint], set()
+    for part in reached:
+        if isinstance(part, Table) or (
+            isinstance(part, keras.Layer) and (saved_tables_of(part) or not part.built)
+        ):
+            return True
+        if id(part) not in seen and not isinstance(part, keras.Layer):
+            seen.add(id(part))
+            reached += _children(part).values()
+    return False
+
+
+def _bound(checkpoint: tf.train.Checkpoint, nodes: Any) -> list[tuple[int, Any]]:
+    """Each node of the file with the object that TensorFlow will give it to, breadth first."""
+    root = tf_internals.root_of(checkpoint)
+    bound, waiting = {0: root}, collections.deque([0])
+    while waiting:
+        part = bound[node := waiting.popleft()]
+        children = _children(part)
+        if node == 0 and root is not checkpoint:
+            children = _children(checkpoint) | children
+        for edge in nodes[node].children:
+            if edge.node_id not in bound and edge.local_name in children:
+                bound[edge.node_id] = children[edge.local_name]
+                waiting.append(edge.node_id)
+    return list(bound.items())
+
+
+def _follow(nodes: Any, node: int, path: list[str]) -> int:
+    for name in path:
+        node = next((e.node_id for e in nodes[node].children if e.local_name == name), node)
+    return node

@@ -1,0 +1,101 @@
+"""A checkpoint's file of dense variables, the optimizer's variables, and vocabularies."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mxrec._checkpoint import blocks, files
+from mxrec._checkpoint.directory import DENSE, Checkpoint
+from mxrec._checkpoint.manifest import SavedVariable
+from mxrec._keras.anchor import Anchor, dense_variables
+from mxrec._keras.matching import vocabularies
+from mxrec._keras.matching.naming import Names
+from mxrec._table.table import Table
+from mxrec._tf import keras_internals
+
+
+def optimizer_of(model: keras.Layer) -> Any:
+    return getattr(model, "optimizer", None)
+
+
+def build_optimizer(model: keras.Layer) -> None:
+    if not model.optimizer.built:
+        with getattr(model, "distribute_strategy", tf.distribute.get_strategy()).scope():
+            model.optimizer.build(model.trainable_variables)
+
+
+def optimizer_variables(
+    model: keras.Layer, tables: Sequence[Table]
+) -> list[tuple[SavedVariable, Any]]:
+    """A slot's owner is numbered among the model's dense variables and then `tables`."""
+    parts = [*dense_variables(model.variables), *tables]
+    numbers = {id(part): number for number, part in enumerate(parts)}
+    owners, named = keras_internals.slot_owners(model.optimizer), []
+    for slot in model.optimizer.variables:
+        owner: Any = owners.get(id(slot))
+        number = numbers.get(id(owner._table if isinstance(owner, Anchor) else owner))
+        if number is None and isinstance(owner, Anchor):
+            continue  # An unsaved table has no gradients to go on from.
+        # Keras starts a slot's name with its variable's path, which differs between builds.
+        prefix = "" if number is None else owner.path.replace("/", "_") + "_"
+        name = re.sub(r"_\d+(?![^\W_])", "", slot.name.removeprefix(prefix))
+        named.append((SavedVariable(name, number, {}), slot))
+    return named
+
+
+def kind_of(optimizer: Iterable[SavedVariable]) -> set[tuple[str, bool]]:
+    """What two optimizers share if each could take the other's variables."""
+    return {(each.name, each.slot_of is None) for each in optimizer}
+
+
+def is_finite(model: keras.Layer) -> bool:
+    """Tables keep themselves finite. A weight that is not trained may be an infinite mask."""
+    slots = getattr(optimizer_of(model), "variables", [])
+    strict = {id(variable) for variable in (*model.trainable_variables, *slots)}
+    for variable in (*dense_variables(model.variables), *slots):
+        if keras.backend.is_float_dtype(variable.dtype):
+            is_faulty = np.isnan if id(variable) not in strict else lambda x: ~np.isfinite(x)
+            if is_faulty(variable.numpy()).any():
+                return False
+    return True
+
+
+def write(
+    folder: str, model: keras.Layer, names: Names, optimizer: list[tuple[SavedVariable, Any]]
+) -> dict[str, Any]:
+    """Returns the manifest's fields that describe the file."""
+    own = [(SavedVariable(part.name, None, part.clues), v) for v, part in names.variables()]
+    lookups = vocabularies.describe(model, names)
+
+    def contents() -> Any:
+        yield from ({"value": keras.ops.convert_to_numpy(value)} for _, value in own + optimizer)
+        yield from ({"value": np.frombuffer(text, np.uint8)} for _, text in lookups)
+
+    return {
+        "dense": blocks.write(folder, DENSE, contents()),
+        "model_variables": len(own),
+        "variables": [saved for saved, _ in own + optimizer],
+        "vocabularies": [saved for saved, _ in lookups],
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Values:
+    model: list[np.ndarray]
+    optimizer: list[np.ndarray]
+    vocabularies: list[np.ndarray]
+
+
+def read(checkpoint: Checkpoint) -> Values:
+    described = checkpoint.manifest
+    values = [block.get("value") for block in blocks.read(checkpoint.folder, described.dense)]
+    count, end = described.model_variables, len(values) - len(described.vocabularies)
+    found = [value for value in values if value is not None]
+    if len(found) != len(values) or end < count or len(described.variables) not in (0, end):
+        raise files.damaged(f"{checkpoint.folder}/{DENSE}", "does not hold what its manifest lists")
+    return Values(found[:count], found[count:end], found[end:])

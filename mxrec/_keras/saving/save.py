@@ -1,0 +1,268 @@
+"""`save_checkpoint`."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import secrets
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mxrec._base import arguments
+from mxrec._checkpoint import blocks, files, folder_lock, manifest, parent
+from mxrec._checkpoint.directory import Directory, State, shard_name
+from mxrec._checkpoint.manifest import Manifest, SavedTable, Shard
+from mxrec._comm import together
+from mxrec._keras.matching.naming import Names, saved_tables_of
+from mxrec._keras.saving import between_steps, dense, lineage
+from mxrec._keras.saving.dense import optimizer_of
+from mxrec._keras.training import averaging
+from mxrec._table import table_state
+from mxrec._table.table import Held, Table
+from mxrec._tf import keras_internals
+from mxrec._tf.library import ops
+
+# A restore reads every delta since the last full checkpoint, and none of them can be deleted.
+MOST_DELTAS = 64
+
+_OP = "save_checkpoint"
+
+
+def save_checkpoint(
+    model: keras.Layer,
+    directory: str | os.PathLike[str],
+    *,
+    delta: bool = False,
+    max_to_keep: int | None = 3,
+) -> str:
+    """Saves a model's tables, dense weights and optimizer, in bounded memory and atomically.
+
+    Under mpirun every rank calls it, with a directory that all of them share.
+
+    Args:
+        model: A built model or layer.
+        directory: Where the checkpoints lie: local, or on any file system that TensorFlow has.
+        delta: Save only the rows changed and the keys removed since the directory's newest
+            checkpoint. The save is a full one if this model did not save or restore that
+            checkpoint last, if that one is damaged, and after 64 deltas in a row.
+        max_to_keep: How many of this model's newest checkpoints stay, with those that they build on
+            and its last finite one. None keeps all. Those of other runs always stay, unless this
+            model was restored from them.
+
+    Returns:
+        The new checkpoint's folder.
+
+    Raises:
+        tf.errors.AbortedError: If another process is saving to the directory.
+        tf.errors.FailedPreconditionError: If another thread trains the model meanwhile.
+        ValueError: If the model was restored from the directory, and would save less than it read.
+    """
+    delta, max_to_keep = arguments.boolean("delta", delta), check_max_to_keep(max_to_keep)
+    store, tables = Directory(files.path_of(directory)), saved_tables(model)
+    if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(optimizer_of(model)):
+        names = [table._config.name for table in tables]
+        raise RuntimeError(
+            f"Under mpirun the tables {names} cannot be saved in the middle of a gradient "
+            "accumulation. Save after a multiple of gradient_accumulation_steps, as the Checkpoint "
+            "callback does."
+        )
+    watch = together.on_every_rank(_OP, lambda: between_steps.Watch(model, "saved"))
+    averaging.check_model(model)
+    with contextlib.ExitStack() as lock:
+        save = _Save(model, tables, store, max_to_keep)
+        together.on_first_rank(_OP, lambda: save.begin(lock))
+        save.name, save.id = together.all_gather(_OP, [save.name, save.id])[0]
+        try:
+            save.write(delta, watch)
+        except Exception as error:
+            # Gives the space back now. Whatever is left, the next save clears away.
+            if together.rank_and_size()[0] == 0:
+                with contextlib.suppress(tf.errors.OpError):
+                    store.delete(save.name)
+            if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError):
+                way_out = "Earlier checkpoints are whole. Make room, and save again."
+                message = f"{error.message}. {way_out}"
+                raise tf.errors.ResourceExhaustedError(None, None, message) from error
+            raise
+        together.on_first_rank(_OP, save.prune)
+    return store.folder(save.name)
+
+
+def check_max_to_keep(value: Any) -> int | None:
+    return arguments.optional_integer("max_to_keep", value, low=1)
+
+
+def saved_tables(model: keras.Layer) -> list[Table]:
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer. Received: {model!r}")
+    if not tf.executing_eagerly():
+        raise RuntimeError("Checkpoints are saved and restored eagerly, outside tf.function.")
+    return saved_tables_of(model)
+
+
+class _Save:
+    """The stages of one save. Only rank 0 looks at the directory and changes what else is in it."""
+
+    def __init__(
+        self, model: keras.Layer, tables: list[Table], store: Directory, max_to_keep: int | None
+    ) -> None:
+        self._model, self._tables, self._store, self._keep = model, tables, store, max_to_keep
+        self._names = Names(model)
+        self._paths = list(map(self._names.table_path, tables))
+        history = lineage.history_of(model)
+        self._unheld = unheld = history.still_unheld(lineage.steps_of(model, tables))
+        if unheld and unheld.lost and unheld.directory == lineage.key_of(store.path):
+            raise ValueError(
+                f"The model was restored from {store.path} without {', '.join(unheld.lost)}, which "
+                "a job that resumes from this save would lack. Build the model as it was saved, "
+                "save it to another directory, or restore it with skip_mismatch=True."
+            )
+        self._lineage = history.next_lineage(store.path)
+        self._stats = [table._stats() for table in tables]
+        self.name, self.id = "", 1 + secrets.randbits(52)
+        self._older: dict[str, State] = {}
+        self._finite = together.all_gather(_OP, dense.is_finite(model))[0]
+        self._surplus: list[str] = []
+
+    def begin(self, lock: contextlib.ExitStack) -> None:
+        alone = lock.enter_context(folder_lock.held(self._store.path))
+        self.name, self._older = self._store.begin(self.id, alone)
+
+    def write(self, delta: bool, watch: between_steps.Watch) -> None:
+        folder, own = self._store.folder(self.name), list(enumerate(self._tables))
+        follows = self._parent() if delta else None
+
+        def write_shards() -> list[Any]:
+            shards = [_write_shard(folder, i, t, self._stats[i], bool(follows)) for i, t in own]
+            if together.rank_and_size()[0] > 0:
+                watch.check()
+            return shards
+
+        def commit() -> None:
+            saved = [
+                _describe(t, self._stats[i], self._names, [s[i] for s in shards[: t._shards]])
+                for i, t in own
+            ]
+            step, optimizer = self._optimizer(max((table.steps for table in saved), default=0))
+            fields = dense.write(folder, self._model, self._names, optimizer)
+            watch.check()
+            if follows is None:
+                self._plan(None)
+            name, number = follows or (None, None)
+            fields |= self._predecessors() | {"lineage": self._lineage, "finite": self._finite}
+            self._store.commit(self.name, Manifest(self.id, step, name, number, saved, **fields))
+
+        shards = together.all_gather(_OP, together.on_every_rank(_OP, write_shards))
+        together.on_first_rank(_OP, commit)
+        for number, table in own:
+            version = int(self._stats[number].version)
+            ops.mxrec_table_mark_saved(table.resource_handle, self.id, version)
+            table._held = Held(self.id, number, version)
+
+    def _optimizer(self, table_steps: int) -> tuple[int, list[Any]]:
+        """The step to save, and the variables of the model's optimizer or of the one restored."""
+        optimizer, unheld = optimizer_of(self._model), self._unheld
+        spare = unheld.optimizer if unheld else []
+        if spare and optimizer is not None:
+            dense.build_optimizer(self._model)
+        is_built = optimizer is not None and optimizer.built
+        own = dense.optimizer_variables(self._model, self._tables) if is_built else []
+        kinds = [dense.kind_of(saved for saved, _ in side) for side in (own, spare)]
+        if unheld and spare and (not own or kinds[0] == kinds[1]):
+            return unheld.step, spare
+        return int(optimizer.iterations.numpy()) if is_built else table_steps, own
+
+    def _predecessors(self) -> dict[str, int | None]:
+        """What lets a reader of changes tell that a checkpoint has been pruned."""
+        for name in (name for name, state in self._older.items() if state is State.FINISHED):
+            with contextlib.suppress(tf.errors.DataLossError):
+                newest = manifest.read(self._store.folder(name))
+                return {
+                    "previous_id": newest.id,
+                    "highest_step": max(newest.step, newest.highest_step or 0),
+                }
+        return {"previous_id": None, "highest_step": None}
+
+    def _parent(self) -> tuple[str, int] | None:
+        """The name and id of the checkpoint that a delta can follow."""
+        gathered = together.all_gather(_OP, [int(each.delta_base) for each in self._stats])
+        bases = {base for rank in gathered for base in rank}
+        if len(bases) != 1 or not (base := bases.pop()):
+            return None
+        found = together.on_first_rank(_OP, lambda: self._candidate(base))
+        return (found[0], base) if found and parent.are_whole(_OP, found[1]) else None
+
+    def _candidate(self, base: int) -> list[Any] | None:
+        """The newest checkpoint's name and its files in doubt, if the tables are as it has them."""
+        name = next((n for n, state in self._older.items() if state is not State.FOREIGN), None)
+        if name is None or self._older[name] is State.UNFINISHED:
+            return None
+        try:
+            chain = self._store.chain(name)
+        except tf.errors.DataLossError as error:
+            parent.warn_of(error)
+            return None
+        newest = chain[-1].manifest
+        same = len(newest.tables) == len(self._tables) and all(
+            saved.name == table._config.name
+            and saved.path in (None, path)
+            and table._held is not None
+            and table._held.number == number
+            for number, (saved, table, path) in enumerate(
+                zip(newest.tables, self._tables, self._paths, strict=True)
+            )
+        )
+        if not same or newest.id != base or len(chain) > MOST_DELTAS:
+            return None
+        self._plan(name)
+        return [name, parent.files_in_doubt(chain, replaces_others=bool(self._surplus))]
+
+    def _plan(self, follows: str | None) -> None:
+        if self._keep is not None:
+            finished = [name for name, state in self._older.items() if state is State.FINISHED]
+            self._surplus = self._store.surplus(
+                finished, self._keep - 1, follows, self._lineage, self._finite
+            )
+
+    def prune(self) -> None:
+        try:
+            self._store.clear_unfinished(
+                name for name, state in self._older.items() if state is State.UNFINISHED
+            )
+            for name in self._surplus:
+                self._store.delete(name)
+        except tf.errors.OpError as error:
+            message = (
+                f"{self._store.folder(self.name)} is saved, but an older checkpoint could not be "
+                f"deleted: {error.message}. The next save tries again."
+            )
+            raise type(error)(None, None, message) from error
+
+
+def _write_shard(folder: str, number: int, table: Table, stats: Any, delta: bool) -> Any:
+    rank = together.rank_and_size()[0]
+    if rank >= table._shards:
+        return None
+    if files.status(folder) is None:
+        raise ValueError(f"Rank {rank} cannot see {folder}. Use a directory that all ranks share.")
+    pieces = table_state.pieces(table, delta=delta, version=int(stats.version))
+    file = blocks.write(folder, shard_name(number, rank), pieces)
+    return dataclasses.asdict(Shard(file, int(stats.keys), int(stats.pending_keys)))
+
+
+def _describe(table: Table, stats: Any, names: Names, shards: list[Any]) -> SavedTable:
+    config = table._config
+    rate = float(table_state.learning_rate(config))
+    return SavedTable(
+        config.name,
+        config.dim,
+        table_state.rule_of(table),
+        rate if math.isfinite(rate) else None,
+        int(stats.steps),
+        manifest.parse(list[Shard], shards),
+        names.table_path(table),
+        sorted(table._labels["features"]),
+        names.table_clues(table),
+    )

@@ -1,0 +1,162 @@
+"""Replays a chain of checkpoints into a new table."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mxrec._checkpoint.directory import Checkpoint
+from mxrec._checkpoint.manifest import Shard
+from mxrec._table import table_state
+from mxrec._table.table import Table
+
+# The most departures that are held in memory at a time, at 12 bytes each, and twice while sorting.
+MOST_DEPARTURES = 1 << 22
+
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_NO_KEYS = np.zeros(0, np.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Departures:
+    """The keys from `low` to `high` whose rows a delta may take away, sorted."""
+
+    low: int
+    high: int
+    keys: np.ndarray
+    last: np.ndarray  # for each, the last such delta's place in the chain
+
+    def lasting(self, piece: dict[str, Any], place: int) -> dict[str, Any]:
+        """The piece's part in this range of keys, less the rows that a later delta removes."""
+        keys = piece["keys"]
+        kept = self._within(keys)
+        if len(self.keys):
+            at = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            kept &= (self.keys[at] != keys) | (self.last[at] <= place)
+        return {
+            **piece,
+            # An array that the table has no use for is empty.
+            **{
+                name: piece[name][kept[: len(piece[name])]]
+                for name in table_state.row_fields(piece)
+            },
+            "pending": piece["pending"][self._within(piece["pending"][:, 0])],
+            "removed": piece["removed"][self._within(piece["removed"])],
+        }
+
+    def _within(self, keys: np.ndarray) -> np.ndarray:
+        return (self.low <= keys) & (keys <= self.high)
+
+    def plus(self, more: list[tuple[np.ndarray, int]]) -> "_Departures":
+        """`more` is keys, each lot with its place. The range shrinks to hold no more than fit."""
+        keys = np.concatenate([self.keys, *(lot for lot, _ in more)])[::-1]
+        last = np.concatenate([self.last, *(np.full(len(x), at, np.int32) for x, at in more)])[::-1]
+        within = self._within(keys)
+        keys, first = np.unique(keys[within], return_index=True)
+        high = int(keys[MOST_DEPARTURES]) - 1 if len(keys) > MOST_DEPARTURES else self.high
+        kept = slice(MOST_DEPARTURES)
+        return _Departures(self.low, high, keys[kept], last[within][first[kept]])
+
+
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """What a table is to hold: all of it, or the changes to lay over what it has."""
+
+    table: Table
+    number: int  # in the checkpoint
+    contents: Table
+    removed: np.ndarray  # by the changes
+    lost: set[str] = dataclasses.field(default_factory=set)  # see table_state.unheld
+    scored: list[bool] = dataclasses.field(default_factory=list)  # whether each piece was
+
+
+def whole(table: Table, chain: list[Checkpoint], number: int, rows_only: bool) -> Staged:
+    """This rank's part of the chain's table `number`."""
+    staged = Staged(table, number, table._stage(rows_only, for_deltas=False), _NO_KEYS)
+    if not _may_overflow(table, chain, number):
+        _replay(staged, chain, rows_only, lambda piece, _: piece)
+        return staged
+    # With no row that leaves again, the table only grows: it fits on the way if it does at the end.
+    low = _LOWEST
+    while low <= _HIGHEST:
+        departures = _departures(table, chain, number, low)
+        _replay(staged, chain, rows_only, departures.lasting)
+        low = departures.high + 1
+    return staged
+
+
+def changes(table: Table, deltas: list[Checkpoint], number: int, rows_only: bool) -> Staged:
+    """The same for the last deltas of a chain."""
+    staged = Staged(table, number, table._stage(rows_only, for_deltas=True), _NO_KEYS)
+    removed = []
+
+    def note(piece: dict[str, Any], _: int) -> dict[str, Any]:
+        keys = table_state.departures(piece)
+        removed.append(keys[table._owns(keys)])
+        return piece
+
+    _replay(staged, deltas, rows_only, note)
+    return dataclasses.replace(staged, removed=np.concatenate(removed))
+
+
+def _may_overflow(table: Table, chain: list[Checkpoint], number: int) -> bool:
+    """Whether the table could be over its cap at some time before the chain's end."""
+    (shard, shards), (capacity, _) = table._shard(), table._config.capacity
+    if not capacity or len(chain) == 1:
+        return False
+    saved = [checkpoint.manifest.tables[number].shards for checkpoint in chain]
+    return any(len(each) != shards or each[shard].keys > capacity // shards for each in saved)
+
+
+def own_shards(table: Table, checkpoint: Checkpoint, number: int) -> tuple[list[Shard], bool]:
+    """The shards that hold keys of this rank, and whether they hold those of others too."""
+    (shard, shards), saved = table._shard(), checkpoint.manifest.tables[number].shards
+    return (saved, True) if len(saved) != shards else ([saved[shard]], False)
+
+
+def _departures(table: Table, chain: list[Checkpoint], number: int, low: int) -> _Departures:
+    found = _Departures(low, _HIGHEST, _NO_KEYS, np.zeros(0, np.int32))
+    more: list[tuple[np.ndarray, int]] = []
+    for place, checkpoint in enumerate(chain[1:], 1):
+        for shard in own_shards(table, checkpoint, number)[0]:
+            for piece in checkpoint.pieces(shard):
+                keys = table_state.departures(piece)
+                if table._config.evicts:
+                    # Only a row's last score may push another out.
+                    keys = np.concatenate([keys, piece["keys"]])
+                more.append((keys[table._owns(keys)], place))
+                if sum(len(lot) for lot, _ in more) > MOST_DEPARTURES:
+                    found, more = found.plus(more), []
+    return found.plus(more)
+
+
+def _replay(
+    staged: Staged,
+    chain: list[Checkpoint],
+    rows_only: bool,
+    select: Callable[[dict[str, Any], int], dict[str, Any]],
+) -> None:
+    """`select` takes each piece, with its checkpoint's place in the chain."""
+    contents = staged.contents
+    for place, checkpoint in enumerate(chain):
+        shards, resharded = own_shards(contents, checkpoint, staged.number)
+        is_delta = checkpoint.manifest.parent is not None
+        counted = np.zeros(2, np.int64)
+        for shard in shards:
+            for piece in checkpoint.pieces(shard):
+                staged.lost.update(table_state.unheld(contents._config, piece))
+                staged.scored.append(table_state.has_scores_for(contents._config, piece))
+                own: Any = select(piece, place)
+                if rows_only:
+                    own = table_state.rows_alone(own, is_delta)
+                if resharded:
+                    own = contents._own_part(own)
+                if checkpoint is not chain[-1]:
+                    own = table_state.without_gradients(own)
+                table_state.merge(contents, own, "delta" if is_delta else "piece")
+            counted += piece["counters"][table_state.SHARD_COUNTERS]
+        if resharded:
+            # What all shards have counted goes to the first, so that the sums stay true.
+            first = contents._shard()[0] == 0
+            table_state.set_shard_counters(contents, piece, counted * first)

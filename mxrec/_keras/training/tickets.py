@@ -1,0 +1,79 @@
+"""Gives a ticket the norm of the gradient that it names, at no cost unless something reads it.
+
+A tape's caller gets a copy of the ticket that has the norm. If that very copy reaches a step, the
+step takes the original instead, and a graph then prunes the op that would have computed the norm.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mxrec._keras.anchor import table_of
+from mxrec._table.table import Table
+from mxrec._tf import tapes
+from mxrec._tf.library import ops
+
+
+def measured(
+    tables: Sequence[Table], tickets: Sequence[tf.Tensor], known: bool = True
+) -> list[tf.Tensor]:
+    handles = [table.resource_handle for table in tables]
+    with tf.device("CPU"):
+        return ops.mxrec_tickets_with_norms(handles, tickets, known=known)
+
+
+def _places(gradients: Sequence[Any], variables: Sequence[Any]) -> dict[int, Table]:
+    tables = enumerate(map(table_of, variables))
+    return {i: table for i, table in tables if table is not None and gradients[i] is not None}
+
+
+def with_norms(gradients: Any, sources: Any) -> Any:
+    """`gradients` has the structure of `sources`, and so has the result."""
+    flat = tf.nest.flatten(gradients)
+    if not (found := _places(flat, tf.nest.flatten(sources))):
+        return gradients
+    copies = measured(list(found.values()), [flat[i] for i in found])
+    for i, copy in zip(found, copies, strict=True):
+        copy._mxrec_original, flat[i] = flat[i], copy
+    return tf.nest.pack_sequence_as(gradients, flat)
+
+
+def only_those_asked_for(
+    gradient: Callable[[Any], Any], sources: Any, watched: Sequence[Any]
+) -> Any:
+    """Calls `gradient` for the sources, and has every other table forget what that gave it.
+
+    A `tf.function` computes the gradients of all its variables, whichever of them a tape wants.
+    """
+    spare = [variable for variable in watched if table_of(variable) is not None]
+    if spare:
+        asked = set(map(table_of, tf.nest.flatten(sources)))
+        spare = [variable for variable in spare if table_of(variable) not in asked]
+    if not spare:
+        return gradient(sources)
+    with tapes.unasked(spare):
+        found, unwanted = gradient([sources, spare])
+    for ticket, variable in zip(unwanted, spare, strict=True):
+        if ticket is not None:
+            ops.mxrec_table_discard(variable._mxrec_table.resource_handle, ticket)
+    return found
+
+
+def without_norm(gradient: Any) -> Any:
+    """The original of a ticket that nothing has changed. Any other gradient stays as it is."""
+    return getattr(gradient, "_mxrec_original", gradient)
+
+
+def passed_on(gradients: Sequence[Any], variables: Sequence[Any], may_clip: bool) -> list[Any]:
+    """What an optimizer that holds others goes on with.
+
+    It unscales or averages the dense gradients but not the tickets, whose norms are then wrong. If
+    code inside it `may_clip`, the tickets get a norm with which any clipping is refused.
+    """
+    passed = list(map(without_norm, gradients))
+    if may_clip and (found := _places(passed, variables)):
+        copies = measured(list(found.values()), [passed[i] for i in found], known=False)
+        for i, copy in zip(found, copies, strict=True):
+            passed[i] = copy
+    return passed
