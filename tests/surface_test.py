@@ -9,6 +9,14 @@ from tests.helpers import FIXTURES
 
 RELEASES = sorted(FIXTURES.glob("release_*"))
 
+# Releases registered these ops, but no graph that they could store names one.
+REMOVED_OPS = {
+    "MxrecTableApplyGradients",
+    "MxrecTableRoute",
+    "MxrecTableSendGradients",
+    "MxrecTableServe",
+}
+
 
 def breaks_of_op(old, new):
     """A stored graph fixes an op's inputs and outputs, and lacks any attribute that came later."""
@@ -25,5 +33,6 @@ def breaks_of_op(old, new):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 def test_no_released_op_has_changed(release):
     pinned, now = json.loads((release / "ops.json").read_text()), surface.op_definitions()
+    pinned = {name: old for name, old in pinned.items() if name not in REMOVED_OPS}
     assert len(pinned) > 15
     assert [(key, f) for key, old in pinned.items() for f in breaks_of_op(old, now.get(key))] == []

@@ -53,7 +53,7 @@ class ExchangeGradientsOp : public TicketKernel {
       return (rank == job.rank() ? as_output : scratch.allocator())(rank, bytes);
     };
     const SendBuffer outgoing =
-        SendGradients(steps, Context(ctx), job.ranks(), EachBy(own_as_output), WorkersOf(ctx));
+        SendGradients(steps, Context(ctx), job.ranks(), own_as_output, WorkersOf(ctx));
     AllToAll(job, "gradients: " + NamesOf(steps), outgoing, as_output, [&] {
       if (dense.NumElements() == 0) return;
       job.Sum(dense.data(), dense_sum, dense.NumElements(), tf::DataTypeSize(dense.dtype()));
@@ -71,17 +71,6 @@ REGISTER_KERNEL_BUILDER(Name("MxrecTableExchangeGradients").Device(tf::DEVICE_CP
       .Attr("ranks: int >= 1")       \
       .Attr("N: int >= 1")
 
-// The steps of the `count` tables from this input on.
-std::vector<TableStep> ReceivingSteps(tf::OpKernelContext* ctx, int first, int count) {
-  std::vector<TableStep> steps(count);
-  for (int i = 0; i < count; ++i) {
-    TableResource& resource = TableAt(ctx, first + i);
-    steps[i].ledger = &resource.ledger;
-    steps[i].kept = &resource.routes;
-  }
-  return steps;
-}
-
 // A kernel whose first inputs are those above. It fails on every rank or on none.
 class ReceivedKernel : public Kernel {
  public:
@@ -95,7 +84,12 @@ class ReceivedKernel : public Kernel {
  private:
   void Run(tf::OpKernelContext* ctx) final {
     JobTransport job;
-    const std::vector<TableStep> steps = ReceivingSteps(ctx, ranks_, count_);
+    std::vector<TableStep> steps(count_);
+    for (int i = 0; i < count_; ++i) {
+      TableResource& resource = TableAt(ctx, ranks_ + i);
+      steps[i].ledger = &resource.ledger;
+      steps[i].kept = &resource.routes;
+    }
     RecvBuffer received;
     for (int rank = 0; rank < ranks_; ++rank) received.push_back(AsMessage(ctx->input(rank)));
     AllOrNone(job, "agreement: " + NamesOf(steps),
@@ -140,59 +134,6 @@ class ReceivedNormsOp : public ReceivedKernel {
   const Norms norms_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableReceivedNorms").Device(tf::DEVICE_CPU), ReceivedNormsOp);
-
-// The two ops that follow leave the exchange to their caller, and are there for stored graphs.
-
-REGISTER_OP("MxrecTableSendGradients")
-    .MXREC_TICKETS.Output("bytes: uint8")
-    .Output("splits: int64")
-    .Attr("replicated: list(bool)")
-    .Attr("ranks: int >= 1")
-    .SetShapeFn(MessageShapes);
-
-class SendGradientsOp : public TicketKernel {
- public:
-  explicit SendGradientsOp(tf::OpKernelConstruction* ctx)
-      : TicketKernel(ctx),
-        replicated_(ListAttr<bool>(ctx, "replicated", count_)),
-        ranks_(Attr<int>(ctx, "ranks")) {}
-
- private:
-  void Run(tf::OpKernelContext* ctx) override {
-    std::vector<TableStep> steps = Steps(ctx);
-    for (int i = 0; i < count_; ++i) steps[i].replicated = replicated_[i];
-    SendGradients(steps, Context(ctx), ranks_, MessageOutputs(ctx), WorkersOf(ctx));
-  }
-
-  const std::vector<bool> replicated_;
-  const int ranks_;
-};
-REGISTER_KERNEL_BUILDER(Name("MxrecTableSendGradients").Device(tf::DEVICE_CPU), SendGradientsOp);
-
-REGISTER_OP("MxrecTableApplyGradients")
-    .Input("bytes: uint8")
-    .Input("splits: int64")
-    .Input("tables: N * resource")
-    .Attr("N: int >= 1")
-    .MXREC_RATES.SetShapeFn(tf::shape_inference::NoOutputs);
-
-class ApplyGradientsOp : public Kernel {
- public:
-  explicit ApplyGradientsOp(tf::OpKernelConstruction* ctx)
-      : Kernel(ctx), count_(Attr<int>(ctx, "N")), rates_(ctx, *this) {}
-
- private:
-  void Run(tf::OpKernelContext* ctx) override {
-    std::vector<TableStep> steps = ReceivingSteps(ctx, 2, count_);
-    rates_.Read(ctx, steps);
-    const auto outcomes = ApplyGradients(steps, ReadMessages(ctx, 0), WorkersOf(ctx));
-    for (size_t i = 0; i < steps.size(); ++i) Report(*steps[i].ledger, outcomes[i]);
-  }
-
-  const int count_;
-  const Rates rates_;
-};
-REGISTER_KERNEL_BUILDER(Name("MxrecTableApplyGradients").Device(tf::DEVICE_CPU), ApplyGradientsOp);
 
 }  // namespace
 }  // namespace mxrec

@@ -32,13 +32,6 @@ def traced_ops(layer):
         layer.table.remove([2])
         layer.table.set_clock(3)
         layer.table._restore_from_tensors(layer.table._serialize_to_tensors())
-        tables, one = [layer.table.resource_handle], tf.constant(1.0)
-        *messages, _ = ops.mxrec_table_route(tables, [BAGS.values], [True], [0], ranks=2)
-        ops.mxrec_table_serve(*messages, [0.0, 0.0], tables, anchored=[True], training=True)
-        messages = ops.mxrec_table_send_gradients(
-            tables, [tf.zeros(4096)], one, 1, 0, [False], ranks=2
-        )
-        ops.mxrec_table_apply_gradients(*messages, tables, [one])
         graph = tf.compat.v1.get_default_graph()
         found[:] = [op for op in graph.get_operations() if op.type.startswith("Mxrec")]
         return [list(op.inputs) for op in found]
@@ -92,7 +85,7 @@ def test_spoiled_inputs_never_crash_and_an_error_changes_nothing(seed, tmp_path)
         except tf.errors.OpError:
             refused.add(op.type)
             np.testing.assert_equal(whole_state(layer), before)
-    assert len(refused) >= 18
+    assert len(refused) >= 15
 
 
 def test_a_variable_is_not_a_table():
@@ -100,18 +93,13 @@ def test_a_variable_is_not_a_table():
         ops.mxrec_table_stats(tf.Variable(1.0).handle)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(("decays", "expected"), [([], [0.85, 0.85]), ([False, True], [0.9, 0.85])])
-def test_a_step_can_leave_out_one_tables_weight_decay(sharded, decays, expected):
+def test_a_step_can_leave_out_one_tables_weight_decay(decays, expected):
     optimizer = tf.keras.optimizers.AdamW(0.1, weight_decay=0.5)
     layers = [sgd_layer(optimizer=optimizer, embeddings_initializer="ones") for _ in range(2)]
     with tf.GradientTape() as tape:
         loss = sum(layer([7], training=True) for layer in layers)
     tickets = tape.gradient(loss, [layer.trainable_variables[0] for layer in layers])
     tables, rates = [layer.table.resource_handle for layer in layers], [0.1, 0.1]
-    if sharded:
-        messages = ops.mxrec_table_send_gradients(tables, tickets, 1.0, 1, 0, [False] * 2, ranks=1)
-        ops.mxrec_table_apply_gradients(*messages, tables, rates, decays=decays)
-    else:
-        ops.mxrec_table_step(tables, tickets, 1.0, rates, 1, 0, decays=decays)
+    ops.mxrec_table_step(tables, tickets, 1.0, rates, 1, 0, decays=decays)
     assert_close([rows(layer)[7][0] for layer in layers], expected)

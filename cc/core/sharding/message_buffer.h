@@ -23,14 +23,12 @@ using RecvBuffer = MessageBuffer<const uint8_t>;
 using SendBuffer = MessageBuffer<uint8_t>;
 // Returns room for rank r's message of that many bytes, aligned for any number.
 using AllocateMessage = std::function<uint8_t*(int rank, int64_t bytes)>;
-using AllocateMessages = std::function<SendBuffer(const std::vector<int64_t>& sizes)>;
 
-inline AllocateMessages EachBy(AllocateMessage allocate) {
-  return [allocate](const std::vector<int64_t>& sizes) {
-    SendBuffer buffer;
-    for (const int64_t size : sizes) buffer.push_back({allocate(buffer.size(), size), size});
-    return buffer;
-  };
+inline SendBuffer AllocateForEachRank(const std::vector<int64_t>& sizes,
+                                      const AllocateMessage& allocate) {
+  SendBuffer buffer;
+  for (const int64_t size : sizes) buffer.push_back({allocate(buffer.size(), size), size});
+  return buffer;
 }
 
 // Every array in a message starts at a multiple of 8 bytes.

@@ -237,14 +237,14 @@ class KeySums {
 }  // namespace
 
 SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext& context, int ranks,
-                         const AllocateMessages& allocate, const Workers& workers) {
+                         const AllocateMessage& allocate, const Workers& workers) {
   std::vector<std::optional<KeySums>> sums(steps.size());
   workers.For(steps.size(), [&](int64_t t) { sums[t].emplace(steps[t], context, ranks); });
   std::vector<int64_t> sizes(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     for (const auto& table : sums) sizes[rank] += table->Bytes(rank);
   }
-  const SendBuffer buffer = allocate(sizes);
+  const SendBuffer buffer = AllocateForEachRank(sizes, allocate);
   for (int rank = 0; rank < ranks; ++rank) {
     MessageCursor cursor(buffer[rank]);
     for (auto& table : sums) table->TakeRoom(cursor, rank);

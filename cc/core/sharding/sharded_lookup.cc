@@ -131,8 +131,8 @@ int64_t PlacesBytes(int64_t ids, int ranks) {
   return sizeof(Header) + PaddedBytes<ReplyPart>(ranks) + PaddedBytes<Row>(ids);
 }
 
-Routed Route(const std::vector<RoutedFeature>& features, int ranks,
-             const AllocateMessages& allocate, const Workers& workers) {
+Routed Route(const std::vector<RoutedFeature>& features, int ranks, const AllocateMessage& allocate,
+             const Workers& workers) {
   std::vector<std::optional<Routing>> routings(features.size());
   workers.For(features.size(), [&](int64_t f) { routings[f].emplace(features[f], ranks); });
 
@@ -141,7 +141,7 @@ Routed Route(const std::vector<RoutedFeature>& features, int ranks,
     for (const auto& routing : routings)
       sizes[rank] += sizeof(Header) + PaddedBytes<int64_t>(routing->plan->Count(rank));
   }
-  Routed routed{allocate(sizes), {0}};
+  Routed routed{AllocateForEachRank(sizes, allocate), {0}};
   for (int rank = 0; rank < ranks; ++rank) {
     MessageCursor cursor(routed.requests[rank]);
     int64_t offset = routed.reply_splits.back();
@@ -162,7 +162,7 @@ Routed Route(const std::vector<RoutedFeature>& features, int ranks,
 }
 
 SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& requests,
-                 const AllocateMessages& allocate, const Workers& workers) {
+                 const AllocateMessage& allocate, const Workers& workers) {
   std::vector<Service> services;
   std::vector<int64_t> sizes(requests.size());
   for (int rank = 0; rank < static_cast<int>(requests.size()); ++rank) {
@@ -177,7 +177,7 @@ SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& r
           ServedKeys{header.plan, {keys, keys + header.count}, std::vector<Row>(header.count)});
     }
   }
-  const SendBuffer replies = allocate(sizes);
+  const SendBuffer replies = AllocateForEachRank(sizes, allocate);
   auto service = services.begin();
   for (const Message<uint8_t>& reply : replies) {
     MessageCursor cursor(reply);
@@ -200,7 +200,7 @@ void Fetch(const std::vector<RoutedFeature>& routed, const std::vector<ServedFea
            const FunctionRef<uint8_t*(int64_t)>& allocate_replies, const Workers& workers) {
   Scratch scratch;
   const AllocateMessage anywhere = scratch.allocator();
-  const Routed asked = Route(routed, transport.ranks(), EachBy(anywhere), workers);
+  const Routed asked = Route(routed, transport.ranks(), anywhere, workers);
   const RecvBuffer requests = AllToAll(transport, "keys: " + names, asked.requests, anywhere);
 
   uint8_t* const replies = allocate_replies(asked.reply_splits.back());
@@ -212,7 +212,7 @@ void Fetch(const std::vector<RoutedFeature>& routed, const std::vector<ServedFea
   const AllocateMessage own_in_place = [&](int rank, int64_t bytes) {
     return (rank == transport.rank() ? in_place : anywhere)(rank, bytes);
   };
-  const SendBuffer rows = Serve(served, requests, EachBy(own_in_place), workers);
+  const SendBuffer rows = Serve(served, requests, own_in_place, workers);
   AllToAll(transport, "rows: " + names, rows, in_place);
 }
 

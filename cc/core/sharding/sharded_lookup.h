@@ -35,8 +35,8 @@ struct Routed {
 };
 
 // A request is, for each feature, a header and its keys.
-Routed Route(const std::vector<RoutedFeature>& features, int ranks,
-             const AllocateMessages& allocate, const Workers& workers);
+Routed Route(const std::vector<RoutedFeature>& features, int ranks, const AllocateMessage& allocate,
+             const Workers& workers);
 
 struct ServedFeature {
   const Table* table;
@@ -47,7 +47,7 @@ struct ServedFeature {
 
 // A reply is, for each feature, a row for each key requested.
 SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& requests,
-                 const AllocateMessages& allocate, const Workers& workers);
+                 const AllocateMessage& allocate, const Workers& workers);
 
 // Route and Serve with their exchanges, whose names end in `names`. It writes the replies to room
 // of a size that it asks for.

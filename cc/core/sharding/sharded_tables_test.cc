@@ -154,8 +154,8 @@ class Cluster {
       }
       Scratch scratch;
       const AllocateMessage anywhere = scratch.allocator();
-      const RecvBuffer received = AllToAll(
-          transport, "", SendGradients(steps, {}, ranks_, EachBy(anywhere), workers_), anywhere);
+      const RecvBuffer received =
+          AllToAll(transport, "", SendGradients(steps, {}, ranks_, anywhere, workers_), anywhere);
       AllOrNone(transport, "", [&](const BeforeCommit& agree) {
         outcomes[rank] = ApplyGradients(steps, received, workers_, agree);
       });
@@ -505,12 +505,12 @@ TEST(AMessageThatIsCutShortIsRefused) {
   Scratch scratch;
   const AllocateMessage anywhere = scratch.allocator();
   CHECK_FAILS(Code::kInvalidArgument, "does not fit",
-              Serve({{&table, nullptr, false}}, received, EachBy(anywhere), {}));
+              Serve({{&table, nullptr, false}}, received, anywhere, {}));
   CHECK_FAILS(Code::kInvalidArgument, "does not fit",
               ApplyGradients({{{&ledger, nullptr, 1}}}, received, {}));
 
   uint8_t* const places = anywhere(0, PlacesBytes(1, 1));
-  Route({{&table, words, 1, false, 0, places}}, 1, EachBy(anywhere), {});
+  Route({{&table, words, 1, false, 0, places}}, 1, anywhere, {});
   float out[2];
   CHECK_FAILS(Code::kInvalidArgument, "too few",
               PoolReplies(table, {words, {Bags::OfWidth(1, 1)}}, {places, PlacesBytes(1, 1)},

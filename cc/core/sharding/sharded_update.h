@@ -19,7 +19,7 @@ struct TableStep : Ledger::Claim {
 // In send_gradients.cc. Redeems the tickets. A message is a GradientMessage for each table. The
 // gradient of one lookup whose plan is kept goes without its keys.
 SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext& context, int ranks,
-                         const AllocateMessages& allocate, const Workers& workers);
+                         const AllocateMessage& allocate, const Workers& workers);
 
 // In apply_gradients.cc.
 
