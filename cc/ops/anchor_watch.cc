@@ -41,8 +41,8 @@ bool AnchorWatch::IsCurrent(const tf::Tensor& value) const {
 }
 
 void AnchorWatch::PutZeros() {
-  zeros_ = tf::Tensor(tf::DT_FLOAT, {Ledger::kTicketSize});
-  std::fill_n(static_cast<float*>(zeros_.data()), Ledger::kTicketSize, 0);
+  zeros_ = tf::Tensor(tf::DT_FLOAT, {kTicketSize});
+  std::fill_n(static_cast<float*>(zeros_.data()), kTicketSize, 0);
   const tf::mutex_lock writing(*variable_->mu());
   *variable_->tensor() = zeros_;
   // In this mode, which a sparse access turns on, writes are made in place.

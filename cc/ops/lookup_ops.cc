@@ -202,7 +202,7 @@ REGISTER_OP("MxrecTablePark")
     .Input("used: float")
     .Output("tickets: anchors_count * float")
     .SetShapeFn([](InferenceContext* c) {
-      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(Ledger::kTicketSize));
+      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(kTicketSize));
       return absl::OkStatus();
     });
 
@@ -231,15 +231,15 @@ class TableParkOp : public Kernel {
     for (int i = 0; i < count; ++i) {
       const Feature& f = features[i];
       if (f.anchor < 0) continue;
-      float* const ticket = Output<float>(ctx, f.anchor, {Ledger::kTicketSize});
+      float* const ticket = Output<float>(ctx, f.anchor, {kTicketSize});
       if (Data<float>(used)[i] == 0) {
-        std::fill_n(ticket, Ledger::kTicketSize, 0);
+        std::fill_n(ticket, kTicketSize, 0);
         continue;
       }
       KeyGradient gradient{Gradient(ctx, f, i), Data<int64_t>(*f.keys),
                            Data<uint64_t>(index_versions)[i], f.times, f.latest};
       gradient.gradient.most_upstream = largest[f.output];
-      f.resource->ledger.Park(gradient, held, bytes / parked, ticket);
+      f.resource->ledger.Record(gradient, held, bytes / parked, ticket);
     }
   }
 

@@ -1,5 +1,6 @@
 // A checkpoint is read into a staged table, which then replaces the live one or is laid over it.
 #include "cc/core/table/host_table.h"
+#include "cc/core/training/ledger_state.h"
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -55,8 +56,8 @@ class TableAdoptOp : public TableKernel {
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     TableResource& staged = TableAt(ctx, 1);
     const auto checkpoint = Scalar<int64_t>(ctx, 2, "checkpoint");
-    resource.ledger.Import(staged.ledger.ExportHeld(),
-                           [&] { resource.table.Adopt(staged.table, checkpoint); });
+    ImportAccumulated(resource.ledger, ExportAccumulated(staged.ledger),
+                      [&] { resource.table.Adopt(staged.table, checkpoint); });
   }
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableAdopt").Device(tf::DEVICE_CPU), TableAdoptOp);
@@ -86,7 +87,8 @@ class TableOverlayOp : public Kernel {
     }
     Table::OverlayAll(std::move(changes), WorkersOf(ctx));
     for (int i = 0; i < count; ++i) {
-      ResourceAt(ctx, i).ledger.Import(ResourceAt(ctx, count + i).ledger.ExportHeld(), [] {});
+      ImportAccumulated(ResourceAt(ctx, i).ledger,
+                        ExportAccumulated(ResourceAt(ctx, count + i).ledger), [] {});
     }
   }
 };

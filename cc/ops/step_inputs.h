@@ -31,7 +31,7 @@ class TicketKernel : public Kernel {
     std::vector<TableStep> steps;
     for (int i = 0; i < count_; ++i) {
       const tf::Tensor& tickets = ctx->input(count_ + i);
-      RequireShape(tickets, {Ledger::kTicketSize}, "The gradient of a table's anchor");
+      RequireShape(tickets, {kTicketSize}, "The gradient of a table's anchor");
       TableResource& resource = TableAt(ctx, i, Access::kChange);
       steps.push_back({{&resource.ledger, Data<float>(tickets), 0}, false, &resource.routes});
     }
@@ -54,7 +54,7 @@ class TicketKernel : public Kernel {
 
 // The last inputs of an op that updates rows. `decays` says for each table whether this step
 // applies its weight decay. If it is empty, all do. `clip_values` is empty, or has each table's
-// Claim::clip_value. The ops without each table's Claim::scale are
+// TableGradient::clip_value. The ops without each table's TableGradient::scale are
 // there for stored graphs.
 #define MXREC_RATES                    \
   Input("learning_rates: N * float")   \
@@ -91,7 +91,7 @@ class Rates {
   std::vector<float> clip_values_;
 };
 
-// The output of an op that gives Ledger::SquaredNorms.
+// The output of an op that returns SquaredNorms.
 #define MXREC_NORMS                                                                           \
   Output("squares: double").Attr("measured: list(bool)").SetShapeFn([](InferenceContext* c) { \
     c->set_output(0, c->UnknownShapeOfRank(1));                                               \

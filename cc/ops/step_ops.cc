@@ -1,4 +1,5 @@
 // One optimizer step of N tables on one rank.
+#include "cc/core/training/gradient_norm.h"
 #include "cc/ops/step_inputs.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -18,8 +19,7 @@ class TableStepOp : public TicketKernel {
   void Run(tf::OpKernelContext* ctx) override {
     std::vector<TableStep> steps = Steps(ctx);
     rates_.Read(ctx, steps);
-    const auto outcomes =
-        Ledger::RedeemAll({steps.begin(), steps.end()}, Context(ctx), WorkersOf(ctx));
+    const auto outcomes = StepTables({steps.begin(), steps.end()}, Context(ctx), WorkersOf(ctx));
     for (int i = 0; i < count_; ++i) Report(*steps[i].ledger, outcomes[i]);
   }
 
@@ -37,15 +37,14 @@ class GradientNormsOp : public TicketKernel {
  private:
   void Run(tf::OpKernelContext* ctx) override {
     const std::vector<TableStep> steps = norms_.Marked(Steps(ctx));
-    norms_.Write(ctx,
-                 Ledger::SquaredNorms({steps.begin(), steps.end()}, Context(ctx), WorkersOf(ctx)));
+    norms_.Write(ctx, SquaredNorms({steps.begin(), steps.end()}, Context(ctx), WorkersOf(ctx)));
   }
 
   const Norms norms_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableGradientNorms").Device(tf::DEVICE_CPU), GradientNormsOp);
 
-// Ledger::WithNorm for each table or, unless `known`, Ledger::WithUnknownNorm. TensorFlow runs
+// CopyWithNorm for each table or, unless `known`, CopyWithUnknownNorm. TensorFlow runs
 // every op that declares a resource input, even if nothing reads its result. Here the handles' type
 // is an attribute, so that a graph can prune it.
 REGISTER_OP("MxrecTicketsWithNorms")
@@ -56,7 +55,7 @@ REGISTER_OP("MxrecTicketsWithNorms")
     .Attr("T: {resource}")
     .Attr("known: bool = true")
     .SetShapeFn([](InferenceContext* c) {
-      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(Ledger::kTicketSize));
+      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(kTicketSize));
       return absl::OkStatus();
     });
 
@@ -71,13 +70,13 @@ class TicketsWithNormsOp : public Kernel {
     const int count = ctx->num_outputs();
     for (int i = 0; i < count; ++i) {
       const tf::Tensor& ticket = ctx->input(count + i);
-      RequireShape(ticket, {Ledger::kTicketSize}, "The gradient of a table's anchor");
+      RequireShape(ticket, {kTicketSize}, "The gradient of a table's anchor");
       const Ledger& ledger = ResourceAt(ctx, i).ledger;
       float* const copy = Output<float>(ctx, i, ticket.shape());
       if (known_) {
-        ledger.WithNorm(Data<float>(ticket), copy, WorkersOf(ctx));
+        CopyWithNorm(ledger, Data<float>(ticket), copy, WorkersOf(ctx));
       } else {
-        ledger.WithUnknownNorm(Data<float>(ticket), copy);
+        CopyWithUnknownNorm(ledger, Data<float>(ticket), copy);
       }
     }
   }
@@ -94,7 +93,7 @@ REGISTER_OP("MxrecTableDiscard")
 class TableDiscardOp : public Kernel {
   using Kernel::Kernel;
   void Run(tf::OpKernelContext* ctx) override {
-    RequireShape(ctx->input(1), {Ledger::kTicketSize}, "The gradient of a table's anchor");
+    RequireShape(ctx->input(1), {kTicketSize}, "The gradient of a table's anchor");
     ResourceAt(ctx, 0).ledger.Discard(Data<float>(ctx->input(1)));
   }
 };

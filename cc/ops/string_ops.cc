@@ -39,7 +39,7 @@ class ParkStringsOp : public Kernel {
     };
     TableResource& resource = TableAt(ctx, 1);
     const tf::Tensor &ticket = ctx->input(0), &strings = ctx->input(2);
-    RequireShape(ticket, {Ledger::kTicketSize}, "The gradient of a table's anchor");
+    RequireShape(ticket, {kTicketSize}, "The gradient of a table's anchor");
     const auto owner = std::make_shared<Owner>(Owner{strings, StringsFor(resource.table, strings)});
     const int64_t bytes = strings.TotalBytes() + owner->views.size() * sizeof(std::string_view);
     resource.ledger.AddStrings(Data<float>(ticket), owner->views, owner, bytes);

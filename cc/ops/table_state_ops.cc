@@ -1,4 +1,5 @@
 // A table's state as tensors, and back. Checkpoints store them under these names.
+#include "cc/core/training/ledger_state.h"
 #include "cc/ops/table_resource.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -140,8 +141,8 @@ class TableSaveOp : public TableKernel {
                                counters.clock.follows_timestamps, counters.decay.batch_ids,
                                __builtin_bit_cast(int64_t, counters.decay.initial_scale)});
     // They come with the last piece.
-    const HeldGradients held =
-        next == 0 && !rows_only_ ? resource.ledger.ExportHeld() : HeldGradients();
+    const AccumulatedGradients held =
+        next == 0 && !rows_only_ ? ExportAccumulated(resource.ledger) : AccumulatedGradients();
     Write(ctx, kHeld, held.entries);
     Write(ctx, kHeld + 1, held.loss_scales);
     Write(ctx, kHeld + 2, held.keys);
@@ -203,7 +204,8 @@ class TableRestoreOp : public TableKernel {
     // The table's unfinished accumulation is part of the state that it keeps.
     if (keeps_state_) return table.ImportRows(piece, WorkersOf(ctx));
     const auto held = [ctx](int i) -> auto& { return Input(ctx, kHeld + i); };
-    resource.ledger.Import(
+    ImportAccumulated(
+        resource.ledger,
         {ToVector<int64_t>(held(0)), ToVector<float>(held(1)), ToVector<int64_t>(held(2)),
          ToVector<float>(held(3)), ToVector<float>(held(4)), ToVector<int64_t>(held(5)),
          ToVector<int64_t>(held(6)), held(2).NumElements() > 0 ? piece.strings : KeyStrings()},

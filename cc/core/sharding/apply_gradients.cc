@@ -5,6 +5,7 @@
 #include "cc/core/sharding/gradient_message.h"
 #include "cc/core/sharding/message_memory.h"
 #include "cc/core/sharding/sharded_update.h"
+#include "cc/core/training/gradient_norm.h"
 
 namespace mxrec {
 namespace {
@@ -76,9 +77,9 @@ KeyGradient GradientOf(const Incoming& message, const TableStep& step, int rank,
 }
 
 // Each table's gradients from all ranks.
-std::vector<Ledger::Redeemed> Unpack(const std::vector<TableStep>& steps,
+std::vector<MatchedGradients> Unpack(const std::vector<TableStep>& steps,
                                      const RecvBuffer& received, const Workers& workers) {
-  std::vector<Ledger::Redeemed> all(steps.size(), {StepOutcome::kNothingToApply});
+  std::vector<MatchedGradients> all(steps.size(), {StepOutcome::kNothingToApply});
   for (int rank = 0, ranks = received.size(); rank < ranks; ++rank) {
     MessageCursor cursor(received[rank]);
     for (size_t t = 0; t < steps.size(); ++t) {
@@ -100,14 +101,14 @@ std::vector<Ledger::Redeemed> Unpack(const std::vector<TableStep>& steps,
 std::vector<StepOutcome> ApplyGradients(const std::vector<TableStep>& steps,
                                         const RecvBuffer& received, const Workers& workers,
                                         const BeforeCommit& before_commit) {
-  return Ledger::Apply({steps.begin(), steps.end()}, Unpack(steps, received, workers), workers,
-                       before_commit);
+  return ApplyMatched({steps.begin(), steps.end()}, Unpack(steps, received, workers), workers,
+                      before_commit);
 }
 
 std::vector<double> SquaredNorms(const std::vector<TableStep>& steps, const RecvBuffer& received,
                                  const Workers& workers) {
-  return Ledger::SquaredNorms({steps.begin(), steps.end()}, Unpack(steps, received, workers),
-                              workers);
+  return SquaredNormsOfMatched({steps.begin(), steps.end()}, Unpack(steps, received, workers),
+                               workers);
 }
 
 }  // namespace mxrec

@@ -217,7 +217,7 @@ class KeySums {
 
   const Kernels& kernels_ = ActiveKernels();
   const Table& table_;
-  const Ledger::Redeemed redeemed_;
+  const MatchedGradients redeemed_;
   std::vector<KeyGradient> lookups_;  // whose rows are the plan's numbers
   const bool narrow_;
   const int64_t shard_keys_;

@@ -142,11 +142,11 @@ class Cluster {
       std::vector<TableStep> steps;
       std::deque<std::vector<float>> sums;
       for (int t = 0; t < tables_; ++t) {
-        std::vector<float>& sum = sums.emplace_back(Ledger::kTicketSize);
+        std::vector<float>& sum = sums.emplace_back(kTicketSize);
         std::vector<float> ticket(sum.size());
         for (const Grid<Looked>& looked : lookups) {
           if (looked[rank].empty()) continue;
-          ledger(rank, t).Park(looked[rank][t].Gradient(), nullptr, 1, ticket.data());
+          ledger(rank, t).Record(looked[rank][t].Gradient(), nullptr, 1, ticket.data());
           for (size_t i = 0; i < sum.size(); ++i) sum[i] += ticket[i];
         }
         steps.push_back(

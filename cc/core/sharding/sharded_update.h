@@ -6,11 +6,11 @@
 
 #include "cc/core/sharding/message_buffer.h"
 #include "cc/core/sharding/routing_plan.h"
-#include "cc/core/training/ledger.h"
+#include "cc/core/training/step.h"
 
 namespace mxrec {
 
-struct TableStep : Ledger::Claim {
+struct TableStep : TableGradient {
   bool replicated = false;  // every rank holds every key, so every rank gets every gradient
   const KeptRoutes* kept = nullptr;
   bool narrow = false;  // see WireBytes
@@ -29,7 +29,7 @@ std::vector<StepOutcome> ApplyGradients(const std::vector<TableStep>& steps,
                                         const RecvBuffer& received, const Workers& workers,
                                         const BeforeCommit& before_commit = {});
 
-// Ledger::SquaredNorms of what ApplyGradients would apply on this rank.
+// Returns the squared norms of what ApplyGradients would apply on this rank. See gradient_norm.h.
 std::vector<double> SquaredNorms(const std::vector<TableStep>& steps, const RecvBuffer& received,
                                  const Workers& workers);
 

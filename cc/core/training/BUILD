@@ -1,4 +1,4 @@
-# Holding gradients between the backward pass and the optimizer's step.
+# Keeping gradients between the backward pass and the optimizer's step, and applying them.
 load("//tools/bazel:domain.bzl", "domain")
 
 domain(

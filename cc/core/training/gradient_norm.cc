@@ -1,13 +1,19 @@
 #include "cc/core/training/gradient_norm.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "cc/core/base/distinct_keys.h"
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/pooling/row_groups.h"
 
 namespace mxrec {
+namespace {
 
+// Returns the squared norm of some lookups' gradients, summed by key. It reads no row, so it works
+// for the keys of any rank. Unlike Table::SquaredNorm, it counts keys that await admission and
+// leaves out the regularizer.
 double SquaredNormByKey(const Table& table, const std::vector<KeyGradient>& lookups,
                         const Workers& workers) {
   const int64_t ids = CheckedIdCount(CountIds(lookups));
@@ -32,6 +38,60 @@ double SquaredNormByKey(const Table& table, const std::vector<KeyGradient>& look
   SquareSum total;
   workers.For(groups.parts(), [&](int64_t part) { total.Add({groups.Sort(part)}); });
   return total.value();
+}
+
+}  // namespace
+
+std::vector<double> SquaredNorms(const std::vector<TableGradient>& tables,
+                                 const StepContext& context, const Workers& workers) {
+  std::vector<MatchedGradients> matched;
+  for (const TableGradient& table : tables) {
+    const auto lock = table.ledger->Lock();
+    matched.push_back(table.ledger->Match(table.tickets, context));
+  }
+  return SquaredNormsOfMatched(tables, matched, workers);
+}
+
+std::vector<double> SquaredNormsOfMatched(const std::vector<TableGradient>& tables,
+                                          const std::vector<MatchedGradients>& matched,
+                                          const Workers& workers) {
+  std::vector<double> squares(tables.size());
+  const auto ids = [&](int64_t i) {
+    return tables[i].measured ? CountIds(matched[i].gradients) : 0;
+  };
+  workers.Share(tables.size(), ids, [&](int64_t i, const Workers& own) {
+    if (!tables[i].measured || matched[i].outcome != StepOutcome::kApplied) return;
+    squares[i] = tables[i].ledger->table().SquaredNorm(matched[i].gradients, own);
+  });
+  return squares;
+}
+
+void CopyWithNorm(const Ledger& ledger, const float* ticket, float* copy, const Workers& workers) {
+  std::copy_n(ticket, kTicketSize, copy);
+  if (!ActiveKernels().all_finite(ticket, kTicketSize)) return;
+  const auto lock = ledger.Lock();
+  const auto weighted = ledger.Find(ticket);
+  if (!weighted || weighted->empty()) return;
+  const Table& table = ledger.table();
+  std::vector<KeyGradient> gradients;
+  Owners owners;
+  double code_squares = 0;
+  for (const auto& [slot, entry, weight] : *weighted) {
+    ScaleGradient(gradients.emplace_back(entry->gradient).gradient, weight, table.dim(), owners);
+    code_squares += SquaredNormOfCode(copy, slot);
+    WriteNorm(copy, slot, 0);
+  }
+  // The first slot carries all of the norm that the codes do not.
+  const double rest = SquaredNormByKey(table, gradients, workers) - code_squares;
+  WriteNorm(copy, weighted->front().slot, rest > 0 ? std::sqrt(rest) : 0);
+}
+
+void CopyWithUnknownNorm(const Ledger& ledger, const float* ticket, float* copy) {
+  std::copy_n(ticket, kTicketSize, copy);
+  if (!ActiveKernels().all_finite(ticket, kTicketSize)) return;
+  const auto lock = ledger.Lock();
+  ledger.CheckUnclipped(ticket);
+  for (const auto& [slot, entry] : ledger.entries()) WriteUnknownNorm(copy, slot);
 }
 
 }  // namespace mxrec

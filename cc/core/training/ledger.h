@@ -1,14 +1,11 @@
-// Holds a table's gradients between the backward pass and the optimizer's step.
+// A ledger keeps one table's pending gradients between the backward pass and the optimizer's step.
+// Keras sees only their tickets, which ticket.h describes.
 //
-// A table's gradient has no fixed shape, so it cannot travel through Keras. It is parked here, and
-// a *ticket* travels instead: a fixed-size vector that is zero except in the four floats of one
-// slot. Tickets can be added and scaled like the gradients that they stand for.
+//   ledger.Record(gradient, owner, bytes, ticket);  // in the backward pass
+//   ...                                             // Keras adds and scales tickets
+//   StepTables({{&ledger, ticket, rate}}, context, workers);
 //
-// A slot's first two floats are (w, w * code). `w` carries the scaling. `code` changes each time
-// that the slot is reused, so a stale or foreign ticket is an error and never another lookup's
-// gradient. The other two are zero until WithNorm writes them.
-//
-// Every method is thread-safe.
+// step.h applies pending gradients, gradient_norm.h measures them, and ledger_state.h saves them.
 #pragma once
 
 #include <array>
@@ -16,150 +13,121 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "cc/core/table/table.h"
+#include "cc/core/training/ticket.h"
 
 namespace mxrec {
 
-// What the model's optimizer is doing in the step that redeems tickets.
+// The settings of the model's optimizer in the step that applies some tickets.
 struct StepContext {
   float loss_scale = 1;
   int accumulation_steps = 1;
-  // Names the optimizer if it accumulates under a loss scale that may change between its steps;
-  // else 0. Each gradient is then divided by the scale of its own step.
+  // Identifies the optimizer if it accumulates under a loss scale that may change between its
+  // steps, and is 0 otherwise. Each gradient is then divided by the scale of its own step.
   int64_t dynamic_scaler = 0;
 };
 
-// The gradients that an accumulating optimizer has yet to apply, with one term for each id.
-struct HeldGradients {
-  std::vector<int64_t> entries;    // [count, 3]: slot, generation, number of terms
-  std::vector<float> loss_scales;  // [count]
-  std::vector<int64_t> keys;       // [terms]
-  std::vector<float> shares;       // [terms]
-  std::vector<float> upstream;     // [terms, dim]
-  std::vector<int64_t> times;      // [terms]
-  std::vector<int64_t> latest;     // [count]
-  KeyStrings strings = {};         // of those keys, and perhaps of others
+// The pending gradients that a sum of tickets stands for.
+struct MatchedGradients {
+  StepOutcome outcome;                      // kApplied if there are gradients to apply
+  std::vector<KeyGradient> gradients = {};  // scaled, and in the order in which they were recorded
+  Owners owners = {};                       // these keep the gradients' arrays alive
+  std::vector<int> slots = {};
 };
 
 class Ledger {
  public:
-  static constexpr int kSlots = 1024;
-  static constexpr int kTicketSize = 4 * kSlots;
   // A gradient is dropped once the table has taken this many steps without it.
   static constexpr int kMaxAge = 64;
 
-  // The oldest gradients are dropped to stay within `max_bytes`; the newest always stays.
+  // The oldest gradients are dropped to stay within `max_bytes`, but the newest is always kept.
   Ledger(Table& table, int64_t max_bytes);
 
-  // Writes the gradient's ticket. `owner` keeps its arrays, `bytes` in all, alive and unchanged.
-  // A gradient that is not finite is not parked, and its ticket is NaN.
-  void Park(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
-            float* ticket);
+  // The methods from here to Lock are thread-safe.
 
-  // Gives the gradient that Park wrote this ticket for a string for each of its ids. `owner` keeps
-  // them alive, `bytes` in all.
+  // Keeps a gradient and writes its ticket. `owner` keeps its arrays alive and unchanged, and
+  // `bytes` is their size. A gradient that is not finite is not kept, and its ticket is NaN.
+  void Record(const KeyGradient& gradient, std::shared_ptr<const void> owner, int64_t bytes,
+              float* ticket);
+
+  // Attaches a string to each id of the gradient for which Record wrote this ticket. `owner` keeps
+  // the strings alive, and `bytes` is their size.
   void AddStrings(const float* ticket, const std::vector<std::string_view>& strings,
                   std::shared_ptr<const void> owner, int64_t bytes);
 
-  // Copies a sum of tickets, and gives the copy the L2 norm of the gradient that it names. Code
-  // that clips gradients by a norm then scales it by the right factor. The norm lies in two floats
-  // of a fixed ratio, so a step notices if the values have been clipped. A ticket that names
-  // nothing that is held is copied as it is.
-  void WithNorm(const float* ticket, float* copy, const Workers& workers) const;
-  // For where the norm cannot be known. The copy gets one that passes any limit, so a step refuses
-  // it after any clipping, and still takes it after a plain rescaling.
-  void WithUnknownNorm(const float* ticket, float* copy) const;
-
-  // Forgets the gradients that a ticket names, if it holds them.
+  // Drops the gradients that a ticket stands for, if all of them are still pending.
   void Discard(const float* ticket);
 
-  // A sum of one ledger's tickets, and how to step its table.
-  struct Claim {
-    Ledger* ledger;
-    const float* tickets;
-    float learning_rate;
-    bool decays = true;     // these two as in Table::Update
-    float scale = 1;        // the step is skipped if it is not finite
-    bool measured = false;  // whether SquaredNorms is to give its norm
-    float clip_value = 0;   // as in Table::Update
-  };
-  // Applies the gradients that each claim names, as one step, and forgets them. The ledgers must be
-  // distinct, and their tables all step or none does.
-  static std::vector<StepOutcome> RedeemAll(const std::vector<Claim>& claims,
-                                            const StepContext& context, const Workers& workers);
-  // Table::SquaredNorm of each claim that is `measured`; 0 for the others, and for a step that
-  // would be skipped. The gradients stay. In an accumulation, it counts as a step with the same
-  // claims.
-  static std::vector<double> SquaredNorms(const std::vector<Claim>& claims,
-                                          const StepContext& context, const Workers& workers);
-
-  struct Redeemed {
-    StepOutcome outcome;
-    std::vector<KeyGradient> gradients = {};  // scaled, and in the order parked
-    Owners owners = {};
-    std::vector<int> slots = {};
-  };
-  // Forgets the gradients that the tickets name, and hands them to the caller.
-  Redeemed Take(const float* tickets, const StepContext& context);
-  // RedeemAll and SquaredNorms, for the gradients of each claim once they have been taken.
-  static std::vector<StepOutcome> Apply(const std::vector<Claim>& claims,
-                                        const std::vector<Redeemed>& taken, const Workers& workers,
-                                        const BeforeCommit& before_commit = {});
-  static std::vector<double> SquaredNorms(const std::vector<Claim>& claims,
-                                          const std::vector<Redeemed>& taken,
-                                          const Workers& workers);
+  // Removes the gradients that a sum of tickets stands for, and returns them.
+  MatchedGradients Take(const float* tickets, const StepContext& context);
 
   Table& table() const { return table_; }
   int64_t bytes() const;
   int64_t max_bytes() const { return max_bytes_; }
-  // Those skipped whole, and those that overflowed.
+  // Counts the steps that were skipped whole, and those in which some rows overflowed.
   int64_t skipped_steps() const { return skipped_; }
+  void CountOutcome(StepOutcome outcome) { skipped_ += IsSkipped(outcome); }
 
-  HeldGradients ExportHeld() const;
-  // Runs `import_rows` and, if neither it nor the check of `held` throws, parks `held` again
-  // under its old tickets.
-  void Import(HeldGradients held, const std::function<void()>& import_rows);
+  // The caller must hold this lock for every method that follows.
+  [[nodiscard]] std::unique_lock<std::mutex> Lock() const { return std::unique_lock(mutex_); }
 
- private:
+  // One pending gradient.
   struct Entry {
     KeyGradient gradient;
     std::shared_ptr<const void> owner;
     int64_t bytes = 0;
-    int64_t serial = 0;
-    int64_t parked_at = 0;                       // in applied steps
-    float loss_scale = 0;                        // set once an accumulating step has passed, else 0
-    std::optional<int64_t> dynamic_scaler = {};  // set with it, except by an import
+    int64_t serial = 0;       // a later entry has a larger one
+    int64_t recorded_at = 0;  // how many steps had been applied
+    // An accumulating step sets these two. An import sets only the first.
+    float loss_scale = 0;
+    std::optional<int64_t> dynamic_scaler = {};
     uint16_t generation = 0;
     std::shared_ptr<const void> strings_owner = {};
   };
+  using Entries = std::map<int, Entry>;  // by slot
+  const Entries& entries() const { return entries_; }
 
-  struct Named {
+  struct WeightedEntry {
     int slot;
     const Entry* entry;
     double weight;
   };
-  // What a finite ticket names, in the order parked. Gives nothing if any of that is not held.
-  std::optional<std::vector<Named>> Find(const float* ticket) const;
+  // Returns the entries that a finite ticket stands for, oldest first. Returns nothing if any of
+  // them is not pending.
+  std::optional<std::vector<WeightedEntry>> Find(const float* ticket) const;
+  // Throws if the ticket was clipped in a way that cannot be applied to its gradients.
   void CheckUnclipped(const float* ticket) const;
-  Redeemed Match(const float* tickets, const StepContext& context);
-  void Settle(const Redeemed& redeemed);
+
+  // Returns the gradients that a sum of tickets stands for, and leaves them pending. While an
+  // optimizer accumulates, the tickets are zeros, and this notes the loss scale of new entries.
+  MatchedGradients Match(const float* tickets, const StepContext& context);
+  // Drops the gradients that Match returned for a step, and those that have now grown too old.
+  void FinishStep(const MatchedGradients& matched);
+
+  // Adds a saved entry as the newest, in place of any that has its slot. It does not allocate.
+  void Restore(Entries::node_type saved);
+
+ private:
   void Drop(int slot);
   void DropOldest();
-  float Code(int slot) const;
   [[noreturn]] void FailUnknownTicket() const;
 
   Table& table_;
   const int64_t max_bytes_;
   std::atomic<int64_t> skipped_{0};
-  mutable std::mutex mutex_;      // guards all that follows
-  std::map<int, Entry> entries_;  // by slot
-  std::array<uint16_t, kSlots> generations_;
+  mutable std::mutex mutex_;  // guards all that follows
+  Entries entries_;
+  std::array<uint16_t, kTicketSlots> generations_;
   int cursor_ = 0;
   int64_t bytes_ = 0;
-  int64_t parked_ = 0;
+  int64_t recorded_ = 0;
   int64_t applied_ = 0;
 };
+
+// Scales a copy of a pending gradient. If that takes a new array, its owner is added to `owners`.
+void ScaleGradient(BagGradient<float>& gradient, double factor, int dim, Owners& owners);
 
 }  // namespace mxrec

@@ -6,12 +6,15 @@
 
 #include "cc/core/testing/tables.h"
 #include "cc/core/testing/test.h"
+#include "cc/core/training/gradient_norm.h"
+#include "cc/core/training/ledger_state.h"
+#include "cc/core/training/step.h"
 
 namespace mxrec::testing {
 namespace {
 
 struct Ticket {
-  std::vector<float> floats = std::vector<float>(Ledger::kTicketSize);
+  std::vector<float> floats = std::vector<float>(kTicketSize);
 };
 
 template <class Combine>
@@ -39,8 +42,8 @@ struct Books {
     const auto looked = std::make_shared<Looked>(Look(table, std::move(batch)));
     looked->upstream = std::move(upstream);
     newest = looked;
-    Ticket ticket{std::vector<float>(Ledger::kTicketSize, 3)};
-    ledger.Park(looked->Gradient(), looked, bytes, ticket.floats.data());
+    Ticket ticket{std::vector<float>(kTicketSize, 3)};
+    ledger.Record(looked->Gradient(), looked, bytes, ticket.floats.data());
     return ticket;
   }
   Ticket Park(int64_t key, float gradient = 1, int64_t bytes = kEntryBytes) {
@@ -48,7 +51,7 @@ struct Books {
   }
 
   StepOutcome Redeem(const Ticket& ticket, const StepContext& context = {}, float rate = 1) {
-    return Ledger::RedeemAll({{&ledger, ticket.floats.data(), rate}}, context, {})[0];
+    return StepTables({{&ledger, ticket.floats.data(), rate}}, context, {})[0];
   }
 
   void CheckRefused(const Ticket& ticket) {
@@ -114,7 +117,7 @@ TEST(ANegativeWeightIsReadAsReleaseTwoAccumulatedIt) {
 
 Ticket WithNorm(const Books& books, const Ticket& ticket) {
   Ticket copy;
-  books.ledger.WithNorm(ticket.floats.data(), copy.floats.data(), {});
+  CopyWithNorm(books.ledger, ticket.floats.data(), copy.floats.data(), {});
   return copy;
 }
 
@@ -153,7 +156,7 @@ TEST(ATicketWhoseValuesWereClippedIsRefused) {
 
 TEST(GradientsAreSummedInTheOrderOfParkingWhereverTheSlotsWrap) {
   Books books;
-  for (int i = 0; i < Ledger::kSlots - 2; ++i) books.Park(0);
+  for (int i = 0; i < kTicketSlots - 2; ++i) books.Park(0);
   // Only in this order does the 1 outlive the rounding.
   const Ticket a = books.Park(1, 1e10), b = books.Park(1, -1e10), c = books.Park(1, 1);
   books.Redeem(c + b + a);
@@ -183,7 +186,7 @@ TEST(AStaleTicketNeverNamesALaterGradientInItsSlot) {
   const Ticket stale = books.Park(1);
   for (int lap = 0; lap < 8; ++lap) {
     Ticket latest;
-    for (int i = 0; i < Ledger::kSlots; ++i) latest = books.Park(2);
+    for (int i = 0; i < kTicketSlots; ++i) latest = books.Park(2);
     CHECK(stale.floats[0] != 0 && latest.floats[0] != 0);
     books.CheckRefused(stale);
     books.CheckRefused(stale + latest);
@@ -227,8 +230,8 @@ TEST(AGradientExpiresOnceTheTableHasTakenEnoughStepsWithoutIt) {
 TEST(TheOldestGradientMakesWayWhenEverySlotIsTaken) {
   Books books;
   const Ticket oldest = books.Park(1), second = books.Park(2);
-  for (int i = 2; i <= Ledger::kSlots; ++i) books.Park(3);
-  CHECK_EQ(books.ledger.bytes(), Ledger::kSlots * kEntryBytes);
+  for (int i = 2; i <= kTicketSlots; ++i) books.Park(3);
+  CHECK_EQ(books.ledger.bytes(), kTicketSlots * kEntryBytes);
   books.CheckRefused(oldest);
   books.Redeem(second);
   CHECK_EQ(Save(books.table).keys, {2});
@@ -311,10 +314,10 @@ TEST(OnlyGradientsThatAnAccumulatingStepHasPassedAreExported) {
   Books books;
   books.Park(1);
   books.Redeem(Ticket());
-  CHECK(books.ledger.ExportHeld().entries.empty());
+  CHECK(ExportAccumulated(books.ledger).entries.empty());
   books.Redeem(Ticket(), kAccumulating);
   books.Park(2);
-  CHECK_EQ(books.ledger.ExportHeld().keys, {1});
+  CHECK_EQ(ExportAccumulated(books.ledger).keys, {1});
 }
 
 TEST(ARestoredLedgerHonoursTheTicketsOfEveryKindOfLookup) {
@@ -333,9 +336,9 @@ TEST(ARestoredLedgerHonoursTheTicketsOfEveryKindOfLookup) {
     sum = sum + original.Park(batch, random.Values(8 * 3));
     original.Redeem(Ticket(), Dynamic(++loss_scale));
   }
-  restored.ledger.Import(original.ledger.ExportHeld(),
-                         [&] { Load(restored.table, Save(original.table)); });
-  CHECK_EQ(restored.ledger.ExportHeld().entries, original.ledger.ExportHeld().entries);
+  ImportAccumulated(restored.ledger, ExportAccumulated(original.ledger),
+                    [&] { Load(restored.table, Save(original.table)); });
+  CHECK_EQ(ExportAccumulated(restored.ledger).entries, ExportAccumulated(original.ledger).entries);
 
   original.Redeem(sum, Dynamic(64));
   restored.Redeem(sum, Dynamic(64, /*scaler=*/2));
@@ -350,7 +353,7 @@ TEST(AnImportedGradientDisplacesTheOneInItsSlot) {
   Books original, restored(options);
   const Ticket held = original.Park(1), displaced = restored.Park(2);
   original.Redeem(Ticket(), kAccumulating);
-  restored.ledger.Import(original.ledger.ExportHeld(), [] {});
+  ImportAccumulated(restored.ledger, ExportAccumulated(original.ledger), [] {});
   restored.CheckRefused(displaced);
   restored.Redeem(held + restored.Park(3), kAccumulating);
   CHECK_EQ(Read(restored.table, {1, 2, 3}), {-0.5, 0, -0.5});
@@ -361,11 +364,11 @@ TEST(AnImportRevivesNoTicketButThoseThatItHolds) {
   Books books(Options(1), 4 * kEntryBytes);
   books.Park(1);
   books.Redeem(Ticket(), kAccumulating);
-  const HeldGradients held = books.ledger.ExportHeld();
+  const AccumulatedGradients held = ExportAccumulated(books.ledger);
   Ticket stale;
-  for (int i = 0; i < Ledger::kSlots; ++i) stale = books.Park(2);
-  books.ledger.Import(held, [] {});
-  for (int i = 0; i < Ledger::kSlots; ++i) books.Park(3);
+  for (int i = 0; i < kTicketSlots; ++i) stale = books.Park(2);
+  ImportAccumulated(books.ledger, held, [] {});
+  for (int i = 0; i < kTicketSlots; ++i) books.Park(3);
   books.CheckRefused(stale);
 }
 
@@ -373,10 +376,10 @@ TEST(AHeldGradientThatIsNotFiniteIsDamaged) {
   Books books;
   books.Park(1);
   books.Redeem(Ticket(), kAccumulating);
-  for (const auto array : {&HeldGradients::shares, &HeldGradients::upstream}) {
-    HeldGradients held = books.ledger.ExportHeld();
+  for (const auto array : {&AccumulatedGradients::shares, &AccumulatedGradients::upstream}) {
+    AccumulatedGradients held = ExportAccumulated(books.ledger);
     (held.*array)[0] = NAN;
-    CHECK_FAILS(Code::kDataLoss, "damaged", books.ledger.Import(held, [] {}));
+    CHECK_FAILS(Code::kDataLoss, "damaged", ImportAccumulated(books.ledger, held, [] {}));
   }
 }
 
@@ -384,8 +387,8 @@ TEST(DamagedHeldGradientsOrRowsChangeNothing) {
   Books books;
   const Ticket first = books.Park({{1, 2}, {0, 2}}, {2}), second = books.Park(3, 2);
   books.Redeem(Ticket(), kAccumulating);
-  const HeldGradients sound = books.ledger.ExportHeld();
-  using Damage = void (*)(HeldGradients&);
+  const AccumulatedGradients sound = ExportAccumulated(books.ledger);
+  using Damage = void (*)(AccumulatedGradients&);
   const Damage damages[] = {
       [](auto& held) { held.entries.pop_back(); },
       [](auto& held) { held.loss_scales.pop_back(); },
@@ -393,7 +396,7 @@ TEST(DamagedHeldGradientsOrRowsChangeNothing) {
       [](auto& held) { held.shares.pop_back(); },
       [](auto& held) { held.upstream.pop_back(); },
       [](auto& held) { held.entries[0] = -1; },
-      [](auto& held) { held.entries[0] = Ledger::kSlots; },
+      [](auto& held) { held.entries[0] = kTicketSlots; },
       [](auto& held) { held.entries[0] = int64_t{1} << 32; },
       [](auto& held) { held.entries[3] = held.entries[0]; },
       [](auto& held) { held.entries[2] = -1, held.entries[5] = 4; },
@@ -405,17 +408,17 @@ TEST(DamagedHeldGradientsOrRowsChangeNothing) {
   bool rows_imported = false;
   for (const Damage& damage : damages) {
     const Case name("damage ", &damage - damages);
-    HeldGradients held = sound;
+    AccumulatedGradients held = sound;
     damage(held);
     CHECK_FAILS(Code::kDataLoss, "damaged",
-                books.ledger.Import(held, [&] { rows_imported = true; }));
+                ImportAccumulated(books.ledger, held, [&] { rows_imported = true; }));
   }
   CHECK(!rows_imported);
 
-  HeldGradients other = sound;
+  AccumulatedGradients other = sound;
   other.keys = {7, 8, 9};
   CHECK_FAILS(Code::kDataLoss, "appears twice",
-              books.ledger.Import(other, [&] { Load(books.table, {{5, 5}, {0, 0}}); }));
+              ImportAccumulated(books.ledger, other, [&] { Load(books.table, {{5, 5}, {0, 0}}); }));
   books.Redeem(first + second, kAccumulating);
   CHECK_EQ(Read(books.table, {1, 2, 3}), {-1, -1, -1});
 }
@@ -429,13 +432,13 @@ TEST(TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
   std::vector<std::thread> trainers;
   for (int64_t t = 1; t <= kTrainers; ++t) {
     trainers.emplace_back([&, t] {
-      std::vector<float> ticket(Ledger::kTicketSize);
+      std::vector<float> ticket(kTicketSize);
       for (int step = 0; step < kSteps; ++step) {
         Assign(table, {-t}, std::vector<float>(kDim));
         const auto looked = std::make_shared<Looked>(Look(table, batch));
-        ledger.Park(looked->Gradient(), looked, 1, ticket.data());
+        ledger.Record(looked->Gradient(), looked, 1, ticket.data());
         Remove(table, {-t});
-        Ledger::RedeemAll({{&ledger, ticket.data(), 1}}, {}, {});
+        StepTables({{&ledger, ticket.data(), 1}}, {}, {});
       }
     });
   }
