@@ -1,4 +1,4 @@
-// Looking features up in their tables, and parking the gradient. See cc/core/training/ledger.h.
+// Looking features up in their tables, and recording the gradient. See cc/core/training/ledger.h.
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/sharding/sharded_lookup.h"
 #include "cc/ops/features.h"
@@ -192,8 +192,9 @@ class NoteUseOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecNoteUse").Device(tf::DEVICE_CPU), NoteUseOp);
 
-// The gradient of MxrecTableLookup with respect to its anchors. It changes no row. A feature whose
-// entry in `used` is 0 has no gradient, and a ticket of zeros.
+// The gradient of MxrecTableLookup with respect to its anchors. It records each feature's gradient
+// in its table's ledger, and changes no row. A feature whose entry in `used` is 0 has no gradient,
+// and gets a ticket of zeros.
 REGISTER_OP("MxrecTablePark")
     .MXREC_FEATURES.Input("upstream: outputs_count * float")
     .Input("rows: N * int32")
@@ -206,9 +207,9 @@ REGISTER_OP("MxrecTablePark")
       return absl::OkStatus();
     });
 
-class TableParkOp : public Kernel {
+class RecordGradientOp : public Kernel {
  public:
-  explicit TableParkOp(tf::OpKernelConstruction* ctx) : Kernel(ctx), features_(ctx) {}
+  explicit RecordGradientOp(tf::OpKernelConstruction* ctx) : Kernel(ctx), features_(ctx) {}
 
  private:
   void Run(tf::OpKernelContext* ctx) override {
@@ -220,12 +221,13 @@ class TableParkOp : public Kernel {
     RequireShape(used, {count}, "used");
     // Holding a reference also keeps TensorFlow from reusing a buffer in place. The handles are
     // left out, or a table would keep itself alive.
-    const auto held = std::make_shared<std::vector<tf::Tensor>>();
+    const auto inputs = std::make_shared<std::vector<tf::Tensor>>();
     int64_t bytes = 0;
     for (int i = count; i < ctx->num_inputs(); ++i)
-      bytes += held->emplace_back(ctx->input(i)).TotalBytes();
-    int parked = 0;
-    for (int i = 0; i < count; ++i) parked += features[i].anchor >= 0 && Data<float>(used)[i] != 0;
+      bytes += inputs->emplace_back(ctx->input(i)).TotalBytes();
+    int recorded = 0;
+    for (int i = 0; i < count; ++i)
+      recorded += features[i].anchor >= 0 && Data<float>(used)[i] != 0;
     const std::vector<float> largest = Largest(ctx);
 
     for (int i = 0; i < count; ++i) {
@@ -239,7 +241,7 @@ class TableParkOp : public Kernel {
       KeyGradient gradient{Gradient(ctx, f, i), Data<int64_t>(*f.keys),
                            Data<uint64_t>(index_versions)[i], f.times, f.latest};
       gradient.gradient.most_upstream = largest[f.output];
-      f.resource->ledger.Record(gradient, held, bytes / parked, ticket);
+      f.resource->ledger.Record(gradient, inputs, bytes / recorded, ticket);
     }
   }
 
@@ -283,7 +285,7 @@ class TableParkOp : public Kernel {
   const Features features_;
   const int upstream_ = InputStart(*this, "upstream"), rows_ = InputStart(*this, "rows");
 };
-REGISTER_KERNEL_BUILDER(Name("MxrecTablePark").Device(tf::DEVICE_CPU), TableParkOp);
+REGISTER_KERNEL_BUILDER(Name("MxrecTablePark").Device(tf::DEVICE_CPU), RecordGradientOp);
 
 }  // namespace
 }  // namespace mxrec

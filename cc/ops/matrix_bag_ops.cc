@@ -35,8 +35,9 @@ REGISTER_OP("MxrecBag")
       TF_RETURN_IF_ERROR(c->GetAttr("Tweight", &type));
       ShapeHandle weight = c->input(0);
       if (type == tf::DT_RESOURCE) {
-        const auto* const held = c->input_handle_shapes_and_types(0);
-        weight = held != nullptr && !held->empty() ? held->front().shape : c->UnknownShape();
+        const auto* const variable = c->input_handle_shapes_and_types(0);
+        weight =
+            variable != nullptr && !variable->empty() ? variable->front().shape : c->UnknownShape();
       }
       TF_RETURN_IF_ERROR(c->WithRank(weight, 2, &weight));
       c->set_output(4, c->Vector(2));

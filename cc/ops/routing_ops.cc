@@ -57,7 +57,7 @@ class FetchOp : public Kernel {
         count_(Attr<int>(ctx, "N")),
         send_counts_(ListAttr<int64_t>(ctx, "send_counts", count_)),
         pooled_(ListAttr<bool>(ctx, "pooled", count_)),
-        narrow_(ListAttr<bool>(ctx, "narrow", count_)),
+        half_width_(ListAttr<bool>(ctx, "narrow", count_)),
         keep_routes_(ListAttr<bool>(ctx, "keep_routes", count_)),
         trained_(ListAttr<bool>(ctx, "anchored", count_)) {
     if (!Attr<bool>(ctx, "training")) trained_.assign(trained_.size(), false);
@@ -76,7 +76,7 @@ class FetchOp : public Kernel {
       uint8_t* const places = Output<uint8_t>(ctx, 1 + i, {PlacesBytes(ids, job.ranks()) / 8});
       tables.push_back(&resource.table);
       routed.push_back({&resource.table, Data<int64_t>(keys), ids, pooled_[i], send_counts_[i],
-                        places, keep_routes_[i] ? &resource.routes : nullptr, narrow_[i]});
+                        places, keep_routes_[i] ? &resource.routes : nullptr, half_width_[i]});
       served.push_back({&resource.table, /*default_row=*/nullptr, trained_[i], &resource.routes});
     }
     const auto defaults = DefaultRows(ctx->input(2 * count_), tables, trained_);
@@ -88,7 +88,7 @@ class FetchOp : public Kernel {
 
   const int count_;
   const std::vector<int64_t> send_counts_;
-  const std::vector<bool> pooled_, narrow_, keep_routes_;
+  const std::vector<bool> pooled_, half_width_, keep_routes_;
   std::vector<bool> trained_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableFetch").Device(tf::DEVICE_CPU), FetchOp);

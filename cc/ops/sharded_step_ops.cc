@@ -14,8 +14,8 @@ std::string NamesOf(const std::vector<TableStep>& steps) {
   return mxrec::NamesOf(tables);
 }
 
-// Sends each gradient to its row's owner, and gives what each rank has sent here. While those
-// travel, it adds up all ranks' `dense`, unless that is empty.
+// Sends each gradient to its row's owner, and returns what each rank has sent here. While the
+// messages travel, it sums `dense` over all ranks, unless that is empty.
 REGISTER_OP("MxrecTableExchangeGradients")
     .MXREC_TICKETS.Input("dense: T")
     .Output("messages: ranks * uint8")
@@ -31,7 +31,7 @@ class ExchangeGradientsOp : public TicketKernel {
   explicit ExchangeGradientsOp(tf::OpKernelConstruction* ctx)
       : TicketKernel(ctx),
         replicated_(ListAttr<bool>(ctx, "replicated", count_)),
-        narrow_(ListAttr<bool>(ctx, "narrow", count_)) {}
+        half_width_(ListAttr<bool>(ctx, "narrow", count_)) {}
 
  private:
   void Run(tf::OpKernelContext* ctx) override {
@@ -40,7 +40,7 @@ class ExchangeGradientsOp : public TicketKernel {
     std::vector<TableStep> steps = Steps(ctx);
     for (int i = 0; i < count_; ++i) {
       steps[i].replicated = replicated_[i];
-      steps[i].narrow = narrow_[i];
+      steps[i].half_width = half_width_[i];
     }
     const tf::Tensor& dense = ctx->input(ctx->num_inputs() - 1);
     void* const dense_sum = AllocateOutput(ctx, job.ranks(), {dense.NumElements()});
@@ -60,7 +60,7 @@ class ExchangeGradientsOp : public TicketKernel {
     });
   }
 
-  const std::vector<bool> replicated_, narrow_;
+  const std::vector<bool> replicated_, half_width_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableExchangeGradients").Device(tf::DEVICE_CPU),
                         ExchangeGradientsOp);

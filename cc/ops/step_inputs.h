@@ -53,9 +53,9 @@ class TicketKernel : public Kernel {
 };
 
 // The last inputs of an op that updates rows. `decays` says for each table whether this step
-// applies its weight decay. If it is empty, all do. `clip_values` is empty, or has each table's
-// TableGradient::clip_value. The ops without each table's TableGradient::scale are
-// there for stored graphs.
+// applies its weight decay; if it is empty, all do. `clip_values` is empty or has each table's
+// TableGradient::clip_value, and `scales` has each table's TableGradient::scale. The op without
+// `scales` remains for stored graphs.
 #define MXREC_RATES                    \
   Input("learning_rates: N * float")   \
       .Attr("decays: list(bool) = []") \

@@ -44,9 +44,9 @@ class GradientNormsOp : public TicketKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableGradientNorms").Device(tf::DEVICE_CPU), GradientNormsOp);
 
-// CopyWithNorm for each table or, unless `known`, CopyWithUnknownNorm. TensorFlow runs
-// every op that declares a resource input, even if nothing reads its result. Here the handles' type
-// is an attribute, so that a graph can prune it.
+// Calls CopyWithNorm for each table if `known`, and CopyWithUnknownNorm otherwise. TensorFlow runs
+// every op that declares a resource input, even if nothing reads its result. The handles' type is
+// therefore an attribute here, so that a graph can prune this op.
 REGISTER_OP("MxrecTicketsWithNorms")
     .Input("tables: N * T")
     .Input("tickets: N * float")

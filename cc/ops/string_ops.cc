@@ -7,7 +7,7 @@
 namespace mxrec {
 namespace {
 
-// Passes on the anchor's value that a lookup takes. Its gradient is the next op.
+// Returns the anchor's value unchanged, on its way to a lookup. The next op is its gradient.
 REGISTER_OP("MxrecNoteStrings")
     .Input("anchor: float")
     .Input("table: resource")
@@ -22,7 +22,7 @@ class NoteStringsOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecNoteStrings").Device(tf::DEVICE_CPU), NoteStringsOp);
 
-// Passes on the lookup's ticket, once the gradient that it stands for has the strings.
+// Attaches the strings to the pending gradient that the ticket stands for, and returns the ticket.
 REGISTER_OP("MxrecTableParkStrings")
     .Input("ticket: float")
     .Input("table: resource")
@@ -30,7 +30,7 @@ REGISTER_OP("MxrecTableParkStrings")
     .Output("out: float")
     .SetShapeFn(tf::shape_inference::UnchangedShape);
 
-class ParkStringsOp : public Kernel {
+class RecordStringsOp : public Kernel {
   using Kernel::Kernel;
   void Run(tf::OpKernelContext* ctx) override {
     struct Owner {
@@ -46,7 +46,7 @@ class ParkStringsOp : public Kernel {
     ctx->set_output(0, ticket);
   }
 };
-REGISTER_KERNEL_BUILDER(Name("MxrecTableParkStrings").Device(tf::DEVICE_CPU), ParkStringsOp);
+REGISTER_KERNEL_BUILDER(Name("MxrecTableParkStrings").Device(tf::DEVICE_CPU), RecordStringsOp);
 
 }  // namespace
 }  // namespace mxrec

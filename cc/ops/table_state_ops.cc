@@ -7,7 +7,8 @@
 namespace mxrec {
 namespace {
 
-// What one op returns and the other takes, in the order of Field.
+// The outputs of a save and the inputs of a load, in the order of Field. The held_* arrays are
+// those of AccumulatedGradients.
 #define MXREC_FIELDS(Kind)             \
   Kind("keys: int64")                  \
       .Kind("values: float")           \
@@ -24,11 +25,21 @@ namespace {
       .Kind("held_upstream: float")    \
       .Kind("held_times: int64")       \
       .Kind("held_latest: int64")
-enum Field { kKeys, kValues, kState, kLastSeen, kPending, kRemoved, kOptimizer, kCounters, kHeld };
-constexpr int kFields = kHeld + 7;
+enum Field {
+  kKeys,
+  kValues,
+  kState,
+  kLastSeen,
+  kPending,
+  kRemoved,
+  kOptimizer,
+  kCounters,
+  kAccumulated
+};
+constexpr int kFields = kAccumulated + 7;
 
-// The V2 ops have these besides: arrays that only some tables have, by name. The others are there
-// for stored graphs.
+// The V2 ops also have *extras*: named arrays that only some tables have. The ops without extras
+// remain for stored graphs.
 #define MXREC_EXTRAS(Kind) \
   Kind("extras: extra_types").Attr("extra_types: list(type) >= 0").Attr("extra_names: list(string)")
 
@@ -61,7 +72,7 @@ class Extras {
   std::map<std::string, int> places_;
 };
 
-// The extra that has the bits of narrow values. `values` then has no rows.
+// Returns the name of the extra that has the bits of 16-bit values. `values` then has no rows.
 std::string ValuesName(RowType type) { return NameOf(type) + std::string("_values"); }
 
 absl::Status SaveShapes(InferenceContext* c) {
@@ -110,8 +121,8 @@ class TableSaveOp : public TableKernel {
                             Scalar<uint64_t>(ctx, 3, "version"),
                             /*strings=*/extras_.Has("string_keys"),
                             rows_only_};
-    const std::string narrow_name = ValuesName(table.options().row_type);
-    const bool narrow = extras_.Has(narrow_name), scored = extras_.Has("scores");
+    const std::string half_width_name = ValuesName(table.options().row_type);
+    const bool half_width = extras_.Has(half_width_name), scored = extras_.Has("scores");
     if (scored && table.options().when_full == WhenFull::kError) {
       FailInvalid("Table '", table.name(), "' has no scores to save.");
     }
@@ -121,11 +132,12 @@ class TableSaveOp : public TableKernel {
           Output<float>(ctx, kState, {rows_only_ ? 0 : count, table.state_width()});
       return ExportArrays{
           Output<int64_t>(ctx, kKeys, {count}),
-          Output<float>(ctx, kValues, {narrow ? 0 : count, table.dim()}),
+          Output<float>(ctx, kValues, {half_width ? 0 : count, table.dim()}),
           rows_only_ ? nullptr : state,
           timed ? times : nullptr,
           scored ? Output<int64_t>(ctx, extras_["scores"], {count}) : nullptr,
-          narrow ? Output<uint16_t>(ctx, extras_[narrow_name], {count, table.dim()}) : nullptr};
+          half_width ? Output<uint16_t>(ctx, extras_[half_width_name], {count, table.dim()})
+                     : nullptr};
     };
     auto [pending, removed, counters, next, strings, rule] =
         table.Export(range, allocate, WorkersOf(ctx));
@@ -141,15 +153,15 @@ class TableSaveOp : public TableKernel {
                                counters.clock.follows_timestamps, counters.decay.batch_ids,
                                __builtin_bit_cast(int64_t, counters.decay.initial_scale)});
     // They come with the last piece.
-    const AccumulatedGradients held =
+    const AccumulatedGradients accumulated =
         next == 0 && !rows_only_ ? ExportAccumulated(resource.ledger) : AccumulatedGradients();
-    Write(ctx, kHeld, held.entries);
-    Write(ctx, kHeld + 1, held.loss_scales);
-    Write(ctx, kHeld + 2, held.keys);
-    Write(ctx, kHeld + 3, held.shares);
-    Write(ctx, kHeld + 4, held.upstream);
-    Write(ctx, kHeld + 5, held.times);
-    Write(ctx, kHeld + 6, held.latest);
+    Write(ctx, kAccumulated, accumulated.entries);
+    Write(ctx, kAccumulated + 1, accumulated.loss_scales);
+    Write(ctx, kAccumulated + 2, accumulated.keys);
+    Write(ctx, kAccumulated + 3, accumulated.shares);
+    Write(ctx, kAccumulated + 4, accumulated.upstream);
+    Write(ctx, kAccumulated + 5, accumulated.times);
+    Write(ctx, kAccumulated + 6, accumulated.latest);
     *Output<int64_t>(ctx, kFields, {}) = next;
     if (const UsageClock& usage = counters.usage; scored) {
       Write(
@@ -157,7 +169,7 @@ class TableSaveOp : public TableKernel {
           std::vector<int64_t>{static_cast<int>(usage.policy), usage.now, usage.ids, usage.steps});
     }
     if (range.strings) {
-      held.strings.ForEach(
+      accumulated.strings.ForEach(
           [&all = strings](int64_t key, std::string_view text) { all.Add(key, text); });
       Write(ctx, extras_["string_keys"], strings.keys);
       Write(ctx, extras_["string_lengths"], strings.lengths);
@@ -203,16 +215,17 @@ class TableRestoreOp : public TableKernel {
     const SavedPiece piece = ReadPiece(ctx, table);
     // The table's unfinished accumulation is part of the state that it keeps.
     if (keeps_state_) return table.ImportRows(piece, WorkersOf(ctx));
-    const auto held = [ctx](int i) -> auto& { return Input(ctx, kHeld + i); };
-    ImportAccumulated(
-        resource.ledger,
-        {ToVector<int64_t>(held(0)), ToVector<float>(held(1)), ToVector<int64_t>(held(2)),
-         ToVector<float>(held(3)), ToVector<float>(held(4)), ToVector<int64_t>(held(5)),
-         ToVector<int64_t>(held(6)), held(2).NumElements() > 0 ? piece.strings : KeyStrings()},
-        [&] {
-          kind_ == "whole" ? table.Import(piece, WorkersOf(ctx))
-                           : table.Merge(piece, WorkersOf(ctx));
-        });
+    const auto accumulated = [ctx](int i) -> auto& { return Input(ctx, kAccumulated + i); };
+    ImportAccumulated(resource.ledger,
+                      {ToVector<int64_t>(accumulated(0)), ToVector<float>(accumulated(1)),
+                       ToVector<int64_t>(accumulated(2)), ToVector<float>(accumulated(3)),
+                       ToVector<float>(accumulated(4)), ToVector<int64_t>(accumulated(5)),
+                       ToVector<int64_t>(accumulated(6)),
+                       accumulated(2).NumElements() > 0 ? piece.strings : KeyStrings()},
+                      [&] {
+                        kind_ == "whole" ? table.Import(piece, WorkersOf(ctx))
+                                         : table.Merge(piece, WorkersOf(ctx));
+                      });
   }
 
   SavedPiece ReadPiece(tf::OpKernelContext* ctx, const Table& table) const {
@@ -232,11 +245,11 @@ class TableRestoreOp : public TableKernel {
     piece.rows.keys = Data<int64_t>(Input(ctx, kKeys));
     for (const RowType type : {RowType::kBFloat16, RowType::kFloat16}) {
       if (const tf::Tensor* const bits = extra(ValuesName(type), {piece.count, table.dim()})) {
-        piece.rows.narrow = Data<uint16_t>(*bits);
-        piece.narrow_type = type;
+        piece.rows.half_width_values = Data<uint16_t>(*bits);
+        piece.half_width_type = type;
       }
     }
-    const int64_t wide_rows = piece.rows.narrow != nullptr ? 0 : piece.count;
+    const int64_t wide_rows = piece.rows.half_width_values != nullptr ? 0 : piece.count;
     piece.rows.values = Data<float>(require(kValues, {wide_rows, table.dim()}, "The values"));
     piece.rule = table.RuleFor(std::string(Input(ctx, kOptimizer).tensor_data()));
     if (piece.rule) {

@@ -159,9 +159,9 @@ struct Kernels {
   float (*largest)(const float* values, int64_t count);
   // Whether any is kNoRow.
   bool (*any_rowless)(const Row* rows, int64_t count);
-  // To the nearest value of a 16-bit type, and back. `count` is positive. The first returns whether
-  // every result is finite.
-  bool (*narrow)(RowType type, const float* from, int count, uint16_t* to);
+  // These round floats to the nearest value of a 16-bit type, and convert them back. `count` must
+  // be positive. The first returns whether every result is finite.
+  bool (*round_to_16_bits)(RowType type, const float* from, int count, uint16_t* to);
   void (*widen)(RowType type, const uint16_t* from, int count, float* to);
   // Returns how many keys are unsettled.
   int (*find)(const FindJob&);

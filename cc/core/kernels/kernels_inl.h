@@ -61,7 +61,7 @@ constexpr Kernels MakeKernels(const char* name) {
           Uniform,
           Largest,
           AnyRowless,
-          Narrow,
+          RoundTo16Bits,
           Widen<kLanes>,
           Find,
           {Address<int32_t>, Address<int64_t>}};

@@ -1,7 +1,7 @@
-// Takes back the update of a row that overflowed. See kernels_inl.h for how it is included.
+// Undoes the update of a row that overflowed. See kernels_inl.h for how it is included.
 //
-// Whether one will depends on the rule, its settings and the row as much as on the gradient, so
-// wherever Moderate (optimizers.h) cannot rule it out, the result itself is checked.
+// Overflow depends on the rule, its settings and the row as much as on the gradient. So the result
+// itself is checked, unless SafeRange (optimizers.h) rules an overflow out.
 #pragma once
 
 #include "cc/core/kernels/kernels.h"

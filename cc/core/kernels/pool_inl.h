@@ -85,16 +85,17 @@ bool PoolPlainBags(const PoolJob<T>& job) {
   using V = Vector<float, kLanes>;
   constexpr int kPass = kLanes * kCount, kPerLine = kCacheLine / sizeof(T);
   const T* const* const rows = job.rows;
-  // Widening leaves room for few rows' prefetches in flight, and one that misses the TLB holds up
-  // all that follows it. So narrow rows take theirs a bag at a time, and the other lines later.
-  constexpr bool kNarrow = sizeof(T) < sizeof(float);
+  // While 16-bit rows are being widened, few prefetches can be in flight, and one that misses the
+  // TLB stalls all that follows it. So the first line of each such row is prefetched a bag at a
+  // time, and its other lines later.
+  constexpr bool kHalfWidth = sizeof(T) < sizeof(float);
   const int distance = PoolAhead(job.dim * sizeof(T));
-  const T* const* const ahead = rows + (kNarrow ? distance / 2 : distance);
+  const T* const* const ahead = rows + (kHalfWidth ? distance / 2 : distance);
   V probe{};  // a sum of everything, which any NaN spoils
   for (int32_t bag = 0; bag < job.bags; ++bag) {
     const int64_t begin = job.splits[bag], end = job.splits[bag + 1];
     const float divisor = job.divisors != nullptr ? job.divisors[bag] : 1;
-    for (int64_t i = begin; kNarrow && i < std::min(end, begin + distance); ++i) {
+    for (int64_t i = begin; kHalfWidth && i < std::min(end, begin + distance); ++i) {
       PrefetchLine<kRowCache>(rows[i + distance]);
     }
     for (int64_t column = 0; column < job.dim; column += kPass) {
@@ -135,21 +136,21 @@ bool PoolIfPlain(const PoolJob<T>& job) {
   return false;
 }
 
-// Rows narrower than the widest vector.
+// Pools rows that have fewer columns than the widest vector has lanes.
 template <class T, Reduce kReduce, int kLanes>
-void PoolNarrow(const PoolJob<T>& job) {
+void PoolSmallDim(const PoolJob<T>& job) {
   if constexpr (kLanes <= 2) {
     PoolBags<T, kReduce, 1, 3>(job);
   } else if (job.dim >= kLanes) {
     PoolBags<T, kReduce, kLanes, 2>(job);
   } else {
-    PoolNarrow<T, kReduce, kLanes / 2>(job);
+    PoolSmallDim<T, kReduce, kLanes / 2>(job);
   }
 }
 
 template <class T, Reduce kReduce, int kLanes>
 void PoolAnyWidth(const PoolJob<T>& job) {
-  if (job.dim < kLanes) return PoolNarrow<T, kReduce, kLanes / 2>(job);
+  if (job.dim < kLanes) return PoolSmallDim<T, kReduce, kLanes / 2>(job);
   if (job.dim == kLanes) return PoolBags<T, kReduce, kLanes, 1>(job);
   if (job.dim <= 2 * kLanes) return PoolBags<T, kReduce, kLanes, 2>(job);
   if (job.dim <= 4 * kLanes) return PoolBags<T, kReduce, kLanes, 4>(job);

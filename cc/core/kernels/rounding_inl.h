@@ -7,9 +7,9 @@
 namespace mxrec {
 namespace {
 
-// Each of these is a value's 16 bits, less the sign, from the float's bits less the sign. With
-// `noise`, 16 random bits, it goes to either neighbour with the chance that keeps its mean.
-// Without, it goes to the nearest, and at a tie to the even one.
+// Each of these takes the bits of a float's magnitude, and returns those of its 16-bit value. If
+// kNoisy, the 16 random bits of `noise` round it up or down so that its mean is unchanged.
+// Otherwise it is rounded to the nearest value, and at a tie to the even one.
 
 template <bool kNoisy>
 [[gnu::always_inline]] inline int32_t Rounded(BFloat16, int32_t size, int32_t noise) {
@@ -53,17 +53,17 @@ template <class T, bool kNoisy>
   return largest < (std::is_same_v<T, Half> ? 0x7c00 : 0x7f80);
 }
 
-// In these three, `type` is one of 16 bits.
+// In the three functions that follow, `type` must be a 16-bit type.
 
-bool Narrow(RowType type, const float* from, int count, uint16_t* to) {
+bool RoundTo16Bits(RowType type, const float* from, int count, uint16_t* to) {
   return type == RowType::kFloat16 ? RoundAll<Half, false>(from, count, 0, to)
                                    : RoundAll<BFloat16, false>(from, count, 0, to);
 }
 
 // kDim is `count` where that is fixed at compile time, else 0.
 template <int kDim>
-[[gnu::noinline]] bool NarrowAtRandom(RowType type, const float* from, int count, uint64_t stream,
-                                      uint16_t* to) {
+[[gnu::noinline]] bool RoundTo16BitsAtRandom(RowType type, const float* from, int count,
+                                             uint64_t stream, uint16_t* to) {
   if (kDim > 0) count = kDim;
   return type == RowType::kFloat16 ? RoundAll<Half, true>(from, count, stream, to)
                                    : RoundAll<BFloat16, true>(from, count, stream, to);

@@ -171,9 +171,10 @@ void AddSquaresOfRows(const UpdateJob job, ExactSum& total) {
       const Row ahead = runs.runs[std::min(r + distance, runs.count - 1)].row;
       PrefetchBytes<kRowCache>(job.rows.At<float>(ahead), bytes);
       const Row row = runs.runs[r].row;
-      const bool narrow = job.type != RowType::kFloat32;
-      if (narrow) Widen<kLanes, kDim>(job.type, job.rows.At<uint16_t>(row), dim, wide);
-      gradient = job.transform.Apply(gradient, narrow ? wide : job.rows.At<float>(row), dim, sum);
+      const bool half_width = job.type != RowType::kFloat32;
+      if (half_width) Widen<kLanes, kDim>(job.type, job.rows.At<uint16_t>(row), dim, wide);
+      gradient =
+          job.transform.Apply(gradient, half_width ? wide : job.rows.At<float>(row), dim, sum);
     }
     total.Add(SumOfSquares(gradient, dim));
   }
@@ -198,8 +199,9 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
   const Runs<float>& runs = job.runs;
   const int dim = kDim > 0 ? kDim : runs.dim;
   if (dim < 1) __builtin_unreachable();
-  const bool narrow = kGuarded && job.type != RowType::kFloat32;
-  const int value_floats = narrow ? FloatsOf(job.type, dim) : dim, vectors = dim * Rule::kVectors;
+  const bool half_width = kGuarded && job.type != RowType::kFloat32;
+  const int value_floats = half_width ? FloatsOf(job.type, dim) : dim,
+            vectors = dim * Rule::kVectors;
   const int bytes = std::min<int>((value_floats + vectors) * sizeof(float), kMostPrefetchedBytes);
   const int distance = RowsAhead(bytes);
   alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
@@ -220,7 +222,7 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
       const Row ahead = runs.runs[r + distance].row;
       PrefetchBytes<kRowCache>(job.rows.At<float>(ahead), bytes);
       if constexpr (Rule::kScalars > 0) PrefetchLine(job.scalars.At<float>(ahead));
-      if (narrow) PrefetchLine(job.keys.At(ahead));
+      if (half_width) PrefetchLine(job.keys.At(ahead));
     }
     if (r < 0) continue;
 
@@ -233,11 +235,11 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
 
     const float* gradient = GradientOf<kDim>(job, r, sum);
     const Row row = runs.runs[r].row;
-    float* const values = narrow ? wide : job.rows.At<float>(row);
+    float* const values = half_width ? wide : job.rows.At<float>(row);
     float* const state = job.rows.At<float>(row) + value_floats;
     float* const scalars = Rule::kScalars > 0 ? job.scalars.At<float>(row) : nullptr;
     if constexpr (kGuarded) {
-      if (narrow) Widen<kLanes, kDim>(job.type, job.rows.At<uint16_t>(row), dim, values);
+      if (half_width) Widen<kLanes, kDim>(job.type, job.rows.At<uint16_t>(row), dim, values);
       CopyRow<kLanes>(values, dim, before);
       if constexpr (Rule::kVectors > 0) CopyRow<kLanes>(state, vectors, before + dim);
       for (int i = 0; i < Rule::kScalars; ++i) before[dim + vectors + i] = scalars[i];
@@ -254,15 +256,16 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
     if (job.constraint.any()) job.constraint.Apply(values, dim);
     uint16_t* const stored = job.rows.At<uint16_t>(row);
     const auto stream = [&] { return Mix64(Mix64(*job.keys.At(row)) + job.rounding_seed); };
-    const bool fits = !narrow || NarrowAtRandom<kDim>(job.type, values, dim, stream(), stored);
-    float probe = narrow ? 0 : Probe<kLanes>(values, dim);
+    const bool fits =
+        !half_width || RoundTo16BitsAtRandom<kDim>(job.type, values, dim, stream(), stored);
+    float probe = half_width ? 0 : Probe<kLanes>(values, dim);
     if constexpr (Rule::kVectors > 0) probe += Probe<kLanes>(state, vectors);
     for (int i = 0; i < Rule::kScalars; ++i) probe += scalars[i];
     if (fits && !__builtin_isnan(probe - probe)) continue;
 
-    if (narrow) Widen<kLanes>(job.type, stored, dim, values);
+    if (half_width) Widen<kLanes>(job.type, stored, dim, values);
     all &= !UndoIfOverflowed(before, {{values, dim}, {state, vectors}, {scalars, Rule::kScalars}});
-    if (narrow) Narrow(job.type, values, dim, stored);
+    if (half_width) RoundTo16Bits(job.type, values, dim, stored);
   }
   return all;
 }

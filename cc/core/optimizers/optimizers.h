@@ -13,7 +13,7 @@
 //   Repeat     optional, after Prepare: changes the settings so that one Update leaves the state as
 //              `steps` steps of one gradient would, and moves the row as the last of them would. It
 //              serves the penalty of absent rows. Without it, their state advances by one step
-//   IsStable   optional, for speed: see Moderate
+//   IsStable   optional, for speed: see SafeRange
 #pragma once
 
 #include <algorithm>
@@ -51,11 +51,13 @@ struct RowUpdate {
   const float* scalars;
 };
 
-// Checking each updated row for overflow adds a quarter to a step's instructions. A table goes
-// without while all its steps and all the state that it has loaded are within these limits, and its
-// rule IsStable: the rule's settings then keep whatever it adds to a float below 2^103. That is
-// half the gap between the largest floats, so no finite value can be carried past them.
-struct Moderate {
+// The limits within which an update cannot overflow.
+//
+// Checking each updated row for overflow adds a quarter to a step's instructions. A table skips the
+// check if its rule IsStable, and all its steps and all the state that it has loaded have been
+// within these limits. The rule then adds less than 2^103 to any float. That is half the gap
+// between the largest floats, so no finite value can become infinite.
+struct SafeRange {
   static constexpr float kGradient = 0x1p40f;  // a row's sum
   static constexpr float kRate = 0x1p8f;       // after Prepare
   static constexpr float kState = 0x1p50f;
@@ -114,7 +116,7 @@ struct Momentum : RuleDefaults {
   static constexpr int kVectors = 1;
   explicit Momentum(const Hyperparameters& h) : momentum(h["momentum"]), nesterov(h["nesterov"]) {}
   // A velocity stops growing at 2^25 times its largest push.
-  bool IsStable() const { return Moderate::IsFraction(momentum); }
+  bool IsStable() const { return SafeRange::IsFraction(momentum); }
 
   void Repeat(float steps) {
     rate *= GeometricSum(momentum, steps);
@@ -139,7 +141,7 @@ struct Adagrad : RuleDefaults {
   explicit Adagrad(const Hyperparameters& h)
       : initial(h["initial_accumulator_value"]), epsilon(h["epsilon"]) {}
   float Initial(int) const { return initial; }
-  bool IsStable() const { return initial >= 0 && Moderate::IsEpsilon(epsilon); }
+  bool IsStable() const { return initial >= 0 && SafeRange::IsEpsilon(epsilon); }
   void Repeat(float steps) { rate /= gradient_scale = std::sqrt(steps); }
 
   MXREC_HOT void Update(RowUpdate r) const {
@@ -180,8 +182,8 @@ struct AdamRule : RuleDefaults {
         epsilon(h["epsilon"]) {}
   // Each moment stays between its old value and what it averages.
   bool IsStable() const {
-    return Moderate::IsFraction(gain_1) && Moderate::IsFraction(gain_2) &&
-           Moderate::IsEpsilon(epsilon);
+    return SafeRange::IsFraction(gain_1) && SafeRange::IsFraction(gain_2) &&
+           SafeRange::IsEpsilon(epsilon);
   }
 
   void Prepare(float learning_rate, int64_t step) {
@@ -307,7 +309,7 @@ struct RmspropRule : RuleDefaults {
 struct Rmsprop : RmspropRule<false, false> {
   using RmspropRule::RmspropRule;
   // The mean square stays between its old value and the gradient's square.
-  bool IsStable() const { return Moderate::IsFraction(rho) && Moderate::IsEpsilon(epsilon); }
+  bool IsStable() const { return SafeRange::IsFraction(rho) && SafeRange::IsEpsilon(epsilon); }
 };
 
 struct Adadelta : RuleDefaults {

@@ -33,7 +33,7 @@ std::vector<std::string_view> StringsOf(const Incoming& message) {
 }
 
 const float* SumsOf(const Incoming& message, int dim, Owners& owners, const Workers& workers) {
-  if (!message.header->narrow) return reinterpret_cast<const float*>(message.sums);
+  if (!message.header->half_width) return reinterpret_cast<const float*>(message.sums);
   const int64_t count = message.header->count;
   const auto wide = reinterpret_cast<float*>(Kept(NewMessage(count * dim * 4), owners).get());
   workers.ForRanges(count, RowsPerTask(dim), [&](int64_t begin, int64_t end) {
@@ -44,7 +44,7 @@ const float* SumsOf(const Incoming& message, int dim, Owners& owners, const Work
   return wide;
 }
 
-// It borrows the message.
+// The result points into the message, which must outlive it.
 KeyGradient GradientOf(const Incoming& message, const TableStep& step, int rank, int ranks,
                        Owners& owners, const Workers& workers) {
   const GradientHeader& header = *message.header;
@@ -59,7 +59,7 @@ KeyGradient GradientOf(const Incoming& message, const TableStep& step, int rank,
   lookup.all_ids = header.all_ids;
   lookup.shard_keys = header.shard_keys;
   lookup.all_latest = &header.all_latest;
-  lookup.moderate = header.moderate;
+  lookup.in_safe_range = header.in_safe_range;
   if (message.lengths != nullptr) lookup.strings = Kept(StringsOf(message), owners).data();
   if (header.plan == 0) {
     lookup.gradient.rows = Kept(std::vector(header.count, kNoRow), owners).data();

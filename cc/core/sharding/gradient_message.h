@@ -11,15 +11,15 @@ namespace mxrec {
 struct GradientHeader {
   int64_t outcome;
   int64_t count;
-  uint64_t plan;  // the one whose keys the owner has kept, or 0 if the keys follow
+  uint64_t plan;  // the RoutingPlan whose keys the owner has kept, or 0 if the keys follow
   int64_t latest;
   TimeScales times;
   LatestTimes all_latest;
   int64_t string_bytes;
   int64_t all_ids;
-  int64_t shard_keys;  // see KeyGradient
-  int32_t narrow;      // see WireBytes
-  int32_t moderate;    // see KeyGradient
+  int64_t shard_keys;     // see KeyGradient
+  int32_t half_width;     // see WireBytes
+  int32_t in_safe_range;  // see KeyGradient
 };
 
 // The header, and then arrays with an entry for each key. Times, occurrences and strings are sent
@@ -36,7 +36,7 @@ struct GradientMessage {
                       PaddedBytes<uint32_t>(count * HasOccurrences(table)) +
                       PaddedBytes<int32_t>(count * HasStrings(table)) +
                       PaddedBytes<char>(header.string_bytes)) +
-           WholeLines(count * WireBytes(table.dim(), header.narrow));
+           WholeLines(count * WireBytes(table.dim(), header.half_width));
   }
   static bool HasTimes(const Table& table) {
     return table.options().eviction_threshold.has_value();
@@ -54,7 +54,7 @@ struct GradientMessage {
         occurrences(Take<uint32_t>(cursor, HasOccurrences(table))),
         lengths(Take<int32_t>(cursor, HasStrings(table))),
         text(cursor.template Take<Like<char>>(header.string_bytes)),
-        sums(cursor.TakeRows(header.count, WireBytes(table.dim(), header.narrow))) {}
+        sums(cursor.TakeRows(header.count, WireBytes(table.dim(), header.half_width))) {}
 
   Like<GradientHeader>* header;
   Like<int64_t>* keys;

@@ -77,7 +77,7 @@ class MessageCursor {
   int64_t taken_ = 0;
 };
 
-// How rows travel: as they are or, if `narrow`, rounded to the nearest bfloat16.
-constexpr int64_t WireBytes(int dim, bool narrow) { return dim * (narrow ? 2 : 4); }
+// Returns the size of a row in a message. A `half_width` row is rounded to the nearest bfloat16.
+constexpr int64_t WireBytes(int dim, bool half_width) { return dim * (half_width ? 2 : 4); }
 
 }  // namespace mxrec

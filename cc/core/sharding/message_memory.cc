@@ -21,14 +21,14 @@ struct Block {
   const std::unique_ptr<uint8_t, Free> memory;
 };
 
-// Each has one block, so that handing it back needs no allocation.
-using Held = std::list<Block>;
+// A list of exactly one block, so that handing the block back needs no allocation.
+using BlockNode = std::list<Block>;
 
 class Spares {
  public:
-  // The one that was used last is the likeliest to be in a cache.
-  Held Take(int64_t bytes) {
-    Held held;
+  // Prefers the block that was used last, which is the likeliest to be in a cache.
+  BlockNode Take(int64_t bytes) {
+    BlockNode node;
     const auto fits = [&](const Block& b) {
       return b.size >= bytes && b.size / 2 <= bytes + int64_t{kHugePage};
     };
@@ -36,18 +36,18 @@ class Spares {
     if (const auto found = std::find_if(blocks_.begin(), blocks_.end(), fits);
         found != blocks_.end()) {
       bytes_ -= found->size;
-      held.splice(held.begin(), blocks_, found);
+      node.splice(node.begin(), blocks_, found);
     } else {
-      const Block& block = held.emplace_back(kHugePage, bytes);
+      const Block& block = node.emplace_back(kHugePage, bytes);
       AdviseHugePages(block.memory.get(), block.size);
     }
-    return held;
+    return node;
   }
 
-  void Return(Held& held) {
+  void Return(BlockNode& node) {
     const std::lock_guard lock(mutex_);
-    bytes_ += held.front().size;
-    blocks_.splice(blocks_.begin(), held);
+    bytes_ += node.front().size;
+    blocks_.splice(blocks_.begin(), node);
     for (; bytes_ > kMostKept; blocks_.pop_back()) bytes_ -= blocks_.back().size;
   }
 
@@ -58,15 +58,15 @@ class Spares {
 };
 
 struct Loan {
-  explicit Loan(int64_t bytes) : held(All().Take(bytes)) {}
-  ~Loan() { All().Return(held); }
+  explicit Loan(int64_t bytes) : node(All().Take(bytes)) {}
+  ~Loan() { All().Return(node); }
 
   // Never destroyed, as a tensor may outlive the statics.
   static Spares& All() {
     static Spares* const spares = new Spares;
     return *spares;
   }
-  Held held;
+  BlockNode node;
 };
 
 }  // namespace
@@ -77,7 +77,7 @@ std::shared_ptr<uint8_t> NewMessage(int64_t bytes) {
     return {block, block->memory.get()};
   }
   const auto loan = std::make_shared<Loan>(bytes);
-  return {loan, loan->held.front().memory.get()};
+  return {loan, loan->node.front().memory.get()};
 }
 
 }  // namespace mxrec

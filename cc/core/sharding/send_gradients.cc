@@ -19,9 +19,9 @@ class KeySums {
  public:
   KeySums(const TableStep& step, const StepContext& context, int ranks)
       : table_(step.ledger->table()),
-        redeemed_(step.ledger->Take(step.tickets, context)),
-        lookups_(redeemed_.gradients),
-        narrow_(step.narrow),
+        matched_(step.ledger->Take(step.tickets, context)),
+        lookups_(matched_.gradients),
+        half_width_(step.half_width),
         shard_keys_(step.replicated ? 0 : table_.stats().keys),
         string_bytes_(step.replicated ? 1 : ranks) {
     if (lookups_.size() == 1 && step.kept != nullptr && !step.replicated) {
@@ -53,7 +53,7 @@ class KeySums {
     const bool fits_in_cache = RowSums::Suits(ids(), table_.dim());
     fits_in_cache&& ids() - left_out_ - plan_ -> size() < kLongSum ? ScatterSums()
                                                                    : MergeSums(workers);
-    for (const Outgoing& message : messages_) message.header->moderate = moderate_;
+    for (const Outgoing& message : messages_) message.header->in_safe_range = in_safe_range_;
     for (size_t rank = plan_->owners(); rank < messages_.size(); ++rank) {
       std::memcpy(messages_[rank].header, messages_[0].header, Bytes(0));
     }
@@ -93,7 +93,7 @@ class KeySums {
 
   GradientHeader HeaderFor(int rank) const {
     const int owner = rank % plan_->owners();
-    return {static_cast<int64_t>(redeemed_.outcome),
+    return {static_cast<int64_t>(matched_.outcome),
             plan_->Count(owner),
             keyless_ ? plan_->id() : 0,
             latest_,
@@ -102,7 +102,7 @@ class KeySums {
             string_bytes_[owner],
             ids() - left_out_,
             shard_keys_,
-            narrow_,
+            half_width_,
             false};
   }
 
@@ -169,9 +169,9 @@ class KeySums {
   void Put(const float* sums, int floats, uint8_t* to) {
     if (floats == 0) return;
     // Half of the limit leaves room for rounding.
-    if (!kernels_.all_within(sums, floats, Moderate::kGradient / 2)) moderate_ = false;
-    if (narrow_) {
-      kernels_.narrow(RowType::kBFloat16, sums, floats, reinterpret_cast<uint16_t*>(to));
+    if (!kernels_.all_within(sums, floats, SafeRange::kGradient / 2)) in_safe_range_ = false;
+    if (half_width_) {
+      kernels_.round_to_16_bits(RowType::kBFloat16, sums, floats, reinterpret_cast<uint16_t*>(to));
     } else if (static_cast<const void*>(sums) != to) {
       std::memcpy(to, sums, floats * sizeof(float));
     }
@@ -206,8 +206,8 @@ class KeySums {
         const int owner = plan_->OwnerAt(begin);
         const int64_t stop = std::min({end, begin + kMaxTableDim / dim, plan_->Start(owner + 1)});
         uint8_t* const to =
-            messages_[owner].sums + (begin - plan_->Start(owner)) * WireBytes(dim, narrow_);
-        float* const sums = narrow_ ? wide : reinterpret_cast<float*>(to);
+            messages_[owner].sums + (begin - plan_->Start(owner)) * WireBytes(dim, half_width_);
+        float* const sums = half_width_ ? wide : reinterpret_cast<float*>(to);
         merge(groups.Of(begin, stop), sums);
         Put(sums, (stop - begin) * dim, to);
         begin = stop;
@@ -217,9 +217,9 @@ class KeySums {
 
   const Kernels& kernels_ = ActiveKernels();
   const Table& table_;
-  const MatchedGradients redeemed_;
+  const MatchedGradients matched_;
   std::vector<KeyGradient> lookups_;  // whose rows are the plan's numbers
-  const bool narrow_;
+  const bool half_width_;
   const int64_t shard_keys_;
   std::vector<int64_t> string_bytes_;  // for each owner
   std::shared_ptr<const RoutingPlan> plan_;
@@ -229,7 +229,7 @@ class KeySums {
   int64_t latest_ = kNoTimestamp;
   TimeScales times_;
   LatestTimes all_latest_{table_.options().eviction_threshold.value_or(0)};
-  std::atomic<bool> moderate_{true};
+  std::atomic<bool> in_safe_range_{true};
   std::vector<std::string_view> strings_;  // by number, if the table keeps them
   std::vector<Outgoing> messages_;         // for each rank
 };

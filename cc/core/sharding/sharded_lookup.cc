@@ -12,7 +12,7 @@ namespace {
 struct Header {
   uint64_t plan;  // 0 unless it is kept
   int64_t count;
-  int64_t narrow;
+  int64_t half_width;
 };
 
 // The rows from one owner.
@@ -46,7 +46,7 @@ struct Routing {
     const bool kept =
         feature.kept != nullptr &&
         (!padding.any_keys() || std::none_of(plan->keys().begin(), plan->keys().end(), is_padding));
-    *header = {kept ? plan->id() : 0, ranks, feature.narrow};
+    *header = {kept ? plan->id() : 0, ranks, feature.half_width};
   }
 
   Header* header;
@@ -64,15 +64,15 @@ struct Service {
     request.pooled = false;
     request.default_row = feature->default_row;
     request.before_update = feature->before_update;
-    const auto room = header.narrow ? NewMessage(header.count * dim * 4) : nullptr;
-    const auto wide = reinterpret_cast<float*>(header.narrow ? room.get() : rows);
+    const auto room = header.half_width ? NewMessage(header.count * dim * 4) : nullptr;
+    const auto wide = reinterpret_cast<float*>(header.half_width ? room.get() : rows);
     const PoolOutputs<float> outputs{wide, served ? served->rows.data() : nullptr};
     const uint64_t index_version = feature->table->Lookup(request, outputs, workers);
     if (served) served->index_version = index_version;
-    if (!header.narrow) return;
+    if (!header.half_width) return;
     workers.ForRanges(header.count, RowsPerTask(dim), [&](int64_t begin, int64_t end) {
-      ActiveKernels().narrow(RowType::kBFloat16, &wide[begin * dim], (end - begin) * dim,
-                             reinterpret_cast<uint16_t*>(rows) + begin * dim);
+      ActiveKernels().round_to_16_bits(RowType::kBFloat16, &wide[begin * dim], (end - begin) * dim,
+                                       reinterpret_cast<uint16_t*>(rows) + begin * dim);
     });
   }
 
@@ -148,10 +148,10 @@ Routed Route(const std::vector<RoutedFeature>& features, int ranks, const Alloca
     for (size_t f = 0; f < features.size(); ++f) {
       const auto& [header, parts, plan] = *routings[f];
       const int64_t count = plan->Count(rank);
-      *cursor.Take<Header>(1) = {header->plan, count, header->narrow};
+      *cursor.Take<Header>(1) = {header->plan, count, header->half_width};
       std::copy_n(plan->keys().data() + plan->Start(rank), count, cursor.Take<int64_t>(count));
       parts[rank] = {count, offset};
-      offset += WholeLines(count * WireBytes(features[f].table->dim(), header->narrow));
+      offset += WholeLines(count * WireBytes(features[f].table->dim(), header->half_width));
     }
     routed.reply_splits.push_back(offset);
   }
@@ -171,7 +171,7 @@ SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& r
       const Header header = *cursor.Take<const Header>(1);
       const int64_t* const keys = cursor.Take<const int64_t>(header.count);
       services.push_back({rank, &feature, header, keys});
-      sizes[rank] += WholeLines(header.count * WireBytes(feature.table->dim(), header.narrow));
+      sizes[rank] += WholeLines(header.count * WireBytes(feature.table->dim(), header.half_width));
       if (header.plan == 0 || feature.kept == nullptr) continue;
       services.back().served = std::make_shared<ServedKeys>(
           ServedKeys{header.plan, {keys, keys + header.count}, std::vector<Row>(header.count)});
@@ -182,8 +182,8 @@ SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& r
   for (const Message<uint8_t>& reply : replies) {
     MessageCursor cursor(reply);
     for (const ServedFeature& feature : features) {
-      const auto [plan, count, narrow] = service->header;
-      service++->rows = cursor.TakeRows(count, WireBytes(feature.table->dim(), narrow));
+      const auto [plan, count, half_width] = service->header;
+      service++->rows = cursor.TakeRows(count, WireBytes(feature.table->dim(), half_width));
     }
   }
   workers.Share(
@@ -223,8 +223,9 @@ uint64_t PoolReplies(const Table& table, const LookupRequest& request,
   const Header header = *cursor.Take<const Header>(1);
   const ReplyPart* const parts = cursor.Take<const ReplyPart>(header.count);
   const Row* const numbers = cursor.Take<const Row>(request.reduction.bags.ids());
-  (header.narrow ? PoolAs<BFloat16> : PoolAs<float>)(table, request, {parts, parts + header.count},
-                                                     numbers, replies, outputs, workers);
+  (header.half_width ? PoolAs<BFloat16> : PoolAs<float>)(table, request,
+                                                         {parts, parts + header.count}, numbers,
+                                                         replies, outputs, workers);
   return header.plan;
 }
 

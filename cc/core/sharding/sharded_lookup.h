@@ -23,7 +23,7 @@ struct RoutedFeature {
   // Output, of PlacesBytes: tells PoolReplies where each id's row will be.
   uint8_t* places;
   KeptRoutes* kept = nullptr;  // if a gradient may follow
-  bool narrow = false;         // see WireBytes
+  bool half_width = false;     // see WireBytes
 };
 
 int64_t PlacesBytes(int64_t ids, int ranks);
@@ -49,8 +49,8 @@ struct ServedFeature {
 SendBuffer Serve(const std::vector<ServedFeature>& features, const RecvBuffer& requests,
                  const AllocateMessage& allocate, const Workers& workers);
 
-// Route and Serve with their exchanges, whose names end in `names`. It writes the replies to room
-// of a size that it asks for.
+// Runs Route and Serve with their exchanges, whose names end in `names`. It writes the replies to
+// the memory that `allocate_replies` returns.
 void Fetch(const std::vector<RoutedFeature>& routed, const std::vector<ServedFeature>& served,
            Transport& transport, const std::string& names,
            const FunctionRef<uint8_t*(int64_t)>& allocate_replies, const Workers& workers);

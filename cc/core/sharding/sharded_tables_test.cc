@@ -110,7 +110,7 @@ class Cluster {
         routed.push_back({&table(rank, t), batch.ids.data(), batch.size(), like.pooled,
                           like.send_count,
                           scratch.allocator()(0, PlacesBytes(batch.size(), ranks_)),
-                          keeps_routes ? kept : nullptr, narrow});
+                          keeps_routes ? kept : nullptr, half_width});
         served.push_back({&table(rank, t), like.default_row, like.before_update, kept});
       }
       Message<const uint8_t> replies;
@@ -149,8 +149,10 @@ class Cluster {
           ledger(rank, t).Record(looked[rank][t].Gradient(), nullptr, 1, ticket.data());
           for (size_t i = 0; i < sum.size(); ++i) sum[i] += ticket[i];
         }
-        steps.push_back(
-            {{&ledger(rank, t), sum.data(), rate}, replicated_, &shards_[rank][t]->routes, narrow});
+        steps.push_back({{&ledger(rank, t), sum.data(), rate},
+                         replicated_,
+                         &shards_[rank][t]->routes,
+                         half_width});
       }
       Scratch scratch;
       const AllocateMessage anywhere = scratch.allocator();
@@ -185,7 +187,7 @@ class Cluster {
   }
 
   Network network;
-  bool keeps_routes = true, narrow = false;
+  bool keeps_routes = true, half_width = false;
 
  private:
   struct Shard {
@@ -438,10 +440,10 @@ TEST(AFullSliceStopsTheStepOfEveryTableOnEveryRank) {
 }
 
 // Returns the table's rows, and the bytes of the step.
-std::pair<Numbers, int64_t> OneStep(int dim, int64_t ids, bool keeps_routes, bool narrow) {
+std::pair<Numbers, int64_t> OneStep(int dim, int64_t ids, bool keeps_routes, bool half_width) {
   Cluster cluster(2, {Options(dim)});
   cluster.keeps_routes = keeps_routes;
-  cluster.narrow = narrow;
+  cluster.half_width = half_width;
   Random random(dim);
   std::vector<int64_t> keys(ids);
   for (int64_t i = 0; i < ids; ++i) keys[i] = i < kKeys ? i : random.Below(1 + random.Below(kKeys));
@@ -459,15 +461,15 @@ TEST(GradientsTravelWithoutKeysToTheSameBitsOrInHalfTheBytes) {
     const Case name("dim ", dim);
     const auto [keyed, keyed_bytes] = OneStep(dim, ids, false, false);
     const auto [keyless, bytes] = OneStep(dim, ids, true, false);
-    const auto [narrow, narrow_bytes] = OneStep(dim, ids, true, true);
+    const auto [half_width, half_width_bytes] = OneStep(dim, ids, true, true);
     CHECK_SAME_BITS(keyless, keyed);
     constexpr int64_t kSlack = 2 * 320;
     CHECK(keyed_bytes >= kKeys * (8 + 4 * dim) && bytes <= kKeys * 4 * dim + kSlack);
-    CHECK(narrow_bytes <= kKeys * 2 * dim + kSlack);
+    CHECK(half_width_bytes <= kKeys * 2 * dim + kSlack);
     double largest = 0, error = 0;
     for (size_t i = 0; i < keyed.size(); ++i) {
       largest = std::max(largest, std::abs(keyed[i]));
-      error = std::max(error, std::abs(keyed[i] - narrow[i]));
+      error = std::max(error, std::abs(keyed[i] - half_width[i]));
     }
     CHECK(error > 0 && error < largest / 64);
   }

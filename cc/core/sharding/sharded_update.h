@@ -13,15 +13,16 @@ namespace mxrec {
 struct TableStep : TableGradient {
   bool replicated = false;  // every rank holds every key, so every rank gets every gradient
   const KeptRoutes* kept = nullptr;
-  bool narrow = false;  // see WireBytes
+  bool half_width = false;  // see WireBytes
 };
 
-// In send_gradients.cc. Redeems the tickets. A message is a GradientMessage for each table. The
-// gradient of one lookup whose plan is kept goes without its keys.
+// Takes the tickets' gradients from their ledgers, and returns a message for each rank, which has a
+// GradientMessage for each table. If a table had one lookup and its routing plan was kept, the keys
+// are left out, since their owners have them. Defined in send_gradients.cc.
 SendBuffer SendGradients(const std::vector<TableStep>& steps, const StepContext& context, int ranks,
                          const AllocateMessage& allocate, const Workers& workers);
 
-// In apply_gradients.cc.
+// The two functions that follow are defined in apply_gradients.cc.
 
 // A table skips the step if its gradient was not finite on any rank. An update that overflows is
 // known only to its row's owner, and spares that row alone, so the ranks stay in step.

@@ -98,13 +98,13 @@ TEST(FindManyTakesAnyNumberOfKeys) {
 }
 
 TEST(ReplacingKeysAtASteadySizeTakesNoMoreMemory) {
-  constexpr int64_t kHeld = 5000;
+  constexpr int64_t kLive = 5000;
   KeyIndex index;
-  for (int64_t key = 0; key < kHeld; ++key) index.Insert(key, key);
+  for (int64_t key = 0; key < kLive; ++key) index.Insert(key, key);
   const int64_t bytes = index.bytes();
-  for (int64_t key = 0; key < 60 * kHeld; ++key) {
+  for (int64_t key = 0; key < 60 * kLive; ++key) {
     CHECK_EQ(index.Erase(key), key);
-    index.Insert(key + kHeld, key + kHeld);
+    index.Insert(key + kLive, key + kLive);
   }
   CHECK_EQ(index.bytes(), bytes);
 }

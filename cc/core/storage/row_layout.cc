@@ -19,7 +19,7 @@ std::optional<float> RowLayout::FindTooLarge(const float* values, int64_t rows) 
   // The largest floats that round to a finite value.
   const float most = type_ == RowType::kFloat16 ? 0x1.ffdffep15f : 0x1.fefffep127f;
   const float* const end = values + rows * dim_;
-  if (!narrow() || ActiveKernels().all_within(values, end - values, most)) return std::nullopt;
+  if (!half_width() || ActiveKernels().all_within(values, end - values, most)) return std::nullopt;
   const float* const found =
       std::find_if(values, end, [&](float x) { return std::isfinite(x) && std::abs(x) > most; });
   return found != end ? std::optional(*found) : std::nullopt;

@@ -37,12 +37,12 @@ TEST(FreedRowsAreReusedBeforeTheStoreGrows) {
 TEST(ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
   // Wide enough for the rows to fill several slabs.
   constexpr int kFloats = 20000;
-  struct Held {
+  struct Stored {
     Row row;
     float* floats;
   };
   RowStore store(kFloats, 2);
-  std::map<int64_t, Held> model;
+  std::map<int64_t, Stored> model;
   Random random(1);
   size_t most = 0;
   for (int i = 0; i < 20000; ++i) {
@@ -64,12 +64,12 @@ TEST(ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
   int64_t live = 0;
   for (Row row = 0; row < store.end(); ++row) live += store.IsLive(row);
   CHECK_EQ(live, store.size());
-  for (const auto& [key, held] : model) {
-    CHECK_EQ(store.index().Find(key), held.row);
-    CHECK_EQ(store.Key(held.row), key);
-    CHECK(store.IsLive(held.row) && store.memory().Floats(held.row) == held.floats);
-    const float* const scalars = store.memory().Scalars(held.row);
-    CHECK_EQ(std::vector{held.floats[0], held.floats[kFloats - 1], scalars[0], scalars[1]},
+  for (const auto& [key, stored] : model) {
+    CHECK_EQ(store.index().Find(key), stored.row);
+    CHECK_EQ(store.Key(stored.row), key);
+    CHECK(store.IsLive(stored.row) && store.memory().Floats(stored.row) == stored.floats);
+    const float* const scalars = store.memory().Scalars(stored.row);
+    CHECK_EQ(std::vector{stored.floats[0], stored.floats[kFloats - 1], scalars[0], scalars[1]},
              std::vector<float>(4, key));
   }
 }

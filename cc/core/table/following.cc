@@ -16,7 +16,7 @@ constexpr int64_t kPieceBytes = 8 << 20;
 struct Table::Piece {
   std::vector<int64_t> keys, times, scores;
   std::vector<float> values, state;
-  std::vector<uint16_t> narrow;
+  std::vector<uint16_t> half_width_values;
   SavedPiece saved;  // points into them
 };
 
@@ -29,14 +29,15 @@ void Table::ForEachPiece(const FunctionRef<void(Piece&)>& use, const Workers& wo
       array.resize(size);
       return size > 0 ? array.data() : nullptr;
     };
-    const int64_t narrow = bare_layout_.narrow() ? count * dim() : 0;
+    const int64_t half_width_count = bare_layout_.half_width() ? count * dim() : 0;
     const ExportArrays out{sized(piece.keys, count),
-                           sized(piece.values, count * dim() - narrow),
+                           sized(piece.values, count * dim() - half_width_count),
                            sized(piece.state, count * stored().state_width()),
                            sized(piece.times, timed ? count : 0),
                            sized(piece.scores, evicts() ? count : 0),
-                           sized(piece.narrow, narrow)};
-    piece.saved.rows = {out.keys, out.values, out.state, out.times, out.scores, out.narrow};
+                           sized(piece.half_width_values, half_width_count)};
+    piece.saved.rows = {out.keys,  out.values, out.state,
+                        out.times, out.scores, out.half_width_values};
     piece.saved.count = count;
     return out;
   };
@@ -46,7 +47,7 @@ void Table::ForEachPiece(const FunctionRef<void(Piece&)>& use, const Workers& wo
     piece.saved.counters = counters_;
     piece.saved.pending = std::move(exported.pending);
     piece.saved.strings = std::move(exported.strings);
-    piece.saved.narrow_type = options_.row_type;
+    piece.saved.half_width_type = options_.row_type;
     use(piece);
     range.start = exported.next;
   } while (range.start != 0);

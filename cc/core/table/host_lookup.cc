@@ -67,7 +67,7 @@ class HostTable::Resolution {
 
  private:
   bool IsDefaultExact() const {
-    if (!table_.bare_layout_.narrow() || !default_row_) return true;
+    if (!table_.bare_layout_.half_width() || !default_row_) return true;
     std::vector<float> wide(table_.dim());
     table_.bare_layout_.ReadValues(default_row_.get(), wide.data());
     return std::equal(wide.begin(), wide.end(), request_.default_row);
@@ -166,7 +166,7 @@ uint64_t HostTable::Lookup(const LookupRequest& request, const PoolOutputs<float
     return index_version_;
   };
   const auto pool = [&](bool pin) {
-    if (!bare_layout_.narrow()) return pool_as(float{}, pin);
+    if (!bare_layout_.half_width()) return pool_as(float{}, pin);
     return options_.row_type == RowType::kFloat16 ? pool_as(Half{}, pin) : pool_as(BFloat16{}, pin);
   };
   if (request.before_update && !options_.ssd_folders.empty()) {

@@ -61,7 +61,7 @@ class HostTable::Overlay final : public Transaction {
     pinned_.reset();
     for (const int64_t key : changes_.removed) table_.Forget(key);
     for (const PendingKeys::Entry& entry : pending_) table_.pending_.Put(entry);
-    table_.moderate_ &= staged_.moderate_;
+    table_.in_safe_range_ &= staged_.in_safe_range_;
     table_.queue_.Clear();
     table_.ReturnMemory();
   }

@@ -69,8 +69,9 @@ void HostTable::WriteRows(const std::vector<Row>& rows, const AllocateExport& al
   const ExportArrays out = allocate(rows.size(), store_->timed());
   const auto write = [&](int64_t i, RowView<const float> row) {
     out.keys[i] = store_->Key(rows[i]);
-    out.narrow != nullptr ? bare_layout_.CopyValues(row.floats, out.narrow + i * dim())
-                          : bare_layout_.ReadValues(row.floats, out.values + i * dim());
+    out.half_width_values != nullptr
+        ? bare_layout_.CopyValues(row.floats, out.half_width_values + i * dim())
+        : bare_layout_.ReadValues(row.floats, out.values + i * dim());
     if (out.state != nullptr) layout_.ReadState(row, out.state + i * state_width());
     if (out.times != nullptr) out.times[i] = store_->Time(rows[i]);
     if (out.scores != nullptr) out.scores[i] = store_->Score(rows[i]);
@@ -104,8 +105,8 @@ void HostTable::MergeRange(const SavedPiece& piece, int64_t begin, int64_t end,
                            const Workers& workers) {
   const ImportArrays& saved = piece.rows;
   if (saved.state != nullptr && !rows_only_) {
-    moderate_ &= ActiveKernels().all_within(saved.state + begin * state_width(),
-                                            (end - begin) * state_width(), Moderate::kState);
+    in_safe_range_ &= ActiveKernels().all_within(saved.state + begin * state_width(),
+                                                 (end - begin) * state_width(), SafeRange::kState);
   }
   const bool scored = evicts() && saved.scores && piece.counters.usage.policy == options_.when_full;
   for (int64_t i = begin; scored && i < end; ++i) {
@@ -113,13 +114,16 @@ void HostTable::MergeRange(const SavedPiece& piece, int64_t begin, int64_t end,
     FailDamaged("the score of key ", saved.keys[i], " is ", saved.scores[i], ".");
   }
   // Values of the table's own type are copied, and any others go by way of floats.
-  const bool verbatim = saved.narrow != nullptr && piece.narrow_type == options_.row_type;
-  std::vector<float> wide(saved.narrow != nullptr && !verbatim ? (end - begin) * dim() : 0);
+  const bool verbatim =
+      saved.half_width_values != nullptr && piece.half_width_type == options_.row_type;
+  std::vector<float> wide(saved.half_width_values != nullptr && !verbatim ? (end - begin) * dim()
+                                                                          : 0);
   if (!wide.empty()) {
-    ActiveKernels().widen(piece.narrow_type, saved.narrow + begin * dim(), wide.size(),
-                          wide.data());
+    ActiveKernels().widen(piece.half_width_type, saved.half_width_values + begin * dim(),
+                          wide.size(), wide.data());
   }
-  const float* const values = saved.narrow != nullptr ? wide.data() : saved.values + begin * dim();
+  const float* const values =
+      saved.half_width_values != nullptr ? wide.data() : saved.values + begin * dim();
   if (!verbatim) CheckRange(values, end - begin);
 
   std::vector<Row> rows(end - begin, kNoRow);
@@ -138,7 +142,7 @@ void HostTable::MergeRange(const SavedPiece& piece, int64_t begin, int64_t end,
   workers.ForRanges(rows.size(), grain, [&](int64_t first, int64_t last) {
     for (int64_t at = first, i = begin + first; at < last; ++at, ++i) {
       const RowView<float> row = store_->memory().InFrame(pinned.frames(0)[at]);
-      verbatim ? bare_layout_.CopyValues(saved.narrow + i * dim(), row.floats)
+      verbatim ? bare_layout_.CopyValues(saved.half_width_values + i * dim(), row.floats)
                : bare_layout_.WriteValues(values + at * dim(), row.floats);
       stored().WriteState(saved.state ? saved.state + i * state_width() : layout_.initial_state(),
                           row);
@@ -161,7 +165,7 @@ bool HostTable::SwapRows(Table& staged) {
   }
   store_.swap(other->store_);
   std::swap(pending_, other->pending_);
-  std::swap(moderate_, other->moderate_);
+  std::swap(in_safe_range_, other->in_safe_range_);
   queue_.Clear();
   other->queue_.Clear();
   return true;

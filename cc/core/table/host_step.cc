@@ -153,32 +153,32 @@ class HostTable::Step final : public Transaction {
     return rows;
   }
 
-  bool IsModerate(const Optimizer& optimizer, const Workers& workers) const {
+  bool IsInSafeRange(const Optimizer& optimizer, const Workers& workers) const {
     const auto is_stable = [](const auto& rule) {
-      return rule.IsStable() && std::abs(rule.rate) <= Moderate::kRate;
+      return rule.IsStable() && std::abs(rule.rate) <= SafeRange::kRate;
     };
-    if (!std::visit(is_stable, optimizer) || !Moderate::IsFraction(weight_decay_) ||
-        !Moderate::IsFraction(weight_decay_ * learning_rate_)) {
+    if (!std::visit(is_stable, optimizer) || !SafeRange::IsFraction(weight_decay_) ||
+        !SafeRange::IsFraction(weight_decay_ * learning_rate_)) {
       return false;
     }
-    if (table_.bare_layout_.narrow() || transform_.penalizes() ||
-        !Moderate::IsFraction(transform_.scale))
+    if (table_.bare_layout_.half_width() || transform_.penalizes() ||
+        !SafeRange::IsFraction(transform_.scale))
       return false;
-    const auto is_known = [](const KeyGradient& lookup) { return lookup.moderate; };
+    const auto is_known = [](const KeyGradient& lookup) { return lookup.in_safe_range; };
     if (std::all_of(lookups_.begin(), lookups_.end(), is_known)) return true;
-    // The ids may all be one.
-    const float most = Moderate::kGradient / std::max<int64_t>(CountIds(lookups_), 1);
+    // In the worst case, every id is the same key and all the terms add up in one row.
+    const float most = SafeRange::kGradient / std::max<int64_t>(CountIds(lookups_), 1);
     const auto is_within = [&](const BagGradient<float>& g) {
       return TermsAreWithin(g, table_.dim(), most, workers);
     };
     return std::all_of(gradients_.begin(), gradients_.end(), is_within) ||
-           (sums_ && sums_->AreWithin(Moderate::kGradient));
+           (sums_ && sums_->AreWithin(SafeRange::kGradient));
   }
 
   // Returns whether every row could be updated.
   bool UpdateRows(const Workers& workers) {
     const Optimizer optimizer = table_.NextRule(learning_rate_);
-    table_.moderate_ = table_.moderate_ && IsModerate(optimizer, workers);
+    table_.in_safe_range_ = table_.in_safe_range_ && IsInSafeRange(optimizer, workers);
     std::atomic<bool> all{true};
     const UpdateJob like = JobFor(&optimizer);
     ForEachJob(like, workers, [&](const UpdateJob& job) {
@@ -191,7 +191,7 @@ class HostTable::Step final : public Transaction {
   // A job of this step, with no rows yet.
   UpdateJob JobFor(const Optimizer* optimizer) const {
     const Constraint& constraint = table_.options_.constraint;
-    const bool guarded = !table_.moderate_ || constraint.any();
+    const bool guarded = !table_.in_safe_range_ || constraint.any();
     const uint64_t rounding_seed = Mix64(Mix64(~table_.counters_.seed) + table_.counters_.step);
     FrameKeys keys{store_.keys()};
     if (store_.cache()) keys.rows = store_.cache()->rows_of_frames();

@@ -50,13 +50,13 @@ void HostTable::CheckRange(const float* values, int64_t rows) const {
 
 void HostTable::Initialize(int64_t key, void* stored) const {
   float wide[kMaxTableDim];
-  float* const values = bare_layout_.narrow() ? wide : static_cast<float*>(stored);
+  float* const values = bare_layout_.half_width() ? wide : static_cast<float*>(stored);
   options_.initializer.Fill(counters_.seed, key, dim(), values);
   if (const float scale = counters_.decay.initial_scale;
       scale != 1 && !padding_.IsPaddingKey(key)) {
     for (int d = 0; d < dim(); ++d) values[d] *= scale;
   }
-  if (bare_layout_.narrow()) bare_layout_.WriteValues(values, stored);
+  if (bare_layout_.half_width()) bare_layout_.WriteValues(values, stored);
 }
 
 }  // namespace mxrec

@@ -85,7 +85,7 @@ class HostTable final : public Table {
   PendingKeys pending_;
   VictimQueue queue_;
   std::vector<uint64_t> marks_;  // a bit a row, all clear outside an Evictor or AbsentRows
-  bool moderate_ = true;         // whether all steps and loaded state have been: see optimizers.h
+  bool in_safe_range_ = true;    // whether all steps and loaded state have been within SafeRange
 };
 
 }  // namespace mxrec

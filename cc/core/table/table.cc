@@ -167,7 +167,7 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
   const UsageClock usage = same_policy ? saved.usage : counters_.usage;
   counters_ = saved;
   counters_.usage = usage;
-  altered_ |= !same_policy || (piece.count > 0 && piece.narrow_type != options_.row_type);
+  altered_ |= !same_policy || (piece.count > 0 && piece.half_width_type != options_.row_type);
 }
 
 bool Table::IsLike(const Table& other) const {

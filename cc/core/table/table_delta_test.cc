@@ -79,10 +79,10 @@ void Change(Table& table, Random& random, Keys& written) {
   }
 }
 
-std::vector<int64_t> Among(const Keys& keys, const std::map<int64_t, Numbers>& held) {
+std::vector<int64_t> Among(const Keys& keys, const std::map<int64_t, Numbers>& rows) {
   std::vector<int64_t> both;
   std::copy_if(keys.begin(), keys.end(), std::back_inserter(both),
-               [&](int64_t key) { return held.count(key) > 0; });
+               [&](int64_t key) { return rows.count(key) > 0; });
   return both;
 }
 

@@ -93,9 +93,9 @@ struct KeyGradient {
   std::optional<int64_t> all_ids = {};        // how many its rank sent to all, if it came from one
   int64_t shard_keys = 0;  // how many that rank holds, if the table is split among the ranks
   const LatestTimes* all_latest = nullptr;  // of all that rank's ids
-  // Whether it is known to add at most Moderate::kGradient times its scale to any one row. If all
-  // of a step's gradients say so, their scales must add up to 1 at most.
-  bool moderate = false;
+  // True if it is known to add at most SafeRange::kGradient times its scale to any one row. If this
+  // is true of all of a step's gradients, their scales must add up to 1 at most.
+  bool in_safe_range = false;
 
   int64_t ids() const { return gradient.reduction.bags.ids(); }
   int64_t Time(int64_t i) const { return times != nullptr ? times[i] : kNow; }
@@ -172,15 +172,15 @@ struct TableStats {
 
 // `count` keys, each with dim values, state_width() floats of optimizer state, the time when it
 // was last trained, and a score. The last three may be null: they are then left out of an export,
-// and start afresh in an import. Unless it is null, `narrow` takes the place of `values`.
-template <class Integer, class Float, class Narrow>
+// and start afresh in an import. If `half_width_values` is not null, it replaces `values`.
+template <class Integer, class Float, class Bits>
 struct TableArrays {
   Integer* keys = nullptr;
   Float* values = nullptr;
   Float* state = nullptr;
   Integer* times = nullptr;
   Integer* scores = nullptr;
-  Narrow* narrow = nullptr;
+  Bits* half_width_values = nullptr;
 };
 using ExportArrays = TableArrays<int64_t, float, uint16_t>;
 using ImportArrays = TableArrays<const int64_t, const float, const uint16_t>;
@@ -212,9 +212,9 @@ struct SavedPiece {
   TableCounters counters;
   std::vector<PendingKeys::Entry> pending = {};
   std::vector<int64_t> removed = {};
-  bool delta = false;                       // only a delta may name keys that the table has already
-  KeyStrings strings = {};                  // those of keys that get no row are passed over
-  RowType narrow_type = RowType::kFloat32;  // that of rows.narrow
+  bool delta = false;       // only a delta may name keys that the table has already
+  KeyStrings strings = {};  // those of keys that get no row are passed over
+  RowType half_width_type = RowType::kFloat32;  // the type of rows.half_width_values
   // From Table::RuleFor: the rule of rows.state. Without one, that is the table's present rule.
   std::optional<Optimizer> rule = {};
 };

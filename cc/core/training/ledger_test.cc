@@ -34,11 +34,11 @@ constexpr StepContext kAccumulating = {/*loss_scale=*/1,
                                        /*accumulation_steps=*/2};
 
 // A table under SGD at rate 1, so that each row is minus the sum of its gradients.
-struct Books {
-  explicit Books(TableOptions options = Options(1), int64_t max_bytes = 1 << 30)
+struct SgdTable {
+  explicit SgdTable(TableOptions options = Options(1), int64_t max_bytes = 1 << 30)
       : table(std::move(options)), ledger(table, max_bytes) {}
 
-  Ticket Park(Batch batch, std::vector<float> upstream, int64_t bytes = kEntryBytes) {
+  Ticket Record(Batch batch, std::vector<float> upstream, int64_t bytes = kEntryBytes) {
     const auto looked = std::make_shared<Looked>(Look(table, std::move(batch)));
     looked->upstream = std::move(upstream);
     newest = looked;
@@ -46,18 +46,18 @@ struct Books {
     ledger.Record(looked->Gradient(), looked, bytes, ticket.floats.data());
     return ticket;
   }
-  Ticket Park(int64_t key, float gradient = 1, int64_t bytes = kEntryBytes) {
-    return Park(Batch::Unpooled({key}), {gradient}, bytes);
+  Ticket Record(int64_t key, float gradient = 1, int64_t bytes = kEntryBytes) {
+    return Record(Batch::Unpooled({key}), {gradient}, bytes);
   }
 
-  StepOutcome Redeem(const Ticket& ticket, const StepContext& context = {}, float rate = 1) {
+  StepOutcome Step(const Ticket& ticket, const StepContext& context = {}, float rate = 1) {
     return StepTables({{&ledger, ticket.floats.data(), rate}}, context, {})[0];
   }
 
   void CheckRefused(const Ticket& ticket) {
     const Saved before = Save(table);
     const int64_t bytes = ledger.bytes();
-    CHECK_FAILS(Code::kFailedPrecondition, "does not hold", Redeem(ticket));
+    CHECK_FAILS(Code::kFailedPrecondition, "does not hold", Step(ticket));
     CHECK(Save(table) == before);
     CHECK_EQ(ledger.bytes(), bytes);
   }
@@ -67,57 +67,57 @@ struct Books {
   std::weak_ptr<const void> newest;  // the arrays of the last gradient offered
 };
 
-TEST(AGradientIsHeldUntilItsTicketIsRedeemed) {
-  Books books;
-  const Ticket ticket = books.Park(1, 3);
-  CHECK_EQ(books.table.stats().keys, 0);
-  CHECK_EQ(books.ledger.bytes(), kEntryBytes);
-  CHECK(!books.newest.expired());
-  CHECK_EQ(books.Redeem(ticket, {}, /*rate=*/0.5), StepOutcome::kApplied);
-  CHECK_EQ(Read(books.table, {1}), {-1.5});
-  CHECK_EQ(books.ledger.bytes(), 0);
-  CHECK(books.newest.expired());
+TEST(AGradientIsPendingUntilItsTicketIsApplied) {
+  SgdTable sgd;
+  const Ticket ticket = sgd.Record(1, 3);
+  CHECK_EQ(sgd.table.stats().keys, 0);
+  CHECK_EQ(sgd.ledger.bytes(), kEntryBytes);
+  CHECK(!sgd.newest.expired());
+  CHECK_EQ(sgd.Step(ticket, {}, /*rate=*/0.5), StepOutcome::kApplied);
+  CHECK_EQ(Read(sgd.table, {1}), {-1.5});
+  CHECK_EQ(sgd.ledger.bytes(), 0);
+  CHECK(sgd.newest.expired());
 }
 
 TEST(ASumOfTicketsIsOneStepOverTheGradientsThatItNames) {
-  Books books;
-  const Ticket a = books.Park(1, 1), b = books.Park(1, 10), c = books.Park(2),
-               other = books.Park(3);
-  books.Redeem(2 * a + b + -0.5 * c + a);
-  CHECK_EQ(Read(books.table, {1, 2, 3}), {-13, 0.5, 0});
-  CHECK_EQ(books.table.stats().counters.step, 1);
-  books.Redeem(other);
-  CHECK_EQ(Read(books.table, {1, 2, 3}), {-13, 0.5, -1});
+  SgdTable sgd;
+  const Ticket a = sgd.Record(1, 1), b = sgd.Record(1, 10), c = sgd.Record(2),
+               other = sgd.Record(3);
+  sgd.Step(2 * a + b + -0.5 * c + a);
+  CHECK_EQ(Read(sgd.table, {1, 2, 3}), {-13, 0.5, 0});
+  CHECK_EQ(sgd.table.stats().counters.step, 1);
+  sgd.Step(other);
+  CHECK_EQ(Read(sgd.table, {1, 2, 3}), {-13, 0.5, -1});
 }
 
 TEST(ATicketSurvivesRepeatedScalingOfAnySize) {
-  Books books;
+  SgdTable sgd;
   Random random(1);
   for (int key = 0; key < 500; ++key) {
     float weight = std::ldexp(1, random.Below(120) - 60);
-    Ticket ticket = weight * books.Park(key, 1 / weight);
+    Ticket ticket = weight * sgd.Record(key, 1 / weight);
     weight = 1;
     for (const float value : random.Values(6)) {
       const float factor = value + (value < 0 ? -0.5 : 0.5);
       ticket = factor * ticket;
       weight *= factor;
     }
-    books.Redeem(ticket);
-    CHECK_NEAR(1e-6, Read(books.table, {key}), {-weight});
+    sgd.Step(ticket);
+    CHECK_NEAR(1e-6, Read(sgd.table, {key}), {-weight});
   }
 }
 
 TEST(ANegativeWeightIsReadAsReleaseTwoAccumulatedIt) {
-  Books books;
-  Ticket a = 3 * books.Park(1);
+  SgdTable sgd;
+  Ticket a = 3 * sgd.Record(1);
   std::rotate(a.floats.begin(), a.floats.begin() + 2, a.floats.begin() + 4);
-  books.Redeem(a + 2 * books.Park(2));
-  CHECK_EQ(Read(books.table, {1, 2}), {3, -2});
+  sgd.Step(a + 2 * sgd.Record(2));
+  CHECK_EQ(Read(sgd.table, {1, 2}), {3, -2});
 }
 
-Ticket WithNorm(const Books& books, const Ticket& ticket) {
+Ticket WithNorm(const SgdTable& sgd, const Ticket& ticket) {
   Ticket copy;
-  CopyWithNorm(books.ledger, ticket.floats.data(), copy.floats.data(), {});
+  CopyWithNorm(sgd.ledger, ticket.floats.data(), copy.floats.data(), {});
   return copy;
 }
 
@@ -131,217 +131,217 @@ TEST(ATicketWithANormHasThatOfItsGradientSummedByKey) {
     const Case name("size ", size);
     TableOptions options = Options(1);
     options.padding_idx = 0;
-    Books books(options);
-    const Ticket sum = books.Park(Batch::Unpooled({1, 2, 0, 1}), {size, size, 9 * size, size}) +
-                       -2 * books.Park(Batch::Unpooled({2, 1}), {-1.5f * size, -0.5f * size});
-    const Ticket sized = WithNorm(books, WithNorm(books, sum));
+    SgdTable sgd(options);
+    const Ticket sum = sgd.Record(Batch::Unpooled({1, 2, 0, 1}), {size, size, 9 * size, size}) +
+                       -2 * sgd.Record(Batch::Unpooled({2, 1}), {-1.5f * size, -0.5f * size});
+    const Ticket sized = WithNorm(sgd, WithNorm(sgd, sum));
     CHECK_NEAR(1e-6, {NormOf(sized) / size}, {5});
-    CHECK_EQ(books.table.stats().keys, 0);
-    books.Redeem(0.2f / size * sized);
-    CHECK_NEAR(1e-6, Read(books.table, {1, 2}), {-0.6, -0.8});
-    CHECK_EQ(WithNorm(books, sum).floats, sum.floats);
+    CHECK_EQ(sgd.table.stats().keys, 0);
+    sgd.Step(0.2f / size * sized);
+    CHECK_NEAR(1e-6, Read(sgd.table, {1, 2}), {-0.6, -0.8});
+    CHECK_EQ(WithNorm(sgd, sum).floats, sum.floats);
   }
 }
 
 TEST(ATicketWhoseValuesWereClippedIsRefused) {
-  Books books;
-  const Ticket sized = WithNorm(books, books.Park(1, 1000));
+  SgdTable sgd;
+  const Ticket sized = WithNorm(sgd, sgd.Record(1, 1000));
   for (const float limit : {999.0f, 1.0f, 1e-3f}) {
     const Ticket clipped = Zip(sized, sized, [&](float x, float) { return std::min(x, limit); });
-    CHECK_FAILS(Code::kFailedPrecondition, "Set clipvalue", books.Redeem(clipped));
+    CHECK_FAILS(Code::kFailedPrecondition, "Set clipvalue", sgd.Step(clipped));
   }
-  books.Redeem(sized);
-  CHECK_EQ(Read(books.table, {1}), {-1000});
+  sgd.Step(sized);
+  CHECK_EQ(Read(sgd.table, {1}), {-1000});
 }
 
-TEST(GradientsAreSummedInTheOrderOfParkingWhereverTheSlotsWrap) {
-  Books books;
-  for (int i = 0; i < kTicketSlots - 2; ++i) books.Park(0);
+TEST(GradientsAreSummedInTheOrderOfRecordingWhereverTheSlotsWrap) {
+  SgdTable sgd;
+  for (int i = 0; i < kTicketSlots - 2; ++i) sgd.Record(0);
   // Only in this order does the 1 outlive the rounding.
-  const Ticket a = books.Park(1, 1e10), b = books.Park(1, -1e10), c = books.Park(1, 1);
-  books.Redeem(c + b + a);
-  CHECK_EQ(Read(books.table, {1}), {-1});
+  const Ticket a = sgd.Record(1, 1e10), b = sgd.Record(1, -1e10), c = sgd.Record(1, 1);
+  sgd.Step(c + b + a);
+  CHECK_EQ(Read(sgd.table, {1}), {-1});
 }
 
 TEST(ZerosAreNoStep) {
-  Books books;
-  const Ticket ticket = books.Park(1);
-  CHECK_EQ(books.Redeem(0 * ticket), StepOutcome::kNothingToApply);
-  CHECK_EQ(books.table.stats().counters.step, 0);
-  CHECK_EQ(books.Redeem(ticket), StepOutcome::kApplied);
+  SgdTable sgd;
+  const Ticket ticket = sgd.Record(1);
+  CHECK_EQ(sgd.Step(0 * ticket), StepOutcome::kNothingToApply);
+  CHECK_EQ(sgd.table.stats().counters.step, 0);
+  CHECK_EQ(sgd.Step(ticket), StepOutcome::kApplied);
 }
 
 TEST(AUsedTicketIsRefusedAndSpoilsNoOther) {
-  Books books;
-  const Ticket used = books.Park(1), fresh = books.Park(2);
-  books.Redeem(used);
-  books.CheckRefused(used);
-  books.CheckRefused(used + fresh);
-  books.Redeem(fresh);
-  CHECK_EQ(Read(books.table, {1, 2}), {-1, -1});
+  SgdTable sgd;
+  const Ticket used = sgd.Record(1), fresh = sgd.Record(2);
+  sgd.Step(used);
+  sgd.CheckRefused(used);
+  sgd.CheckRefused(used + fresh);
+  sgd.Step(fresh);
+  CHECK_EQ(Read(sgd.table, {1, 2}), {-1, -1});
 }
 
 TEST(AStaleTicketNeverNamesALaterGradientInItsSlot) {
-  Books books(Options(1), 4 * kEntryBytes);
-  const Ticket stale = books.Park(1);
+  SgdTable sgd(Options(1), 4 * kEntryBytes);
+  const Ticket stale = sgd.Record(1);
   for (int lap = 0; lap < 8; ++lap) {
     Ticket latest;
-    for (int i = 0; i < kTicketSlots; ++i) latest = books.Park(2);
+    for (int i = 0; i < kTicketSlots; ++i) latest = sgd.Record(2);
     CHECK(stale.floats[0] != 0 && latest.floats[0] != 0);
-    books.CheckRefused(stale);
-    books.CheckRefused(stale + latest);
-    CHECK_EQ(books.Redeem(latest), StepOutcome::kApplied);
+    sgd.CheckRefused(stale);
+    sgd.CheckRefused(stale + latest);
+    CHECK_EQ(sgd.Step(latest), StepOutcome::kApplied);
   }
 }
 
 TEST(AnotherTablesTicketIsRefused) {
   TableOptions options = Options(1);
   options.name = "users";
-  Books items, users(options);
-  const Ticket of_items = items.Park(1), of_users = users.Park(1);
+  SgdTable items, users(options);
+  const Ticket of_items = items.Record(1), of_users = users.Record(1);
   items.CheckRefused(of_users);
   users.CheckRefused(of_items);
 }
 
 TEST(TheTicketOfAnotherTableWithTheSameNameIsRefused) {
-  Books books, namesake;
-  books.Park(1);
-  books.CheckRefused(namesake.Park(2));
+  SgdTable sgd, namesake;
+  sgd.Record(1);
+  sgd.CheckRefused(namesake.Record(2));
 }
 
 TEST(ATicketThatWasClippedOrShiftedIsRefused) {
-  Books books;
-  const Ticket ticket = books.Park(1);
-  books.CheckRefused(
+  SgdTable sgd;
+  const Ticket ticket = sgd.Record(1);
+  sgd.CheckRefused(
       Zip(ticket, ticket, [](float x, float) { return std::clamp(x, -1e-9f, 1e-9f); }));
   const Ticket shifted = Zip(ticket, ticket, [](float x, float) { return x + 1e-7f; });
-  CHECK_FAILS(Code::kFailedPrecondition, "changed value by value", books.Redeem(shifted));
+  CHECK_FAILS(Code::kFailedPrecondition, "changed value by value", sgd.Step(shifted));
 }
 
 TEST(AGradientExpiresOnceTheTableHasTakenEnoughStepsWithoutIt) {
-  Books books;
-  const Ticket in_time = books.Park(1), late = books.Park(2);
-  for (int step = 1; step < Ledger::kMaxAge; ++step) books.Redeem(books.Park(3));
-  CHECK_EQ(books.Redeem(in_time), StepOutcome::kApplied);
-  CHECK_EQ(books.ledger.bytes(), 0);
-  books.CheckRefused(late);
+  SgdTable sgd;
+  const Ticket in_time = sgd.Record(1), late = sgd.Record(2);
+  for (int step = 1; step < Ledger::kMaxAge; ++step) sgd.Step(sgd.Record(3));
+  CHECK_EQ(sgd.Step(in_time), StepOutcome::kApplied);
+  CHECK_EQ(sgd.ledger.bytes(), 0);
+  sgd.CheckRefused(late);
 }
 
 TEST(TheOldestGradientMakesWayWhenEverySlotIsTaken) {
-  Books books;
-  const Ticket oldest = books.Park(1), second = books.Park(2);
-  for (int i = 2; i <= kTicketSlots; ++i) books.Park(3);
-  CHECK_EQ(books.ledger.bytes(), kTicketSlots * kEntryBytes);
-  books.CheckRefused(oldest);
-  books.Redeem(second);
-  CHECK_EQ(Save(books.table).keys, {2});
+  SgdTable sgd;
+  const Ticket oldest = sgd.Record(1), second = sgd.Record(2);
+  for (int i = 2; i <= kTicketSlots; ++i) sgd.Record(3);
+  CHECK_EQ(sgd.ledger.bytes(), kTicketSlots * kEntryBytes);
+  sgd.CheckRefused(oldest);
+  sgd.Step(second);
+  CHECK_EQ(Save(sgd.table).keys, {2});
 }
 
 TEST(TheOldestGradientsMakeWayToKeepWithinTheBytes) {
-  Books books(Options(1), 2 * kEntryBytes);
-  const Ticket a = books.Park(1);
-  const std::weak_ptr<const void> arrays_of_a = books.newest;
-  const Ticket b = books.Park(2), c = books.Park(3);
-  CHECK_EQ(books.ledger.bytes(), 2 * kEntryBytes);
+  SgdTable sgd(Options(1), 2 * kEntryBytes);
+  const Ticket a = sgd.Record(1);
+  const std::weak_ptr<const void> arrays_of_a = sgd.newest;
+  const Ticket b = sgd.Record(2), c = sgd.Record(3);
+  CHECK_EQ(sgd.ledger.bytes(), 2 * kEntryBytes);
   CHECK(arrays_of_a.expired());
-  books.CheckRefused(a);
-  books.Redeem(b + c);
-  CHECK_EQ(Save(books.table).keys, {2, 3});
+  sgd.CheckRefused(a);
+  sgd.Step(b + c);
+  CHECK_EQ(Save(sgd.table).keys, {2, 3});
 }
 
 TEST(TheNewestGradientStaysHoweverLargeItIs) {
-  Books books(Options(1), kEntryBytes);
-  const Ticket small = books.Park(1), huge = books.Park(2, 1, 50 * kEntryBytes);
-  books.CheckRefused(small);
-  CHECK_EQ(books.Redeem(huge), StepOutcome::kApplied);
+  SgdTable sgd(Options(1), kEntryBytes);
+  const Ticket small = sgd.Record(1), huge = sgd.Record(2, 1, 50 * kEntryBytes);
+  sgd.CheckRefused(small);
+  CHECK_EQ(sgd.Step(huge), StepOutcome::kApplied);
 }
 
 TEST(ANonFiniteGradientOrTicketSkipsTheWholeStep) {
-  Books books;
-  const Ticket good = books.Park(1);
+  SgdTable sgd;
+  const Ticket good = sgd.Record(1);
   for (const float bad : {NAN, INFINITY, -INFINITY}) {
-    const Ticket ticket = books.Park(2, bad);
-    CHECK(std::isnan(ticket.floats[0]) && books.newest.expired());
-    CHECK_EQ(books.Redeem(good + ticket), StepOutcome::kNotFinite);
-    CHECK_EQ(books.Redeem(bad * good), StepOutcome::kNotFinite);
+    const Ticket ticket = sgd.Record(2, bad);
+    CHECK(std::isnan(ticket.floats[0]) && sgd.newest.expired());
+    CHECK_EQ(sgd.Step(good + ticket), StepOutcome::kNotFinite);
+    CHECK_EQ(sgd.Step(bad * good), StepOutcome::kNotFinite);
   }
-  CHECK_EQ(books.ledger.skipped_steps(), 6);
-  CHECK(Save(books.table) == Saved());
+  CHECK_EQ(sgd.ledger.skipped_steps(), 6);
+  CHECK(Save(sgd.table) == Saved());
 }
 
 TEST(AStepThatTheTableRefusesKeepsItsGradients) {
   TableOptions options = Options(1);
   options.capacity = 1;
-  Books books(options);
-  Assign(books.table, {9}, {0});
-  const Ticket ticket = books.Park(1);
-  CHECK_FAILS(Code::kResourceExhausted, "2 rows", books.Redeem(ticket));
-  Remove(books.table, {9});
-  books.Redeem(ticket);
-  CHECK_EQ(Read(books.table, {1}), {-1});
+  SgdTable sgd(options);
+  Assign(sgd.table, {9}, {0});
+  const Ticket ticket = sgd.Record(1);
+  CHECK_FAILS(Code::kResourceExhausted, "2 rows", sgd.Step(ticket));
+  Remove(sgd.table, {9});
+  sgd.Step(ticket);
+  CHECK_EQ(Read(sgd.table, {1}), {-1});
 }
 
 TEST(GradientsAreDividedByTheLossScaleAndTheAccumulatedSteps) {
-  Books books;
+  SgdTable sgd;
   const StepContext context = {/*loss_scale=*/1024, /*accumulation_steps=*/2};
-  const Ticket first = books.Park(1, 1024);
-  CHECK_EQ(books.Redeem(Ticket(), context), StepOutcome::kNothingToApply);
-  books.Redeem(first + books.Park(1, 2048), context);
-  CHECK_EQ(Read(books.table, {1}), {-1.5});
+  const Ticket first = sgd.Record(1, 1024);
+  CHECK_EQ(sgd.Step(Ticket(), context), StepOutcome::kNothingToApply);
+  sgd.Step(first + sgd.Record(1, 2048), context);
+  CHECK_EQ(Read(sgd.table, {1}), {-1.5});
 }
 
 StepContext Dynamic(float loss_scale, int64_t scaler = 1) { return {loss_scale, 3, scaler}; }
 
 TEST(UnderADynamicScaleEachGradientIsDividedByThatOfItsOwnStep) {
-  Books books;
-  const Ticket first = books.Park(1, 3 * 8);
-  books.Redeem(Ticket(), Dynamic(8));
-  const Ticket second = books.Park(2, 3 * 4);
-  books.Redeem(Ticket(), Dynamic(4));
-  books.Redeem(first + second + books.Park(3, 3 * 2), Dynamic(2));
-  CHECK_NEAR(1e-6, Read(books.table, {1, 2, 3}), {-1, -1, -1});
+  SgdTable sgd;
+  const Ticket first = sgd.Record(1, 3 * 8);
+  sgd.Step(Ticket(), Dynamic(8));
+  const Ticket second = sgd.Record(2, 3 * 4);
+  sgd.Step(Ticket(), Dynamic(4));
+  sgd.Step(first + second + sgd.Record(3, 3 * 2), Dynamic(2));
+  CHECK_NEAR(1e-6, Read(sgd.table, {1, 2, 3}), {-1, -1, -1});
 }
 
-TEST(AGradientClaimedByAnotherDynamicScalerIsAnError) {
-  Books books;
-  const Ticket ticket = books.Park(1);
-  books.Redeem(Ticket(), Dynamic(8, 1));
+TEST(AGradientAccumulatedByAnotherDynamicScalerIsAnError) {
+  SgdTable sgd;
+  const Ticket ticket = sgd.Record(1);
+  sgd.Step(Ticket(), Dynamic(8, 1));
   CHECK_FAILS(Code::kFailedPrecondition, "two accumulating optimizers",
-              books.Redeem(ticket, Dynamic(8, 2)));
+              sgd.Step(ticket, Dynamic(8, 2)));
 }
 
 TEST(OnlyGradientsThatAnAccumulatingStepHasPassedAreExported) {
-  Books books;
-  books.Park(1);
-  books.Redeem(Ticket());
-  CHECK(ExportAccumulated(books.ledger).entries.empty());
-  books.Redeem(Ticket(), kAccumulating);
-  books.Park(2);
-  CHECK_EQ(ExportAccumulated(books.ledger).keys, {1});
+  SgdTable sgd;
+  sgd.Record(1);
+  sgd.Step(Ticket());
+  CHECK(ExportAccumulated(sgd.ledger).entries.empty());
+  sgd.Step(Ticket(), kAccumulating);
+  sgd.Record(2);
+  CHECK_EQ(ExportAccumulated(sgd.ledger).keys, {1});
 }
 
 TEST(ARestoredLedgerHonoursTheTicketsOfEveryKindOfLookup) {
   TableOptions options = Options(3);
   options.padding_idx = 0;
   options.initializer = {Initializer::Kind::kUniform, -1, 2};
-  Books original(options);
+  SgdTable original(options);
   options.name = "restored";
-  Books restored(options);
+  SgdTable restored(options);
   Train(original.table, {4, 2}, {1, 2, 3, 4, 5, 6});
 
   Random random(2);
-  Ticket sum = original.Park({{0}, {0, 1}}, {1, 1, 1});
+  Ticket sum = original.Record({{0}, {0, 1}}, {1, 1, 1});
   float loss_scale = 1;
   for (const Batch& batch : EveryKindOfBatch(random, 8, 30)) {
-    sum = sum + original.Park(batch, random.Values(8 * 3));
-    original.Redeem(Ticket(), Dynamic(++loss_scale));
+    sum = sum + original.Record(batch, random.Values(8 * 3));
+    original.Step(Ticket(), Dynamic(++loss_scale));
   }
   ImportAccumulated(restored.ledger, ExportAccumulated(original.ledger),
                     [&] { Load(restored.table, Save(original.table)); });
   CHECK_EQ(ExportAccumulated(restored.ledger).entries, ExportAccumulated(original.ledger).entries);
 
-  original.Redeem(sum, Dynamic(64));
-  restored.Redeem(sum, Dynamic(64, /*scaler=*/2));
+  original.Step(sum, Dynamic(64));
+  restored.Step(sum, Dynamic(64, /*scaler=*/2));
   CHECK_EQ(Save(restored.table).keys, Save(original.table).keys);
   CHECK_NEAR(1e-6, Save(restored.table).values, Save(original.table).values);
   CHECK_EQ(restored.ledger.bytes(), 0);
@@ -350,81 +350,81 @@ TEST(ARestoredLedgerHonoursTheTicketsOfEveryKindOfLookup) {
 TEST(AnImportedGradientDisplacesTheOneInItsSlot) {
   TableOptions options = Options(1);
   options.name = "restored";
-  Books original, restored(options);
-  const Ticket held = original.Park(1), displaced = restored.Park(2);
-  original.Redeem(Ticket(), kAccumulating);
+  SgdTable original, restored(options);
+  const Ticket saved = original.Record(1), displaced = restored.Record(2);
+  original.Step(Ticket(), kAccumulating);
   ImportAccumulated(restored.ledger, ExportAccumulated(original.ledger), [] {});
   restored.CheckRefused(displaced);
-  restored.Redeem(held + restored.Park(3), kAccumulating);
+  restored.Step(saved + restored.Record(3), kAccumulating);
   CHECK_EQ(Read(restored.table, {1, 2, 3}), {-0.5, 0, -0.5});
   CHECK_EQ(restored.ledger.bytes(), 0);
 }
 
 TEST(AnImportRevivesNoTicketButThoseThatItHolds) {
-  Books books(Options(1), 4 * kEntryBytes);
-  books.Park(1);
-  books.Redeem(Ticket(), kAccumulating);
-  const AccumulatedGradients held = ExportAccumulated(books.ledger);
+  SgdTable sgd(Options(1), 4 * kEntryBytes);
+  sgd.Record(1);
+  sgd.Step(Ticket(), kAccumulating);
+  const AccumulatedGradients saved = ExportAccumulated(sgd.ledger);
   Ticket stale;
-  for (int i = 0; i < kTicketSlots; ++i) stale = books.Park(2);
-  ImportAccumulated(books.ledger, held, [] {});
-  for (int i = 0; i < kTicketSlots; ++i) books.Park(3);
-  books.CheckRefused(stale);
+  for (int i = 0; i < kTicketSlots; ++i) stale = sgd.Record(2);
+  ImportAccumulated(sgd.ledger, saved, [] {});
+  for (int i = 0; i < kTicketSlots; ++i) sgd.Record(3);
+  sgd.CheckRefused(stale);
 }
 
-TEST(AHeldGradientThatIsNotFiniteIsDamaged) {
-  Books books;
-  books.Park(1);
-  books.Redeem(Ticket(), kAccumulating);
+TEST(AnAccumulatedGradientThatIsNotFiniteIsDamaged) {
+  SgdTable sgd;
+  sgd.Record(1);
+  sgd.Step(Ticket(), kAccumulating);
   for (const auto array : {&AccumulatedGradients::shares, &AccumulatedGradients::upstream}) {
-    AccumulatedGradients held = ExportAccumulated(books.ledger);
-    (held.*array)[0] = NAN;
-    CHECK_FAILS(Code::kDataLoss, "damaged", ImportAccumulated(books.ledger, held, [] {}));
+    AccumulatedGradients saved = ExportAccumulated(sgd.ledger);
+    (saved.*array)[0] = NAN;
+    CHECK_FAILS(Code::kDataLoss, "damaged", ImportAccumulated(sgd.ledger, saved, [] {}));
   }
 }
 
-TEST(DamagedHeldGradientsOrRowsChangeNothing) {
-  Books books;
-  const Ticket first = books.Park({{1, 2}, {0, 2}}, {2}), second = books.Park(3, 2);
-  books.Redeem(Ticket(), kAccumulating);
-  const AccumulatedGradients sound = ExportAccumulated(books.ledger);
+TEST(DamagedAccumulatedGradientsOrRowsChangeNothing) {
+  SgdTable sgd;
+  const Ticket first = sgd.Record({{1, 2}, {0, 2}}, {2}), second = sgd.Record(3, 2);
+  sgd.Step(Ticket(), kAccumulating);
+  const AccumulatedGradients sound = ExportAccumulated(sgd.ledger);
   using Damage = void (*)(AccumulatedGradients&);
   const Damage damages[] = {
-      [](auto& held) { held.entries.pop_back(); },
-      [](auto& held) { held.loss_scales.pop_back(); },
-      [](auto& held) { held.keys.pop_back(); },
-      [](auto& held) { held.shares.pop_back(); },
-      [](auto& held) { held.upstream.pop_back(); },
-      [](auto& held) { held.entries[0] = -1; },
-      [](auto& held) { held.entries[0] = kTicketSlots; },
-      [](auto& held) { held.entries[0] = int64_t{1} << 32; },
-      [](auto& held) { held.entries[3] = held.entries[0]; },
-      [](auto& held) { held.entries[2] = -1, held.entries[5] = 4; },
-      [](auto& held) { held.entries[5] = INT64_MAX; },
-      [](auto& held) { held.entries[5] = 0; },
-      [](auto& held) { held.loss_scales[1] = 0; },
-      [](auto& held) { held.loss_scales[1] = NAN; },
+      [](auto& saved) { saved.entries.pop_back(); },
+      [](auto& saved) { saved.loss_scales.pop_back(); },
+      [](auto& saved) { saved.keys.pop_back(); },
+      [](auto& saved) { saved.shares.pop_back(); },
+      [](auto& saved) { saved.upstream.pop_back(); },
+      [](auto& saved) { saved.entries[0] = -1; },
+      [](auto& saved) { saved.entries[0] = kTicketSlots; },
+      [](auto& saved) { saved.entries[0] = int64_t{1} << 32; },
+      [](auto& saved) { saved.entries[3] = saved.entries[0]; },
+      [](auto& saved) { saved.entries[2] = -1, saved.entries[5] = 4; },
+      [](auto& saved) { saved.entries[5] = INT64_MAX; },
+      [](auto& saved) { saved.entries[5] = 0; },
+      [](auto& saved) { saved.loss_scales[1] = 0; },
+      [](auto& saved) { saved.loss_scales[1] = NAN; },
   };
   bool rows_imported = false;
   for (const Damage& damage : damages) {
     const Case name("damage ", &damage - damages);
-    AccumulatedGradients held = sound;
-    damage(held);
+    AccumulatedGradients saved = sound;
+    damage(saved);
     CHECK_FAILS(Code::kDataLoss, "damaged",
-                ImportAccumulated(books.ledger, held, [&] { rows_imported = true; }));
+                ImportAccumulated(sgd.ledger, saved, [&] { rows_imported = true; }));
   }
   CHECK(!rows_imported);
 
   AccumulatedGradients other = sound;
   other.keys = {7, 8, 9};
   CHECK_FAILS(Code::kDataLoss, "appears twice",
-              ImportAccumulated(books.ledger, other, [&] { Load(books.table, {{5, 5}, {0, 0}}); }));
-  books.Redeem(first + second, kAccumulating);
-  CHECK_EQ(Read(books.table, {1, 2, 3}), {-1, -1, -1});
+              ImportAccumulated(sgd.ledger, other, [&] { Load(sgd.table, {{5, 5}, {0, 0}}); }));
+  sgd.Step(first + second, kAccumulating);
+  CHECK_EQ(Read(sgd.table, {1, 2, 3}), {-1, -1, -1});
 }
 
 TEST(TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
-  // Fewer steps in all than a gradient may wait, however long one trainer is held up.
+  // Fewer steps in all than a gradient may wait, however long one trainer is delayed.
   constexpr int kDim = 24, kTrainers = 4, kSteps = Ledger::kMaxAge / kTrainers;
   HostTable table(Options(kDim));
   Ledger ledger(table, 1 << 30);

@@ -33,7 +33,7 @@ void RowCache::Reserve(int64_t count) {
   rows_ = std::max(rows_, count);
 }
 
-uint16_t RowCache::Era() const { return departures_ / (1 + capacity_ / kErasPerTier) % kEras; }
+uint16_t RowCache::Era() const { return evictions_ / (1 + capacity_ / kErasPerTier) % kEras; }
 
 bool RowCache::LeftRecently(Place place) const {
   return place.tag >= kGhost && (Era() + kEras - (place.tag - kGhost)) % kEras < kErasPerTier;
@@ -198,7 +198,7 @@ void RowCache::WriteOut(const std::vector<Row>& frames, const Workers& workers) 
     PlaceOf(RowIn(frames[i])) = {slots[i], policy_.WasUsed(frames[i]) ? ghost : uint16_t{kOnDisk}};
     Free(frames[i]);
   }
-  departures_ += frames.size();
+  evictions_ += frames.size();
 }
 
 void RowCache::Load(const std::vector<Row>& rows, const Workers& workers) {

@@ -97,8 +97,8 @@ class RowCache {
   SlabArray row_in_{sizeof(Row)};  // for each frame; kNoRow in a free one
   std::vector<Row> free_frames_;   // never borrowed ones
   int64_t rows_ = 0;
-  int64_t frames_ = 0;  // those from capacity_ on are borrowed
-  int64_t departures_ = 0;
+  int64_t frames_ = 0;     // those from capacity_ on are borrowed
+  int64_t evictions_ = 0;  // how many rows have been moved from RAM to disk
 };
 
 }  // namespace mxrec

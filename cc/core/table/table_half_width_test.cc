@@ -9,9 +9,9 @@
 namespace mxrec::testing {
 namespace {
 
-constexpr RowType kNarrowTypes[] = {RowType::kBFloat16, RowType::kFloat16};
+constexpr RowType kHalfWidthTypes[] = {RowType::kBFloat16, RowType::kFloat16};
 
-TableOptions Narrow(RowType type, TableOptions options) {
+TableOptions WithRowType(RowType type, TableOptions options) {
   options.row_type = type;
   return options;
 }
@@ -36,7 +36,7 @@ std::pair<float, float> Around(const std::vector<float>& values, float x) {
 }
 
 TEST(AnAssignedValueGoesToTheNearestAndAtATieToTheEven) {
-  for (const RowType type : kNarrowTypes) {
+  for (const RowType type : kHalfWidthTypes) {
     const std::vector<float> values = ValuesOf(type);
     std::vector<float> given, expected;
     for (size_t i = 0; i + 1 < values.size(); ++i) {
@@ -53,7 +53,7 @@ TEST(AnAssignedValueGoesToTheNearestAndAtATieToTheEven) {
     constexpr int kDim = 37;
     given.resize((given.size() / kDim + 1) * kDim), expected.resize(given.size());
     const auto exported = [&](const Workers& workers) {
-      HostTable table(Narrow(type, Options(kDim)));
+      HostTable table(WithRowType(type, Options(kDim)));
       Assign(table, KeyRange(0, given.size() / kDim), given);
       return Save(table, workers).values;
     };
@@ -62,15 +62,16 @@ TEST(AnAssignedValueGoesToTheNearestAndAtATieToTheEven) {
 }
 
 TEST(LookupsEqualThoseOfAFloatTableWithTheSameValues) {
-  for (const RowType type : kNarrowTypes) {
+  for (const RowType type : kHalfWidthTypes) {
     for (const int dim : {1, 3, 8, 16, 21, 64, 200}) {
       const Case name(NameOf(type), ", dim ", dim);
       TableOptions options = Options(dim);
       options.padding_idx = 0;
-      HostTable narrow(Narrow(type, dim == 21 ? OnDisk(options, 5) : options)), wide(options);
+      HostTable half_width(WithRowType(type, dim == 21 ? OnDisk(options, 5) : options)),
+          wide(options);
       Random random(dim);
-      Assign(narrow, KeyRange(0, 30), random.Values(30 * dim));
-      Load(wide, Save(narrow));
+      Assign(half_width, KeyRange(0, 30), random.Values(30 * dim));
+      Load(wide, Save(half_width));
       // The first is not exact in 16 bits.
       for (const std::vector<float>& row : {random.Values(dim), std::vector<float>(dim, 0.5)}) {
         LookupRequest request;
@@ -78,7 +79,9 @@ TEST(LookupsEqualThoseOfAFloatTableWithTheSameValues) {
         std::vector<Batch> batches = EveryKindOfBatch(random, 12, 40);
         batches.push_back(Batch::Unpooled(KeyRange(1, 40)));
         for (const Batch& batch : batches) {
-          const auto look = [&](const Workers& w) { return Look(narrow, batch, request, w).out; };
+          const auto look = [&](const Workers& w) {
+            return Look(half_width, batch, request, w).out;
+          };
           CHECK_SAME_BITS(EveryWay(look), Look(wide, batch, request).out);
         }
       }
@@ -93,7 +96,7 @@ TEST(AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
       {"sgd", {}, 0.1},
       {"rowwise_adagrad", adagrad},
       {"adam", {{"beta_1", 0.8}, {"beta_2", 0.9}, {"epsilon", 0.01}}}};
-  for (const RowType type : kNarrowTypes) {
+  for (const RowType type : kHalfWidthTypes) {
     const std::vector<float> values = ValuesOf(type);
     for (const OptimizerTwin& optimizer : optimizers) {
       for (const int dim : {1, 7, 16, 64}) {
@@ -103,16 +106,16 @@ TEST(AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
         options.transform.l2 = 0.25;
         const std::vector<int64_t> keys = KeyRange(0, 50);
         const std::vector<float> upstream = Random(1).Values(50 * dim);
-        HostTable narrow(Narrow(type, options)), wide(options);
-        Assign(wide, keys, Read(narrow, keys));
+        HostTable half_width(WithRowType(type, options)), wide(options);
+        Assign(wide, keys, Read(half_width, keys));
         const Looked looked = Look(wide, Batch::Unpooled(keys));
         KeyGradient anywhere = looked.Gradient();
         anywhere.index_version = 0;
-        CHECK_EQ(narrow.SquaredNorm({anywhere}, {}), wide.SquaredNorm({anywhere}, {}));
+        CHECK_EQ(half_width.SquaredNorm({anywhere}, {}), wide.SquaredNorm({anywhere}, {}));
 
         Train(wide, keys, upstream, 0.1);
         const Numbers stepped = EveryWay([&](const Workers& workers) {
-          HostTable table(narrow.options());
+          HostTable table(half_width.options());
           Train(table, keys, upstream, 0.1, workers);
           CHECK_SAME_BITS(Save(table).state, Save(wide).state);
           return Save(table).values;
@@ -131,7 +134,7 @@ TEST(StepsFarBelowTheLastDigitAddUp) {
   for (const auto& [type, start, step] :
        {std::tuple(RowType::kBFloat16, 1.0f, 1e-4f), std::tuple(RowType::kFloat16, -1.0f, -1e-5f),
         std::tuple(RowType::kFloat16, 0.0f, 1e-9f)}) {
-    TableOptions options = Narrow(type, Options(64));
+    TableOptions options = WithRowType(type, Options(64));
     options.initializer.offset = start;
     HostTable table(options);
     for (int i = 0; i < 200; ++i) Train(table, KeyRange(0, 64), std::vector<float>(64 * 64, -step));
@@ -152,7 +155,7 @@ TEST(StepsFarBelowTheLastDigitAddUp) {
 TEST(RoundingFollowsTheSeedAndKeyAndNotTheRowOrFrame) {
   const auto trained = [](uint64_t seed, const std::vector<int64_t>& keys, bool on_disk = false) {
     TableOptions options =
-        Narrow(RowType::kBFloat16, on_disk ? OnDisk(Options(64), 1) : Options(64));
+        WithRowType(RowType::kBFloat16, on_disk ? OnDisk(Options(64), 1) : Options(64));
     options.seed = seed;
     HostTable table(options);
     Assign(table, keys, std::vector<float>(keys.size() * 64));
@@ -165,8 +168,8 @@ TEST(RoundingFollowsTheSeedAndKeyAndNotTheRowOrFrame) {
 }
 
 TEST(AnUpdateBeyondTheRangeLeavesItsRowAndAnAssignmentIsRefused) {
-  HostTable table(
-      Narrow(RowType::kFloat16, Options(2, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}})));
+  HostTable table(WithRowType(RowType::kFloat16,
+                              Options(2, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}})));
   Assign(table, {1, 2}, {60000, 1, 3, 4});
   Looked looked = Look(table, Batch::Unpooled({1, 2}));
   looked.upstream = {-10000, 1, 1, 1};
