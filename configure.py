@@ -179,6 +179,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
+    # Imported here, since pip imports this file from a source distribution that lacks the module.
+    from tools import conda_forge
+
     arguments = parse_arguments()
     architectures = arguments.cuda_architectures or CUDA_ARCHITECTURES
     cuda = cuda_settings(architectures) if arguments.cuda else {}
@@ -187,6 +190,7 @@ def main() -> None:
         sys.exit(f"{sys.executable} has no TensorFlow. Run `make build` instead.")
     settings = {
         "CUDA": cuda,
+        "GOOGLETEST": str(conda_forge.path_of(*conda_forge.GOOGLETEST)),
         "GPU_SOURCES": GPU_SOURCES,
         "LINK_FLAGS": LINK_FLAGS,
         "OPS_LIBRARY": build.output,

@@ -1,4 +1,4 @@
-"""Writes a launcher script for the Bazel version in .bazelversion.
+"""Writes a launcher script for the Bazel version in .bazelversion, and installs GoogleTest.
 
 A matching Bazel on PATH is used as it is. Otherwise conda-forge's build is installed.
 """
@@ -32,6 +32,7 @@ def _command() -> str:
 
 
 if __name__ == "__main__":
+    conda_forge.prefix_of(*conda_forge.GOOGLETEST)
     launcher = Path(sys.argv[1])
     launcher.write_text(f'#!/bin/sh\n{_command()} "$@"\n')
     launcher.chmod(0o755)

@@ -33,7 +33,7 @@ def domain(name, deps = [], test_deps = []):
     Args:
       name: The folder's name.
       deps: The domains whose headers it includes.
-      test_deps: The helpers in //cc/core/testing that its tests use, beside the harness.
+      test_deps: The helpers in //cc/core/testing that its tests use, beside `checks`.
     """
     native.cc_library(
         name = name,
@@ -55,7 +55,7 @@ def domain_tests(deps):
             timeout = "moderate",
             srcs = [test],
             copts = _TEST_FLAGS,
-            deps = deps + ["//cc/core/testing:harness"],
+            deps = deps + ["//cc/core/testing:checks"],
         )
 
 def test_helper(name, stems, needs, deps = [], copts = []):

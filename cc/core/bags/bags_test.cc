@@ -1,7 +1,7 @@
 #include "cc/core/bags/bags.h"
 
 #include "cc/core/testing/batch.h"
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/checks.h"
 
 namespace mxrec::testing {
 namespace {
@@ -18,46 +18,48 @@ std::vector<int64_t> Starts(const std::vector<int64_t>& offsets, int64_t ids, bo
   return Starts(Bags::FromOffsets(offsets.data(), offsets.size(), ids, include_last));
 }
 
-TEST(TheLastBagEndsWithTheIds) {
-  CHECK_EQ(Starts({0, 0, 2}, 5, kWithoutLast), {0, 0, 2, 5});
-  CHECK_EQ(Starts({0, 2, 2}, 2, kWithoutLast), {0, 2, 2, 2});
+TEST(BagsTest, TheLastBagEndsWithTheIds) {
+  ASSERT_EQ(Starts({0, 0, 2}, 5, kWithoutLast), Ints({0, 0, 2, 5}));
+  ASSERT_EQ(Starts({0, 2, 2}, 2, kWithoutLast), Ints({0, 2, 2, 2}));
 }
 
-TEST(AnIncludedLastOffsetStartsNoBag) { CHECK_EQ(Starts({0, 3, 5}, 5, kWithLast), {0, 3, 5}); }
-
-TEST(NoIdsNeedNoBags) {
-  CHECK_EQ(Starts({}, 0, kWithoutLast), {0});
-  CHECK_EQ(Starts({0}, 0, kWithLast), {0});
+TEST(BagsTest, AnIncludedLastOffsetStartsNoBag) {
+  ASSERT_EQ(Starts({0, 3, 5}, 5, kWithLast), Ints({0, 3, 5}));
 }
 
-TEST(BagsOfOneWidthAreEvenlySpaced) {
-  CHECK_EQ(Starts(Bags::OfWidth(3, 4)), {0, 4, 8, 12});
-  CHECK_EQ(Starts(Bags::OfWidth(2, 0)), {0, 0, 0});
-  CHECK_EQ(Bags::OfWidth(3, 4).ids(), 12);
+TEST(BagsTest, NoIdsNeedNoBags) {
+  ASSERT_EQ(Starts({}, 0, kWithoutLast), Ints({0}));
+  ASSERT_EQ(Starts({0}, 0, kWithLast), Ints({0}));
 }
 
-TEST(ABadOffsetIsNamed) {
+TEST(BagsTest, BagsOfOneWidthAreEvenlySpaced) {
+  ASSERT_EQ(Starts(Bags::OfWidth(3, 4)), Ints({0, 4, 8, 12}));
+  ASSERT_EQ(Starts(Bags::OfWidth(2, 0)), Ints({0, 0, 0}));
+  ASSERT_EQ(Bags::OfWidth(3, 4).ids(), 12);
+}
+
+TEST(BagsTest, ABadOffsetIsNamed) {
   constexpr Code kBad = Code::kInvalidArgument;
-  CHECK_FAILS(kBad, "offsets[0] is 1", Starts({1, 2}, 5, kWithoutLast));
-  CHECK_FAILS(kBad, "offsets[0] is -1", Starts({-1, 2}, 5, kWithoutLast));
-  CHECK_FAILS(kBad, "offsets[2] is 0 after 3", Starts({0, 3, 0}, 5, kWithLast));
-  CHECK_FAILS(kBad, "offsets[1] is 6", Starts({0, 6}, 5, kWithoutLast));
-  CHECK_FAILS(kBad, "offsets[1] is 2", Starts({0, 2, 0}, 0, kWithoutLast));
-  CHECK_FAILS(kBad, "offsets[1] is 4294967297", Starts({0, 4294967297}, 5, kWithoutLast));
+  ASSERT_ERROR(kBad, "offsets[0] is 1", Starts({1, 2}, 5, kWithoutLast));
+  ASSERT_ERROR(kBad, "offsets[0] is -1", Starts({-1, 2}, 5, kWithoutLast));
+  ASSERT_ERROR(kBad, "offsets[2] is 0 after 3", Starts({0, 3, 0}, 5, kWithLast));
+  ASSERT_ERROR(kBad, "offsets[1] is 6", Starts({0, 6}, 5, kWithoutLast));
+  ASSERT_ERROR(kBad, "offsets[1] is 2", Starts({0, 2, 0}, 0, kWithoutLast));
+  ASSERT_ERROR(kBad, "offsets[1] is 4294967297", Starts({0, 4294967297}, 5, kWithoutLast));
 }
 
-TEST(IdsInNoBagAreAnError) {
+TEST(BagsTest, IdsInNoBagAreAnError) {
   constexpr Code kBad = Code::kInvalidArgument;
-  CHECK_FAILS(kBad, "ends with 4", Starts({0, 3, 4}, 5, kWithLast));
-  CHECK_FAILS(kBad, "6 indices are in no bag", Starts({}, 6, kWithoutLast));
-  CHECK_FAILS(kBad, "offsets is empty", Starts({}, 0, kWithLast));
+  ASSERT_ERROR(kBad, "ends with 4", Starts({0, 3, 4}, 5, kWithLast));
+  ASSERT_ERROR(kBad, "6 indices are in no bag", Starts({}, 6, kWithoutLast));
+  ASSERT_ERROR(kBad, "offsets is empty", Starts({}, 0, kWithLast));
 }
 
-TEST(PositionsMustFitIn32Bits) {
-  CHECK_EQ(Bags::OfWidth(1, kMaxIds).ids(), kMaxIds);
-  CHECK_FAILS(Code::kInvalidArgument, "smaller batch", Bags::OfWidth(1 << 16, 1 << 15));
-  CHECK_FAILS(Code::kInvalidArgument, "smaller batch", Bags::OfWidth(kMaxIds + 1, 0));
-  CHECK_FAILS(Code::kInvalidArgument, "smaller batch", Starts({0}, kMaxIds + 1, kWithoutLast));
+TEST(BagsTest, PositionsMustFitIn32Bits) {
+  ASSERT_EQ(Bags::OfWidth(1, kMaxIds).ids(), kMaxIds);
+  ASSERT_ERROR(Code::kInvalidArgument, "smaller batch", Bags::OfWidth(1 << 16, 1 << 15));
+  ASSERT_ERROR(Code::kInvalidArgument, "smaller batch", Bags::OfWidth(kMaxIds + 1, 0));
+  ASSERT_ERROR(Code::kInvalidArgument, "smaller batch", Starts({0}, kMaxIds + 1, kWithoutLast));
 }
 
 void CheckParts(const Bags& bags) {
@@ -65,17 +67,17 @@ void CheckParts(const Bags& bags) {
     int64_t next = 0;
     for (int64_t i = 0; i < bags.Parts(grain); ++i) {
       const auto [first, end] = bags.Part(i, grain);
-      CHECK_EQ(first, next);
-      CHECK(first <= end && end - first <= grain);
+      ASSERT_EQ(first, next);
+      ASSERT_TRUE(first <= end && end - first <= grain);
       // Only a part's last bag may take it past the grain.
-      CHECK(first == end || bags.Start(end - 1) - bags.Start(first) <= grain);
+      ASSERT_TRUE(first == end || bags.Start(end - 1) - bags.Start(first) <= grain);
       next = end;
     }
-    CHECK_EQ(next, bags.count());
+    ASSERT_EQ(next, bags.count());
   }
 }
 
-TEST(PartsHoldEveryBagOnceAndAboutAGrainOfWork) {
+TEST(BagsTest, PartsHoldEveryBagOnceAndAboutAGrainOfWork) {
   Random random(1);
   for (const Batch& batch : EveryKindOfBatch(random, 100, 10)) CheckParts(batch.View());
   for (const int64_t width : {0, 1, 5, 300}) CheckParts(Bags::OfWidth(50, width));

@@ -1,12 +1,10 @@
 #include "cc/core/bags/sparse_bags.h"
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
-
-using Ints = std::vector<int64_t>;
 
 struct Sorted {
   Ints offsets, order;
@@ -20,13 +18,13 @@ Sorted Sort(const Ints& coordinates, const Ints& shape, int bag_axes) {
   return sorted;
 }
 
-TEST(EmptyRowsAtBothEndsAreKept) {
-  CHECK_EQ(Sort({3, 0}, {5, 1}, 1).offsets, {0, 0, 0, 0, 1, 1});
-  CHECK_EQ(Sort({}, {2, 0}, 1).offsets, {0, 0, 0});
-  CHECK_EQ(Sort({}, {0, 3}, 1).offsets, {0});
+TEST(SparseBagsTest, EmptyRowsAtBothEndsAreKept) {
+  ASSERT_EQ(Sort({3, 0}, {5, 1}, 1).offsets, Ints({0, 0, 0, 0, 1, 1}));
+  ASSERT_EQ(Sort({}, {2, 0}, 1).offsets, Ints({0, 0, 0}));
+  ASSERT_EQ(Sort({}, {0, 3}, 1).offsets, Ints({0}));
 }
 
-TEST(EntriesInAnyOrderAreGroupedAndKeepTheirOrderInABag) {
+TEST(SparseBagsTest, EntriesInAnyOrderAreGroupedAndKeepTheirOrderInABag) {
   Random random(1);
   const Ints shape = {4, 3, 5};
   Ints coordinates;
@@ -43,25 +41,25 @@ TEST(EntriesInAnyOrderAreGroupedAndKeepTheirOrderInABag) {
       expected.offsets.push_back(expected.order.size());
     }
     const Sorted sorted = Sort(coordinates, shape, bag_axes);
-    CHECK_EQ(sorted.offsets, expected.offsets);
-    CHECK_EQ(sorted.order, expected.order);
+    ASSERT_EQ(sorted.offsets, expected.offsets);
+    ASSERT_EQ(sorted.order, expected.order);
   }
 }
 
-TEST(TheReducedAxisMayBeHuge) {
-  CHECK_EQ(Sort({1, INT64_MAX - 1}, {2, INT64_MAX}, 1).offsets, {0, 0, 1});
+TEST(SparseBagsTest, TheReducedAxisMayBeHuge) {
+  ASSERT_EQ(Sort({1, INT64_MAX - 1}, {2, INT64_MAX}, 1).offsets, Ints({0, 0, 1}));
 }
 
-TEST(ACoordinateOutsideTheShapeIsNamed) {
-  CHECK_FAILS(Code::kInvalidArgument, "indices[1, 0] = 2", Sort({0, 0, 2, 0}, {2, 3}, 1));
-  CHECK_FAILS(Code::kInvalidArgument, "indices[0, 0] = -1", Sort({-1, 0}, {2, 3}, 1));
-  CHECK_FAILS(Code::kInvalidArgument, "indices[0, 1] = 3", Sort({0, 3}, {2, 3}, 1));
+TEST(SparseBagsTest, ACoordinateOutsideTheShapeIsNamed) {
+  ASSERT_ERROR(Code::kInvalidArgument, "indices[1, 0] = 2", Sort({0, 0, 2, 0}, {2, 3}, 1));
+  ASSERT_ERROR(Code::kInvalidArgument, "indices[0, 0] = -1", Sort({-1, 0}, {2, 3}, 1));
+  ASSERT_ERROR(Code::kInvalidArgument, "indices[0, 1] = 3", Sort({0, 3}, {2, 3}, 1));
 }
 
-TEST(ANegativeOrOversizedShapeIsNamed) {
-  CHECK_FAILS(Code::kInvalidArgument, "dense_shape[0] = -2", Sort({}, {-2, -2, 1}, 2));
-  CHECK_FAILS(Code::kInvalidArgument, "dense_shape[1] = 65536", Sort({}, {65536, 65536, 1}, 2));
-  CHECK_FAILS(Code::kInvalidArgument, "dense_shape[1]", Sort({}, {4, int64_t{1} << 62, 1}, 2));
+TEST(SparseBagsTest, ANegativeOrOversizedShapeIsNamed) {
+  ASSERT_ERROR(Code::kInvalidArgument, "dense_shape[0] = -2", Sort({}, {-2, -2, 1}, 2));
+  ASSERT_ERROR(Code::kInvalidArgument, "dense_shape[1] = 65536", Sort({}, {65536, 65536, 1}, 2));
+  ASSERT_ERROR(Code::kInvalidArgument, "dense_shape[1]", Sort({}, {4, int64_t{1} << 62, 1}, 2));
 }
 
 }  // namespace

@@ -3,30 +3,30 @@
 #include <map>
 #include <unordered_set>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
 namespace {
 
-TEST(CountDistinctAgreesWithASet) {
+TEST(DistinctKeysTest, CountDistinctAgreesWithASet) {
   Random random(2);
   for (const int64_t count : {0, 1, 8, 9, 1000}) {
     for (const int64_t values : {1, 50, 1 << 20}) {
       std::vector<int64_t> keys(count);
       for (int64_t& key : keys) key = random.Below(values) << 40;
-      CHECK_EQ(CountDistinct(keys), std::unordered_set<int64_t>(keys.begin(), keys.end()).size());
+      ASSERT_EQ(CountDistinct(keys), std::unordered_set<int64_t>(keys.begin(), keys.end()).size());
     }
   }
 }
 
-TEST(ManyThreadsGiveTheSameNumbers) {
+TEST(DistinctKeysTest, ManyThreadsGiveTheSameNumbers) {
   Random random(2);
   ThreadPool pool(3);
   for (const int64_t count : {0, 5, 2047, 2048, 50001}) {
     for (const int64_t range : {int64_t{1}, count / 3 + 1, INT64_MAX}) {
-      const Case name(count, " keys below ", range);
+      SCOPED_TRACE(Text(count, " keys below ", range));
       std::vector<int64_t> keys(count), distinct(count), expected_keys;
       std::vector<uint32_t> numbers(count), expected;
       std::map<int64_t, uint32_t> seen;
@@ -37,8 +37,8 @@ TEST(ManyThreadsGiveTheSameNumbers) {
       }
       distinct.resize(
           NumberKeys(keys.data(), count, numbers.data(), distinct.data(), pool.workers()));
-      CHECK_EQ(numbers, expected);
-      CHECK_EQ(distinct, expected_keys);
+      ASSERT_EQ(numbers, expected);
+      ASSERT_EQ(distinct, expected_keys);
     }
   }
 }

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
 
-TEST(TheOrderAndGroupingOfTermsChangeNoBit) {
+TEST(ExactSumTest, TheOrderAndGroupingOfTermsChangeNoBit) {
   Random random(1);
   std::vector<float> terms(5000);
   for (float& term : terms) term = std::ldexp(1.f + random.Below(1 << 20), random.Below(80) - 60);
@@ -18,18 +18,18 @@ TEST(TheOrderAndGroupingOfTermsChangeNoBit) {
   std::sort(terms.begin(), terms.end());
   for (size_t i = 0; i < terms.size(); ++i) halves[i % 2].Add(terms[i]);
   halves[0].Add(halves[1]);
-  CHECK(forwards.value() == halves[0].value());
-  CHECK(std::abs(forwards.value() / expected - 1) < 1e-14);
+  ASSERT_TRUE(forwards.value() == halves[0].value());
+  ASSERT_LT(std::abs(forwards.value() / expected - 1), 1e-14);
 }
 
-TEST(ZeroSubnormalAndInfiniteTermsCount) {
+TEST(ExactSumTest, ZeroSubnormalAndInfiniteTermsCount) {
   ExactSum sum;
   sum.Add(0.f);
-  CHECK(sum.value() == 0);
+  ASSERT_TRUE(sum.value() == 0);
   sum.Add(0x1p-149f);
-  CHECK(sum.value() == 0x1p-149);
+  ASSERT_TRUE(sum.value() == 0x1p-149);
   sum.Add(INFINITY);
-  CHECK(std::isinf(sum.value()));
+  ASSERT_TRUE(std::isinf(sum.value()));
 }
 
 }  // namespace

@@ -1,11 +1,11 @@
 #include "cc/core/base/slab_array.h"
 
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/checks.h"
 
 namespace mxrec::testing {
 namespace {
 
-TEST(ItemsStartAtZeroAndNeverMoveOrOverlap) {
+TEST(SlabArrayTest, ItemsStartAtZeroAndNeverMoveOrOverlap) {
   // Only the ends of each item are touched, so that several slabs cost little memory.
   for (const size_t bytes : {size_t{100004}, size_t{1} << 20, size_t{40} << 20}) {
     const size_t count = (150 << 20) / bytes;
@@ -14,34 +14,34 @@ TEST(ItemsStartAtZeroAndNeverMoveOrOverlap) {
     for (size_t i = 0; i < count; ++i) {
       array.Reserve(i + 1);
       char* const item = items.emplace_back(array.At<char>(i));
-      CHECK(item[0] == 0 && item[bytes - 1] == 0);
+      ASSERT_TRUE(item[0] == 0 && item[bytes - 1] == 0);
       item[0] = item[bytes - 1] = 1 + i % 100;
     }
     array.Reserve(1);
     const SlabArray::View view = array.view();
-    CHECK(view.mask + 1 < count);
+    ASSERT_LT(view.mask + 1, count);
     for (size_t i = 0; i < count; ++i) {
       const char mark = 1 + i % 100;
-      CHECK(array.At<char>(i) == items[i] && view.At<char>(i) == items[i]);
-      CHECK(items[i][0] == mark && items[i][bytes - 1] == mark);
+      ASSERT_TRUE(array.At<char>(i) == items[i] && view.At<char>(i) == items[i]);
+      ASSERT_TRUE(items[i][0] == mark && items[i][bytes - 1] == mark);
     }
   }
 }
 
 // KeyIndex finds a segment's bounds from an address inside it.
-TEST(PowerOfTwoItemsAreAlignedToTheirSize) {
+TEST(SlabArrayTest, PowerOfTwoItemsAreAlignedToTheirSize) {
   const size_t bytes = 128 << 10, count = 1000;
   SlabArray array(bytes);
   array.Reserve(count);
   for (size_t i = 0; i < count; ++i) {
-    CHECK_EQ(reinterpret_cast<uintptr_t>(array.At<char>(i)) % bytes, 0);
+    ASSERT_EQ(reinterpret_cast<uintptr_t>(array.At<char>(i)) % bytes, 0);
   }
 }
 
-TEST(ItemsOfNoBytesTakeNoSlab) {
+TEST(SlabArrayTest, ItemsOfNoBytesTakeNoSlab) {
   SlabArray array(0);
   array.Reserve(size_t{1} << 40);
-  CHECK(array.view().slabs == nullptr);
+  ASSERT_TRUE(array.view().slabs == nullptr);
 }
 
 }  // namespace

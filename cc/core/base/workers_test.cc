@@ -3,7 +3,7 @@
 #include <atomic>
 #include <new>
 
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
@@ -14,10 +14,10 @@ namespace {
 void CheckEachTaskRunsOnce(const Workers& workers, int64_t count) {
   std::vector<int> runs(count);
   workers.For(count, [&](int64_t i) { ++runs.at(i); });
-  CHECK_EQ(runs, std::vector<int>(count, 1));
+  ASSERT_EQ(runs, std::vector<int>(count, 1));
 }
 
-TEST(EachTaskRunsOnceWithAnyNumberOfThreads) {
+TEST(WorkersTest, EachTaskRunsOnceWithAnyNumberOfThreads) {
   for (const int helpers : {0, 1, 7}) {
     ThreadPool pool(helpers);
     for (const int64_t count : {0, 1, 2, 5, 10000}) CheckEachTaskRunsOnce(pool.workers(), count);
@@ -25,7 +25,7 @@ TEST(EachTaskRunsOnceWithAnyNumberOfThreads) {
   CheckEachTaskRunsOnce(Workers(), 5);
 }
 
-TEST(RangesCoverEachItemOnceWithinTheGrain) {
+TEST(WorkersTest, RangesCoverEachItemOnceWithinTheGrain) {
   ThreadPool pool(2);
   for (const int64_t count : {0, 1, 6, 7, 8, 700}) {
     std::vector<int> runs(count);
@@ -34,12 +34,12 @@ TEST(RangesCoverEachItemOnceWithinTheGrain) {
       misshapen += begin >= end || end - begin > 7;
       for (int64_t i = begin; i < end; ++i) ++runs.at(i);
     });
-    CHECK_EQ(runs, std::vector<int>(count, 1));
-    CHECK_EQ(misshapen.load(), 0);
+    ASSERT_EQ(runs, std::vector<int>(count, 1));
+    ASSERT_EQ(misshapen.load(), 0);
   }
 }
 
-TEST(AHelpersExceptionReachesTheCaller) {
+TEST(WorkersTest, AHelpersExceptionReachesTheCaller) {
   ThreadPool pool(1);
   const std::thread::id caller = std::this_thread::get_id();
   std::atomic<bool> helped{false};
@@ -50,11 +50,11 @@ TEST(AHelpersExceptionReachesTheCaller) {
     }
     while (!helped) std::this_thread::yield();
   };
-  CHECK_FAILS(Code::kDataLoss, "from a helper", pool.workers().For(2, task));
+  ASSERT_ERROR(Code::kDataLoss, "from a helper", pool.workers().For(2, task));
   CheckEachTaskRunsOnce(pool.workers(), 100);
 }
 
-TEST(NoTaskIsStillRunningWhenAnExceptionIsRethrown) {
+TEST(WorkersTest, NoTaskIsStillRunningWhenAnExceptionIsRethrown) {
   for (const int helpers : {0, 3}) {
     ThreadPool pool(helpers);
     for (int round = 0; round < 50; ++round) {
@@ -65,34 +65,34 @@ TEST(NoTaskIsStillRunningWhenAnExceptionIsRethrown) {
         std::this_thread::yield();
         --running;
       };
-      CHECK_FAILS(Code::kInvalidArgument, "task ", pool.workers().For(16, task));
-      CHECK_EQ(running.load(), 0);
+      ASSERT_ERROR(Code::kInvalidArgument, "task ", pool.workers().For(16, task));
+      ASSERT_EQ(running.load(), 0);
     }
   }
 }
 
-TEST(TheCallerFinishesAloneAndLateHelpersDoNothing) {
+TEST(WorkersTest, TheCallerFinishesAloneAndLateHelpersDoNothing) {
   std::vector<std::function<void()>> waiting;
   const Workers workers(4, [&](std::function<void()> helper) { waiting.push_back(helper); });
   int runs = 0;
   workers.For(10, [&](int64_t) { ++runs; });
-  CHECK_EQ(runs, 10);
-  CHECK_EQ(waiting.size(), 3);
+  ASSERT_EQ(runs, 10);
+  ASSERT_EQ(waiting.size(), 3);
   for (const auto& helper : waiting) helper();
-  CHECK_EQ(runs, 10);
+  ASSERT_EQ(runs, 10);
 }
 
-TEST(APoolMayRunHelpersInlineOrHaveNoMemoryForThem) {
+TEST(WorkersTest, APoolMayRunHelpersInlineOrHaveNoMemoryForThem) {
   CheckEachTaskRunsOnce(Workers(4, [](std::function<void()> helper) { helper(); }), 10);
   CheckEachTaskRunsOnce(Workers(4, [](std::function<void()>) { throw std::bad_alloc(); }), 10);
 }
 
-TEST(ATaskMayUseThePoolThatRunsIt) {
+TEST(WorkersTest, ATaskMayUseThePoolThatRunsIt) {
   ThreadPool pool(2);
   const Workers workers = pool.workers();
   std::vector<int> runs(64);
   workers.For(8, [&](int64_t i) { workers.For(8, [&](int64_t j) { ++runs[8 * i + j]; }); });
-  CHECK_EQ(runs, std::vector<int>(64, 1));
+  ASSERT_EQ(runs, std::vector<int>(64, 1));
 }
 
 }  // namespace

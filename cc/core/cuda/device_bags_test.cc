@@ -7,7 +7,7 @@
 #include "cc/core/cuda/emulated_device.h"
 #include "cc/core/pooling/pool_gradient.h"
 #include "cc/core/testing/bag_twins.h"
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/checks.h"
 
 namespace mxrec::testing {
 namespace {
@@ -25,7 +25,7 @@ constexpr double kTolerance = 1e-5;
 gpu::DeviceBags Emulated(ThreadOrder order = ThreadOrder::kDown) {
   return gpu::DeviceBags(gpu::EmulateDevice(
       order, [blocks = std::vector<std::vector<uint8_t>>()](int64_t bytes) mutable {
-        CHECK(bytes > 0);
+        EXPECT_GT(bytes, 0);
         return blocks.emplace_back(bytes, 0xff).data();
       }));
 }
@@ -83,10 +83,10 @@ Forward PoolOnHost(const Batch& batch, const Matrix<T>& matrix) {
 }
 
 void CheckSame(const Forward& actual, const Forward& expected) {
-  CHECK_SAME_BITS(actual.out, expected.out);
-  CHECK_SAME_BITS(actual.gathered, expected.gathered);
-  CHECK_EQ(actual.rows, expected.rows);
-  CHECK_EQ(actual.winners, expected.winners);
+  ASSERT_TRUE(SameBits(actual.out, expected.out));
+  ASSERT_TRUE(SameBits(actual.gathered, expected.gathered));
+  ASSERT_EQ(actual.rows, expected.rows);
+  ASSERT_EQ(actual.winners, expected.winners);
 }
 
 struct Slices {
@@ -118,10 +118,10 @@ void CheckGradient(const Batch& batch, const Forward& forward, const std::vector
     for (const double x : sum) expected.push_back(x / count);
   }
   const Slices down = GradientOnDevice(gradient, rows, dim, by_frequency);
-  CHECK_EQ(down.rows, expected_rows);
-  CHECK_NEAR(tolerance, down.values, expected);
-  CHECK_SAME_BITS(GradientOnDevice(gradient, rows, dim, by_frequency, ThreadOrder::kUp).values,
-                  down.values);
+  ASSERT_EQ(down.rows, expected_rows);
+  ASSERT_TRUE(AllNear(down.values, expected, tolerance));
+  ASSERT_TRUE(SameBits(GradientOnDevice(gradient, rows, dim, by_frequency, ThreadOrder::kUp).values,
+                       down.values));
 }
 
 // Calls check(batch, values, matrix) for every width and kind of batch, and for batches of nothing.
@@ -137,7 +137,7 @@ void ForEveryCase(const Check& check) {
       batches.push_back({{3, 3, 3}, {0, 1, 3}, mode, {}, 3});
     }
     for (const Batch& batch : batches) {
-      const Case name(batch.Describe(), ", dim ", dim);
+      SCOPED_TRACE(Text(batch.Describe(), ", dim ", dim));
       check(batch, values, Matrix<T>{values.data(), kRows, dim});
     }
   }
@@ -149,24 +149,24 @@ void CheckForward() {
     const Forward forward = PoolOnDevice(batch, matrix);
     const Numbers gathered = GatherTwin(batch, values, matrix.dim);
     const Pooled twin = PoolTwin(batch, gathered, matrix.dim);
-    CHECK_NEAR(kTolerance, forward.out, twin.out);
-    CHECK_EQ(forward.winners, twin.winners);
-    CHECK_SAME_BITS(forward.gathered, gathered);
+    EXPECT_TRUE(AllNear(forward.out, twin.out, kTolerance));
+    EXPECT_EQ(forward.winners, twin.winners);
+    EXPECT_TRUE(SameBits(forward.gathered, gathered));
     CheckSame(forward, PoolOnHost(batch, matrix));
     CheckSame(PoolOnDevice<int32_t>(batch, matrix, ThreadOrder::kUp), forward);
 
     std::vector<float> alone(forward.out.size(), kUnwritten);
     Emulated().PoolMatrix(matrix, batch.ids.data(), batch.padding.value_or(-1), batch.Reduce(),
                           {alone.data()});
-    CHECK_SAME_BITS(alone, forward.out);
+    EXPECT_TRUE(SameBits(alone, forward.out));
   });
 }
 
-TEST(FloatsPoolLikeTheTwinAndToTheBitsOfTheCpu) { CheckForward<float>(); }
-TEST(HalvesPoolLikeTheTwinAndToTheBitsOfTheCpu) { CheckForward<Half>(); }
-TEST(BFloat16sPoolLikeTheTwinAndToTheBitsOfTheCpu) { CheckForward<BFloat16>(); }
+TEST(DeviceBagsTest, FloatsPoolLikeTheTwinAndToTheBitsOfTheCpu) { CheckForward<float>(); }
+TEST(DeviceBagsTest, HalvesPoolLikeTheTwinAndToTheBitsOfTheCpu) { CheckForward<Half>(); }
+TEST(DeviceBagsTest, BFloat16sPoolLikeTheTwinAndToTheBitsOfTheCpu) { CheckForward<BFloat16>(); }
 
-TEST(TiesInfinitiesAndNansPoolAsOnTheCpu) {
+TEST(DeviceBagsTest, TiesInfinitiesAndNansPoolAsOnTheCpu) {
   Random random(2);
   constexpr float kOdd[] = {0.0f, -0.0f, 1, 1, -1, INFINITY, -INFINITY, -INFINITY, NAN};
   for (const int dim : {3, 8}) {
@@ -175,7 +175,7 @@ TEST(TiesInfinitiesAndNansPoolAsOnTheCpu) {
     // Row 0 is the padding, and is what a thread reads in its place: it must leave no trace.
     std::fill_n(values.begin(), dim, NAN);
     for (Batch& batch : EveryKindOfBatch(random, 70, kRows)) {
-      const Case name(batch.Describe(), ", dim ", dim);
+      SCOPED_TRACE(Text(batch.Describe(), ", dim ", dim));
       for (size_t i = 0; i < batch.weights.size(); ++i) {
         if (batch.IsPadding(i)) batch.weights[i] = NAN;
       }
@@ -185,7 +185,7 @@ TEST(TiesInfinitiesAndNansPoolAsOnTheCpu) {
   }
 }
 
-TEST(TheMatrixGradientIsTheTwinsInEitherOrderOfThreads) {
+TEST(DeviceBagsTest, TheMatrixGradientIsTheTwinsInEitherOrderOfThreads) {
   Random random(3);
   ForEveryCase([&](const Batch& batch, const std::vector<float>&, const Matrix<float>& matrix) {
     const Forward forward = PoolOnDevice(batch, matrix);
@@ -197,7 +197,7 @@ TEST(TheMatrixGradientIsTheTwinsInEitherOrderOfThreads) {
 }
 
 // The terms are small integers, so any order of adding is exact, and one lost or repeated shows.
-TEST(RunsAroundEveryBoundaryOfTheTreeAreSummedExactly) {
+TEST(DeviceBagsTest, RunsAroundEveryBoundaryOfTheTreeAreSummedExactly) {
   constexpr int64_t kTile = gpu::kTile, kLevel = kTile * gpu::kFanIn;
   Random random(4);
   for (const int64_t before : {int64_t{0}, int64_t{1}, kTile - 1, kTile}) {
@@ -205,7 +205,7 @@ TEST(RunsAroundEveryBoundaryOfTheTreeAreSummedExactly) {
                                kLevel * gpu::kFanIn + kTile}) {
       for (const int64_t hot : {size - 1, size, size + 1}) {
         const int dim = hot % 2 == 0 ? 4 : 1;
-        const Case name(hot, " terms after ", before, ", dim ", dim);
+        SCOPED_TRACE(Text(hot, " terms after ", before, ", dim ", dim));
         std::vector<int64_t> ids(hot, 1);
         ids.insert(ids.end(), before, 0);
         ids.insert(ids.end(), before == 1 ? 0 : kLevel + 2 * kTile, 2);
@@ -220,9 +220,9 @@ TEST(RunsAroundEveryBoundaryOfTheTreeAreSummedExactly) {
   }
 }
 
-TEST(TheSortSeesEveryBitOfARowAndPutsPaddingLast) {
+TEST(DeviceBagsTest, TheSortSeesEveryBitOfARowAndPutsPaddingLast) {
   for (const int64_t rows : {int64_t{1}, int64_t{255}, int64_t{256}, int64_t{1} << 31, kMaxRows}) {
-    const Case name(rows, " rows");
+    SCOPED_TRACE(Text(rows, " rows"));
     Batch batch = Batch::Unpooled({rows - 1, kLeftOut, 0, rows / 2, kLeftOut, rows - 1, 0});
     batch.padding = kLeftOut;
     Forward forward(batch, 0);
@@ -231,7 +231,7 @@ TEST(TheSortSeesEveryBitOfARowAndPutsPaddingLast) {
   }
 }
 
-TEST(TheWeightsGradientIsTheTwins) {
+TEST(DeviceBagsTest, TheWeightsGradientIsTheTwins) {
   Random random(5);
   ForEveryCase([&](const Batch& batch, const std::vector<float>&, const Matrix<float>& matrix) {
     if (batch.weights.empty()) return;
@@ -240,11 +240,12 @@ TEST(TheWeightsGradientIsTheTwins) {
     std::vector<float> gradient(batch.size(), kUnwritten);
     Emulated().WeightsGradient(forward.Gradient(batch, upstream.data()), forward.gathered.data(),
                                matrix.dim, gradient.data());
-    CHECK_NEAR(1e-4, gradient, WeightsGradientTwin(batch, forward.gathered, upstream, matrix.dim));
+    EXPECT_TRUE(AllNear(gradient,
+                        WeightsGradientTwin(batch, forward.gathered, upstream, matrix.dim), 1e-4));
   });
 }
 
-TEST(BagsAreDescribedAsOnTheCpuWhateverTheWinners) {
+TEST(DeviceBagsTest, BagsAreDescribedAsOnTheCpuWhateverTheWinners) {
   ForEveryCase([](const Batch& batch, const std::vector<float>&, const Matrix<float>& matrix) {
     Forward forward = PoolOnDevice(batch, matrix);
     if (!forward.winners.empty()) forward.winners.back() = batch.size();
@@ -257,11 +258,11 @@ TEST(BagsAreDescribedAsOnTheCpuWhateverTheWinners) {
     };
     std::apply([](auto... all) { Emulated().DescribeBags(all...); }, arguments(actual));
     std::apply(DescribeBags, arguments(expected));
-    CHECK_EQ(actual, expected);
+    EXPECT_EQ(actual, expected);
   });
 }
 
-TEST(BagsOfOneWidthNeedNoOffsets) {
+TEST(DeviceBagsTest, BagsOfOneWidthNeedNoOffsets) {
   Random random(6);
   const std::vector<float> values = random.Values(kRows * 4);
   const Matrix<float> matrix{values.data(), kRows, 4};
@@ -277,12 +278,12 @@ TEST(BagsOfOneWidthNeedNoOffsets) {
     BagGradient<float> gradient = forward.Gradient(batch, upstream.data());
     const Slices expected = GradientOnDevice(gradient, kRows, 4);
     gradient.reduction = reduction;
-    CHECK_SAME_BITS(GradientOnDevice(gradient, kRows, 4).values, expected.values);
+    ASSERT_TRUE(SameBits(GradientOnDevice(gradient, kRows, 4).values, expected.values));
   }
 }
 
 // A GPU faults on a misaligned pack, and so does this test under `--config=asan`.
-TEST(ArraysMayStartAtAnyAddress) {
+TEST(DeviceBagsTest, ArraysMayStartAtAnyAddress) {
   Random random(7);
   constexpr int kDim = 8;
   const auto shifted = [](std::vector<float> values) {
@@ -291,46 +292,47 @@ TEST(ArraysMayStartAtAnyAddress) {
   };
   const std::vector<float> values = random.Values(kRows * kDim), odd_values = shifted(values);
   for (const Batch& batch : EveryKindOfBatch(random, 20, kRows)) {
-    const Case name(batch.Describe());
+    SCOPED_TRACE(batch.Describe());
     const Forward forward = PoolOnDevice(batch, Matrix<float>{odd_values.data() + 1, kRows, kDim});
     CheckSame(forward, PoolOnHost(batch, Matrix<float>{values.data(), kRows, kDim}));
 
     const std::vector<float> upstream = random.Values(forward.out.size()), odd = shifted(upstream);
     const BagGradient<float> gradient = forward.Gradient(batch, odd.data() + 1);
-    CHECK_SAME_BITS(GradientOnDevice(gradient, kRows, kDim).values,
-                    GradientOnDevice(forward.Gradient(batch, upstream.data()), kRows, kDim).values);
+    ASSERT_TRUE(
+        SameBits(GradientOnDevice(gradient, kRows, kDim).values,
+                 GradientOnDevice(forward.Gradient(batch, upstream.data()), kRows, kDim).values));
     if (batch.weights.empty()) continue;
     std::vector<float> out(batch.size());
     Emulated().WeightsGradient(gradient, forward.gathered.data(), kDim, out.data());
-    CHECK_NEAR(1e-4, out, WeightsGradientTwin(batch, forward.gathered, upstream, kDim));
+    ASSERT_TRUE(AllNear(out, WeightsGradientTwin(batch, forward.gathered, upstream, kDim), 1e-4));
   }
 }
 
 // The matrix is null, so reading any row would crash.
-TEST(TheFirstBadIndexIsNamedAndNoRowIsRead) {
+TEST(DeviceBagsTest, TheFirstBadIndexIsNamedAndNoRowIsRead) {
   const Matrix<float> matrix{nullptr, kRows, 4};
   for (const int64_t bad : {int64_t{-1}, kRows, int64_t{1} << 32, int64_t{kLeftOut}, INT64_MIN}) {
     const Batch batch = Batch::Unpooled({1, bad, 2, -5});
     const std::string words = Text("indices[1] is ", bad, ", but weight has 20 rows");
-    CHECK_FAILS(Code::kInvalidArgument, words, PoolOnHost(batch, matrix));
-    CHECK_FAILS(Code::kInvalidArgument, words, PoolOnDevice(batch, matrix));
+    ASSERT_ERROR(Code::kInvalidArgument, words, PoolOnHost(batch, matrix));
+    ASSERT_ERROR(Code::kInvalidArgument, words, PoolOnDevice(batch, matrix));
   }
-  CHECK_FAILS(Code::kInvalidArgument, "indices[2] is -1,",
-              PoolOnDevice<int32_t>(Batch::Unpooled({0, 1, -1}), matrix));
+  ASSERT_ERROR(Code::kInvalidArgument, "indices[2] is -1,",
+               PoolOnDevice<int32_t>(Batch::Unpooled({0, 1, -1}), matrix));
   const Batch one = Batch::Unpooled({0});
-  CHECK_FAILS(Code::kInvalidArgument, "weight has 0 rows",
-              PoolOnDevice(one, Matrix<float>{nullptr, 0, 4}));
-  CHECK_FAILS(Code::kInvalidArgument, "Split the matrix",
-              PoolOnDevice(one, Matrix<float>{nullptr, kMaxRows + 1, 4}));
+  ASSERT_ERROR(Code::kInvalidArgument, "weight has 0 rows",
+               PoolOnDevice(one, Matrix<float>{nullptr, 0, 4}));
+  ASSERT_ERROR(Code::kInvalidArgument, "Split the matrix",
+               PoolOnDevice(one, Matrix<float>{nullptr, kMaxRows + 1, 4}));
 }
 
-TEST(AGradientOfARowOutsideTheMatrixIsRefused) {
+TEST(DeviceBagsTest, AGradientOfARowOutsideTheMatrixIsRefused) {
   const Batch batch = Batch::Unpooled({0, 0});
   for (const Row stray : {Row{kRows}, kNoRow}) {
     Forward forward(batch, 4);
     forward.rows = {1, stray};
-    CHECK_FAILS(Code::kInvalidArgument, "past the last, 19",
-                GradientOnDevice(forward.Gradient(batch, nullptr), kRows, 4));
+    ASSERT_ERROR(Code::kInvalidArgument, "past the last, 19",
+                 GradientOnDevice(forward.Gradient(batch, nullptr), kRows, 4));
   }
 }
 

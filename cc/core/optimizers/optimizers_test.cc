@@ -2,26 +2,26 @@
 
 #include <set>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/optimizer_twin.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
 
-TEST(EveryRuleHasATwin) {
+TEST(OptimizersTest, EveryRuleHasATwin) {
   std::set<size_t> covered;
   for (const OptimizerTwin& twin : EveryOptimizer()) {
     const Optimizer optimizer = MakeOptimizer(twin.name, twin.settings);
     covered.insert(optimizer.index());
-    CHECK_EQ(twin.name, NameOf(optimizer));
+    ASSERT_EQ(twin.name, NameOf(optimizer));
   }
-  CHECK_EQ(covered.size(), std::variant_size_v<Optimizer>);
+  ASSERT_EQ(covered.size(), std::variant_size_v<Optimizer>);
 }
 
 template <class Rule>
 void CheckAgainstTwin(Rule rule, const OptimizerTwin& twin, int dim, int steps_before = 0) {
-  const Case name(twin.name, ", dim ", dim);
+  SCOPED_TRACE(Text(twin.name, ", dim ", dim));
   Random random(dim);
   std::vector<float> values = random.Values(dim), state;
   for (int slot = 0; slot < Rule::kVectors + Rule::kScalars; ++slot) {
@@ -37,12 +37,12 @@ void CheckAgainstTwin(Rule rule, const OptimizerTwin& twin, int dim, int steps_b
       rule.Advance(scalars, SumOfSquares(gradient.data(), dim) / dim);
     rule.Update({dim, gradient.data(), values.data(), state.data(), scalars});
     twin.Update(gradient, rate, steps_before + step, expected);
-    CHECK_NEAR(5e-5, values, expected.values);
-    CHECK_NEAR(5e-5, state, expected.state);
+    ASSERT_TRUE(AllNear(values, expected.values, 5e-5));
+    ASSERT_TRUE(AllNear(state, expected.state, 5e-5));
   }
 }
 
-TEST(EveryRuleFollowsKerasFormulas) {
+TEST(OptimizersTest, EveryRuleFollowsKerasFormulas) {
   for (OptimizerTwin twin : EveryOptimizer()) {
     twin.weight_decay = 0;  // The update kernel applies it, before any rule.
     for (const int dim : {1, 16, 37}) {
@@ -52,16 +52,16 @@ TEST(EveryRuleFollowsKerasFormulas) {
   }
 }
 
-TEST(NadamFollowsItsScheduleLateInTraining) {
+TEST(OptimizersTest, NadamFollowsItsScheduleLateInTraining) {
   const OptimizerTwin twin{"nadam", {{"beta_1", 0.999}, {"beta_2", 0.999}, {"epsilon", 0.05}}};
   for (const int steps : {100, 447, 5000}) CheckAgainstTwin(Nadam(twin.settings), twin, 4, steps);
 }
 
-TEST(AnUnknownRuleOrAMissingSettingIsNamed) {
+TEST(OptimizersTest, AnUnknownRuleOrAMissingSettingIsNamed) {
   const Hyperparameters settings({{"epsilon", 1e-7}});
-  CHECK_FAILS(Code::kInvalidArgument, "'lamb'", MakeOptimizer("lamb", settings));
-  CHECK_FAILS(Code::kInvalidArgument, "'initial_accumulator_value'",
-              MakeOptimizer("adagrad", settings));
+  ASSERT_ERROR(Code::kInvalidArgument, "'lamb'", MakeOptimizer("lamb", settings));
+  ASSERT_ERROR(Code::kInvalidArgument, "'initial_accumulator_value'",
+               MakeOptimizer("adagrad", settings));
 }
 
 }  // namespace

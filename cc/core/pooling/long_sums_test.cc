@@ -2,6 +2,7 @@
 
 #include "cc/core/pooling/matrix_bag.h"
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
 
 namespace mxrec::testing {
@@ -18,13 +19,13 @@ Batch BagsOf(const std::vector<int64_t>& sizes, Mode mode, bool weighted) {
   return batch;
 }
 
-TEST(LongBagsAndTheirGradientsMatchTheTwinsAmongShortOnes) {
+TEST(LongSumsTest, LongBagsAndTheirGradientsMatchTheTwinsAmongShortOnes) {
   for (const int dim : {1, 16, 1030}) {
     for (const Mode mode : {Mode::kSum, Mode::kMean, Mode::kSqrtn}) {
       for (const bool weighted : {false, true}) {
         Batch batch = BagsOf({2, 0, dim > 16 ? 13'000 : 150'001, 3, kLongSum + 1}, mode, weighted);
         if (weighted) batch.padding = 2;
-        const Case name(batch.Describe(), ", dim ", dim);
+        SCOPED_TRACE(Text(batch.Describe(), ", dim ", dim));
         std::vector<float> matrix(3 * dim), upstream(batch.bags() * dim);
         for (size_t i = 0; i < matrix.size(); ++i) matrix[i] = 0.1f * (1 + i % 7);
         for (size_t i = 0; i < upstream.size(); ++i) upstream[i] = 0.1f * (1 + i % 11);
@@ -37,7 +38,8 @@ TEST(LongBagsAndTheirGradientsMatchTheTwinsAmongShortOnes) {
                             reduction, {out.data(), rows.data()}, workers);
           return out;
         });
-        CHECK_NEAR(3e-5, pooled, PoolTwin(batch, GatherTwin(batch, matrix, dim), dim).out);
+        ASSERT_TRUE(
+            AllNear(pooled, PoolTwin(batch, GatherTwin(batch, matrix, dim), dim).out, 3e-5));
 
         std::map<int64_t, Numbers> sums;
         AddGradientTwin(batch, {}, upstream, dim, 1, sums);
@@ -53,7 +55,7 @@ TEST(LongBagsAndTheirGradientsMatchTheTwinsAmongShortOnes) {
                                 allocate, workers);
           return values;
         });
-        CHECK_NEAR(1e-5, gradient, expected);
+        ASSERT_TRUE(AllNear(gradient, expected, 1e-5));
       }
     }
   }

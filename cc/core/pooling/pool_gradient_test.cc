@@ -4,8 +4,8 @@
 
 #include "cc/core/pooling/matrix_bag.h"
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -58,30 +58,30 @@ std::map<int64_t, Numbers> RowGradients(const Backward<A>& backward, int64_t row
   for (size_t r = 0; r < rows.size(); ++r) {
     sums[rows[r]].assign(values.begin() + r * dim, values.begin() + (r + 1) * dim);
   }
-  CHECK_EQ(sums.size(), rows.size());
+  EXPECT_EQ(sums.size(), rows.size());
   return sums;
 }
 
 template <class A>
 void CheckRowsAgainstTwin(Random& random, const Batch& batch, int64_t row_count, int dim,
                           double tolerance, Scaling scaling = Scaling::kNone) {
-  const Case name(batch.Describe(), ", dim ", dim, ", ", row_count, " rows");
+  SCOPED_TRACE(Text(batch.Describe(), ", dim ", dim, ", ", row_count, " rows"));
   Backward<A> backward(batch, random.Values<A>(batch.bags() * dim));
   backward.winners = PoolTwin(batch, random.Values(batch.size() * dim), dim).winners;
   backward.scale = -0.75;
   std::map<int64_t, Numbers> expected;
   AddGradientTwin(batch, backward.winners, backward.upstream, dim, backward.scale, expected);
   const std::map<int64_t, Numbers> actual = RowGradients(backward, row_count, dim, scaling);
-  CHECK_EQ(actual.size(), expected.size());
+  ASSERT_EQ(actual.size(), expected.size());
   for (auto& [row, sum] : expected) {
-    CHECK(actual.count(row) == 1);
+    ASSERT_TRUE(actual.count(row) == 1);
     if (scaling == Scaling::kNone) continue;
     for (double& x : sum) x /= std::count(batch.ids.begin(), batch.ids.end(), row);
   }
-  CHECK_NEAR(tolerance, Flatten(actual), Flatten(expected));
+  ASSERT_TRUE(AllNear(Flatten(actual), Flatten(expected), tolerance));
 }
 
-TEST(RowGradientsMatchTheTwin) {
+TEST(PoolGradientTest, RowGradientsMatchTheTwin) {
   Random random(1);
   for (const int dim : {1, 2, 3, 7, 8, 9, 16, 17, 32, 33, 64, 129}) {
     for (const Batch& batch : EveryKindOfBatch(random, 20, 40)) {
@@ -91,14 +91,14 @@ TEST(RowGradientsMatchTheTwin) {
   }
 }
 
-TEST(RowGradientsOfABatchOfManyTasksMatchTheTwin) {
+TEST(PoolGradientTest, RowGradientsOfABatchOfManyTasksMatchTheTwin) {
   Random random(2);
   for (const Batch& batch : EveryKindOfBatch(random, 9000, 3000)) {
     CheckRowsAgainstTwin<double>(random, batch, 3000, 2, 1e-11);
   }
 }
 
-TEST(RowsThatDifferInAnyOneBitAreKeptApart) {
+TEST(PoolGradientTest, RowsThatDifferInAnyOneBitAreKeptApart) {
   Random random(3);
   for (int bits = 1; bits <= 32; ++bits) {
     const int64_t row_count = std::min(int64_t{1} << bits, kMaxRows), last = row_count - 1;
@@ -112,9 +112,9 @@ TEST(RowsThatDifferInAnyOneBitAreKeptApart) {
   }
 }
 
-TEST(FrequencyScalingDividesByTheCountInTheWholeCall) {
+TEST(PoolGradientTest, FrequencyScalingDividesByTheCountInTheWholeCall) {
   const Backward<float> backward({{1, 1, 3}, {0, 3}}, {1});
-  CHECK_SAME_BITS(Flatten(RowGradients(backward, 4, 1, Scaling::kByFrequency)), {1, 1, 3, 1});
+  ASSERT_TRUE(SameBits(Flatten(RowGradients(backward, 4, 1, Scaling::kByFrequency)), {1, 1, 3, 1}));
   Random random(4);
   for (const Batch& batch : EveryKindOfBatch(random, 40, 10)) {
     if (batch.mode == Mode::kMax) continue;
@@ -122,25 +122,25 @@ TEST(FrequencyScalingDividesByTheCountInTheWholeCall) {
   }
 }
 
-TEST(AMeanSharesItsGradientAmongItsIds) {
+TEST(PoolGradientTest, AMeanSharesItsGradientAmongItsIds) {
   const Backward<float> backward({{1, 2, 2, 3}, {0, 4}, Mode::kMean}, {1});
-  CHECK_SAME_BITS(Flatten(RowGradients(backward, 4, 1)), {1, 0.25, 2, 0.5, 3, 0.25});
+  ASSERT_TRUE(SameBits(Flatten(RowGradients(backward, 4, 1)), {1, 0.25, 2, 0.5, 3, 0.25}));
 }
 
-TEST(OnlyTheWinnerOfAMaxTakesAnInfiniteGradient) {
+TEST(PoolGradientTest, OnlyTheWinnerOfAMaxTakesAnInfiniteGradient) {
   const Backward<float> backward({{4, 5}, {0, 2}, Mode::kMax}, {INFINITY, 1}, {1, 0});
-  CHECK_NEAR(0, Flatten(RowGradients(backward, 6, 2)), {4, 0, 1, 5, INFINITY, 0});
+  ASSERT_TRUE(AllNear(Flatten(RowGradients(backward, 6, 2)), {4, 0, 1, 5, INFINITY, 0}, 0));
 }
 
-TEST(NoIdsOrOnlyPaddingGiveNoRows) {
-  CHECK(RowGradients<float>({{{}, {0}}, {}}, 0, 1).empty());
-  CHECK(RowGradients<float>({{{}, {0, 0}, Mode::kMean}, {1}}, 4, 1).empty());
-  CHECK(RowGradients<float>({{{2, 2}, {0, 2}, Mode::kMean, {}, 2}, {1}}, 4, 1).empty());
+TEST(PoolGradientTest, NoIdsOrOnlyPaddingGiveNoRows) {
+  ASSERT_TRUE(RowGradients<float>({{{}, {0}}, {}}, 0, 1).empty());
+  ASSERT_TRUE(RowGradients<float>({{{}, {0, 0}, Mode::kMean}, {1}}, 4, 1).empty());
+  ASSERT_TRUE(RowGradients<float>({{{2, 2}, {0, 2}, Mode::kMean, {}, 2}, {1}}, 4, 1).empty());
 }
 
-TEST(ARowPastTheMatrixIsAnError) {
-  CHECK_FAILS(Code::kInvalidArgument, "past the last",
-              RowGradients<float>({{{1, 4}, {0, 2}}, {1}}, 4, 1));
+TEST(PoolGradientTest, ARowPastTheMatrixIsAnError) {
+  ASSERT_ERROR(Code::kInvalidArgument, "past the last",
+               RowGradients<float>({{{1, 4}, {0, 2}}, {1}}, 4, 1));
 }
 
 template <class A>
@@ -157,15 +157,15 @@ void CheckWeightsAgainstTwin(int64_t bags, int dim, double tolerance) {
   Random random(dim);
   for (const Batch& batch : EveryKindOfBatch(random, bags, 40)) {
     if (batch.weights.empty()) continue;
-    const Case name(batch.Describe(), ", dim ", dim);
+    SCOPED_TRACE(Text(batch.Describe(), ", dim ", dim));
     const Backward<A> backward(batch, random.Values<A>(bags * dim));
     const std::vector<A> gathered = random.Values<A>(batch.size() * dim);
-    CHECK_NEAR(tolerance, OfWeights(backward, gathered, dim),
-               WeightsGradientTwin(batch, gathered, backward.upstream, dim));
+    ASSERT_TRUE(AllNear(OfWeights(backward, gathered, dim),
+                        WeightsGradientTwin(batch, gathered, backward.upstream, dim), tolerance));
   }
 }
 
-TEST(WeightGradientsMatchCentralDifferences) {
+TEST(PoolGradientTest, WeightGradientsMatchCentralDifferences) {
   for (const int dim : {1, 3, 8, 17, 64, 129}) {
     CheckWeightsAgainstTwin<float>(20, dim, 1e-4);
     CheckWeightsAgainstTwin<double>(20, dim, 1e-6);
@@ -173,40 +173,40 @@ TEST(WeightGradientsMatchCentralDifferences) {
   CheckWeightsAgainstTwin<double>(RowsPerTask(2), 2, 1e-6);
 }
 
-TEST(TheGradientOfAWeightInASumIsItsRowTimesTheUpstream) {
-  CHECK_SAME_BITS(
-      OfWeights<float>({{{1, 2}, {0, 2}, Mode::kSum, {5, 7}}, {1, 1}}, {1, 10, 2, 20}, 2),
-      {11, 22});
+TEST(PoolGradientTest, TheGradientOfAWeightInASumIsItsRowTimesTheUpstream) {
+  ASSERT_TRUE(
+      SameBits(OfWeights<float>({{{1, 2}, {0, 2}, Mode::kSum, {5, 7}}, {1, 1}}, {1, 10, 2, 20}, 2),
+               {11, 22}));
 }
 
-TEST(AZeroDivisorGivesZeroGradients) {
+TEST(PoolGradientTest, AZeroDivisorGivesZeroGradients) {
   const Backward<float> backward({{1, 2}, {0, 2}, Mode::kMean, {1, -1}}, {1});
-  CHECK_NEAR(0, OfWeights(backward, {1, 2}, 1), {0, 0});
-  CHECK_NEAR(0, Flatten(RowGradients(backward, 3, 1)), {1, 0, 2, 0});
+  ASSERT_TRUE(AllNear(OfWeights(backward, {1, 2}, 1), {0, 0}, 0));
+  ASSERT_TRUE(AllNear(Flatten(RowGradients(backward, 3, 1)), {1, 0, 2, 0}, 0));
 }
 
 bool Finite(const Backward<float>& backward, int dim) {
   return EveryWay([&](const Workers&) { return Numbers{1.0 * IsFinite(backward.View(), dim)}; })[0];
 }
 
-TEST(ANonFiniteValueIsFoundInAnyColumn) {
+TEST(PoolGradientTest, ANonFiniteValueIsFoundInAnyColumn) {
   const int dim = 37;
   Backward<float> backward({{1}, {0, 1}}, std::vector<float>(dim, 3e38));
-  CHECK(Finite(backward, dim));
+  ASSERT_TRUE(Finite(backward, dim));
   for (float& value : backward.upstream) {
     for (const float bad : {NAN, INFINITY, -INFINITY}) {
       value = bad;
-      CHECK(!Finite(backward, dim));
+      ASSERT_FALSE(Finite(backward, dim));
     }
     value = -1e-45;
   }
-  CHECK(Finite(backward, dim));
+  ASSERT_TRUE(Finite(backward, dim));
 }
 
-TEST(ANanCountsOnlyIfItWouldReachARow) {
-  CHECK(Finite({{{1, 0}, {0, 1, 1, 2}, Mode::kSum, {}, 0}, {1, NAN, NAN}}, 1));
-  CHECK(Finite({{{1, 0}, {0, 2}, Mode::kSum, {1, NAN}, 0}, {1}}, 1));
-  CHECK(!Finite({{{1, 0}, {0, 2}, Mode::kSum, {NAN, 1}, 0}, {1}}, 1));
+TEST(PoolGradientTest, ANanCountsOnlyIfItWouldReachARow) {
+  ASSERT_TRUE(Finite({{{1, 0}, {0, 1, 1, 2}, Mode::kSum, {}, 0}, {1, NAN, NAN}}, 1));
+  ASSERT_TRUE(Finite({{{1, 0}, {0, 2}, Mode::kSum, {1, NAN}, 0}, {1}}, 1));
+  ASSERT_FALSE(Finite({{{1, 0}, {0, 2}, Mode::kSum, {NAN, 1}, 0}, {1}}, 1));
 }
 
 }  // namespace

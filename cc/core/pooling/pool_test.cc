@@ -2,8 +2,8 @@
 
 #include "cc/core/pooling/matrix_bag.h"
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -39,8 +39,8 @@ struct Result {
 enum class Outputs { kForwardOnly, kAll };
 
 template <class T, class A = Accumulator<T>>
-Result<A> Run(const Batch& batch, const std::vector<T>& matrix, int dim, Outputs outputs,
-              const Workers& workers = {}) {
+Result<A> RunPool(const Batch& batch, const std::vector<T>& matrix, int dim, Outputs outputs,
+                  const Workers& workers = {}) {
   // No test expects this value, so one that is left unwritten shows.
   constexpr int kUnwritten = 77777;
   Result<A> result;
@@ -61,21 +61,22 @@ Result<A> Run(const Batch& batch, const std::vector<T>& matrix, int dim, Outputs
 
 template <class T>
 void CheckAgainstTwin(const Batch& batch, const std::vector<T>& matrix, int dim) {
-  const Case name(batch.Describe(), ", dim ", dim);
+  SCOPED_TRACE(Text(batch.Describe(), ", dim ", dim));
   const Numbers gathered = GatherTwin(batch, matrix, dim);
   const Pooled expected = PoolTwin(batch, gathered, dim);
   const Numbers out = EveryWay([&](const Workers& workers) {
-    const auto result = Run(batch, matrix, dim, Outputs::kAll, workers);
-    CHECK_EQ(result.rows, batch.Rows());
-    CHECK_EQ(result.winners, expected.winners);
-    CHECK_SAME_BITS(result.gathered, gathered);
-    CHECK_SAME_BITS(Run(batch, matrix, dim, Outputs::kForwardOnly, workers).out, result.out);
+    const auto result = RunPool(batch, matrix, dim, Outputs::kAll, workers);
+    EXPECT_EQ(result.rows, batch.Rows());
+    EXPECT_EQ(result.winners, expected.winners);
+    EXPECT_TRUE(SameBits(result.gathered, gathered));
+    EXPECT_TRUE(
+        SameBits(RunPool(batch, matrix, dim, Outputs::kForwardOnly, workers).out, result.out));
     return result.out;
   });
   if (batch.mode == Mode::kMax) {
-    CHECK_SAME_BITS(out, expected.out);
+    ASSERT_TRUE(SameBits(out, expected.out));
   } else {
-    CHECK_NEAR(std::is_same_v<T, double> ? 1e-13 : 2e-5, out, expected.out);
+    ASSERT_TRUE(AllNear(out, expected.out, std::is_same_v<T, double> ? 1e-13 : 2e-5));
   }
 }
 
@@ -89,12 +90,12 @@ void CheckEveryDimAndKind() {
   }
 }
 
-TEST(FloatsPoolLikeTheTwin) { CheckEveryDimAndKind<float>(); }
-TEST(DoublesPoolLikeTheTwin) { CheckEveryDimAndKind<double>(); }
-TEST(HalvesPoolLikeTheTwin) { CheckEveryDimAndKind<Half>(); }
-TEST(BFloat16sPoolLikeTheTwin) { CheckEveryDimAndKind<BFloat16>(); }
+TEST(PoolTest, FloatsPoolLikeTheTwin) { CheckEveryDimAndKind<float>(); }
+TEST(PoolTest, DoublesPoolLikeTheTwin) { CheckEveryDimAndKind<double>(); }
+TEST(PoolTest, HalvesPoolLikeTheTwin) { CheckEveryDimAndKind<Half>(); }
+TEST(PoolTest, BFloat16sPoolLikeTheTwin) { CheckEveryDimAndKind<BFloat16>(); }
 
-TEST(ABatchOfManyTasksPoolsLikeTheTwin) {
+TEST(PoolTest, ABatchOfManyTasksPoolsLikeTheTwin) {
   Random random(2);
   const int dim = 9;
   const std::vector<float> matrix = random.Values(500 * dim);
@@ -103,13 +104,13 @@ TEST(ABatchOfManyTasksPoolsLikeTheTwin) {
   }
 }
 
-TEST(BagsOfOneIdFillTheirColumnsOfAJoinedOutputAndNoOthers) {
+TEST(PoolTest, BagsOfOneIdFillTheirColumnsOfAJoinedOutputAndNoOthers) {
   Random random(3);
   for (const int dim : kDims) {
     const std::vector<float> matrix = random.Values(20 * dim);
     for (Batch batch : EveryKindOfBatch(random, dim == 16 ? 1000 : 20, 20)) {
       batch.offsets = Batch::Unpooled(batch.ids).offsets;
-      const Case name(batch.Describe(), ", dim ", dim);
+      SCOPED_TRACE(Text(batch.Describe(), ", dim ", dim));
       const int64_t stride = dim + 3;
       const Numbers pooled = PoolTwin(batch, GatherTwin(batch, matrix, dim), dim).out;
       Numbers expected(batch.size() * stride, 7);
@@ -125,12 +126,12 @@ TEST(BagsOfOneIdFillTheirColumnsOfAJoinedOutputAndNoOthers) {
                           outputs, workers);
         return out;
       });
-      CHECK_NEAR(1e-6, joined, expected);
+      ASSERT_TRUE(AllNear(joined, expected, 1e-6));
     }
   }
 }
 
-TEST(ABagMayBeLongerThanATask) {
+TEST(PoolTest, ABagMayBeLongerThanATask) {
   Random random(3);
   const int dim = 5;
   const int64_t size = 3 * RowsPerTask(dim);
@@ -152,27 +153,27 @@ void CheckEveryBitPattern() {
     for (size_t i = 0; i < ids.size(); ++i) ids[i] = i;
     const Batch batch = Batch::Unpooled(ids);
     const Numbers out = EveryWay([&](const Workers& workers) {
-      return Run(batch, matrix, dim, Outputs::kForwardOnly, workers).out;
+      return RunPool(batch, matrix, dim, Outputs::kForwardOnly, workers).out;
     });
-    CHECK_SAME_BITS(out, GatherTwin(batch, matrix, dim));
+    ASSERT_TRUE(SameBits(out, GatherTwin(batch, matrix, dim)));
   }
 }
 
-TEST(EveryHalfWidensExactly) {
-  CHECK_EQ(ValueOf(Half{0x7bff}), 65504);
-  CHECK_EQ(ValueOf(Half{0x8001}), -0x1p-24);
+TEST(PoolTest, EveryHalfWidensExactly) {
+  ASSERT_EQ(ValueOf(Half{0x7bff}), 65504);
+  ASSERT_EQ(ValueOf(Half{0x8001}), -0x1p-24);
   CheckEveryBitPattern<Half>();
 }
 
-TEST(EveryBFloat16WidensExactly) {
-  CHECK_EQ(ValueOf(BFloat16{0xc020}), -2.5);
+TEST(PoolTest, EveryBFloat16WidensExactly) {
+  ASSERT_EQ(ValueOf(BFloat16{0xc020}), -2.5);
   CheckEveryBitPattern<BFloat16>();
 }
 
-TEST(HalfTypesAreSummedInFloat) {
+TEST(PoolTest, HalfTypesAreSummedInFloat) {
   const Batch batch{std::vector<int64_t>(4097, 0), {0, 4097}};
-  CHECK_EQ(Run<Half>(batch, {{0x3c00}}, 1, Outputs::kForwardOnly).out, {4097});
-  CHECK_EQ(Run<BFloat16>(batch, {{0x3f80}}, 1, Outputs::kForwardOnly).out, {4097});
+  ASSERT_EQ(RunPool<Half>(batch, {{0x3c00}}, 1, Outputs::kForwardOnly).out, Floats({4097}));
+  ASSERT_EQ(RunPool<BFloat16>(batch, {{0x3f80}}, 1, Outputs::kForwardOnly).out, Floats({4097}));
 }
 
 template <class T>
@@ -188,12 +189,12 @@ void CheckMaxOfSpecialValues() {
   }
 }
 
-TEST(MaxTakesTheFirstNanOrElseTheFirstOfEqualValues) {
+TEST(PoolTest, MaxTakesTheFirstNanOrElseTheFirstOfEqualValues) {
   const auto result =
-      Run<float>({{0, 1, 2}, {0, 3}, Mode::kMax},
-                 {1, 9, -INFINITY, 5, NAN, -INFINITY, 5, NAN, -INFINITY}, 3, Outputs::kAll);
-  CHECK_SAME_BITS(result.out, {5, NAN, -INFINITY});
-  CHECK_EQ(result.winners, {1, 1, 0});
+      RunPool<float>({{0, 1, 2}, {0, 3}, Mode::kMax},
+                     {1, 9, -INFINITY, 5, NAN, -INFINITY, 5, NAN, -INFINITY}, 3, Outputs::kAll);
+  ASSERT_TRUE(SameBits(result.out, {5, NAN, -INFINITY}));
+  ASSERT_EQ(result.winners, std::vector<int32_t>({1, 1, 0}));
   CheckMaxOfSpecialValues<float>();
   CheckMaxOfSpecialValues<double>();
 }
@@ -201,73 +202,74 @@ TEST(MaxTakesTheFirstNanOrElseTheFirstOfEqualValues) {
 const std::vector<float> kRows = {0, 0, 1, 10, 2, 20, 3, 30, 4, 40};
 
 std::vector<float> Forward(const Batch& batch, const std::vector<float>& matrix = kRows) {
-  return Run(batch, matrix, 2, Outputs::kForwardOnly).out;
+  return RunPool(batch, matrix, 2, Outputs::kForwardOnly).out;
 }
 
-TEST(MeanDividesByTheWeightsAndSqrtnByTheirNorm) {
-  CHECK_EQ(Forward({{1, 3}, {0, 2}, Mode::kSum, {1, 3}}), {10, 100});
-  CHECK_EQ(Forward({{1, 3}, {0, 2}, Mode::kMean, {1, 3}}), {2.5, 25});
-  CHECK_NEAR(1e-5, Forward({{1, 3}, {0, 2}, Mode::kSqrtn, {1, 3}}), {3.16228, 31.6228});
+TEST(PoolTest, MeanDividesByTheWeightsAndSqrtnByTheirNorm) {
+  ASSERT_EQ(Forward({{1, 3}, {0, 2}, Mode::kSum, {1, 3}}), Floats({10, 100}));
+  ASSERT_EQ(Forward({{1, 3}, {0, 2}, Mode::kMean, {1, 3}}), Floats({2.5, 25}));
+  ASSERT_TRUE(AllNear(Forward({{1, 3}, {0, 2}, Mode::kSqrtn, {1, 3}}), {3.16228, 31.6228}, 1e-5));
 }
 
-TEST(AZeroDivisorGivesZeros) {
-  CHECK_EQ(Forward({{1, 2}, {0, 2}, Mode::kMean, {1, -1}}), {0, 0});
-  CHECK_EQ(Forward({{1, 2}, {0, 2}, Mode::kSqrtn, {0, 0}}), {0, 0});
+TEST(PoolTest, AZeroDivisorGivesZeros) {
+  ASSERT_EQ(Forward({{1, 2}, {0, 2}, Mode::kMean, {1, -1}}), Floats({0, 0}));
+  ASSERT_EQ(Forward({{1, 2}, {0, 2}, Mode::kSqrtn, {0, 0}}), Floats({0, 0}));
 }
 
-TEST(EmptyAndAllPaddingBagsAreZerosInEveryMode) {
+TEST(PoolTest, EmptyAndAllPaddingBagsAreZerosInEveryMode) {
   for (const Mode mode : {Mode::kSum, Mode::kMean, Mode::kSqrtn, Mode::kMax}) {
-    CHECK_SAME_BITS(Forward({{}, {0, 0, 0}, mode}), {0, 0, 0, 0});
-    CHECK_SAME_BITS(Forward({{3, 3}, {0, 0, 2}, mode, {}, 3}), {0, 0, 0, 0});
-    CHECK(Forward({{}, {0}, mode}).empty());
+    ASSERT_TRUE(SameBits(Forward({{}, {0, 0, 0}, mode}), {0, 0, 0, 0}));
+    ASSERT_TRUE(SameBits(Forward({{3, 3}, {0, 0, 2}, mode, {}, 3}), {0, 0, 0, 0}));
+    ASSERT_TRUE(Forward({{}, {0}, mode}).empty());
   }
 }
 
-TEST(NeitherTheRowNorTheWeightOfPaddingIsRead) {
-  CHECK_EQ(Forward({{1, 0, 2}, {0, 3}, Mode::kMean, {1, NAN, 1}, 0}, {NAN, NAN, 2, 20, 4, 40}),
-           {3, 30});
+TEST(PoolTest, NeitherTheRowNorTheWeightOfPaddingIsRead) {
+  ASSERT_EQ(Forward({{1, 0, 2}, {0, 3}, Mode::kMean, {1, NAN, 1}, 0}, {NAN, NAN, 2, 20, 4, 40}),
+            Floats({3, 30}));
 }
 
-TEST(AnIndexOutOfRangeIsNamed) {
+TEST(PoolTest, AnIndexOutOfRangeIsNamed) {
   for (const int64_t bad : {int64_t{5}, int64_t{-1}, (int64_t{1} << 32) + 1, INT64_MIN}) {
-    CHECK_FAILS(Code::kInvalidArgument, Text("indices[1] is ", bad), Forward({{1, bad}, {0, 2}}));
+    ASSERT_ERROR(Code::kInvalidArgument, Text("indices[1] is ", bad), Forward({{1, bad}, {0, 2}}));
   }
 }
 
-TEST(TheFirstBadIndexIsNamedWhateverTheThreads) {
+TEST(PoolTest, TheFirstBadIndexIsNamedWhateverTheThreads) {
   std::vector<int64_t> ids(8 * RowsPerTask(2), 9);
   const int64_t first_bad = RowsPerTask(2) - 1;
   std::fill_n(ids.begin(), first_bad, 1);
   const Batch batch = Batch::Unpooled(ids);
   EveryWay([&](const Workers& workers) {
-    CHECK_FAILS(Code::kInvalidArgument, Text("indices[", first_bad, "] is 9"),
-                Run(batch, kRows, 2, Outputs::kAll, workers));
+    EXPECT_ERROR(Code::kInvalidArgument, Text("indices[", first_bad, "] is 9"),
+                 RunPool(batch, kRows, 2, Outputs::kAll, workers));
     return Numbers();
   });
 }
 
-TEST(Int32IndicesAreCheckedEvenWithoutColumns) {
+TEST(PoolTest, Int32IndicesAreCheckedEvenWithoutColumns) {
   const int32_t ids[] = {4, -2};
   const auto pool = [&](const Matrix<float>& matrix, int64_t count) {
     std::vector<float> out(matrix.dim);
     PoolMatrix(matrix, ids, -1, {Bags::OfWidth(1, count)}, {out.data()}, {});
     return out;
   };
-  CHECK_EQ(pool({kRows.data(), 5, 2}, 1), {4, 40});
-  CHECK(pool({kRows.data(), 5, 0}, 1).empty());
-  CHECK_FAILS(Code::kInvalidArgument, "indices[1] is -2", pool({kRows.data(), 5, 0}, 2));
-  CHECK_FAILS(Code::kInvalidArgument, "Split the matrix", pool({kRows.data(), kMaxRows + 1, 0}, 1));
+  ASSERT_EQ(pool({kRows.data(), 5, 2}, 1), Floats({4, 40}));
+  ASSERT_TRUE(pool({kRows.data(), 5, 0}, 1).empty());
+  ASSERT_ERROR(Code::kInvalidArgument, "indices[1] is -2", pool({kRows.data(), 5, 0}, 2));
+  ASSERT_ERROR(Code::kInvalidArgument, "Split the matrix",
+               pool({kRows.data(), kMaxRows + 1, 0}, 1));
 }
 
-TEST(SideOutputsNameBagsSizesAndWinningRows) {
+TEST(PoolTest, SideOutputsNameBagsSizesAndWinningRows) {
   const Batch batch{{1, 4, 0, 0, 2}, {0, 3, 3, 4, 5}, Mode::kMax, {}, 0};
-  const auto result = Run(batch, kRows, 2, Outputs::kAll);
+  const auto result = RunPool(batch, kRows, 2, Outputs::kAll);
   std::vector<int64_t> bag_of_id(5), sizes(4), winning_rows(8);
   DescribeBags(batch.View(), result.rows.data(), result.winners.data(), 2, bag_of_id.data(),
                sizes.data(), winning_rows.data());
-  CHECK_EQ(bag_of_id, {0, 0, 0, 2, 3});
-  CHECK_EQ(sizes, {2, 0, 0, 1});
-  CHECK_EQ(winning_rows, {4, 4, -1, -1, -1, -1, 2, 2});
+  ASSERT_EQ(bag_of_id, Ints({0, 0, 0, 2, 3}));
+  ASSERT_EQ(sizes, Ints({2, 0, 0, 1}));
+  ASSERT_EQ(winning_rows, Ints({4, 4, -1, -1, -1, -1, 2, 2}));
 }
 
 }  // namespace

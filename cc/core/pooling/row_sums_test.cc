@@ -4,6 +4,7 @@
 
 #include "cc/core/pooling/row_groups.h"
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
 
 namespace mxrec::testing {
@@ -51,7 +52,7 @@ Sums BySorting(const std::vector<BagGradient<float>>& gradients, int dim) {
 }
 
 void CheckSums(const std::vector<const Lookup*>& lookups, int dim) {
-  const Case name(lookups[0]->batch.Describe(), ", dim ", dim);
+  SCOPED_TRACE(Text(lookups[0]->batch.Describe(), ", dim ", dim));
   std::vector<BagGradient<float>> gradients;
   Sums expected;
   for (const Lookup* const lookup : lookups) {
@@ -64,16 +65,16 @@ void CheckSums(const std::vector<const Lookup*>& lookups, int dim) {
     for (const auto [row, number] : summed.rows()) {
       sums[row].assign(summed.sums() + number * dim, summed.sums() + (number + 1) * dim);
     }
-    CHECK_EQ(sums.size(), summed.rows().size());
+    EXPECT_EQ(sums.size(), summed.rows().size());
     return Flatten(sums);
   });
-  CHECK_NEAR(1e-4, actual, Flatten(expected));
-  CHECK_SAME_BITS(actual, Flatten(BySorting(gradients, dim)));
+  ASSERT_TRUE(AllNear(actual, Flatten(expected), 1e-4));
+  ASSERT_TRUE(SameBits(actual, Flatten(BySorting(gradients, dim))));
 }
 
 constexpr int kDims[] = {1, 3, 8, 16, 17, 32, 64, 300};
 
-TEST(SumsMatchTheTwinAndTheBitsOfASort) {
+TEST(RowSumsTest, SumsMatchTheTwinAndTheBitsOfASort) {
   Random random(1);
   for (const int dim : kDims) {
     const std::vector<Batch> batches = EveryKindOfBatch(random, 40, kRows);
@@ -85,7 +86,7 @@ TEST(SumsMatchTheTwinAndTheBitsOfASort) {
   }
 }
 
-TEST(SoDoThoseOfBagsOfOneId) {
+TEST(RowSumsTest, SoDoThoseOfBagsOfOneId) {
   Random random(2);
   for (const int dim : kDims) {
     for (Batch batch : EveryKindOfBatch(random, 20, kRows)) {
@@ -96,23 +97,23 @@ TEST(SoDoThoseOfBagsOfOneId) {
   }
 }
 
-TEST(AnIdWithoutARowCountsInItsDivisorAndTakesNothing) {
+TEST(RowSumsTest, AnIdWithoutARowCountsInItsDivisorAndTakesNothing) {
   const Row rows[] = {kNoRow, 4, kLeftOut};
   const float upstream[] = {6};
   const RowSums summed =
       RowSums::IfSuited({{{Bags::OfWidth(1, 3), Mode::kMean}, rows, nullptr, upstream}}, 1, 5)
           .value();
-  CHECK_EQ(summed.rows().size(), 1);
-  CHECK_EQ(summed.rows()[0].row, 4);
-  CHECK_EQ(summed.sums()[summed.rows()[0].index], 3);
+  ASSERT_EQ(summed.rows().size(), 1);
+  ASSERT_EQ(summed.rows()[0].row, 4);
+  ASSERT_EQ(summed.sums()[summed.rows()[0].index], 3);
 }
 
-TEST(NoIdsGiveNoRowsAndARowPastTheLastIsAnError) {
-  CHECK(RowSums::IfSuited({{{Bags::OfWidth(0, 1)}}}, 4, 5)->rows().empty());
+TEST(RowSumsTest, NoIdsGiveNoRowsAndARowPastTheLastIsAnError) {
+  ASSERT_TRUE(RowSums::IfSuited({{{Bags::OfWidth(0, 1)}}}, 4, 5)->rows().empty());
   const Row rows[] = {5};
   const float upstream[] = {1};
-  CHECK_FAILS(Code::kInvalidArgument, "past the last",
-              RowSums::IfSuited({{{Bags::OfWidth(1, 1)}, rows, nullptr, upstream}}, 1, 5));
+  ASSERT_ERROR(Code::kInvalidArgument, "past the last",
+               RowSums::IfSuited({{{Bags::OfWidth(1, 1)}, rows, nullptr, upstream}}, 1, 5));
 }
 
 }  // namespace

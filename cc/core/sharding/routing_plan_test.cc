@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "cc/core/sharding/key_partition.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
 
-TEST(KeysAreNumberedOwnerByOwnerInTheOrderFirstSeen) {
+TEST(RoutingPlanTest, KeysAreNumberedOwnerByOwnerInTheOrderFirstSeen) {
   constexpr int kOwners = 5, kIds = 500, kFirst = 300;
   Random random(1);
   std::vector<int64_t> keys(kIds);
@@ -29,16 +29,16 @@ TEST(KeysAreNumberedOwnerByOwnerInTheOrderFirstSeen) {
 
   std::vector<int64_t> expected;
   for (int owner = 0; owner < kOwners; ++owner) {
-    CHECK_EQ(plan.Start(owner), expected.size());
+    ASSERT_EQ(plan.Start(owner), expected.size());
     for (int i = 0; i < kIds; ++i) {
       if (stays(i) || OwnerOf(keys[i], kOwners) != owner) continue;
       if (std::count(expected.begin(), expected.end(), keys[i]) == 0) expected.push_back(keys[i]);
-      CHECK_EQ(expected.at(numbers[i]), keys[i]);
-      CHECK_EQ(plan.OwnerAt(numbers[i]), owner);
+      ASSERT_EQ(expected.at(numbers[i]), keys[i]);
+      ASSERT_EQ(plan.OwnerAt(numbers[i]), owner);
     }
   }
-  CHECK_EQ(plan.keys(), expected);
-  for (int i = 0; i < kIds; ++i) CHECK_EQ(numbers[i] == kLeftOut, stays(i));
+  ASSERT_EQ(plan.keys(), expected);
+  for (int i = 0; i < kIds; ++i) ASSERT_EQ(numbers[i] == kLeftOut, stays(i));
 }
 
 }  // namespace

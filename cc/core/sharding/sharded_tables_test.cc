@@ -8,8 +8,8 @@
 #include "cc/core/sharding/sharded_lookup.h"
 #include "cc/core/sharding/sharded_update.h"
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
@@ -171,19 +171,21 @@ class Cluster {
     for (int rank = 0; rank < ranks_; ++rank) {
       const Contents own = ContentsOf(table(rank, t));
       for (const auto part : {&Contents::rows, &Contents::pending}) {
-        if (replicated_ && rank > 0) CHECK_SAME_BITS(Flatten(own.*part), Flatten(all.*part));
+        if (replicated_ && rank > 0) {
+          ASSERT_TRUE(SameBits(Flatten(own.*part), Flatten(all.*part)));
+        }
         for (const auto& [key, numbers] : own.*part) {
-          CHECK(replicated_ || OwnerOf(key, ranks_) == rank);
+          ASSERT_TRUE(replicated_ || OwnerOf(key, ranks_) == rank);
           (all.*part)[key] = numbers;
         }
       }
       const TableCounters ours = table(rank, t).stats().counters, theirs = whole.stats().counters;
-      CHECK_EQ(ours.step, theirs.step);
-      CHECK_EQ(ours.clock.now, theirs.clock.now);
+      ASSERT_EQ(ours.step, theirs.step);
+      ASSERT_EQ(ours.clock.now, theirs.clock.now);
     }
     // A rank sums its own gradients first, so the last bits differ.
-    CHECK_NEAR(1e-4, Flatten(all.rows), Flatten(ContentsOf(whole).rows));
-    CHECK_SAME_BITS(Flatten(all.pending), Flatten(ContentsOf(whole).pending));
+    ASSERT_TRUE(AllNear(Flatten(all.rows), Flatten(ContentsOf(whole).rows), 1e-4));
+    ASSERT_TRUE(SameBits(Flatten(all.pending), Flatten(ContentsOf(whole).pending)));
   }
 
   Network network;
@@ -233,7 +235,7 @@ Grid<Batch> RandomBatches(Random& random, int ranks, int64_t most_bags) {
   return batches;
 }
 
-TEST(ALookupOverAnyNumberOfRanksGivesTheBitsOfOneTable) {
+TEST(ShardedTablesTest, ALookupOverAnyNumberOfRanksGivesTheBitsOfOneTable) {
   const std::vector<TableOptions> options = TwoTables();
   Random random(1);
   const std::vector<float> default_row = random.Values(5);
@@ -258,12 +260,12 @@ TEST(ALookupOverAnyNumberOfRanksGivesTheBitsOfOneTable) {
       const Grid<Looked> looked = cluster.LookUp(batches, request);
       for (int rank = 0; rank < ranks; ++rank) {
         for (int t = 0; t < 2; ++t) {
-          const Case name(ranks, " ranks, call ", call, ", rank ", rank, ", table ", t);
+          SCOPED_TRACE(Text(ranks, " ranks, call ", call, ", rank ", rank, ", table ", t));
           const Looked expected = Look(wholes[t], batches[rank][t], request);
-          CHECK_SAME_BITS(looked[rank][t].out, expected.out);
-          CHECK_EQ(looked[rank][t].winners, expected.winners);
+          ASSERT_TRUE(SameBits(looked[rank][t].out, expected.out));
+          ASSERT_EQ(looked[rank][t].winners, expected.winners);
           for (size_t i = 0; i < expected.rows.size(); ++i)
-            CHECK_EQ(looked[rank][t].rows[i] == kLeftOut, expected.rows[i] == kLeftOut);
+            ASSERT_EQ(looked[rank][t].rows[i] == kLeftOut, expected.rows[i] == kLeftOut);
         }
       }
     }
@@ -276,7 +278,7 @@ void CheckTraining(int ranks, bool replicated) {
   HostTable wholes[] = {HostTable(options[0]), HostTable(options[1])};
   Random random(ranks);
   for (int step = 0; step < 30; ++step) {
-    const Case name(ranks, " ranks, step ", step);
+    SCOPED_TRACE(Text(ranks, " ranks, step ", step));
     std::vector<Grid<Looked>> lookups;
     std::deque<Looked> whole_lookups;
     std::vector<KeyGradient> whole_gradients[2];
@@ -288,7 +290,7 @@ void CheckTraining(int ranks, bool replicated) {
           Looked &looked = all[rank][t],
                  &whole = whole_lookups.emplace_back(Look(wholes[t], batches[rank][t]));
           if (replicated) looked = Look(cluster.table(rank, t), batches[rank][t]);
-          CHECK_NEAR(1e-4, looked.out, whole.out);
+          ASSERT_TRUE(AllNear(looked.out, whole.out, 1e-4));
           // The clock counts steps at first, and then follows timestamps.
           for (int64_t i = 0; step >= 15 && i < looked.batch.size(); ++i) {
             looked.times.push_back(100 + step - random.Below(3));
@@ -313,15 +315,15 @@ void CheckTraining(int ranks, bool replicated) {
       cluster.CheckHolds(t, wholes[t]);
     }
   }
-  CHECK(wholes[1].stats().counters.evicted > 0 && wholes[1].stats().pending_keys > 0);
+  ASSERT_TRUE(wholes[1].stats().counters.evicted > 0 && wholes[1].stats().pending_keys > 0);
 }
 
-TEST(ShardsTrainAdmitAndEvictLikeOneTableGivenTheMeanGradient) {
+TEST(ShardedTablesTest, ShardsTrainAdmitAndEvictLikeOneTableGivenTheMeanGradient) {
   for (const int ranks : {1, 2, 3, 8}) CheckTraining(ranks, /*replicated=*/false);
 }
 
 // Each shard alone would pass for a small table.
-TEST(ShardsAndReplicasVisitTheAbsentRowsThatOneTableWould) {
+TEST(ShardedTablesTest, ShardsAndReplicasVisitTheAbsentRowsThatOneTableWould) {
   constexpr int kRanks = 3, kDim = 512, kRows = 1300;
   TableOptions options = Options(kDim, {"sgd", {}, /*weight_decay=*/0.1});
   options.decays_absent_rows = true;
@@ -356,18 +358,20 @@ TEST(ShardsAndReplicasVisitTheAbsentRowsThatOneTableWould) {
   }
 }
 
-TEST(ReplicasTrainLikeOneTableAndKeepTheSameBits) { CheckTraining(3, /*replicated=*/true); }
+TEST(ShardedTablesTest, ReplicasTrainLikeOneTableAndKeepTheSameBits) {
+  CheckTraining(3, /*replicated=*/true);
+}
 
 // One id for each of these keys, on every rank and in every table.
 Grid<Batch> Everywhere(int ranks, int tables, const std::vector<int64_t>& keys) {
   return Grid<Batch>(ranks, std::vector(tables, Batch::Unpooled(keys)));
 }
 
-TEST(AStepTooLargeToSumAtOnceReachesEveryOwner) {
+TEST(ShardedTablesTest, AStepTooLargeToSumAtOnceReachesEveryOwner) {
   constexpr int kDim = 64, kRepeats = 40;
   std::vector<int64_t> keys;
   for (int64_t i = 0; i < kRepeats * kKeys; ++i) keys.push_back(i % kKeys);
-  CHECK(!RowSums::Suits(keys.size(), kDim));
+  ASSERT_FALSE(RowSums::Suits(keys.size(), kDim));
   Cluster cluster(3, {Options(kDim)});
   Grid<Looked> looked = cluster.LookUp(Everywhere(3, 1, keys));
   for (auto& own : looked) {
@@ -375,38 +379,39 @@ TEST(AStepTooLargeToSumAtOnceReachesEveryOwner) {
   }
   cluster.Step({looked}, 1);
   for (int64_t key = 0; key < kKeys; ++key) {
-    CHECK_NEAR(1e-6, Read(cluster.table(OwnerOf(key, 3)), {key}), Numbers(kDim, -kRepeats * key));
+    ASSERT_TRUE(
+        AllNear(Read(cluster.table(OwnerOf(key, 3)), {key}), Numbers(kDim, -kRepeats * key), 1e-6));
   }
 }
 
-TEST(ARankWithoutAGradientStepsWithTheRestButNoGradientAtAllIsNoStep) {
+TEST(ShardedTablesTest, ARankWithoutAGradientStepsWithTheRestButNoGradientAtAllIsNoStep) {
   Cluster cluster(2, {Options(1)});
   Grid<Looked> looked = cluster.LookUp(Everywhere(2, 1, KeyRange(0, 10)));
   looked[1].clear();
   for (const auto& outcomes : cluster.Step({looked}, 1))
-    CHECK_EQ(outcomes[0], StepOutcome::kApplied);
+    ASSERT_EQ(outcomes[0], StepOutcome::kApplied);
   for (const auto& outcomes : cluster.Step({}, 1))
-    CHECK_EQ(outcomes[0], StepOutcome::kNothingToApply);
+    ASSERT_EQ(outcomes[0], StepOutcome::kNothingToApply);
   HostTable whole(Options(1));
   Train(whole, KeyRange(0, 10), std::vector(10, 0.5f));
   cluster.CheckHolds(0, whole);
 }
 
-TEST(ANanOnOneRankSkipsItsTableOnAllAndNoOtherTable) {
+TEST(ShardedTablesTest, ANanOnOneRankSkipsItsTableOnAllAndNoOtherTable) {
   for (int bad = 0; bad < 3; ++bad) {
     Cluster cluster(3, {Options(1), Options(1)});
     Grid<Looked> looked = cluster.LookUp(Everywhere(3, 2, KeyRange(0, 20)));
     looked[bad][0].upstream[7] = NAN;
     const Grid<StepOutcome> outcomes = cluster.Step({looked}, 1);
     for (int rank = 0; rank < 3; ++rank) {
-      CHECK(outcomes[rank] == std::vector{StepOutcome::kNotFinite, StepOutcome::kApplied});
-      CHECK_EQ(cluster.ledger(rank).skipped_steps(), 1);
-      CHECK(Save(cluster.table(rank)) == Saved());
+      ASSERT_EQ(outcomes[rank], (std::vector{StepOutcome::kNotFinite, StepOutcome::kApplied}));
+      ASSERT_EQ(cluster.ledger(rank).skipped_steps(), 1);
+      ASSERT_TRUE(Save(cluster.table(rank)) == Saved());
     }
   }
 }
 
-TEST(ATimestampInAnotherUnitIsRefusedEvenByARankThatIsSentNoKey) {
+TEST(ShardedTablesTest, ATimestampInAnotherUnitIsRefusedEvenByARankThatIsSentNoKey) {
   constexpr int64_t kSeconds = 1'700'000'000;
   TableOptions options = Options(1);
   options.eviction_threshold = 1000;
@@ -416,11 +421,11 @@ TEST(ATimestampInAnotherUnitIsRefusedEvenByARankThatIsSentNoKey) {
   Grid<Looked> looked = cluster.LookUp(Everywhere(2, 1, {key, key}));
   looked[0].clear();
   looked[1][0].times = {kSeconds, 1000 * kSeconds};
-  CHECK_FAILS(Code::kInvalidArgument, "set_clock", cluster.Step({looked}, 1));
-  CHECK_EQ(cluster.table(0).stats().counters.step, 0);
+  ASSERT_ERROR(Code::kInvalidArgument, "set_clock", cluster.Step({looked}, 1));
+  ASSERT_EQ(cluster.table(0).stats().counters.step, 0);
 }
 
-TEST(AFullSliceStopsTheStepOfEveryTableOnEveryRank) {
+TEST(ShardedTablesTest, AFullSliceStopsTheStepOfEveryTableOnEveryRank) {
   TableOptions small = Options(1);
   small.capacity = 3;
   std::vector<int64_t> keys;
@@ -429,14 +434,14 @@ TEST(AFullSliceStopsTheStepOfEveryTableOnEveryRank) {
     while (OwnerOf(keys.back(), 3) != owner) ++keys.back();
   }
   Cluster cluster(3, {Options(1), small});
-  CHECK_FAILS(Code::kResourceExhausted, "since rank 2 failed",
-              cluster.Step({cluster.LookUp(Everywhere(3, 2, keys))}, 1));
+  ASSERT_ERROR(Code::kResourceExhausted, "since rank 2 failed",
+               cluster.Step({cluster.LookUp(Everywhere(3, 2, keys))}, 1));
   for (int rank = 0; rank < 3; ++rank) {
-    for (int t = 0; t < 2; ++t) CHECK(Save(cluster.table(rank, t)) == Saved());
+    for (int t = 0; t < 2; ++t) ASSERT_TRUE(Save(cluster.table(rank, t)) == Saved());
   }
   keys.erase(keys.begin() + 1);
   for (const auto& outcomes : cluster.Step({cluster.LookUp(Everywhere(3, 2, keys))}, 1))
-    CHECK_EQ(outcomes[1], StepOutcome::kApplied);
+    ASSERT_EQ(outcomes[1], StepOutcome::kApplied);
 }
 
 // Returns the table's rows, and the bytes of the step.
@@ -456,34 +461,34 @@ std::pair<Numbers, int64_t> OneStep(int dim, int64_t ids, bool keeps_routes, boo
   return {Numbers(rows.begin(), rows.end()), bytes};
 }
 
-TEST(GradientsTravelWithoutKeysToTheSameBitsOrInHalfTheBytes) {
+TEST(ShardedTablesTest, GradientsTravelWithoutKeysToTheSameBitsOrInHalfTheBytes) {
   for (const auto& [dim, ids] : {std::pair{3, 400}, {16, 400}, {64, 9000}, {33, 20000}}) {
-    const Case name("dim ", dim);
+    SCOPED_TRACE(Text("dim ", dim));
     const auto [keyed, keyed_bytes] = OneStep(dim, ids, false, false);
     const auto [keyless, bytes] = OneStep(dim, ids, true, false);
     const auto [half_width, half_width_bytes] = OneStep(dim, ids, true, true);
-    CHECK_SAME_BITS(keyless, keyed);
+    ASSERT_TRUE(SameBits(keyless, keyed));
     constexpr int64_t kSlack = 2 * 320;
-    CHECK(keyed_bytes >= kKeys * (8 + 4 * dim) && bytes <= kKeys * 4 * dim + kSlack);
-    CHECK(half_width_bytes <= kKeys * 2 * dim + kSlack);
+    ASSERT_TRUE(keyed_bytes >= kKeys * (8 + 4 * dim) && bytes <= kKeys * 4 * dim + kSlack);
+    ASSERT_LE(half_width_bytes, kKeys * 2 * dim + kSlack);
     double largest = 0, error = 0;
     for (size_t i = 0; i < keyed.size(); ++i) {
       largest = std::max(largest, std::abs(keyed[i]));
       error = std::max(error, std::abs(keyed[i] - half_width[i]));
     }
-    CHECK(error > 0 && error < largest / 64);
+    ASSERT_TRUE(error > 0 && error < largest / 64);
   }
 }
 
-TEST(AHugeGradientFromOneRankSparesItsRow) {
+TEST(ShardedTablesTest, AHugeGradientFromOneRankSparesItsRow) {
   Cluster cluster(2, {Options(64)});
   Grid<Looked> looked = cluster.LookUp(Everywhere(2, 1, KeyRange(0, 9000)));
   looked[1][0].upstream[64 * 77] = 3e38;
-  CHECK_EQ(cluster.Step({looked}, 100)[OwnerOf(77, 2)][0], StepOutcome::kOverflowed);
-  CHECK_EQ(Read(cluster.table(OwnerOf(77, 2)), {77}), std::vector<float>(64, 0));
+  ASSERT_EQ(cluster.Step({looked}, 100)[OwnerOf(77, 2)][0], StepOutcome::kOverflowed);
+  ASSERT_EQ(Read(cluster.table(OwnerOf(77, 2)), {77}), std::vector<float>(64, 0));
 }
 
-TEST(SendCountLimitsTheDistinctKeysForEachOwner) {
+TEST(ShardedTablesTest, SendCountLimitsTheDistinctKeysForEachOwner) {
   int64_t owned[2] = {};
   std::vector<int64_t> keys;
   for (int64_t key = 0; key < 30; ++key) {
@@ -495,28 +500,28 @@ TEST(SendCountLimitsTheDistinctKeysForEachOwner) {
   const int64_t needed = request.send_count = std::max(owned[0], owned[1]);
   cluster.LookUp(Everywhere(2, 1, keys), request);
   --request.send_count;
-  CHECK_FAILS(Code::kInvalidArgument, Text("send_count to at least ", needed),
-              cluster.LookUp(Everywhere(2, 1, keys), request));
+  ASSERT_ERROR(Code::kInvalidArgument, Text("send_count to at least ", needed),
+               cluster.LookUp(Everywhere(2, 1, keys), request));
 }
 
-TEST(AMessageThatIsCutShortIsRefused) {
+TEST(ShardedTablesTest, AMessageThatIsCutShortIsRefused) {
   HostTable table(Options(2));
   Ledger ledger(table, 1);
   const int64_t words[] = {0, 5, 0, 1};  // a header for five keys, and one of them
   const RecvBuffer received{{reinterpret_cast<const uint8_t*>(words), sizeof words}};
   Scratch scratch;
   const AllocateMessage anywhere = scratch.allocator();
-  CHECK_FAILS(Code::kInvalidArgument, "does not fit",
-              Serve({{&table, nullptr, false}}, received, anywhere, {}));
-  CHECK_FAILS(Code::kInvalidArgument, "does not fit",
-              ApplyGradients({{{&ledger, nullptr, 1}}}, received, {}));
+  ASSERT_ERROR(Code::kInvalidArgument, "does not fit",
+               Serve({{&table, nullptr, false}}, received, anywhere, {}));
+  ASSERT_ERROR(Code::kInvalidArgument, "does not fit",
+               ApplyGradients({{{&ledger, nullptr, 1}}}, received, {}));
 
   uint8_t* const places = anywhere(0, PlacesBytes(1, 1));
   Route({{&table, words, 1, false, 0, places}}, 1, anywhere, {});
   float out[2];
-  CHECK_FAILS(Code::kInvalidArgument, "too few",
-              PoolReplies(table, {words, {Bags::OfWidth(1, 1)}}, {places, PlacesBytes(1, 1)},
-                          {received[0].bytes, 4}, {out}, {}));
+  ASSERT_ERROR(Code::kInvalidArgument, "too few",
+               PoolReplies(table, {words, {Bags::OfWidth(1, 1)}}, {places, PlacesBytes(1, 1)},
+                           {received[0].bytes, 4}, {out}, {}));
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "cc/core/kernels/kernels.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
@@ -23,12 +23,12 @@ void CheckSame(const KeyIndex& index, const Model& model, const std::vector<int6
     expected.push_back(Find(model, key));
     singly.push_back(index.Find(key));
   }
-  CHECK_EQ(index.size(), model.size());
-  CHECK_EQ(singly, expected);
+  ASSERT_EQ(index.size(), model.size());
+  ASSERT_EQ(singly, expected);
   for (const Kernels* kernels : SupportedKernels()) {
     ForceKernels(*kernels);
     index.FindMany(keys.data(), keys.size(), together.data());
-    CHECK_EQ(together, expected);
+    ASSERT_EQ(together, expected);
     std::fill(together.begin(), together.end(), kLeftOut);
   }
 }
@@ -44,7 +44,7 @@ void CheckAgainstAMap(int64_t (*key_of)(uint64_t)) {
     for (size_t i = 0; i < keys.size(); ++i) {
       const int64_t key = keys[random.Below(keys.size())];
       if (random.Below(10) < erasures_in_ten) {
-        CHECK_EQ(index.Erase(key), Find(model, key));
+        ASSERT_EQ(index.Erase(key), Find(model, key));
         model.erase(key);
       } else if (const Row row = random.Below(kMaxRows); model.emplace(key, row).second) {
         index.Insert(key, row);
@@ -52,41 +52,41 @@ void CheckAgainstAMap(int64_t (*key_of)(uint64_t)) {
     }
     CheckSame(index, model, keys);
   }
-  CHECK(index.bytes() > 8 * KeyIndex().bytes());
-  CHECK(index.bytes() < 40 * static_cast<int64_t>(keys.size()));
+  ASSERT_GT(index.bytes(), 8 * KeyIndex().bytes());
+  ASSERT_LT(index.bytes(), 40 * static_cast<int64_t>(keys.size()));
 }
 
-SERIAL_TEST(SequentialKeysBehaveAsInAMap) {
+SERIAL_TEST(KeyIndexTest, SequentialKeysBehaveAsInAMap) {
   CheckAgainstAMap([](uint64_t i) -> int64_t { return i - 1000; });
 }
 
-SERIAL_TEST(KeysThatDifferOnlyInHighBitsBehaveAsInAMap) {
+SERIAL_TEST(KeyIndexTest, KeysThatDifferOnlyInHighBitsBehaveAsInAMap) {
   CheckAgainstAMap([](uint64_t i) -> int64_t { return i << 46; });
 }
 
-SERIAL_TEST(KeysAtBothExtremesBehaveAsInAMap) {
+SERIAL_TEST(KeyIndexTest, KeysAtBothExtremesBehaveAsInAMap) {
   CheckAgainstAMap([](uint64_t i) -> int64_t { return i % 2 ? INT64_MAX - i : INT64_MIN + i; });
 }
 
-SERIAL_TEST(ScatteredKeysBehaveAsInAMap) {
+SERIAL_TEST(KeyIndexTest, ScatteredKeysBehaveAsInAMap) {
   CheckAgainstAMap([](uint64_t i) -> int64_t { return Mix64(i); });
 }
 
-TEST(NoKeyOrRowNumberIsReserved) {
+TEST(KeyIndexTest, NoKeyOrRowNumberIsReserved) {
   KeyIndex index;
   for (const int64_t key : std::vector<int64_t>{0, -1, 1, INT64_MIN, INT64_MAX, kNoRow, kLeftOut}) {
     for (const Row row : {Row{0}, Row{kMaxRows - 1}}) {
-      CHECK_EQ(index.Find(key), kNoRow);
+      ASSERT_EQ(index.Find(key), kNoRow);
       index.Insert(key, row);
-      CHECK_EQ(index.Find(key), row);
-      CHECK_EQ(index.Erase(key), row);
-      CHECK_EQ(index.Erase(key), kNoRow);
+      ASSERT_EQ(index.Find(key), row);
+      ASSERT_EQ(index.Erase(key), row);
+      ASSERT_EQ(index.Erase(key), kNoRow);
     }
   }
-  CHECK_EQ(index.size(), 0);
+  ASSERT_EQ(index.size(), 0);
 }
 
-TEST(FindManyTakesAnyNumberOfKeys) {
+TEST(KeyIndexTest, FindManyTakesAnyNumberOfKeys) {
   KeyIndex index;
   Model model;
   std::vector<int64_t> keys;
@@ -97,19 +97,19 @@ TEST(FindManyTakesAnyNumberOfKeys) {
   }
 }
 
-TEST(ReplacingKeysAtASteadySizeTakesNoMoreMemory) {
+TEST(KeyIndexTest, ReplacingKeysAtASteadySizeTakesNoMoreMemory) {
   constexpr int64_t kLive = 5000;
   KeyIndex index;
   for (int64_t key = 0; key < kLive; ++key) index.Insert(key, key);
   const int64_t bytes = index.bytes();
   for (int64_t key = 0; key < 60 * kLive; ++key) {
-    CHECK_EQ(index.Erase(key), key);
+    ASSERT_EQ(index.Erase(key), key);
     index.Insert(key + kLive, key + kLive);
   }
-  CHECK_EQ(index.bytes(), bytes);
+  ASSERT_EQ(index.bytes(), bytes);
 }
 
-TEST(ManyThreadsInsertWhileSegmentsSplit) {
+TEST(KeyIndexTest, ManyThreadsInsertWhileSegmentsSplit) {
   ThreadPool pool(3);
   for (const Workers& workers : {Workers(), pool.workers()}) {
     KeyIndex index;
@@ -121,12 +121,12 @@ TEST(ManyThreadsInsertWhileSegmentsSplit) {
       index.InsertMany(keys.data() + known, rows.data() + known, more, workers);
       std::vector<Row> found(keys.size());
       index.FindMany(keys.data(), keys.size(), found.data());
-      CHECK_EQ(found, rows);
-      CHECK_EQ(index.size(), known + more);
-      CHECK_EQ(index.Find(1), kNoRow);
+      ASSERT_EQ(found, rows);
+      ASSERT_EQ(index.size(), known + more);
+      ASSERT_EQ(index.Find(1), kNoRow);
     }
     for (const int64_t key : keys) index.Erase(key);
-    CHECK_EQ(index.size(), 0);
+    ASSERT_EQ(index.size(), 0);
   }
 }
 

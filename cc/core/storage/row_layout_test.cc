@@ -1,6 +1,6 @@
 #include "cc/core/storage/row_layout.h"
 
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/checks.h"
 
 namespace mxrec::testing {
 namespace {
@@ -33,29 +33,29 @@ std::vector<float> Store(const RowLayout& layout, const std::vector<float>& stat
   std::vector<float> values_read(3), state_read(layout.state_width());
   layout.ReadValues(record.data(), values_read.data());
   layout.ReadState(memory.InRecord(record.data()), state_read.data());
-  CHECK_EQ(values_read, values);
-  CHECK_EQ(state_read, state);
+  EXPECT_EQ(values_read, values);
+  EXPECT_EQ(state_read, state);
   return record;
 }
 
-TEST(ARuleWithoutStateStoresValuesAlone) {
+TEST(RowLayoutTest, ARuleWithoutStateStoresValuesAlone) {
   const RowLayout layout = LayoutOf("sgd");
-  CHECK_EQ(layout.state_width(), 0);
-  CHECK_EQ(Store(layout, {}), {1, 2, 3});
+  ASSERT_EQ(layout.state_width(), 0);
+  ASSERT_EQ(Store(layout, {}), Floats({1, 2, 3}));
 }
 
-TEST(StateVectorsFollowTheValuesEachWithItsOwnStart) {
+TEST(RowLayoutTest, StateVectorsFollowTheValuesEachWithItsOwnStart) {
   const RowLayout layout = LayoutOf("ftrl");
-  CHECK_EQ(std::vector{layout.floats(), layout.scalars()}, {9, 0});
-  CHECK_EQ(InitialState(layout), {7, 7, 7, 0, 0, 0});
-  CHECK_EQ(Store(layout, {4, 5, 6, 7, 8, 9}), {1, 2, 3, 4, 5, 6, 7, 8, 9});
+  ASSERT_EQ(Ints({layout.floats(), layout.scalars()}), Ints({9, 0}));
+  ASSERT_EQ(InitialState(layout), Floats({7, 7, 7, 0, 0, 0}));
+  ASSERT_EQ(Store(layout, {4, 5, 6, 7, 8, 9}), Floats({1, 2, 3, 4, 5, 6, 7, 8, 9}));
 }
 
-TEST(AScalarDoesNotWidenTheFrame) {
+TEST(RowLayoutTest, AScalarDoesNotWidenTheFrame) {
   const RowLayout layout = LayoutOf("rowwise_adagrad");
-  CHECK_EQ(std::vector{layout.floats(), layout.scalars()}, {3, 1});
-  CHECK_EQ(InitialState(layout), {7});
-  CHECK_EQ(Store(layout, {4}), {1, 2, 3, 4});
+  ASSERT_EQ(Ints({layout.floats(), layout.scalars()}), Ints({3, 1}));
+  ASSERT_EQ(InitialState(layout), Floats({7}));
+  ASSERT_EQ(Store(layout, {4}), Floats({1, 2, 3, 4}));
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -15,26 +15,26 @@ Row Insert(RowStore& store, int64_t key) {
   return row;
 }
 
-TEST(ANewStoreNumbersItsRowsInOrder) {
+TEST(RowStoreTest, ANewStoreNumbersItsRowsInOrder) {
   RowStore store(1, 0);
-  for (Row row = 0; row < 100; ++row) CHECK_EQ(Insert(store, -7 * int64_t{row}), row);
+  for (Row row = 0; row < 100; ++row) ASSERT_EQ(Insert(store, -7 * int64_t{row}), row);
 }
 
-TEST(FreedRowsAreReusedBeforeTheStoreGrows) {
+TEST(RowStoreTest, FreedRowsAreReusedBeforeTheStoreGrows) {
   RowStore store(4, 1);
   for (int64_t key = 0; key < 10; ++key) Insert(store, key);
   const int64_t bytes = store.bytes();
-  CHECK(store.Erase(3) && store.Erase(8));
-  CHECK(!store.Erase(3) && !store.IsLive(3) && !store.IsLive(8));
+  ASSERT_TRUE(store.Erase(3) && store.Erase(8));
+  ASSERT_TRUE(!store.Erase(3) && !store.IsLive(3) && !store.IsLive(8));
   std::vector<Row> reused = {Insert(store, INT64_MIN), Insert(store, kNoRow)};
   std::sort(reused.begin(), reused.end());
-  CHECK_EQ(reused, {3, 8});
-  CHECK_EQ(store.bytes(), bytes);
-  CHECK_EQ(Insert(store, 20), 10);
-  CHECK(store.bytes() > bytes);
+  ASSERT_EQ(reused, std::vector<Row>({3, 8}));
+  ASSERT_EQ(store.bytes(), bytes);
+  ASSERT_EQ(Insert(store, 20), 10);
+  ASSERT_GT(store.bytes(), bytes);
 }
 
-TEST(ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
+TEST(RowStoreTest, ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
   // Wide enough for the rows to fill several slabs.
   constexpr int kFloats = 20000;
   struct Stored {
@@ -54,23 +54,23 @@ TEST(ARowKeepsItsNumberAddressAndContentsUntilItIsErased) {
           store.memory().Scalars(row)[1] = key;
       model[key] = {row, floats};
     } else if (random.OneIn(2)) {
-      CHECK(store.Erase(key));
+      ASSERT_TRUE(store.Erase(key));
       model.erase(key);
     }
     most = std::max(most, model.size());
   }
-  CHECK_EQ(store.size(), model.size());
-  CHECK_EQ(store.end(), most);
+  ASSERT_EQ(store.size(), model.size());
+  ASSERT_EQ(store.end(), most);
   int64_t live = 0;
   for (Row row = 0; row < store.end(); ++row) live += store.IsLive(row);
-  CHECK_EQ(live, store.size());
+  ASSERT_EQ(live, store.size());
   for (const auto& [key, stored] : model) {
-    CHECK_EQ(store.index().Find(key), stored.row);
-    CHECK_EQ(store.Key(stored.row), key);
-    CHECK(store.IsLive(stored.row) && store.memory().Floats(stored.row) == stored.floats);
+    ASSERT_EQ(store.index().Find(key), stored.row);
+    ASSERT_EQ(store.Key(stored.row), key);
+    ASSERT_TRUE(store.IsLive(stored.row) && store.memory().Floats(stored.row) == stored.floats);
     const float* const scalars = store.memory().Scalars(stored.row);
-    CHECK_EQ(std::vector{stored.floats[0], stored.floats[kFloats - 1], scalars[0], scalars[1]},
-             std::vector<float>(4, key));
+    ASSERT_EQ((std::vector{stored.floats[0], stored.floats[kFloats - 1], scalars[0], scalars[1]}),
+              std::vector<float>(4, key));
   }
 }
 

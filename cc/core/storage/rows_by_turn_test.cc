@@ -2,15 +2,15 @@
 #include <set>
 
 #include "cc/core/storage/row_store.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
 
-TEST(TheBitsOfATurnNeverChange) { CHECK_EQ(TurnBits(0), 0xbeeb8da1658eec67u); }
+TEST(RowsByTurnTest, TheBitsOfATurnNeverChange) { ASSERT_EQ(TurnBits(0), 0xbeeb8da1658eec67u); }
 
-SERIAL_TEST(ATurnHasExactlyItsKeysWhileKeysComeAndGo) {
+SERIAL_TEST(RowsByTurnTest, ATurnHasExactlyItsKeysWhileKeysComeAndGo) {
   Random random(1);
   RowStore store(1, 0);
   std::set<int64_t> keys;
@@ -26,13 +26,13 @@ SERIAL_TEST(ATurnHasExactlyItsKeysWhileKeysComeAndGo) {
 
     for (int64_t period = 1; period <= 1024; period *= 2) {
       const uint64_t turn = random.Below(period);
-      const Case name("round ", round, ", turn ", turn, " of ", period);
+      SCOPED_TRACE(Text("round ", round, ", turn ", turn, " of ", period));
       std::vector<int64_t> found, expected;
       for (const Row row : store.InTurn(period, turn)) found.push_back(store.Key(row));
       std::sort(found.begin(), found.end());
       std::copy_if(keys.begin(), keys.end(), std::back_inserter(expected),
                    [&](int64_t key) { return TurnBits(key) % period == turn; });
-      CHECK_EQ(found, expected);
+      ASSERT_EQ(found, expected);
     }
   }
 }

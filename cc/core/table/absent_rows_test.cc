@@ -3,9 +3,9 @@
 
 #include <cmath>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -44,24 +44,24 @@ int StepsHad(int64_t key, int steps) {
   return steps;
 }
 
-TEST(TheVisitsOfALargeTableFollowTheBatch) {
-  CHECK_EQ(DecayPeriod(0, 16, 0), 1);
-  CHECK_EQ(DecayPeriod(16384, 1, 1), 1);
-  CHECK_EQ(DecayPeriod(4096, 64, 1), 1);
-  CHECK_EQ(DecayPeriod(4097, 64, 1), 2);
-  CHECK_EQ(DecayPeriod(kKeys, kWide, 1), kPeriod);
+TEST(AbsentRowsTest, TheVisitsOfALargeTableFollowTheBatch) {
+  ASSERT_EQ(DecayPeriod(0, 16, 0), 1);
+  ASSERT_EQ(DecayPeriod(16384, 1, 1), 1);
+  ASSERT_EQ(DecayPeriod(4096, 64, 1), 1);
+  ASSERT_EQ(DecayPeriod(4097, 64, 1), 2);
+  ASSERT_EQ(DecayPeriod(kKeys, kWide, 1), kPeriod);
   for (const int64_t keys : {4'000'000, 40'000'000, 2'000'000'000}) {
     for (const int64_t ids : {256, 4096, 131072}) {
       const double visits = 1.0 * keys / DecayPeriod(keys, 64, ids);
-      CHECK(visits > ids / 24.0 && visits <= ids / 12.0);
+      ASSERT_TRUE(visits > ids / 24.0 && visits <= ids / 12.0);
     }
   }
 }
 
-TEST(ASmallTableWithAPenaltyStepsEveryRowByItsRule) {
+TEST(AbsentRowsTest, ASmallTableWithAPenaltyStepsEveryRowByItsRule) {
   constexpr int kDim = 3;
   for (const OptimizerTwin& twin : EveryOptimizer()) {
-    const Case name(twin.name);
+    SCOPED_TRACE(twin.name);
     HostTable table(Decaying(kDim, twin, {0.125, 0.25}));
     RowTwin row{{0.9, -1.3, 2.1}, twin.InitialState(kDim)};
     Assign(table, {7}, {0.9, -1.3, 2.1});
@@ -72,11 +72,11 @@ TEST(ASmallTableWithAPenaltyStepsEveryRowByItsRule) {
     }
     TrainOthers(table, 5, 0.1);
     row.values.insert(row.values.end(), row.state.begin(), row.state.end());
-    CHECK_NEAR(1e-5, ContentsOf(table).rows.at(7), row.values);
+    ASSERT_TRUE(AllNear(ContentsOf(table).rows.at(7), row.values, 1e-5));
   }
 }
 
-TEST(WeightDecayLeavesTheStateOfAbsentRowsAloneAndShrinksRowsYetToCome) {
+TEST(AbsentRowsTest, WeightDecayLeavesTheStateOfAbsentRowsAloneAndShrinksRowsYetToCome) {
   TableOptions options =
       Decaying(1, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}, /*weight_decay=*/0.5});
   options.initializer = {Initializer::Kind::kUniform, 1, 0};
@@ -85,13 +85,13 @@ TEST(WeightDecayLeavesTheStateOfAbsentRowsAloneAndShrinksRowsYetToCome) {
   Assign(table, {2}, {1});
   Train(table, {1}, {-0.25});
   TrainOthers(table, 2, 1);
-  CHECK_SAME_BITS(ContentsOf(table).rows.at(1), {0.75 / 4, 0.25});
-  CHECK_EQ(Read(table, {2, 3}), {1, 0.125});
+  ASSERT_TRUE(SameBits(ContentsOf(table).rows.at(1), {0.75 / 4, 0.25}));
+  ASSERT_EQ(Read(table, {2, 3}), Floats({1, 0.125}));
   Train(table, {3}, {0});
-  CHECK_EQ(Read(table, {3}), {0.0625});
+  ASSERT_EQ(Read(table, {3}), Floats({0.0625}));
 }
 
-TEST(AtItsTurnARowOfALargeTableHasHadEveryStepOfWeightDecay) {
+TEST(AbsentRowsTest, AtItsTurnARowOfALargeTableHasHadEveryStepOfWeightDecay) {
   const TableOptions options = Decaying(kWide, {"sgd", {}, /*weight_decay=*/0.1});
   for (const auto& [stored, steps] : {std::pair{options, 37}, {OnDisk(options, 10), 9}}) {
     Numbers expected;
@@ -102,18 +102,18 @@ TEST(AtItsTurnARowOfALargeTableHasHadEveryStepOfWeightDecay) {
       TrainOthers(table, steps, 0.5, workers);
       return FirstValues(table);
     });
-    CHECK_NEAR(1e-6, actual, expected);
+    ASSERT_TRUE(AllNear(actual, expected, 1e-6));
   }
 }
 
-TEST(ARowInEveryBatchDecaysOnceAStep) {
+TEST(AbsentRowsTest, ARowInEveryBatchDecaysOnceAStep) {
   HostTable table(Decaying(kWide, {"sgd", {}, /*weight_decay=*/0.1}));
   FillWithOnes(table);
   for (int step = 0; step < 20; ++step) Train(table, {0, 1}, std::vector<float>(2 * kWide), 0.5);
-  CHECK_NEAR(1e-6, FirstValues(table, 2), Numbers(2, std::pow(0.95, 20)));
+  ASSERT_TRUE(AllNear(FirstValues(table, 2), Numbers(2, std::pow(0.95, 20)), 1e-6));
 }
 
-TEST(AShortBatchDoesNotLengthenThePeriod) {
+TEST(AbsentRowsTest, AShortBatchDoesNotLengthenThePeriod) {
   constexpr int kIds = 1400;  // which pay for a period of 4
   HostTable steady(Decaying(kWide, {"sgd", {}, 0.1})), uneven(steady.options());
   for (HostTable* const table : {&steady, &uneven}) {
@@ -121,16 +121,16 @@ TEST(AShortBatchDoesNotLengthenThePeriod) {
     TrainOthers(*table, 5, 0.5, {}, kIds);
     TrainOthers(*table, 1, 0.5, {}, table == &steady ? kIds : 1);
   }
-  CHECK_SAME_BITS(FirstValues(uneven), FirstValues(steady));
+  ASSERT_TRUE(SameBits(FirstValues(uneven), FirstValues(steady)));
 }
 
-SERIAL_TEST(AVisitTakesARowAboutAsFarAsEveryStepOfThePenaltyWould) {
+SERIAL_TEST(AbsentRowsTest, AVisitTakesARowAboutAsFarAsEveryStepOfThePenaltyWould) {
   constexpr int kSteps = 3 * kPeriod;
   for (OptimizerTwin twin : EveryOptimizer()) {
     // Ftrl would set the assigned value aside at its first step. It has the next test.
     if (twin.name == "ftrl") continue;
     for (const GradientTransform penalty : {GradientTransform{0, 0.05}, {0.1, 0}}) {
-      const Case name(twin.name, " with l1 ", penalty.l1);
+      SCOPED_TRACE(Text(twin.name, " with l1 ", penalty.l1));
       HostTable table(Decaying(kWide, twin, penalty));
       FillWithOnes(table);
       TrainOthers(table, kSteps, 0.004);
@@ -145,12 +145,12 @@ SERIAL_TEST(AVisitTakesARowAboutAsFarAsEveryStepOfThePenaltyWould) {
         shares.push_back((1 - Read(table, {key})[0]) / (1 - path[StepsHad(key, kSteps)]));
       }
       // A visit takes each step as long as the last, so a rule that gathers speed goes further.
-      CHECK_NEAR(0.125, shares, Numbers(shares.size(), 1));
+      ASSERT_TRUE(AllNear(shares, Numbers(shares.size(), 1), 0.125));
     }
   }
 }
 
-TEST(AVisitNeverPassesZeroAndHasTheSameBitsEveryWay) {
+TEST(AbsentRowsTest, AVisitNeverPassesZeroAndHasTheSameBitsEveryWay) {
   for (const GradientTransform penalty : {GradientTransform{0, 5}, {5, 0}}) {
     const Numbers values = EveryWay([&](const Workers& workers) {
       HostTable table(Decaying(kWide, EveryOptimizer()[6], penalty));
@@ -158,12 +158,12 @@ TEST(AVisitNeverPassesZeroAndHasTheSameBitsEveryWay) {
       TrainOthers(table, 2 * kPeriod, 0.5, workers);
       return FirstValues(table);
     });
-    CHECK(*std::min_element(values.begin(), values.end()) >= 0);
-    CHECK(*std::max_element(values.begin(), values.end()) < 0.05);
+    ASSERT_GE(*std::min_element(values.begin(), values.end()), 0);
+    ASSERT_LT(*std::max_element(values.begin(), values.end()), 0.05);
   }
 }
 
-SERIAL_TEST(FtrlKeepsWhatAVisitHasDone) {
+SERIAL_TEST(AbsentRowsTest, FtrlKeepsWhatAVisitHasDone) {
   for (const OptimizerTwin& twin : EveryOptimizer()) {
     if (twin.name != "ftrl") continue;
     TableOptions options = Decaying(kWide, twin, {0, 0.05});
@@ -172,24 +172,24 @@ SERIAL_TEST(FtrlKeepsWhatAVisitHasDone) {
     const double trained = Read(table, {0})[0];
     TrainOthers(table, 2 * kPeriod, 0.1);
     const double visited = Read(table, {0})[0];
-    CHECK(visited > 0 && visited < 0.95 * trained);
+    ASSERT_TRUE(visited > 0 && visited < 0.95 * trained);
     Train(table, {0}, std::vector<float>(kWide), 0.1);
-    CHECK_NEAR(0.03, Numbers(1, Read(table, {0})[0] / visited), Numbers(1, 1));
+    ASSERT_TRUE(AllNear(Numbers(1, Read(table, {0})[0] / visited), Numbers(1, 1), 0.03));
   }
 }
 
-TEST(ANormCountsThePenaltyOfAbsentRows) {
+TEST(AbsentRowsTest, ANormCountsThePenaltyOfAbsentRows) {
   for (const auto& [keys, tolerance] : {std::pair{100, 1e-6}, {kKeys, 0.25}}) {
     HostTable table(Decaying(kWide, {"sgd"}, {0, 0.5}));
     FillWithOnes(table, keys);
     Looked looked = Look(table, Batch::Unpooled({0}));
     looked.upstream.assign(kWide, 0);
     const double norm = table.SquaredNorm({looked.Gradient()}, {});
-    CHECK_NEAR(tolerance, Numbers(1, norm / kWide / keys), Numbers(1, 1));
+    ASSERT_TRUE(AllNear(Numbers(1, norm / kWide / keys), Numbers(1, 1), tolerance));
   }
 }
 
-TEST(AVisitIsInTheDeltaButIsNoUseOfAKey) {
+TEST(AbsentRowsTest, AVisitIsInTheDeltaButIsNoUseOfAKey) {
   TableOptions options = Decaying(kWide, {"sgd", {}, /*weight_decay=*/0.1});
   options.eviction_threshold = 100;
   options.capacity = 1000;
@@ -203,16 +203,16 @@ TEST(AVisitIsInTheDeltaButIsNoUseOfAKey) {
   const Saved after = Save(table), delta = Save(table, {}, {/*delta=*/true});
   std::vector<int64_t> changed;
   for (int i = 0; i < kKeys; ++i) {
-    CHECK_EQ(after.times[i], before.times[i]);
-    CHECK_EQ(after.scores[i], before.scores[i]);
+    ASSERT_EQ(after.times[i], before.times[i]);
+    ASSERT_EQ(after.scores[i], before.scores[i]);
     if (after.values[i * kWide] != before.values[i * kWide]) changed.push_back(after.keys[i]);
   }
   changed.push_back(kTrained);
-  CHECK(changed.size() > 50 && changed.size() < 100);
-  CHECK_EQ(delta.keys, changed);
+  ASSERT_TRUE(changed.size() > 50 && changed.size() < 100);
+  ASSERT_EQ(delta.keys, changed);
 }
 
-TEST(ARestoredTableGoesOnToTheBit) {
+TEST(AbsentRowsTest, ARestoredTableGoesOnToTheBit) {
   TableOptions options = Decaying(kWide, EveryOptimizer()[7], {0, 0.05});
   options.initializer = {Initializer::Kind::kUniform, -1, 2};
   HostTable table(options), restored(options);
@@ -223,7 +223,7 @@ TEST(ARestoredTableGoesOnToTheBit) {
     TrainOthers(*each, 3, 0.1);
     Train(*each, {kKeys}, std::vector<float>(kWide, 1), 0.1);
   }
-  CHECK(Save(table) == Save(restored));
+  ASSERT_TRUE(Save(table) == Save(restored));
 }
 
 }  // namespace

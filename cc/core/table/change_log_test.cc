@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -16,21 +16,21 @@ std::vector<int64_t> NotedRows(const ChangeLog& log, int64_t end) {
   return rows;
 }
 
-TEST(ALogNotesNothingWithoutABaseAndARestartEmptiesIt) {
+TEST(ChangeLogTest, ALogNotesNothingWithoutABaseAndARestartEmptiesIt) {
   ChangeLog log;
   const Row row = 3;
   for (const int64_t base : {0, 7, 8}) {
     log.Restart(base);
-    CHECK_EQ(log.bytes(), 0);
+    ASSERT_EQ(log.bytes(), 0);
     log.NoteRows(&row, 1, 10);
     log.NoteKey(5, 10);
-    CHECK_EQ(log.base(), base);
-    CHECK_EQ(NotedRows(log, 10).size(), base != 0);
-    CHECK_EQ(log.keys().size(), base != 0);
+    ASSERT_EQ(log.base(), base);
+    ASSERT_EQ(NotedRows(log, 10).size(), base != 0);
+    ASSERT_EQ(log.keys().size(), base != 0);
   }
 }
 
-TEST(ALogHoldsTheRowsAndKeysOfASetWhileItsTableGrows) {
+TEST(ChangeLogTest, ALogHoldsTheRowsAndKeysOfASetWhileItsTableGrows) {
   ChangeLog log;
   log.Restart(1);
   std::set<int64_t> rows, keys;
@@ -44,20 +44,20 @@ TEST(ALogHoldsTheRowsAndKeysOfASetWhileItsTableGrows) {
     keys.insert(key);
 
     const int64_t stop = random.Below(end + 100);
-    CHECK_EQ(NotedRows(log, stop), {rows.begin(), rows.lower_bound(stop)});
+    ASSERT_EQ(NotedRows(log, stop), Ints(rows.begin(), rows.lower_bound(stop)));
   }
   log.DropRepeatedKeys();
-  CHECK_EQ(std::vector(log.keys().begin(), log.keys().end()), {keys.begin(), keys.end()});
+  ASSERT_EQ(std::vector(log.keys().begin(), log.keys().end()), Ints(keys.begin(), keys.end()));
 }
 
-TEST(ALogForgetsItsBaseOnceItsKeysOutnumberAMillionAndTheTables) {
+TEST(ChangeLogTest, ALogForgetsItsBaseOnceItsKeysOutnumberAMillionAndTheTables) {
   for (const int64_t table_size : {10, 1'200'000}) {
     ChangeLog log;
     log.Restart(1);
     int64_t noted = 0;
     while (log.base() != 0 && noted < 2'000'000) log.NoteKey(noted++, table_size);
-    CHECK_EQ(noted - 1, std::max<int64_t>(1 << 20, table_size));
-    CHECK_EQ(log.bytes(), 0);
+    ASSERT_EQ(noted - 1, std::max<int64_t>(1 << 20, table_size));
+    ASSERT_EQ(log.bytes(), 0);
   }
 }
 

@@ -4,9 +4,9 @@
 #include <set>
 #include <tuple>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
@@ -105,39 +105,39 @@ Keys Draw(Random& random, int64_t count, int64_t capacity, int64_t step) {
 }
 
 void Compare(const TableOptions& options, int64_t most_ids, int steps) {
-  const Case name(kWhenFullNames[static_cast<int>(options.when_full)], ", ", options.capacity);
+  SCOPED_TRACE(Text(kWhenFullNames[static_cast<int>(options.when_full)], ", ", options.capacity));
   ThreadPool pool(2);
   HostTable table(options), replica(options);
   Twin twin(options);
   Random random(options.capacity);
   table.MarkSaved(1, table.stats().version);
   for (int step = 0; step < steps; ++step) {
-    const Case at("step ", step);
+    SCOPED_TRACE(Text("step ", step));
     const Keys keys = Draw(random, 1 + random.Below(most_ids), options.capacity, step);
     if (random.OneIn(12)) {
       Remove(table, keys);
       twin.Remove(keys);
     } else if (random.OneIn(30)) {
       const int64_t keep = random.Below(options.capacity), size = table.stats().keys;
-      CHECK_EQ(table.Shrink(keep, pool.workers()), std::max<int64_t>(size - keep, 0));
+      ASSERT_EQ(table.Shrink(keep, pool.workers()), std::max<int64_t>(size - keep, 0));
       twin.Shrink(keep);
     } else {
       Touch(table, keys, pool.workers());
       twin.Step(keys);
     }
     if (!random.OneIn(8)) continue;
-    CHECK(ContentsOf(table).rows == twin.rows());
+    ASSERT_TRUE(ContentsOf(table).rows == twin.rows());
     replica.Merge(Save(table, {}, {/*delta=*/true}).Piece(/*delta=*/true), {});
-    CHECK(ContentsOf(replica).rows == twin.rows());
+    ASSERT_TRUE(ContentsOf(replica).rows == twin.rows());
     // It goes on with other row numbers.
     if (random.OneIn(3)) Load(table, Save(replica));
     table.MarkSaved(1, table.stats().version);
   }
-  CHECK(table.stats().counters.evicted > options.capacity);
-  CHECK_EQ(replica.stats().left_out, 0);
+  ASSERT_GT(table.stats().counters.evicted, options.capacity);
+  ASSERT_EQ(replica.stats().left_out, 0);
 }
 
-TEST(AFullTableEvictsExactlyItsLowestKeysThroughRemovalsShrinksDeltasAndRestores) {
+TEST(EvictorTest, AFullTableEvictsExactlyItsLowestKeysThroughRemovalsShrinksDeltasAndRestores) {
   for (const WhenFull policy : {WhenFull::kLru, WhenFull::kLfu}) {
     Compare(Bounded(policy, 1), 1, 100);
     Compare(Bounded(policy, 20), 20, 1500);
@@ -146,98 +146,98 @@ TEST(AFullTableEvictsExactlyItsLowestKeysThroughRemovalsShrinksDeltasAndRestores
   }
 }
 
-TEST(EveryThreadCountEvictsAlikeAndLeavesTheRowsInOneOrder) {
+TEST(EvictorTest, EveryThreadCountEvictsAlikeAndLeavesTheRowsInOneOrder) {
   EveryWay([](const Workers& workers) {
     HostTable table(Bounded(WhenFull::kLfu, 70000));
     Random random(1);
     for (int step = 0; step < 5; ++step) Touch(table, Draw(random, 40000, 70000, step), workers);
     const Keys keys = Save(table).keys;
-    CHECK(table.stats().counters.evicted > 0);
+    EXPECT_GT(table.stats().counters.evicted, 0);
     return Numbers(std::vector<double>(keys.begin(), keys.end()));
   });
 }
 
-TEST(AStepSparesItsOwnKeysHoweverRare) {
+TEST(EvictorTest, AStepSparesItsOwnKeysHoweverRare) {
   HostTable table(Bounded(WhenFull::kLfu, 3));
   Touch(table, {1, 1, 1, 2, 2, 3});
   Touch(table, {3, 4});
-  CHECK_EQ(KeysOf(table), {1, 3, 4});
-  CHECK_EQ(UsageOf(table, {1, 2, 3, 4}), {3, 0, 2, 1});
+  ASSERT_EQ(KeysOf(table), Keys({1, 3, 4}));
+  ASSERT_EQ(UsageOf(table, {1, 2, 3, 4}), Numbers({3, 0, 2, 1}));
 }
 
-TEST(ABatchThatCannotFitIsRefusedAndChangesNothing) {
+TEST(EvictorTest, ABatchThatCannotFitIsRefusedAndChangesNothing) {
   TableOptions options = Bounded(WhenFull::kLru, 4);
   options.padding_keys = {0, 0, 9};
   HostTable table(options);
   Assign(table, {0, 1, 2, 3}, {5, 5, 5, 5});
   const Contents before = ContentsOf(table);
-  CHECK_FAILS(Code::kResourceExhausted, "at least 6", Touch(table, KeyRange(10, 6)));
-  CHECK_FAILS(Code::kResourceExhausted, "at least 5", Touch(table, {1, 2, 10, 11}));
-  CHECK_FAILS(Code::kResourceExhausted, "at least 5", Assign(table, {1, 2, 3, 4}, {0, 0, 0, 0}));
-  CHECK(ContentsOf(table).rows == before.rows);
+  ASSERT_ERROR(Code::kResourceExhausted, "at least 6", Touch(table, KeyRange(10, 6)));
+  ASSERT_ERROR(Code::kResourceExhausted, "at least 5", Touch(table, {1, 2, 10, 11}));
+  ASSERT_ERROR(Code::kResourceExhausted, "at least 5", Assign(table, {1, 2, 3, 4}, {0, 0, 0, 0}));
+  ASSERT_TRUE(ContentsOf(table).rows == before.rows);
   Touch(table, {10, 11, 12, 12, 12, 9});
-  CHECK_EQ(KeysOf(table), {0, 10, 11, 12});
-  CHECK_EQ(table.Shrink(0, {}), 3);
-  CHECK_EQ(KeysOf(table), {0});
+  ASSERT_EQ(KeysOf(table), Keys({0, 10, 11, 12}));
+  ASSERT_EQ(table.Shrink(0, {}), 3);
+  ASSERT_EQ(KeysOf(table), Keys({0}));
 }
 
-TEST(MeasuringANormEvictsAndCountsNothing) {
+TEST(EvictorTest, MeasuringANormEvictsAndCountsNothing) {
   HostTable table(Bounded(WhenFull::kLfu, 2));
   Touch(table, {1, 2, 2});
   const Contents before = ContentsOf(table);
   const Looked looked = Look(table, Batch::Unpooled({3}));
-  CHECK_EQ(table.SquaredNorm({looked.Gradient()}, {}), 1);
-  CHECK(ContentsOf(table).rows == before.rows);
+  ASSERT_EQ(table.SquaredNorm({looked.Gradient()}, {}), 1);
+  ASSERT_TRUE(ContentsOf(table).rows == before.rows);
 }
 
-TEST(AnAdmittedKeyKeepsTheOccurrencesThatEarnedItsRow) {
+TEST(EvictorTest, AnAdmittedKeyKeepsTheOccurrencesThatEarnedItsRow) {
   TableOptions options = Bounded(WhenFull::kLfu, 2);
   options.access_threshold = 6;
   options.count_weight = 2;
   HostTable table(options);
   Touch(table, {1, 1, 2});
   Touch(table, {1, 1, 2});
-  CHECK_EQ(UsageOf(table, {1, 2}), {4, 0});
+  ASSERT_EQ(UsageOf(table, {1, 2}), Numbers({4, 0}));
 }
 
-TEST(ASmallerTableTakesTheBestOfASavedOneAndNoDeltaFollowsThat) {
+TEST(EvictorTest, ASmallerTableTakesTheBestOfASavedOneAndNoDeltaFollowsThat) {
   HostTable large(Bounded(WhenFull::kLru, 100));
   for (int64_t key = 100; key-- > 0;) Touch(large, {key});
   HostTable staged(Bounded(WhenFull::kLru, 7)), table(staged.options());
   staged.Merge(Save(large).Piece(/*delta=*/false), {});
   table.Adopt(staged, /*checkpoint=*/5);
-  CHECK_EQ(KeysOf(table), KeyRange(0, 7));
-  CHECK_EQ(table.stats().left_out, 93);
-  CHECK_EQ(table.stats().delta_base, 0);
+  ASSERT_EQ(KeysOf(table), KeyRange(0, 7));
+  ASSERT_EQ(table.stats().left_out, 93);
+  ASSERT_EQ(table.stats().delta_base, 0);
 }
 
-TEST(ScoresOfAnotherPolicyStartAfreshAndImpossibleOnesAreDamage) {
+TEST(EvictorTest, ScoresOfAnotherPolicyStartAfreshAndImpossibleOnesAreDamage) {
   HostTable lru(Bounded(WhenFull::kLru, 2)), lfu(Bounded(WhenFull::kLfu, 2));
   Touch(lru, {1, 2});
   Saved saved = Save(lru);
   Load(lfu, saved);
   Touch(lfu, {2, 2});
-  CHECK_EQ(UsageOf(lfu, {1, 2}), {0, 2});
+  ASSERT_EQ(UsageOf(lfu, {1, 2}), Numbers({0, 2}));
   saved.scores[0] = -1;
-  CHECK_FAILS(Code::kDataLoss, "the score of key 1", Load(lru, saved));
+  ASSERT_ERROR(Code::kDataLoss, "the score of key 1", Load(lru, saved));
   saved = Save(lfu);
   saved.counters.usage.now = INT64_MAX;
-  CHECK_FAILS(Code::kDataLoss, "clock of its scores", Load(lfu, saved));
+  ASSERT_ERROR(Code::kDataLoss, "clock of its scores", Load(lfu, saved));
 }
 
-TEST(AGradientFromBeforeAShrinkStillReachesItsKeys) {
+TEST(EvictorTest, AGradientFromBeforeAShrinkStillReachesItsKeys) {
   HostTable table(Bounded(WhenFull::kLru, 1000));
   Touch(table, KeyRange(0, 990));
   Touch(table, KeyRange(990, 10));
   const Looked looked = Look(table, Batch::Unpooled({995}));
   const int64_t bytes = table.stats().bytes;
   table.Shrink(10, {});
-  CHECK(table.stats().bytes < bytes - 990 * 20);
+  ASSERT_LT(table.stats().bytes, bytes - 990 * 20);
   Apply(table, {looked.Gradient()});
-  CHECK_EQ(Read(table, {994, 995}), {1, 0});
+  ASSERT_EQ(Read(table, {994, 995}), Floats({1, 0}));
 }
 
-TEST(PendingCountsStayWithinTheirLimitAndTheOldestGo) {
+TEST(EvictorTest, PendingCountsStayWithinTheirLimitAndTheOldestGo) {
   TableOptions options = Options(1);
   options.capacity = 2000;
   options.access_threshold = 2;
@@ -246,13 +246,13 @@ TEST(PendingCountsStayWithinTheirLimitAndTheOldestGo) {
   for (int64_t step = 0; step < 40; ++step) {
     Touch(table, KeyRange(1000 * step, 1000));
     step == 20 ? Load(resumed, Save(table)) : Touch(resumed, KeyRange(1000 * step, 1000));
-    CHECK(table.stats().pending_keys <= 8000);
-    CHECK(table.stats().pending_keys >= std::min<int64_t>(1000 * (step + 1), 5500));
+    ASSERT_LE(table.stats().pending_keys, 8000);
+    ASSERT_GE(table.stats().pending_keys, std::min<int64_t>(1000 * (step + 1), 5500));
   }
-  CHECK(ContentsOf(table).pending == ContentsOf(resumed).pending);
-  CHECK_EQ(Save(table, {}, {/*delta=*/true}).removed.size(), 40000 - table.stats().pending_keys);
+  ASSERT_TRUE(ContentsOf(table).pending == ContentsOf(resumed).pending);
+  ASSERT_EQ(Save(table, {}, {/*delta=*/true}).removed.size(), 40000 - table.stats().pending_keys);
   Touch(table, {0, 35000, 39999});
-  CHECK_EQ(KeysOf(table), {35000, 39999});
+  ASSERT_EQ(KeysOf(table), Keys({35000, 39999}));
 }
 
 }  // namespace

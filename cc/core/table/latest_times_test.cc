@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -16,21 +16,21 @@ int64_t Credible(const std::vector<int64_t>& times, int64_t now = 0) {
   return latest.Credible(*std::max_element(times.begin(), times.end()), now);
 }
 
-TEST(AFewTimesFarAheadOfTheOthersArePassedOver) {
-  CHECK_EQ(Credible({kToday, kFar, kToday + 5}), kToday + 5);
-  CHECK_EQ(Credible({kToday, kToday, kToday, kFar, kToday + 2 * kWeek}), kToday);
-  CHECK_EQ(Credible({kToday - kWeek, kToday - kWeek, kFar}, kToday), kToday);
+TEST(LatestTimesTest, AFewTimesFarAheadOfTheOthersArePassedOver) {
+  ASSERT_EQ(Credible({kToday, kFar, kToday + 5}), kToday + 5);
+  ASSERT_EQ(Credible({kToday, kToday, kToday, kFar, kToday + 2 * kWeek}), kToday);
+  ASSERT_EQ(Credible({kToday - kWeek, kToday - kWeek, kFar}, kToday), kToday);
 }
 
-TEST(TimesThatManyHaveOrThatFollowOnAreTaken) {
-  CHECK_EQ(Credible({kToday, kFar}), kFar);
-  CHECK_EQ(Credible({kToday - 99 * kWeek, kToday - 9 * kWeek, kToday}), kToday);
-  CHECK_EQ(Credible({0, 0, 0, kToday}), kToday);
-  CHECK_EQ(Credible({kToday, kToday, kToday + 3 * kDay}), kToday + 3 * kDay);
-  CHECK_EQ(Credible({kToday - kWeek, kToday - kWeek, kToday + kDay}, kToday), kToday + kDay);
+TEST(LatestTimesTest, TimesThatManyHaveOrThatFollowOnAreTaken) {
+  ASSERT_EQ(Credible({kToday, kFar}), kFar);
+  ASSERT_EQ(Credible({kToday - 99 * kWeek, kToday - 9 * kWeek, kToday}), kToday);
+  ASSERT_EQ(Credible({0, 0, 0, kToday}), kToday);
+  ASSERT_EQ(Credible({kToday, kToday, kToday + 3 * kDay}), kToday + 3 * kDay);
+  ASSERT_EQ(Credible({kToday - kWeek, kToday - kWeek, kToday + kDay}, kToday), kToday + kDay);
 }
 
-TEST(TheVerdictDoesNotDependOnHowRanksShareTheTimes) {
+TEST(LatestTimesTest, TheVerdictDoesNotDependOnHowRanksShareTheTimes) {
   Random random(1);
   for (int round = 0; round < 300; ++round) {
     std::vector<int64_t> times(1 + random.Below(40));
@@ -40,7 +40,7 @@ TEST(TheVerdictDoesNotDependOnHowRanksShareTheTimes) {
     }
     LatestTimes all(kWeek);
     for (const LatestTimes& rank : ranks) all.Add(rank);
-    CHECK_EQ(all.Credible(*std::max_element(times.begin(), times.end()), 0), Credible(times));
+    ASSERT_EQ(all.Credible(*std::max_element(times.begin(), times.end()), 0), Credible(times));
   }
 }
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "cc/core/table/host_table.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 
 namespace {
 
@@ -18,19 +18,23 @@ thread_local int64_t allocations_left = INT64_MAX;
   if (memory == nullptr) throw std::bad_alloc();
   return memory;
 }
+// GoogleTest calls this form. AddressSanitizer's own would not match the operator delete below.
+[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
+  return allocations_left-- > 0 ? std::malloc(bytes) : nullptr;
+}
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
 [[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 
 namespace mxrec::testing {
 namespace {
 
-TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
+TEST(OutOfMemoryTest, WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
   const Workers workers(2, [](std::function<void()> helper) { helper(); });
   // One step is sorted, one is summed directly, and one is small enough for a single thread.
   const int64_t ids[] = {9000, 3000, 10};
   int refused = 0;
   for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
-    const Case scope(allowed, " allocations");
+    SCOPED_TRACE(Text(allowed, " allocations"));
     HostTable tables[] = {HostTable(Options(64)), HostTable(Options(1)), HostTable(Options(1))};
     Looked looked[3];
     std::vector<KeyGradient> gradients[3];
@@ -53,14 +57,14 @@ TEST(WhereverMemoryRunsOutAllTablesStepOrNoneDoes) {
 
     refused += !stepped;
     for (int t = 0; t < 3; ++t) {
-      CHECK_EQ(tables[t].stats().keys, stepped ? ids[t] : 1);
-      CHECK_EQ(Read(tables[t], {0})[0], stepped ? -1 : 0);
+      ASSERT_EQ(tables[t].stats().keys, stepped ? ids[t] : 1);
+      ASSERT_EQ(Read(tables[t], {0})[0], stepped ? -1 : 0);
     }
   }
-  CHECK(refused > 0);
+  ASSERT_GT(refused, 0);
 }
 
-TEST(WhereverMemoryRunsOutAbsentRowsDecayAsTheyWouldHave) {
+TEST(OutOfMemoryTest, WhereverMemoryRunsOutAbsentRowsDecayAsTheyWouldHave) {
   constexpr int kDim = 2048;
   TableOptions options = Options(kDim, {"sgd", {}, /*weight_decay=*/0.5});
   options.decays_absent_rows = true;
@@ -84,14 +88,14 @@ TEST(WhereverMemoryRunsOutAbsentRowsDecayAsTheyWouldHave) {
     Numbers& firsts = results.emplace_back();
     for (int64_t key = 0; key < 266; ++key) firsts.push_back(Read(table, {key})[0]);
   }
-  CHECK(std::count(results.back().begin(), results.back().end(), 1) < 100);
-  for (const Numbers& result : results) CHECK_SAME_BITS(result, results.back());
+  ASSERT_LT(std::count(results.back().begin(), results.back().end(), 1), 100);
+  for (const Numbers& result : results) ASSERT_TRUE(SameBits(result, results.back()));
 }
 
-TEST(WhereverMemoryRunsOutAllTablesTakeTheirDeltasOrNoneDoes) {
+TEST(OutOfMemoryTest, WhereverMemoryRunsOutAllTablesTakeTheirDeltasOrNoneDoes) {
   int refused = 0;
   for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
-    const Case scope(allowed, " allocations");
+    SCOPED_TRACE(Text(allowed, " allocations"));
     HostTable tables[] = {HostTable(Options(1)), HostTable(Options(1))};
     HostTable staged[] = {HostTable(Options(1)), HostTable(Options(1))};
     std::vector<Table::Changes> changes;
@@ -110,20 +114,21 @@ TEST(WhereverMemoryRunsOutAllTablesTakeTheirDeltasOrNoneDoes) {
     left = std::exchange(allocations_left, INT64_MAX);
     refused += !taken;
     for (const Table& table : tables) {
-      CHECK_EQ(table.stats().keys, taken ? 2000 : 2);
-      CHECK_EQ(Read(table, {-1, 0}), taken ? std::vector<float>{0, 1} : std::vector<float>{7, 7});
+      ASSERT_EQ(table.stats().keys, taken ? 2000 : 2);
+      ASSERT_EQ(Read(table, {-1, 0}),
+                (taken ? std::vector<float>{0, 1} : std::vector<float>{7, 7}));
     }
   }
-  CHECK(refused > 0);
+  ASSERT_GT(refused, 0);
 }
 
-TEST(WhereverMemoryRunsOutAFullTableLosesNoKeyAndEvictsTheRightOnesLater) {
+TEST(OutOfMemoryTest, WhereverMemoryRunsOutAFullTableLosesNoKeyAndEvictsTheRightOnesLater) {
   TableOptions options = Options(1);
   options.capacity = 3000;
   options.when_full = WhenFull::kLru;
   int refused = 0;
   for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
-    const Case scope(allowed, " allocations");
+    SCOPED_TRACE(Text(allowed, " allocations"));
     HostTable table(options);
     for (int64_t first = 0; first <= 3000; first += 500) {
       Assign(table, KeyRange(first, 500), std::vector<float>(500));
@@ -142,13 +147,13 @@ TEST(WhereverMemoryRunsOutAFullTableLosesNoKeyAndEvictsTheRightOnesLater) {
     left = std::exchange(allocations_left, INT64_MAX);
     if (!stepped) {
       ++refused;
-      CHECK(ContentsOf(table).rows == before.rows);
+      ASSERT_TRUE(ContentsOf(table).rows == before.rows);
       Apply(table, gradients);
     }
-    CHECK_EQ(table.stats().keys, 3000);
-    CHECK_EQ(ContentsOf(table).rows.begin()->first, 1000);
+    ASSERT_EQ(table.stats().keys, 3000);
+    ASSERT_EQ(ContentsOf(table).rows.begin()->first, 1000);
   }
-  CHECK(refused > 0);
+  ASSERT_GT(refused, 0);
 }
 
 }  // namespace

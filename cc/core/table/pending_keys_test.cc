@@ -2,13 +2,13 @@
 
 #include <map>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/random.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
 
-TEST(PendingKeysBehaveLikeAMapThroughGrowthAndSweeps) {
+TEST(PendingKeysTest, PendingKeysBehaveLikeAMapThroughGrowthAndSweeps) {
   PendingKeys pending;
   std::map<int64_t, int64_t> times;
   Random random(1);
@@ -21,16 +21,16 @@ TEST(PendingKeysBehaveLikeAMapThroughGrowthAndSweeps) {
       times[int64_t{entry.key}] = entry.time;
     }
     for (int64_t key = round; key < 3000; key += 7)
-      CHECK_EQ(pending.Erase(key), times.erase(key) > 0);
+      ASSERT_EQ(pending.Erase(key), times.erase(key) > 0);
     const int64_t oldest = round == 5 ? 97 : 40;
     pending.EraseIf([&](const PendingKeys::Entry& entry) { return entry.time < oldest; });
     for (auto at = times.begin(); at != times.end();)
       at = at->second < oldest ? times.erase(at) : ++at;
 
-    CHECK_EQ(pending.size(), times.size());
+    ASSERT_EQ(pending.size(), times.size());
     for (const auto& [key, time] : times)
-      CHECK(pending.Find(key) && pending.Find(key)->time == time);
-    CHECK(pending.bytes() <= 100 * pending.size());
+      ASSERT_TRUE(pending.Find(key) && pending.Find(key)->time == time);
+    ASSERT_LE(pending.bytes(), 100 * pending.size());
   }
 }
 

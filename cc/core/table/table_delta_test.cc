@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -46,9 +46,9 @@ std::vector<int64_t> CountersOf(const Table& table) {
 
 void CheckAlike(const Table& copy, const Table& table) {
   const Contents ours = ContentsOf(copy), theirs = ContentsOf(table);
-  CHECK_SAME_BITS(Flatten(ours.rows), Flatten(theirs.rows));
-  CHECK_SAME_BITS(Flatten(ours.pending), Flatten(theirs.pending));
-  CHECK_EQ(CountersOf(copy), CountersOf(table));
+  ASSERT_TRUE(SameBits(Flatten(ours.rows), Flatten(theirs.rows)));
+  ASSERT_TRUE(SameBits(Flatten(ours.pending), Flatten(theirs.pending)));
+  ASSERT_EQ(CountersOf(copy), CountersOf(table));
 }
 
 // Makes one random call. Adds the keys whose rows or counts it may have written to `written`.
@@ -92,20 +92,20 @@ void CheckRandomDeltas(const TableOptions& options) {
   StartDeltas(table);
   size_t removed = 0;
   for (int round = 0; round < 150; ++round) {
-    const Case name("round ", round);
+    SCOPED_TRACE(Text("round ", round));
     Keys written;
     for (int64_t calls = random.Below(6); calls > 0; --calls) Change(table, random, written);
     const Delta delta = CatchUp(table, copy, random.OneIn(2) ? random.Below(300) : INT64_MAX);
     CheckAlike(copy, table);
 
     const Contents now = ContentsOf(table);
-    CHECK_EQ(delta.rows, Among(written, now.rows));
-    CHECK_EQ(delta.pending, Among(written, now.pending));
+    ASSERT_EQ(delta.rows, Among(written, now.rows));
+    ASSERT_EQ(delta.pending, Among(written, now.pending));
     for (const int64_t key : delta.removed)
-      CHECK(now.rows.count(key) + now.pending.count(key) == 0);
+      ASSERT_TRUE(now.rows.count(key) + now.pending.count(key) == 0);
     removed += delta.removed.size();
   }
-  CHECK(removed > 100);
+  ASSERT_GT(removed, 100);
 }
 
 // An empty table for the deltas of one with these options.
@@ -121,7 +121,7 @@ void CheckRandomOverlays(const TableOptions& options) {
   Random random(2);
   StartDeltas(table);
   for (int round = 0; round < 60; ++round) {
-    const Case name("round ", round);
+    SCOPED_TRACE(Text("round ", round));
     HostTable staged(ForDeltas(options));
     std::vector<int64_t> removed;
     for (int64_t deltas = 1 + random.Below(3); deltas > 0; --deltas) {
@@ -132,21 +132,21 @@ void CheckRandomOverlays(const TableOptions& options) {
     }
     Table::OverlayAll({{&copy, &staged, removed, copy.stats().version, 1}}, {});
     CheckAlike(copy, table);
-    CHECK_EQ(staged.stats().version, copy.stats().version);
+    ASSERT_EQ(staged.stats().version, copy.stats().version);
   }
 }
 
 const OptimizerTwin kRowwise = {"rowwise_adagrad",
                                 {{"initial_accumulator_value", 1}, {"epsilon", 0}}};
 
-TEST(DeltasCarryStepsAssignmentsAndRemovals) {
+TEST(TableDeltaTest, DeltasCarryStepsAssignmentsAndRemovals) {
   TableOptions options = Options(3, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}});
   options.initializer = {Initializer::Kind::kUniform, -1, 2};
   options.padding_idx = 0;
   CheckRandomDeltas(options);
 }
 
-TEST(DeltasCarryAdmissionEvictionAndTheClockFromEitherTier) {
+TEST(TableDeltaTest, DeltasCarryAdmissionEvictionAndTheClockFromEitherTier) {
   TableOptions options = Options(2, kRowwise);
   options.access_threshold = 2;
   options.eviction_threshold = 9;
@@ -154,7 +154,7 @@ TEST(DeltasCarryAdmissionEvictionAndTheClockFromEitherTier) {
   CheckRandomDeltas(OnDisk(options, /*ram_rows=*/20));
 }
 
-TEST(DeltasLaidOverACopyInPlaceCarryTheSame) {
+TEST(TableDeltaTest, DeltasLaidOverACopyInPlaceCarryTheSame) {
   TableOptions options = Options(2, kRowwise);
   CheckRandomOverlays(options);
   options.access_threshold = 2;
@@ -166,7 +166,7 @@ TEST(DeltasLaidOverACopyInPlaceCarryTheSame) {
   CheckRandomOverlays(options);
 }
 
-TEST(IfOneTableCannotTakeItsChangesNoneDoes) {
+TEST(TableDeltaTest, IfOneTableCannotTakeItsChangesNoneDoes) {
   TableOptions options = Options(1);
   options.capacity = 2;
   HostTable first(options), second(options), one(ForDeltas(options)), two(ForDeltas(options));
@@ -177,15 +177,15 @@ TEST(IfOneTableCannotTakeItsChangesNoneDoes) {
   const auto overlay = [&](std::vector<int64_t> removed, uint64_t at) {
     Table::OverlayAll({{&first, &one, {1}, version, 0}, {&second, &two, removed, at, 0}}, {});
   };
-  CHECK_FAILS(Code::kResourceExhausted, "need 3 rows", overlay({1, 1, 9}, version));
-  CHECK_FAILS(Code::kFailedPrecondition, "changed", overlay({1, 2}, version + 1));
-  for (Table* table : {&first, &second}) CHECK_EQ(Read(*table, {1, 2, 3}), {1, 2, 0});
+  ASSERT_ERROR(Code::kResourceExhausted, "need 3 rows", overlay({1, 1, 9}, version));
+  ASSERT_ERROR(Code::kFailedPrecondition, "changed", overlay({1, 2}, version + 1));
+  for (Table* table : {&first, &second}) ASSERT_EQ(Read(*table, {1, 2, 3}), Floats({1, 2, 0}));
   overlay({1, 2, 3}, version);
-  CHECK_EQ(Read(first, {1, 2, 3, 4}), {0, 2, 3, 0});
-  CHECK_EQ(Read(second, {1, 2, 3, 4}), {0, 0, 3, 4});
+  ASSERT_EQ(Read(first, {1, 2, 3, 4}), Floats({0, 2, 3, 0}));
+  ASSERT_EQ(Read(second, {1, 2, 3, 4}), Floats({0, 0, 3, 4}));
 }
 
-TEST(ALookupSeesAllOfAnOverlayOrNoneOfIt) {
+TEST(TableDeltaTest, ALookupSeesAllOfAnOverlayOrNoneOfIt) {
   const TableOptions options = Options(32);
   const std::vector<int64_t> keys = KeyRange(0, 200);
   HostTable table(options);
@@ -204,10 +204,10 @@ TEST(ALookupSeesAllOfAnOverlayOrNoneOfIt) {
   }
   done = true;
   reader.join();
-  CHECK_EQ(mixed.load(), 0);
+  ASSERT_EQ(mixed.load(), 0);
 }
 
-TEST(AFullCopyGivesUpItsOldKeysBeforeItTakesNewOnes) {
+TEST(TableDeltaTest, AFullCopyGivesUpItsOldKeysBeforeItTakesNewOnes) {
   TableOptions options = Options(1);
   options.capacity = 2;
   HostTable table(options), copy(options);
@@ -216,22 +216,22 @@ TEST(AFullCopyGivesUpItsOldKeysBeforeItTakesNewOnes) {
   CatchUp(table, copy);
   Remove(table, {1, 2});
   Assign(table, {3, 4}, {3, 4});
-  CHECK_EQ(CatchUp(table, copy, /*max_bytes=*/1).removed, {1, 2});
+  ASSERT_EQ(CatchUp(table, copy, /*max_bytes=*/1).removed, Ints({1, 2}));
   CheckAlike(copy, table);
 }
 
-TEST(NoDeltaComesFromATableWithoutABaseOrOneThatChangedMeanwhile) {
+TEST(TableDeltaTest, NoDeltaComesFromATableWithoutABaseOrOneThatChangedMeanwhile) {
   HostTable table(Options(1));
-  CHECK_FAILS(Code::kFailedPrecondition, "changed while", Save(table, {}, {/*delta=*/true}));
+  ASSERT_ERROR(Code::kFailedPrecondition, "changed while", Save(table, {}, {/*delta=*/true}));
   StartDeltas(table);
   const uint64_t version = table.stats().version;
   Train(table, {1}, {1});
-  CHECK_FAILS(Code::kFailedPrecondition, "changed while", Save(table, {}, {true, 0, 1, version}));
+  ASSERT_ERROR(Code::kFailedPrecondition, "changed while", Save(table, {}, {true, 0, 1, version}));
   table.MarkSaved(2, version);
-  CHECK_EQ(table.stats().delta_base, 0);
+  ASSERT_EQ(table.stats().delta_base, 0);
 }
 
-TEST(TheFirstTimestampsChangeEveryKeysTimeAndSoEndTheBase) {
+TEST(TableDeltaTest, TheFirstTimestampsChangeEveryKeysTimeAndSoEndTheBase) {
   TableOptions options = Options(1);
   options.eviction_threshold = 9;
   HostTable table(options);
@@ -241,19 +241,19 @@ TEST(TheFirstTimestampsChangeEveryKeysTimeAndSoEndTheBase) {
     Looked looked = Look(table, Batch::Unpooled({2}));
     looked.times = {1000};
     Apply(table, {looked.Gradient()});
-    CHECK_EQ(table.stats().delta_base, base);
+    ASSERT_EQ(table.stats().delta_base, base);
   }
 }
 
-TEST(AnAdoptedCheckpointIsTheBaseOfTheNextDelta) {
+TEST(TableDeltaTest, AnAdoptedCheckpointIsTheBaseOfTheNextDelta) {
   HostTable table(Options(1)), staged(Options(1)), copy(Options(1));
   StartDeltas(table);
   Assign(table, {8, 9}, {8, 9});
   for (Table* const restored : {&staged, &copy}) Load(*restored, {{1, 2}, {1, 2}});
   table.Adopt(staged, 5);
-  CHECK_EQ(table.stats().delta_base, 5);
+  ASSERT_EQ(table.stats().delta_base, 5);
   Train(table, {2}, {1});
-  CHECK_EQ(CatchUp(table, copy).rows, {2});
+  ASSERT_EQ(CatchUp(table, copy).rows, Ints({2}));
   CheckAlike(copy, table);
 }
 

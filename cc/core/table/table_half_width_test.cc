@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -35,7 +35,7 @@ std::pair<float, float> Around(const std::vector<float>& values, float x) {
   return x < 0 ? std::pair(-*above, -below) : std::pair(below, *above);
 }
 
-TEST(AnAssignedValueGoesToTheNearestAndAtATieToTheEven) {
+TEST(TableHalfWidthTest, AnAssignedValueGoesToTheNearestAndAtATieToTheEven) {
   for (const RowType type : kHalfWidthTypes) {
     const std::vector<float> values = ValuesOf(type);
     std::vector<float> given, expected;
@@ -57,14 +57,14 @@ TEST(AnAssignedValueGoesToTheNearestAndAtATieToTheEven) {
       Assign(table, KeyRange(0, given.size() / kDim), given);
       return Save(table, workers).values;
     };
-    CHECK_SAME_BITS(EveryWay(exported), expected);
+    ASSERT_TRUE(SameBits(EveryWay(exported), expected));
   }
 }
 
-TEST(LookupsEqualThoseOfAFloatTableWithTheSameValues) {
+TEST(TableHalfWidthTest, LookupsEqualThoseOfAFloatTableWithTheSameValues) {
   for (const RowType type : kHalfWidthTypes) {
     for (const int dim : {1, 3, 8, 16, 21, 64, 200}) {
-      const Case name(NameOf(type), ", dim ", dim);
+      SCOPED_TRACE(Text(NameOf(type), ", dim ", dim));
       TableOptions options = Options(dim);
       options.padding_idx = 0;
       HostTable half_width(WithRowType(type, dim == 21 ? OnDisk(options, 5) : options)),
@@ -82,14 +82,14 @@ TEST(LookupsEqualThoseOfAFloatTableWithTheSameValues) {
           const auto look = [&](const Workers& w) {
             return Look(half_width, batch, request, w).out;
           };
-          CHECK_SAME_BITS(EveryWay(look), Look(wide, batch, request).out);
+          ASSERT_TRUE(SameBits(EveryWay(look), Look(wide, batch, request).out));
         }
       }
     }
   }
 }
 
-TEST(AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
+TEST(TableHalfWidthTest, AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
   const std::map<std::string, double> adagrad = {{"initial_accumulator_value", 0.1},
                                                  {"epsilon", 1e-7}};
   const OptimizerTwin optimizers[] = {
@@ -100,7 +100,7 @@ TEST(AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
     const std::vector<float> values = ValuesOf(type);
     for (const OptimizerTwin& optimizer : optimizers) {
       for (const int dim : {1, 7, 16, 64}) {
-        const Case name(NameOf(type), ", ", optimizer.name, ", dim ", dim);
+        SCOPED_TRACE(Text(NameOf(type), ", ", optimizer.name, ", dim ", dim));
         TableOptions options = Options(dim, optimizer);
         options.initializer = {Initializer::Kind::kUniform, -1, 2};
         options.transform.l2 = 0.25;
@@ -111,26 +111,26 @@ TEST(AStepLandsBesideTheFloatResultAndLeavesTheSameState) {
         const Looked looked = Look(wide, Batch::Unpooled(keys));
         KeyGradient anywhere = looked.Gradient();
         anywhere.index_version = 0;
-        CHECK_EQ(half_width.SquaredNorm({anywhere}, {}), wide.SquaredNorm({anywhere}, {}));
+        ASSERT_EQ(half_width.SquaredNorm({anywhere}, {}), wide.SquaredNorm({anywhere}, {}));
 
         Train(wide, keys, upstream, 0.1);
         const Numbers stepped = EveryWay([&](const Workers& workers) {
           HostTable table(half_width.options());
           Train(table, keys, upstream, 0.1, workers);
-          CHECK_SAME_BITS(Save(table).state, Save(wide).state);
+          EXPECT_TRUE(SameBits(Save(table).state, Save(wide).state));
           return Save(table).values;
         });
         const std::vector<float> exact = Save(wide).values;
         for (size_t i = 0; i < exact.size(); ++i) {
           const auto [below, above] = Around(values, exact[i]);
-          CHECK(stepped[i] == below || stepped[i] == above);
+          ASSERT_TRUE(stepped[i] == below || stepped[i] == above);
         }
       }
     }
   }
 }
 
-TEST(StepsFarBelowTheLastDigitAddUp) {
+TEST(TableHalfWidthTest, StepsFarBelowTheLastDigitAddUp) {
   for (const auto& [type, start, step] :
        {std::tuple(RowType::kBFloat16, 1.0f, 1e-4f), std::tuple(RowType::kFloat16, -1.0f, -1e-5f),
         std::tuple(RowType::kFloat16, 0.0f, 1e-9f)}) {
@@ -146,13 +146,13 @@ TEST(StepsFarBelowTheLastDigitAddUp) {
       by_key[i / 64] += share / 64, by_column[i % 64] += share / 64, mean += share / (64 * 64);
     }
     // Shared noise would leave a whole key or column as far off as one value, about 0.6.
-    CHECK_NEAR(0.02, {mean}, {1});
-    CHECK_NEAR(0.17, by_key, std::vector<double>(64, 1));
-    CHECK_NEAR(0.17, by_column, std::vector<double>(64, 1));
+    ASSERT_TRUE(AllNear({mean}, {1}, 0.02));
+    ASSERT_TRUE(AllNear(by_key, std::vector<double>(64, 1), 0.17));
+    ASSERT_TRUE(AllNear(by_column, std::vector<double>(64, 1), 0.17));
   }
 }
 
-TEST(RoundingFollowsTheSeedAndKeyAndNotTheRowOrFrame) {
+TEST(TableHalfWidthTest, RoundingFollowsTheSeedAndKeyAndNotTheRowOrFrame) {
   const auto trained = [](uint64_t seed, const std::vector<int64_t>& keys, bool on_disk = false) {
     TableOptions options =
         WithRowType(RowType::kBFloat16, on_disk ? OnDisk(Options(64), 1) : Options(64));
@@ -162,26 +162,26 @@ TEST(RoundingFollowsTheSeedAndKeyAndNotTheRowOrFrame) {
     Train(table, {7}, std::vector<float>(64, 0.3));
     return Read(table, {7});
   };
-  CHECK_SAME_BITS(trained(1, {7}), trained(1, {5, 6, 7}));
-  CHECK_SAME_BITS(trained(1, {7}), trained(1, {5, 6, 7}, /*on_disk=*/true));
-  CHECK(trained(1, {7}) != trained(2, {7}));
+  ASSERT_TRUE(SameBits(trained(1, {7}), trained(1, {5, 6, 7})));
+  ASSERT_TRUE(SameBits(trained(1, {7}), trained(1, {5, 6, 7}, /*on_disk=*/true)));
+  ASSERT_TRUE(trained(1, {7}) != trained(2, {7}));
 }
 
-TEST(AnUpdateBeyondTheRangeLeavesItsRowAndAnAssignmentIsRefused) {
+TEST(TableHalfWidthTest, AnUpdateBeyondTheRangeLeavesItsRowAndAnAssignmentIsRefused) {
   HostTable table(WithRowType(RowType::kFloat16,
                               Options(2, {"momentum", {{"momentum", 0.5}, {"nesterov", 0}}})));
   Assign(table, {1, 2}, {60000, 1, 3, 4});
   Looked looked = Look(table, Batch::Unpooled({1, 2}));
   looked.upstream = {-10000, 1, 1, 1};
-  CHECK(Apply(table, {looked.Gradient()}) == StepOutcome::kOverflowed);
-  CHECK_EQ(Save(table).values, {60000, 1, 2, 3});
-  CHECK_EQ(Save(table).state, {0, 0, -1, -1});
-  CHECK_FAILS(Code::kInvalidArgument, "cannot hold the value 65520",
-              Assign(table, {3}, {0, 65520}));
+  ASSERT_TRUE(Apply(table, {looked.Gradient()}) == StepOutcome::kOverflowed);
+  ASSERT_EQ(Save(table).values, Floats({60000, 1, 2, 3}));
+  ASSERT_EQ(Save(table).state, Floats({0, 0, -1, -1}));
+  ASSERT_ERROR(Code::kInvalidArgument, "cannot hold the value 65520",
+               Assign(table, {3}, {0, 65520}));
   Saved saved = Save(table);
   saved.values[3] = -1e6;
-  CHECK_FAILS(Code::kInvalidArgument, "row_dtype='float16'", Load(table, saved));
-  CHECK_EQ(table.stats().keys, 2);
+  ASSERT_ERROR(Code::kInvalidArgument, "row_dtype='float16'", Load(table, saved));
+  ASSERT_EQ(table.stats().keys, 2);
 }
 
 }  // namespace

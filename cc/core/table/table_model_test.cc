@@ -4,8 +4,8 @@
 #include <set>
 
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
@@ -26,8 +26,9 @@ class Comparison {
       : scenario_(scenario), dim_(scenario.dim), options_(TableOf(scenario)), table_(options_) {}
 
   void Run(int calls) {
-    for (int call = 0; call < calls; ++call) {
-      const Case name(scenario_.optimizer.name, ", call ", call);
+    // Once the table and its model differ, later calls would only repeat the failure.
+    for (int call = 0; call < calls && !::testing::Test::HasFailure(); ++call) {
+      SCOPED_TRACE(Text(scenario_.optimizer.name, ", call ", call));
       // Lookups wait for a later step, so that other calls come between the two.
       const int64_t choice = random_.Below(20);
       if (choice < 8) {
@@ -90,8 +91,8 @@ class Comparison {
     }
     if (const int64_t needed = model_.rows.size() + absent.size(); needed > scenario_.capacity) {
       const Saved before = Save(table_);
-      CHECK_FAILS(Code::kResourceExhausted, Text(needed, " rows"), call());
-      CHECK(Save(table_) == before);
+      EXPECT_ERROR(Code::kResourceExhausted, Text(needed, " rows"), call());
+      EXPECT_TRUE(Save(table_) == before);
       ++refusals_;
       return false;
     }
@@ -119,8 +120,8 @@ class Comparison {
     request.default_row = DataOrNull(default_row);
     Looked& looked = waiting_.emplace_back(Look(table_, batch, request, workers_));
     const Pooled expected = PoolTwin(batch, gathered, dim_);
-    CHECK_NEAR(1e-4, looked.out, expected.out);
-    CHECK_EQ(looked.winners, expected.winners);
+    ASSERT_TRUE(AllNear(looked.out, expected.out, 1e-4));
+    ASSERT_EQ(looked.winners, expected.winners);
     looked.upstream = random_.Values(looked.out.size());
   }
 
@@ -167,19 +168,19 @@ class Comparison {
 
   void Compare() {
     const Saved saved = Save(table_, workers_);
-    CHECK_EQ(table_.stats().keys, model_.rows.size());
-    CHECK_EQ(saved.counters.step, model_.step);
-    CHECK_EQ(saved.counters.inserted, model_.inserted);
+    ASSERT_EQ(table_.stats().keys, model_.rows.size());
+    ASSERT_EQ(saved.counters.step, model_.step);
+    ASSERT_EQ(saved.counters.inserted, model_.inserted);
     std::map<int64_t, RowTwin> rows;
     for (size_t i = 0; i < saved.keys.size(); ++i) {
       const RowTwin& row = rows[saved.keys[i]] = {Slice(saved.values, i, dim_),
                                                   Slice(saved.state, i, table_.state_width())};
-      CHECK(model_.rows.count(saved.keys[i]) == 1);
-      CHECK_NEAR(1e-4, row.values, model_.rows[saved.keys[i]].values);
-      CHECK_NEAR(1e-4, row.state, model_.rows[saved.keys[i]].state);
+      ASSERT_TRUE(model_.rows.count(saved.keys[i]) == 1);
+      ASSERT_TRUE(AllNear(row.values, model_.rows[saved.keys[i]].values, 1e-4));
+      ASSERT_TRUE(AllNear(row.state, model_.rows[saved.keys[i]].state, 1e-4));
     }
-    CHECK_EQ(rows.size(), model_.rows.size());
-    CHECK_EQ(rows.size(), saved.keys.size());
+    ASSERT_EQ(rows.size(), model_.rows.size());
+    ASSERT_EQ(rows.size(), saved.keys.size());
     // The model takes on the table's rounding, which would else build up and change a max's winner.
     model_.rows = std::move(rows);
   }
@@ -200,19 +201,19 @@ class Comparison {
 const std::map<std::string, double> kAdagrad = {{"initial_accumulator_value", 0.1},
                                                 {"epsilon", 1e-7}};
 
-TEST(AGrowingTableBehavesLikeAMap) {
+TEST(TableModelTest, AGrowingTableBehavesLikeAMap) {
   Comparison({{"sgd"}, 1, 60, 12}).Run(1000);
   Comparison({{"adam", {{"beta_1", 0.8}, {"beta_2", 0.9}, {"epsilon", 0.01}}, 0.1}, 8, 60, 12})
       .Run(1000);
 }
 
-TEST(AFixedTableWithPaddingBehavesLikeAMapAndRefusesWhatDoesNotFit) {
+TEST(TableModelTest, AFixedTableWithPaddingBehavesLikeAMapAndRefusesWhatDoesNotFit) {
   Comparison comparison({{"rowwise_adagrad", kAdagrad}, 5, 60, 12, /*capacity=*/40, /*padding=*/0});
   comparison.Run(1500);
-  CHECK(comparison.refusals() > 10);
+  ASSERT_GT(comparison.refusals(), 10);
 }
 
-TEST(CallsOfManyTasksBehaveLikeAMap) {
+TEST(TableModelTest, CallsOfManyTasksBehaveLikeAMap) {
   Comparison({{"adagrad", kAdagrad}, 3, 20000, 6000, kMaxRows, /*padding=*/0}).Run(50);
 }
 

@@ -2,14 +2,14 @@
 #include <atomic>
 #include <thread>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
 namespace {
 
-TEST(AnySizeOfRamTierGivesTheSameBits) {
+TEST(TableSsdTest, AnySizeOfRamTierGivesTheSameBits) {
   TableOptions options =
       Options(70, {"rowwise_adagrad", {{"initial_accumulator_value", 1}, {"epsilon", 0}}});
   options.initializer = {Initializer::Kind::kUniform, 0, 1};
@@ -17,7 +17,7 @@ TEST(AnySizeOfRamTierGivesTheSameBits) {
   options.eviction_threshold = 12;
   ThreadPool pool(2);
   for (const int64_t ram_rows : {1, 150, 1500}) {
-    const Case name("RAM rows ", ram_rows);
+    SCOPED_TRACE(Text("RAM rows ", ram_rows));
     HostTable flat(options), tiered(OnDisk(options, ram_rows));
     Random random(ram_rows);
     for (int call = 0; call < 120; ++call) {
@@ -36,14 +36,14 @@ TEST(AnySizeOfRamTierGivesTheSameBits) {
         if (choice == 10) table->Evict();
         if (choice == 11) Load(*table, Save(*table, pool.workers()), pool.workers());
       }
-      CHECK_SAME_BITS(Read(tiered, keys), Read(flat, keys));
-      CHECK(tiered.stats().keys - tiered.stats().disk_keys <= ram_rows);
+      ASSERT_TRUE(SameBits(Read(tiered, keys), Read(flat, keys)));
+      ASSERT_LE(tiered.stats().keys - tiered.stats().disk_keys, ram_rows);
     }
-    CHECK(Save(tiered) == Save(flat));
+    ASSERT_TRUE(Save(tiered) == Save(flat));
   }
 }
 
-TEST(ReadersSeeWholeStepsWhileRowsMoveBetweenTheTiers) {
+TEST(TableSsdTest, ReadersSeeWholeStepsWhileRowsMoveBetweenTheTiers) {
   HostTable table(OnDisk(Options(4), 40));
   const std::vector<int64_t> keys = KeyRange(0, 100);
   std::atomic<bool> done{false}, torn{false};
@@ -56,8 +56,8 @@ TEST(ReadersSeeWholeStepsWhileRowsMoveBetweenTheTiers) {
   for (int step = 0; step < 200; ++step) Train(table, keys, std::vector<float>(400, 1));
   done = true;
   reader.join();
-  CHECK(!torn);
-  CHECK_EQ(Read(table, {99}), {-200, -200, -200, -200});
+  ASSERT_FALSE(torn);
+  ASSERT_EQ(Read(table, {99}), Floats({-200, -200, -200, -200}));
 }
 
 }  // namespace

@@ -2,9 +2,9 @@
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/pooling/row_sums.h"
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -37,7 +37,8 @@ Numbers WholeState(const Table& table) {
 }
 
 void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step>& steps) {
-  const Case name(twin.name, " (row ", &twin - EveryOptimizer().data(), " of the list), dim ", dim);
+  SCOPED_TRACE(
+      Text(twin.name, " (row ", &twin - EveryOptimizer().data(), " of the list), dim ", dim));
   TableOptions options = Options(dim, twin);
   options.initializer = {Initializer::Kind::kUniform, -1, 2};
   Saved saved;
@@ -58,27 +59,27 @@ void CheckAgainstTwin(const OptimizerTwin& twin, int dim, const std::vector<Step
       twin.Update(sum, steps[t].rate, t + 1, rows[key]);
     }
   }
-  CHECK_EQ(saved.keys.size(), rows.size());
+  ASSERT_EQ(saved.keys.size(), rows.size());
   Numbers values, state;
   for (const int64_t key : saved.keys) {
     const RowTwin& row = rows.at(key);
     values.insert(values.end(), row.values.begin(), row.values.end());
     state.insert(state.end(), row.state.begin(), row.state.end());
   }
-  CHECK_NEAR(5e-5, saved.values, values);
-  CHECK_NEAR(5e-5, saved.state, state);
+  ASSERT_TRUE(AllNear(saved.values, values, 5e-5));
+  ASSERT_TRUE(AllNear(saved.state, state, 5e-5));
 }
 
-TEST(EveryOptimizerFollowsKerasFormulas) {
+TEST(TableStepTest, EveryOptimizerFollowsKerasFormulas) {
   for (const int dim : {1, 3, 8, 15, 16, 17, 32, 64, 65, 128, 133}) {
     const std::vector<Step> steps = RandomSteps(5, 20, dim);
     for (const OptimizerTwin& twin : EveryOptimizer()) CheckAgainstTwin(twin, dim, steps);
   }
 }
 
-TEST(AStepOfManyTasksFollowsTheSameFormulas) {
+TEST(TableStepTest, AStepOfManyTasksFollowsTheSameFormulas) {
   for (const int tasks : {5, 14}) {
-    CHECK_EQ(RowSums::Suits(tasks * RowsPerTask(3), 3), tasks == 5);
+    ASSERT_EQ(RowSums::Suits(tasks * RowsPerTask(3), 3), tasks == 5);
     const std::vector<Step> steps = RandomSteps(2, tasks * RowsPerTask(3), 3);
     for (const OptimizerTwin& twin : EveryOptimizer()) {
       if (twin.name == "rowwise_adagrad" || twin.name == "amsgrad")
@@ -87,14 +88,14 @@ TEST(AStepOfManyTasksFollowsTheSameFormulas) {
   }
 }
 
-SERIAL_TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
+SERIAL_TEST(TableStepTest, AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
   for (const int dim : {3, 8, 16, 32, 64, 133}) {
     const Step small = RandomSteps(1, 200, dim)[0];
     Step padded = small;
     while (RowSums::Suits(padded.keys.size(), dim)) padded.keys.push_back(-1);
     padded.upstream.resize(padded.keys.size() * dim, 1);
     for (const OptimizerTwin& twin : EveryOptimizer()) {
-      const Case name(twin.name, ", dim ", dim);
+      SCOPED_TRACE(Text(twin.name, ", dim ", dim));
       TableOptions options = Options(dim, twin);
       options.padding_idx = -1;
       HostTable summed(options), sorted(options);
@@ -103,24 +104,24 @@ SERIAL_TEST(AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
         Train(summed, small.keys, small.upstream, small.rate);
         Train(sorted, padded.keys, padded.upstream, padded.rate);
       }
-      CHECK(Save(summed) == Save(sorted));
+      ASSERT_TRUE(Save(summed) == Save(sorted));
     }
   }
 }
 
-TEST(TheWidestRowFollowsTheSameFormulas) {
+TEST(TableStepTest, TheWidestRowFollowsTheSameFormulas) {
   const std::vector<Step> steps = RandomSteps(2, 2, kMaxTableDim);
   for (const OptimizerTwin& twin : EveryOptimizer()) CheckAgainstTwin(twin, kMaxTableDim, steps);
 }
 
-TEST(GradientsAreSummedBeforeANonLinearUpdate) {
+TEST(TableStepTest, GradientsAreSummedBeforeANonLinearUpdate) {
   HostTable table(Options(1, {"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}}));
   Train(table, {5, 5}, {1, 2});
-  CHECK_EQ(Save(table).values, {-1});
-  CHECK_EQ(Save(table).state, {9});
+  ASSERT_EQ(Save(table).values, Floats({-1}));
+  ASSERT_EQ(Save(table).state, Floats({9}));
 }
 
-TEST(AnUntouchedRowKeepsItsValuesAndMoments) {
+TEST(TableStepTest, AnUntouchedRowKeepsItsValuesAndMoments) {
   TableOptions options =
       Options(1, {"adam", {{"beta_1", 0.9}, {"beta_2", 0.999}, {"epsilon", 1e-7}}});
   options.weight_decay = 0.5;
@@ -129,8 +130,8 @@ TEST(AnUntouchedRowKeepsItsValuesAndMoments) {
   const Saved before = Save(table);
   Train(table, {2}, {1});
   Remove(table, {2});
-  CHECK_EQ(Save(table).values, before.values);
-  CHECK_EQ(Save(table).state, before.state);
+  ASSERT_EQ(Save(table).values, before.values);
+  ASSERT_EQ(Save(table).state, before.state);
 }
 
 StepOutcome StepOnce(Table& table, Batch batch, std::vector<float> upstream, float rate,
@@ -142,28 +143,28 @@ StepOutcome StepOnce(Table& table, Batch batch, std::vector<float> upstream, flo
   return Apply(table, {gradient}, rate, workers);
 }
 
-TEST(ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
+TEST(TableStepTest, ARowWhoseSumOverflowsInAnyColumnIsKeptAndTheOthersStep) {
   for (const OptimizerTwin& optimizer : EveryOptimizer()) {
     for (const int dim : {1, 3, 8, 21, 64}) {
-      const Case name(optimizer.name, ", dim ", dim);
+      SCOPED_TRACE(Text(optimizer.name, ", dim ", dim));
       EveryWay([&](const Workers& workers) {
         HostTable table(Options(dim, optimizer)), twin(Options(dim, optimizer));
         for (Table* t : {&table, &twin}) Train(*t, {1, 2}, std::vector<float>(2 * dim, 1), 0.5);
         for (int column = 0; column < dim; ++column) {
           std::vector<float> upstream(3 * dim, 1);
           upstream[column] = upstream[dim + column] = 2e38;
-          CHECK_EQ(StepOnce(table, Batch::Unpooled({1, 1, 2}), upstream, 0.5, workers),
-                   StepOutcome::kOverflowed);
+          EXPECT_EQ(StepOnce(table, Batch::Unpooled({1, 1, 2}), upstream, 0.5, workers),
+                    StepOutcome::kOverflowed);
           Train(twin, {2}, std::vector<float>(dim, 1), 0.5);
         }
-        CHECK_SAME_BITS(WholeState(table), WholeState(twin));
+        EXPECT_TRUE(SameBits(WholeState(table), WholeState(twin)));
         return WholeState(table);
       });
     }
   }
 }
 
-SERIAL_TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
+SERIAL_TEST(TableStepTest, NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
   std::vector<OptimizerTwin> optimizers = EveryOptimizer();
   optimizers.push_back({"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 0}}});
   optimizers.push_back({"adam", {{"beta_1", 0.9}, {"beta_2", 0}, {"epsilon", 1e-12}}});
@@ -177,7 +178,7 @@ SERIAL_TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
   int overflowed = 0;
   for (const OptimizerTwin& optimizer : optimizers) {
     for (int trial = 0; trial < 200; ++trial) {
-      const Case name(optimizer.name, ", trial ", trial);
+      SCOPED_TRACE(Text(optimizer.name, ", trial ", trial));
       // The wider the rows, the fewer ids it takes for a step to be sorted.
       const bool sorted = trial % 8 == 0;
       const int dim = sorted ? 67 : 1;
@@ -198,62 +199,62 @@ SERIAL_TEST(NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNonFinite) {
         if (!batch.weights.empty()) batch.weights.resize(batch.size());
         overflowed +=
             StepOnce(table, batch, two_rows(3), any(6), {}, any(6)) == StepOutcome::kOverflowed;
-        for (const double value : WholeState(table)) CHECK(std::isfinite(value));
+        for (const double value : WholeState(table)) ASSERT_TRUE(std::isfinite(value));
         if (random.Below(4) == 0) Load(table, Save(table));
       }
     }
   }
-  CHECK(overflowed > 100);
+  ASSERT_GT(overflowed, 100);
 }
 
-TEST(AVelocityLeftByAHugeStepCannotOverflowAnOrdinaryOneEvenAfterALoad) {
+TEST(TableStepTest, AVelocityLeftByAHugeStepCannotOverflowAnOrdinaryOneEvenAfterALoad) {
   for (const bool load : {false, true}) {
     HostTable table(Options(1, {"momentum", {{"momentum", 0.9}, {"nesterov", 0}}}));
-    CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {2e38}, 1), StepOutcome::kApplied);
+    ASSERT_EQ(StepOnce(table, Batch::Unpooled({1}), {2e38}, 1), StepOutcome::kApplied);
     if (load) Load(table, Save(table));
-    CHECK_EQ(StepOnce(table, Batch::Unpooled({1}), {1}, 1), StepOutcome::kOverflowed);
-    CHECK_EQ(Read(table, {1}), {-2e38});
+    ASSERT_EQ(StepOnce(table, Batch::Unpooled({1}), {1}, 1), StepOutcome::kOverflowed);
+    ASSERT_EQ(Read(table, {1}), Floats({-2e38}));
   }
 }
 
-TEST(LargeValuesThatStayFiniteAndThoseThatNeverWereDoNotHoldARowBack) {
+TEST(TableStepTest, LargeValuesThatStayFiniteAndThoseThatNeverWereDoNotHoldARowBack) {
   HostTable table(Options(4));
   Assign(table, {1, 2}, {0, 0, 0, 0, -INFINITY, 0, 0, 0});
-  CHECK_EQ(StepOnce(table, Batch::Unpooled({1, 2}), {3e38, 3e38, 3e38, 3e38, 1, 1, 1, 1}, 1),
-           StepOutcome::kApplied);
-  CHECK_EQ(Read(table, {1, 2}), {-3e38, -3e38, -3e38, -3e38, -INFINITY, -1, -1, -1});
+  ASSERT_EQ(StepOnce(table, Batch::Unpooled({1, 2}), {3e38, 3e38, 3e38, 3e38, 1, 1, 1, 1}, 1),
+            StepOutcome::kApplied);
+  ASSERT_EQ(Read(table, {1, 2}), Floats({-3e38, -3e38, -3e38, -3e38, -INFINITY, -1, -1, -1}));
 }
 
-TEST(UpToTheLimitASumHasTheBitsOfALoop) {
+TEST(TableStepTest, UpToTheLimitASumHasTheBitsOfALoop) {
   float sum = 0;
   for (int i = 0; i < kLongSum; ++i) sum += 0.1f;
   HostTable table(Options(1));
   Assign(table, {1}, {0.1});
   const Batch batch{std::vector<int64_t>(3 * kLongSum, 1), {0, kLongSum, 3 * kLongSum}};
-  CHECK_EQ(Look(table, batch).out[0], sum);
+  ASSERT_EQ(Look(table, batch).out[0], sum);
 
   std::vector<int64_t> keys(kLongSum, 2);
   keys.resize(3 * kLongSum, 3);
   Train(table, keys, std::vector(keys.size(), 0.1f));
-  CHECK_EQ(Read(table, {2}), {-sum});
+  ASSERT_EQ(Read(table, {2}), Floats({-sum}));
 }
 
-TEST(AHotKeyGetsTheSameBitsInASmallStepAsInALargeOne) {
+TEST(TableStepTest, AHotKeyGetsTheSameBitsInASmallStepAsInALargeOne) {
   for (const int dim : {1, 8}) {
     TableOptions options = Options(dim);
     options.padding_idx = -1;
     HostTable small(options), large(options);
     std::vector<int64_t> keys(30'000, 1);
-    CHECK(RowSums::Suits(keys.size(), dim));
+    ASSERT_TRUE(RowSums::Suits(keys.size(), dim));
     Train(small, keys, std::vector(keys.size() * dim, 0.1f));
     while (RowSums::Suits(keys.size(), dim)) keys.push_back(-1);
     Train(large, keys, std::vector(keys.size() * dim, 0.1f));
-    CHECK_NEAR(1e-5, Read(small, {1}), Numbers(dim, -3000));
-    CHECK_SAME_BITS(Read(small, {1}), Read(large, {1}));
+    ASSERT_TRUE(AllNear(Read(small, {1}), Numbers(dim, -3000), 1e-5));
+    ASSERT_TRUE(SameBits(Read(small, {1}), Read(large, {1})));
   }
 }
 
-TEST(EachColumnOfALongRunOfMaximaGoesToItsWinner) {
+TEST(TableStepTest, EachColumnOfALongRunOfMaximaGoesToItsWinner) {
   constexpr int kDim = 1030, kBags = kLongSum + 1;
   HostTable table(Options(kDim));
   std::vector<float> values(2 * kDim), expected(2 * kDim);
@@ -269,7 +270,7 @@ TEST(EachColumnOfALongRunOfMaximaGoesToItsWinner) {
     batch.offsets.push_back(batch.size());
   }
   Apply(table, {Look(table, batch).Gradient()});
-  CHECK_EQ(Read(table, {0, 1}), expected);
+  ASSERT_EQ(Read(table, {0, 1}), expected);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -37,32 +37,32 @@ void TrainWith(Table& table, std::vector<int64_t> keys, std::vector<std::string_
   Apply(table, {gradient});
 }
 
-TEST(AStringLivesAsLongAsItsRow) {
+TEST(TableStringsTest, AStringLivesAsLongAsItsRow) {
   TableOptions options = Keeping();
   options.access_threshold = 2;
   HostTable table(options);
   TrainWith(table, {1, 1, 2, 3, 3, 4, 4}, {"one", "one", "pending", "", "", {}, {}});
-  CHECK(StringsOf(table) == Strings({{1, "one"}, {3, ""}}));
+  ASSERT_TRUE(StringsOf(table) == Strings({{1, "one"}, {3, ""}}));
   const int64_t bytes = table.stats().bytes;
   Remove(table, {1});
-  CHECK_EQ(table.stats().bytes, bytes - 32);
+  ASSERT_EQ(table.stats().bytes, bytes - 32);
   Assign(table, {5}, {0});  // takes the row of key 1
   TrainWith(table, {4}, {"late"});
-  CHECK(StringsOf(table) == Strings({{3, ""}, {4, "late"}}));
+  ASSERT_TRUE(StringsOf(table) == Strings({{3, ""}, {4, "late"}}));
 }
 
-TEST(ANormKeepsNoString) {
+TEST(TableStringsTest, ANormKeepsNoString) {
   HostTable table(Keeping());
   Assign(table, {1}, {0});
   const Looked looked = Look(table, Batch::Unpooled({1, 2}));
   const std::string_view strings[] = {"old", "new"};
   KeyGradient gradient = looked.Gradient();
   gradient.strings = strings;
-  CHECK(table.SquaredNorm({gradient}, {}) == 2);
-  CHECK(StringsOf(table).empty());
+  ASSERT_TRUE(table.SquaredNorm({gradient}, {}) == 2);
+  ASSERT_TRUE(StringsOf(table).empty());
 }
 
-TEST(AnImportTakesTheStringsOfItsOwnKeysAndRefusesDamagedOnes) {
+TEST(TableStringsTest, AnImportTakesTheStringsOfItsOwnKeysAndRefusesDamagedOnes) {
   HostTable table(Keeping());
   const Saved rows{{1}, {0}};
   SavedPiece piece = rows.Piece(/*delta=*/false);
@@ -70,9 +70,9 @@ TEST(AnImportTakesTheStringsOfItsOwnKeysAndRefusesDamagedOnes) {
   table.Import(piece, {});
   for (const int64_t length : {int64_t{4}, int64_t{-1}, INT64_MAX}) {
     piece.strings.lengths[1] = length;
-    CHECK_FAILS(Code::kDataLoss, "strings", table.Import(piece, {}));
+    ASSERT_ERROR(Code::kDataLoss, "strings", table.Import(piece, {}));
   }
-  CHECK(StringsOf(table) == Strings({{1, "own"}}));
+  ASSERT_TRUE(StringsOf(table) == Strings({{1, "own"}}));
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 #include <atomic>
 #include <thread>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 #include "cc/core/testing/thread_pool.h"
 
 namespace mxrec::testing {
@@ -35,7 +35,7 @@ int BadReads(int writes, const std::function<void(int)>& write, const std::funct
   return bad;
 }
 
-TEST(ALookupSeesAllOfAStepOrNoneOfIt) {
+TEST(TableThreadsTest, ALookupSeesAllOfAStepOrNoneOfIt) {
   ThreadPool pool(2);
   const Workers workers = pool.workers();
   HostTable table(Options(kDim));
@@ -43,11 +43,11 @@ TEST(ALookupSeesAllOfAStepOrNoneOfIt) {
   const std::vector<float> ones(batch.size() * kDim, 1);
   const auto write = [&](int) { Train(table, batch.ids, ones, 1, workers); };
   const auto read = [&] { return AllEqual(Look(table, batch, {}, workers).out); };
-  CHECK_EQ(BadReads(30, write, read), 0);
-  CHECK_EQ(Read(table, batch.ids), std::vector<float>(ones.size(), -30));
+  ASSERT_EQ(BadReads(30, write, read), 0);
+  ASSERT_EQ(Read(table, batch.ids), std::vector<float>(ones.size(), -30));
 }
 
-TEST(ALookupNeverSeesAnotherKeysRowWhileKeysComeAndGo) {
+TEST(TableThreadsTest, ALookupNeverSeesAnotherKeysRowWhileKeysComeAndGo) {
   // The table grows past several splits of its index while freed rows pass to other keys.
   constexpr int kGroup = 1000, kGroups = 40;
   HostTable table(Options(kDim));
@@ -69,11 +69,11 @@ TEST(ALookupNeverSeesAnotherKeysRowWhileKeysComeAndGo) {
     }
     return true;
   };
-  CHECK_EQ(BadReads(kGroups, write, read), 0);
-  CHECK_EQ(table.stats().keys, kGroups * kGroup / 2);
+  ASSERT_EQ(BadReads(kGroups, write, read), 0);
+  ASSERT_EQ(table.stats().keys, kGroups * kGroup / 2);
 }
 
-TEST(AnExportMatchesTheStepCountThatComesWithIt) {
+TEST(TableThreadsTest, AnExportMatchesTheStepCountThatComesWithIt) {
   HostTable table(Options(kDim));
   const std::vector<int64_t> keys = KeyRange(0, 500);
   const auto write = [&](int) { Train(table, keys, std::vector<float>(500 * kDim, -1)); };
@@ -82,7 +82,7 @@ TEST(AnExportMatchesTheStepCountThatComesWithIt) {
     const int64_t step = saved.counters.step;
     return saved.values == std::vector<float>(step == 0 ? 0 : 500 * kDim, step);
   };
-  CHECK_EQ(BadReads(50, write, read), 0);
+  ASSERT_EQ(BadReads(50, write, read), 0);
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 // Steps with a regularizer, clipping or a constraint, against the same arithmetic in double.
 #include "cc/core/pooling/row_sums.h"
 #include "cc/core/testing/bag_twins.h"
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 
 namespace mxrec::testing {
 namespace {
@@ -40,7 +40,7 @@ std::map<int64_t, Numbers> PenalizedTwin(const Table& table, const Looked& looke
   return sums;
 }
 
-TEST(TheGradientIsPenalizedThenClippedThenScaled) {
+TEST(TableTransformTest, TheGradientIsPenalizedThenClippedThenScaled) {
   for (const int dim : {1, 8, 17, 64}) {
     for (const GradientTransform& transform : kTransforms) {
       TableOptions options = RandomRows(dim);
@@ -61,14 +61,14 @@ TEST(TheGradientIsPenalizedThenClippedThenScaled) {
         Table::ApplyAll({{&table, &gradients, 1, true, nullptr, /*scale=*/0.5}}, workers);
         return Read(table, keys);
       });
-      CHECK_NEAR(1e-5, actual, expected);
+      ASSERT_TRUE(AllNear(actual, expected, 1e-5));
     }
   }
 }
 
-TEST(ANormHasTheSameBitsEveryWayAndChangesNothing) {
+TEST(TableTransformTest, ANormHasTheSameBitsEveryWayAndChangesNothing) {
   for (const auto& [dim, ids] : {std::pair{3, 50}, {16, 9000}, {64, 9000}}) {
-    CHECK_EQ(RowSums::Suits(ids, dim), dim < 64);
+    ASSERT_EQ(RowSums::Suits(ids, dim), dim < 64);
     TableOptions options = RandomRows(dim);
     options.transform = kTransforms[dim == 16 ? 0 : 2];
     for (const TableOptions& stored : {options, OnDisk(options, 20)}) {
@@ -83,13 +83,13 @@ TEST(ANormHasTheSameBitsEveryWayAndChangesNothing) {
       const Numbers actual = EveryWay([&](const Workers& workers) {
         return Numbers(1, table.SquaredNorm({looked.Gradient()}, workers) / expected);
       });
-      CHECK_NEAR(1e-6, actual, Numbers(1, 1));
-      CHECK(Save(table) == before);
+      ASSERT_TRUE(AllNear(actual, Numbers(1, 1), 1e-6));
+      ASSERT_TRUE(Save(table) == before);
     }
   }
 }
 
-TEST(AConstraintActsOnTheUpdatedValuesAlone) {
+TEST(TableTransformTest, AConstraintActsOnTheUpdatedValuesAlone) {
   const Constraint non_negative{true}, halfway{false, true, 1, 3, /*rate=*/0.5};
   for (const auto& [constraint, expected] :
        {std::pair{non_negative, std::vector<float>{0, 4}}, {halfway, {-2.4, 3.2}}}) {
@@ -97,12 +97,12 @@ TEST(AConstraintActsOnTheUpdatedValuesAlone) {
     options.constraint = constraint;
     HostTable table(options);
     Train(table, {7}, {3, -4});
-    CHECK_NEAR(1e-6, Read(table, {7}), expected);
-    CHECK_EQ(Save(table).state, {-3, 4});
+    ASSERT_TRUE(AllNear(Read(table, {7}), expected, 1e-6));
+    ASSERT_EQ(Save(table).state, Floats({-3, 4}));
   }
 }
 
-TEST(APenaltyThatOverflowsLeavesItsRowAsItWas) {
+TEST(TableTransformTest, APenaltyThatOverflowsLeavesItsRowAsItWas) {
   TableOptions options =
       Options(1, {"adagrad", {{"initial_accumulator_value", 0}, {"epsilon", 1}}});
   options.transform.l2 = 0.5;
@@ -111,12 +111,12 @@ TEST(APenaltyThatOverflowsLeavesItsRowAsItWas) {
     std::vector<float> values(50, 0);
     values[huge] = 1e30;
     Assign(table, KeyRange(0, 50), values);
-    CHECK(Apply(table, {Look(table, Batch::Unpooled(KeyRange(0, 50))).Gradient()}) ==
-          StepOutcome::kOverflowed);
+    ASSERT_TRUE(Apply(table, {Look(table, Batch::Unpooled(KeyRange(0, 50))).Gradient()}) ==
+                StepOutcome::kOverflowed);
     const Saved saved = Save(table);
     for (int64_t key = 0; key < 50; ++key) {
-      CHECK_EQ(saved.values[key], key == huge ? 1e30f : -1 / std::sqrt(2.f));
-      CHECK_EQ(saved.state[key], key == huge ? 0 : 1);
+      ASSERT_EQ(saved.values[key], key == huge ? 1e30f : -1 / std::sqrt(2.f));
+      ASSERT_EQ(saved.state[key], key == huge ? 0 : 1);
     }
   }
 }

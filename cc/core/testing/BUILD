@@ -1,4 +1,4 @@
-# The test harness, and the references ("twins") that the core is compared with.
+# Helpers for the tests, and the references ("twins") that the core is compared with.
 load("//tools/bazel:domain.bzl", "test_helper")
 
 test_helper(
@@ -8,13 +8,24 @@ test_helper(
 )
 
 test_helper(
-    name = "harness",
+    name = "data",
     needs = "//cc/core/base",
     stems = [
+        "numbers",
         "random",
-        "test",
+        "text",
     ],
-    deps = [":pool"],
+)
+
+test_helper(
+    name = "checks",
+    needs = "//cc/core/base",
+    stems = ["checks"],
+    deps = [
+        ":data",
+        ":pool",
+        "@googletest//:gtest_main",
+    ],
 )
 
 test_helper(
@@ -24,14 +35,14 @@ test_helper(
         "bag_twins",
         "batch",
     ],
-    deps = [":harness"],
+    deps = [":data"],
 )
 
 test_helper(
     name = "optimizer_twin",
     needs = "//cc/core/optimizers",
     stems = ["optimizer_twin"],
-    deps = [":harness"],
+    deps = [":data"],
 )
 
 test_helper(
@@ -39,7 +50,7 @@ test_helper(
     copts = ["-Wno-psabi"],  # for 64-byte vectors on the baseline target
     needs = "//cc/core/kernels",
     stems = ["every_way"],
-    deps = [":harness"],
+    deps = [":checks"],
 )
 
 test_helper(

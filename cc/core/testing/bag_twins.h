@@ -6,7 +6,7 @@
 
 #include "cc/core/base/element_types.h"
 #include "cc/core/testing/batch.h"
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/numbers.h"
 
 namespace mxrec::testing {
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/text.h"
 
 namespace mxrec::testing {
 namespace {

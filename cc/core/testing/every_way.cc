@@ -3,6 +3,7 @@
 
 #include "cc/core/testing/every_way.h"
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/thread_pool.h"
 
 #ifndef __SANITIZE_THREAD__
@@ -33,15 +34,15 @@ Numbers EveryWay(const std::function<Numbers(const Workers&)>& compute) {
   ForceKernels(*sets.front());
   const Numbers first = compute(Workers());
   {
-    const Case name("two threads");
-    CHECK_SAME_BITS(compute(one_helper.workers()), first);
+    SCOPED_TRACE("two threads");
+    EXPECT_TRUE(SameBits(compute(one_helper.workers()), first));
   }
   // Backwards, so that the fastest set is the one left in use.
   sets.push_back(&kWideKernels);
   for (auto set = sets.rbegin(); set != sets.rend(); ++set) {
-    const Case name((*set)->name, ", five threads");
+    SCOPED_TRACE(Text((*set)->name, ", five threads"));
     ForceKernels(**set);
-    CHECK_SAME_BITS(compute(four_helpers.workers()), first);
+    EXPECT_TRUE(SameBits(compute(four_helpers.workers()), first));
   }
   return first;
 }

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "cc/core/base/workers.h"
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/numbers.h"
 
 namespace mxrec::testing {
 

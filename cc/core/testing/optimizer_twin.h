@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/numbers.h"
 
 namespace mxrec::testing {
 

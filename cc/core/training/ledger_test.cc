@@ -4,8 +4,8 @@
 #include <numeric>
 #include <thread>
 
+#include "cc/core/testing/checks.h"
 #include "cc/core/testing/tables.h"
-#include "cc/core/testing/test.h"
 #include "cc/core/training/gradient_norm.h"
 #include "cc/core/training/ledger_state.h"
 #include "cc/core/training/step.h"
@@ -57,9 +57,9 @@ struct SgdTable {
   void CheckRefused(const Ticket& ticket) {
     const Saved before = Save(table);
     const int64_t bytes = ledger.bytes();
-    CHECK_FAILS(Code::kFailedPrecondition, "does not hold", Step(ticket));
-    CHECK(Save(table) == before);
-    CHECK_EQ(ledger.bytes(), bytes);
+    ASSERT_ERROR(Code::kFailedPrecondition, "does not hold", Step(ticket));
+    ASSERT_TRUE(Save(table) == before);
+    ASSERT_EQ(ledger.bytes(), bytes);
   }
 
   HostTable table;
@@ -67,30 +67,30 @@ struct SgdTable {
   std::weak_ptr<const void> newest;  // the arrays of the last gradient offered
 };
 
-TEST(AGradientIsPendingUntilItsTicketIsApplied) {
+TEST(LedgerTest, AGradientIsPendingUntilItsTicketIsApplied) {
   SgdTable sgd;
   const Ticket ticket = sgd.Record(1, 3);
-  CHECK_EQ(sgd.table.stats().keys, 0);
-  CHECK_EQ(sgd.ledger.bytes(), kEntryBytes);
-  CHECK(!sgd.newest.expired());
-  CHECK_EQ(sgd.Step(ticket, {}, /*rate=*/0.5), StepOutcome::kApplied);
-  CHECK_EQ(Read(sgd.table, {1}), {-1.5});
-  CHECK_EQ(sgd.ledger.bytes(), 0);
-  CHECK(sgd.newest.expired());
+  ASSERT_EQ(sgd.table.stats().keys, 0);
+  ASSERT_EQ(sgd.ledger.bytes(), kEntryBytes);
+  ASSERT_FALSE(sgd.newest.expired());
+  ASSERT_EQ(sgd.Step(ticket, {}, /*rate=*/0.5), StepOutcome::kApplied);
+  ASSERT_EQ(Read(sgd.table, {1}), Floats({-1.5}));
+  ASSERT_EQ(sgd.ledger.bytes(), 0);
+  ASSERT_TRUE(sgd.newest.expired());
 }
 
-TEST(ASumOfTicketsIsOneStepOverTheGradientsThatItNames) {
+TEST(LedgerTest, ASumOfTicketsIsOneStepOverTheGradientsThatItNames) {
   SgdTable sgd;
   const Ticket a = sgd.Record(1, 1), b = sgd.Record(1, 10), c = sgd.Record(2),
                other = sgd.Record(3);
   sgd.Step(2 * a + b + -0.5 * c + a);
-  CHECK_EQ(Read(sgd.table, {1, 2, 3}), {-13, 0.5, 0});
-  CHECK_EQ(sgd.table.stats().counters.step, 1);
+  ASSERT_EQ(Read(sgd.table, {1, 2, 3}), Floats({-13, 0.5, 0}));
+  ASSERT_EQ(sgd.table.stats().counters.step, 1);
   sgd.Step(other);
-  CHECK_EQ(Read(sgd.table, {1, 2, 3}), {-13, 0.5, -1});
+  ASSERT_EQ(Read(sgd.table, {1, 2, 3}), Floats({-13, 0.5, -1}));
 }
 
-TEST(ATicketSurvivesRepeatedScalingOfAnySize) {
+TEST(LedgerTest, ATicketSurvivesRepeatedScalingOfAnySize) {
   SgdTable sgd;
   Random random(1);
   for (int key = 0; key < 500; ++key) {
@@ -103,16 +103,16 @@ TEST(ATicketSurvivesRepeatedScalingOfAnySize) {
       weight *= factor;
     }
     sgd.Step(ticket);
-    CHECK_NEAR(1e-6, Read(sgd.table, {key}), {-weight});
+    ASSERT_TRUE(AllNear(Read(sgd.table, {key}), {-weight}, 1e-6));
   }
 }
 
-TEST(ANegativeWeightIsReadAsReleaseTwoAccumulatedIt) {
+TEST(LedgerTest, ANegativeWeightIsReadAsReleaseTwoAccumulatedIt) {
   SgdTable sgd;
   Ticket a = 3 * sgd.Record(1);
   std::rotate(a.floats.begin(), a.floats.begin() + 2, a.floats.begin() + 4);
   sgd.Step(a + 2 * sgd.Record(2));
-  CHECK_EQ(Read(sgd.table, {1, 2}), {3, -2});
+  ASSERT_EQ(Read(sgd.table, {1, 2}), Floats({3, -2}));
 }
 
 Ticket WithNorm(const SgdTable& sgd, const Ticket& ticket) {
@@ -126,75 +126,75 @@ double NormOf(const Ticket& ticket) {
   return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
 }
 
-TEST(ATicketWithANormHasThatOfItsGradientSummedByKey) {
+TEST(LedgerTest, ATicketWithANormHasThatOfItsGradientSummedByKey) {
   for (const float size : {1e-5f, 1.0f, 1e15f}) {
-    const Case name("size ", size);
+    SCOPED_TRACE(Text("size ", size));
     TableOptions options = Options(1);
     options.padding_idx = 0;
     SgdTable sgd(options);
     const Ticket sum = sgd.Record(Batch::Unpooled({1, 2, 0, 1}), {size, size, 9 * size, size}) +
                        -2 * sgd.Record(Batch::Unpooled({2, 1}), {-1.5f * size, -0.5f * size});
     const Ticket sized = WithNorm(sgd, WithNorm(sgd, sum));
-    CHECK_NEAR(1e-6, {NormOf(sized) / size}, {5});
-    CHECK_EQ(sgd.table.stats().keys, 0);
+    ASSERT_TRUE(AllNear({NormOf(sized) / size}, {5}, 1e-6));
+    ASSERT_EQ(sgd.table.stats().keys, 0);
     sgd.Step(0.2f / size * sized);
-    CHECK_NEAR(1e-6, Read(sgd.table, {1, 2}), {-0.6, -0.8});
-    CHECK_EQ(WithNorm(sgd, sum).floats, sum.floats);
+    ASSERT_TRUE(AllNear(Read(sgd.table, {1, 2}), {-0.6, -0.8}, 1e-6));
+    ASSERT_EQ(WithNorm(sgd, sum).floats, sum.floats);
   }
 }
 
-TEST(ATicketWhoseValuesWereClippedIsRefused) {
+TEST(LedgerTest, ATicketWhoseValuesWereClippedIsRefused) {
   SgdTable sgd;
   const Ticket sized = WithNorm(sgd, sgd.Record(1, 1000));
   for (const float limit : {999.0f, 1.0f, 1e-3f}) {
     const Ticket clipped = Zip(sized, sized, [&](float x, float) { return std::min(x, limit); });
-    CHECK_FAILS(Code::kFailedPrecondition, "Set clipvalue", sgd.Step(clipped));
+    ASSERT_ERROR(Code::kFailedPrecondition, "Set clipvalue", sgd.Step(clipped));
   }
   sgd.Step(sized);
-  CHECK_EQ(Read(sgd.table, {1}), {-1000});
+  ASSERT_EQ(Read(sgd.table, {1}), Floats({-1000}));
 }
 
-TEST(GradientsAreSummedInTheOrderOfRecordingWhereverTheSlotsWrap) {
+TEST(LedgerTest, GradientsAreSummedInTheOrderOfRecordingWhereverTheSlotsWrap) {
   SgdTable sgd;
   for (int i = 0; i < kTicketSlots - 2; ++i) sgd.Record(0);
   // Only in this order does the 1 outlive the rounding.
   const Ticket a = sgd.Record(1, 1e10), b = sgd.Record(1, -1e10), c = sgd.Record(1, 1);
   sgd.Step(c + b + a);
-  CHECK_EQ(Read(sgd.table, {1}), {-1});
+  ASSERT_EQ(Read(sgd.table, {1}), Floats({-1}));
 }
 
-TEST(ZerosAreNoStep) {
+TEST(LedgerTest, ZerosAreNoStep) {
   SgdTable sgd;
   const Ticket ticket = sgd.Record(1);
-  CHECK_EQ(sgd.Step(0 * ticket), StepOutcome::kNothingToApply);
-  CHECK_EQ(sgd.table.stats().counters.step, 0);
-  CHECK_EQ(sgd.Step(ticket), StepOutcome::kApplied);
+  ASSERT_EQ(sgd.Step(0 * ticket), StepOutcome::kNothingToApply);
+  ASSERT_EQ(sgd.table.stats().counters.step, 0);
+  ASSERT_EQ(sgd.Step(ticket), StepOutcome::kApplied);
 }
 
-TEST(AUsedTicketIsRefusedAndSpoilsNoOther) {
+TEST(LedgerTest, AUsedTicketIsRefusedAndSpoilsNoOther) {
   SgdTable sgd;
   const Ticket used = sgd.Record(1), fresh = sgd.Record(2);
   sgd.Step(used);
   sgd.CheckRefused(used);
   sgd.CheckRefused(used + fresh);
   sgd.Step(fresh);
-  CHECK_EQ(Read(sgd.table, {1, 2}), {-1, -1});
+  ASSERT_EQ(Read(sgd.table, {1, 2}), Floats({-1, -1}));
 }
 
-TEST(AStaleTicketNeverNamesALaterGradientInItsSlot) {
+TEST(LedgerTest, AStaleTicketNeverNamesALaterGradientInItsSlot) {
   SgdTable sgd(Options(1), 4 * kEntryBytes);
   const Ticket stale = sgd.Record(1);
   for (int lap = 0; lap < 8; ++lap) {
     Ticket latest;
     for (int i = 0; i < kTicketSlots; ++i) latest = sgd.Record(2);
-    CHECK(stale.floats[0] != 0 && latest.floats[0] != 0);
+    ASSERT_TRUE(stale.floats[0] != 0 && latest.floats[0] != 0);
     sgd.CheckRefused(stale);
     sgd.CheckRefused(stale + latest);
-    CHECK_EQ(sgd.Step(latest), StepOutcome::kApplied);
+    ASSERT_EQ(sgd.Step(latest), StepOutcome::kApplied);
   }
 }
 
-TEST(AnotherTablesTicketIsRefused) {
+TEST(LedgerTest, AnotherTablesTicketIsRefused) {
   TableOptions options = Options(1);
   options.name = "users";
   SgdTable items, users(options);
@@ -203,124 +203,124 @@ TEST(AnotherTablesTicketIsRefused) {
   users.CheckRefused(of_items);
 }
 
-TEST(TheTicketOfAnotherTableWithTheSameNameIsRefused) {
+TEST(LedgerTest, TheTicketOfAnotherTableWithTheSameNameIsRefused) {
   SgdTable sgd, namesake;
   sgd.Record(1);
   sgd.CheckRefused(namesake.Record(2));
 }
 
-TEST(ATicketThatWasClippedOrShiftedIsRefused) {
+TEST(LedgerTest, ATicketThatWasClippedOrShiftedIsRefused) {
   SgdTable sgd;
   const Ticket ticket = sgd.Record(1);
   sgd.CheckRefused(
       Zip(ticket, ticket, [](float x, float) { return std::clamp(x, -1e-9f, 1e-9f); }));
   const Ticket shifted = Zip(ticket, ticket, [](float x, float) { return x + 1e-7f; });
-  CHECK_FAILS(Code::kFailedPrecondition, "changed value by value", sgd.Step(shifted));
+  ASSERT_ERROR(Code::kFailedPrecondition, "changed value by value", sgd.Step(shifted));
 }
 
-TEST(AGradientExpiresOnceTheTableHasTakenEnoughStepsWithoutIt) {
+TEST(LedgerTest, AGradientExpiresOnceTheTableHasTakenEnoughStepsWithoutIt) {
   SgdTable sgd;
   const Ticket in_time = sgd.Record(1), late = sgd.Record(2);
   for (int step = 1; step < Ledger::kMaxAge; ++step) sgd.Step(sgd.Record(3));
-  CHECK_EQ(sgd.Step(in_time), StepOutcome::kApplied);
-  CHECK_EQ(sgd.ledger.bytes(), 0);
+  ASSERT_EQ(sgd.Step(in_time), StepOutcome::kApplied);
+  ASSERT_EQ(sgd.ledger.bytes(), 0);
   sgd.CheckRefused(late);
 }
 
-TEST(TheOldestGradientMakesWayWhenEverySlotIsTaken) {
+TEST(LedgerTest, TheOldestGradientMakesWayWhenEverySlotIsTaken) {
   SgdTable sgd;
   const Ticket oldest = sgd.Record(1), second = sgd.Record(2);
   for (int i = 2; i <= kTicketSlots; ++i) sgd.Record(3);
-  CHECK_EQ(sgd.ledger.bytes(), kTicketSlots * kEntryBytes);
+  ASSERT_EQ(sgd.ledger.bytes(), kTicketSlots * kEntryBytes);
   sgd.CheckRefused(oldest);
   sgd.Step(second);
-  CHECK_EQ(Save(sgd.table).keys, {2});
+  ASSERT_EQ(Save(sgd.table).keys, Ints({2}));
 }
 
-TEST(TheOldestGradientsMakeWayToKeepWithinTheBytes) {
+TEST(LedgerTest, TheOldestGradientsMakeWayToKeepWithinTheBytes) {
   SgdTable sgd(Options(1), 2 * kEntryBytes);
   const Ticket a = sgd.Record(1);
   const std::weak_ptr<const void> arrays_of_a = sgd.newest;
   const Ticket b = sgd.Record(2), c = sgd.Record(3);
-  CHECK_EQ(sgd.ledger.bytes(), 2 * kEntryBytes);
-  CHECK(arrays_of_a.expired());
+  ASSERT_EQ(sgd.ledger.bytes(), 2 * kEntryBytes);
+  ASSERT_TRUE(arrays_of_a.expired());
   sgd.CheckRefused(a);
   sgd.Step(b + c);
-  CHECK_EQ(Save(sgd.table).keys, {2, 3});
+  ASSERT_EQ(Save(sgd.table).keys, Ints({2, 3}));
 }
 
-TEST(TheNewestGradientStaysHoweverLargeItIs) {
+TEST(LedgerTest, TheNewestGradientStaysHoweverLargeItIs) {
   SgdTable sgd(Options(1), kEntryBytes);
   const Ticket small = sgd.Record(1), huge = sgd.Record(2, 1, 50 * kEntryBytes);
   sgd.CheckRefused(small);
-  CHECK_EQ(sgd.Step(huge), StepOutcome::kApplied);
+  ASSERT_EQ(sgd.Step(huge), StepOutcome::kApplied);
 }
 
-TEST(ANonFiniteGradientOrTicketSkipsTheWholeStep) {
+TEST(LedgerTest, ANonFiniteGradientOrTicketSkipsTheWholeStep) {
   SgdTable sgd;
   const Ticket good = sgd.Record(1);
   for (const float bad : {NAN, INFINITY, -INFINITY}) {
     const Ticket ticket = sgd.Record(2, bad);
-    CHECK(std::isnan(ticket.floats[0]) && sgd.newest.expired());
-    CHECK_EQ(sgd.Step(good + ticket), StepOutcome::kNotFinite);
-    CHECK_EQ(sgd.Step(bad * good), StepOutcome::kNotFinite);
+    ASSERT_TRUE(std::isnan(ticket.floats[0]) && sgd.newest.expired());
+    ASSERT_EQ(sgd.Step(good + ticket), StepOutcome::kNotFinite);
+    ASSERT_EQ(sgd.Step(bad * good), StepOutcome::kNotFinite);
   }
-  CHECK_EQ(sgd.ledger.skipped_steps(), 6);
-  CHECK(Save(sgd.table) == Saved());
+  ASSERT_EQ(sgd.ledger.skipped_steps(), 6);
+  ASSERT_TRUE(Save(sgd.table) == Saved());
 }
 
-TEST(AStepThatTheTableRefusesKeepsItsGradients) {
+TEST(LedgerTest, AStepThatTheTableRefusesKeepsItsGradients) {
   TableOptions options = Options(1);
   options.capacity = 1;
   SgdTable sgd(options);
   Assign(sgd.table, {9}, {0});
   const Ticket ticket = sgd.Record(1);
-  CHECK_FAILS(Code::kResourceExhausted, "2 rows", sgd.Step(ticket));
+  ASSERT_ERROR(Code::kResourceExhausted, "2 rows", sgd.Step(ticket));
   Remove(sgd.table, {9});
   sgd.Step(ticket);
-  CHECK_EQ(Read(sgd.table, {1}), {-1});
+  ASSERT_EQ(Read(sgd.table, {1}), Floats({-1}));
 }
 
-TEST(GradientsAreDividedByTheLossScaleAndTheAccumulatedSteps) {
+TEST(LedgerTest, GradientsAreDividedByTheLossScaleAndTheAccumulatedSteps) {
   SgdTable sgd;
   const StepContext context = {/*loss_scale=*/1024, /*accumulation_steps=*/2};
   const Ticket first = sgd.Record(1, 1024);
-  CHECK_EQ(sgd.Step(Ticket(), context), StepOutcome::kNothingToApply);
+  ASSERT_EQ(sgd.Step(Ticket(), context), StepOutcome::kNothingToApply);
   sgd.Step(first + sgd.Record(1, 2048), context);
-  CHECK_EQ(Read(sgd.table, {1}), {-1.5});
+  ASSERT_EQ(Read(sgd.table, {1}), Floats({-1.5}));
 }
 
 StepContext Dynamic(float loss_scale, int64_t scaler = 1) { return {loss_scale, 3, scaler}; }
 
-TEST(UnderADynamicScaleEachGradientIsDividedByThatOfItsOwnStep) {
+TEST(LedgerTest, UnderADynamicScaleEachGradientIsDividedByThatOfItsOwnStep) {
   SgdTable sgd;
   const Ticket first = sgd.Record(1, 3 * 8);
   sgd.Step(Ticket(), Dynamic(8));
   const Ticket second = sgd.Record(2, 3 * 4);
   sgd.Step(Ticket(), Dynamic(4));
   sgd.Step(first + second + sgd.Record(3, 3 * 2), Dynamic(2));
-  CHECK_NEAR(1e-6, Read(sgd.table, {1, 2, 3}), {-1, -1, -1});
+  ASSERT_TRUE(AllNear(Read(sgd.table, {1, 2, 3}), {-1, -1, -1}, 1e-6));
 }
 
-TEST(AGradientAccumulatedByAnotherDynamicScalerIsAnError) {
+TEST(LedgerTest, AGradientAccumulatedByAnotherDynamicScalerIsAnError) {
   SgdTable sgd;
   const Ticket ticket = sgd.Record(1);
   sgd.Step(Ticket(), Dynamic(8, 1));
-  CHECK_FAILS(Code::kFailedPrecondition, "two accumulating optimizers",
-              sgd.Step(ticket, Dynamic(8, 2)));
+  ASSERT_ERROR(Code::kFailedPrecondition, "two accumulating optimizers",
+               sgd.Step(ticket, Dynamic(8, 2)));
 }
 
-TEST(OnlyGradientsThatAnAccumulatingStepHasPassedAreExported) {
+TEST(LedgerTest, OnlyGradientsThatAnAccumulatingStepHasPassedAreExported) {
   SgdTable sgd;
   sgd.Record(1);
   sgd.Step(Ticket());
-  CHECK(ExportAccumulated(sgd.ledger).entries.empty());
+  ASSERT_TRUE(ExportAccumulated(sgd.ledger).entries.empty());
   sgd.Step(Ticket(), kAccumulating);
   sgd.Record(2);
-  CHECK_EQ(ExportAccumulated(sgd.ledger).keys, {1});
+  ASSERT_EQ(ExportAccumulated(sgd.ledger).keys, Ints({1}));
 }
 
-TEST(ARestoredLedgerHonoursTheTicketsOfEveryKindOfLookup) {
+TEST(LedgerTest, ARestoredLedgerHonoursTheTicketsOfEveryKindOfLookup) {
   TableOptions options = Options(3);
   options.padding_idx = 0;
   options.initializer = {Initializer::Kind::kUniform, -1, 2};
@@ -338,16 +338,16 @@ TEST(ARestoredLedgerHonoursTheTicketsOfEveryKindOfLookup) {
   }
   ImportAccumulated(restored.ledger, ExportAccumulated(original.ledger),
                     [&] { Load(restored.table, Save(original.table)); });
-  CHECK_EQ(ExportAccumulated(restored.ledger).entries, ExportAccumulated(original.ledger).entries);
+  ASSERT_EQ(ExportAccumulated(restored.ledger).entries, ExportAccumulated(original.ledger).entries);
 
   original.Step(sum, Dynamic(64));
   restored.Step(sum, Dynamic(64, /*scaler=*/2));
-  CHECK_EQ(Save(restored.table).keys, Save(original.table).keys);
-  CHECK_NEAR(1e-6, Save(restored.table).values, Save(original.table).values);
-  CHECK_EQ(restored.ledger.bytes(), 0);
+  ASSERT_EQ(Save(restored.table).keys, Save(original.table).keys);
+  ASSERT_TRUE(AllNear(Save(restored.table).values, Save(original.table).values, 1e-6));
+  ASSERT_EQ(restored.ledger.bytes(), 0);
 }
 
-TEST(AnImportedGradientDisplacesTheOneInItsSlot) {
+TEST(LedgerTest, AnImportedGradientDisplacesTheOneInItsSlot) {
   TableOptions options = Options(1);
   options.name = "restored";
   SgdTable original, restored(options);
@@ -356,11 +356,11 @@ TEST(AnImportedGradientDisplacesTheOneInItsSlot) {
   ImportAccumulated(restored.ledger, ExportAccumulated(original.ledger), [] {});
   restored.CheckRefused(displaced);
   restored.Step(saved + restored.Record(3), kAccumulating);
-  CHECK_EQ(Read(restored.table, {1, 2, 3}), {-0.5, 0, -0.5});
-  CHECK_EQ(restored.ledger.bytes(), 0);
+  ASSERT_EQ(Read(restored.table, {1, 2, 3}), Floats({-0.5, 0, -0.5}));
+  ASSERT_EQ(restored.ledger.bytes(), 0);
 }
 
-TEST(AnImportRevivesNoTicketButThoseThatItHolds) {
+TEST(LedgerTest, AnImportRevivesNoTicketButThoseThatItHolds) {
   SgdTable sgd(Options(1), 4 * kEntryBytes);
   sgd.Record(1);
   sgd.Step(Ticket(), kAccumulating);
@@ -372,18 +372,18 @@ TEST(AnImportRevivesNoTicketButThoseThatItHolds) {
   sgd.CheckRefused(stale);
 }
 
-TEST(AnAccumulatedGradientThatIsNotFiniteIsDamaged) {
+TEST(LedgerTest, AnAccumulatedGradientThatIsNotFiniteIsDamaged) {
   SgdTable sgd;
   sgd.Record(1);
   sgd.Step(Ticket(), kAccumulating);
   for (const auto array : {&AccumulatedGradients::shares, &AccumulatedGradients::upstream}) {
     AccumulatedGradients saved = ExportAccumulated(sgd.ledger);
     (saved.*array)[0] = NAN;
-    CHECK_FAILS(Code::kDataLoss, "damaged", ImportAccumulated(sgd.ledger, saved, [] {}));
+    ASSERT_ERROR(Code::kDataLoss, "damaged", ImportAccumulated(sgd.ledger, saved, [] {}));
   }
 }
 
-TEST(DamagedAccumulatedGradientsOrRowsChangeNothing) {
+TEST(LedgerTest, DamagedAccumulatedGradientsOrRowsChangeNothing) {
   SgdTable sgd;
   const Ticket first = sgd.Record({{1, 2}, {0, 2}}, {2}), second = sgd.Record(3, 2);
   sgd.Step(Ticket(), kAccumulating);
@@ -407,23 +407,23 @@ TEST(DamagedAccumulatedGradientsOrRowsChangeNothing) {
   };
   bool rows_imported = false;
   for (const Damage& damage : damages) {
-    const Case name("damage ", &damage - damages);
+    SCOPED_TRACE(Text("damage ", &damage - damages));
     AccumulatedGradients saved = sound;
     damage(saved);
-    CHECK_FAILS(Code::kDataLoss, "damaged",
-                ImportAccumulated(sgd.ledger, saved, [&] { rows_imported = true; }));
+    ASSERT_ERROR(Code::kDataLoss, "damaged",
+                 ImportAccumulated(sgd.ledger, saved, [&] { rows_imported = true; }));
   }
-  CHECK(!rows_imported);
+  ASSERT_FALSE(rows_imported);
 
   AccumulatedGradients other = sound;
   other.keys = {7, 8, 9};
-  CHECK_FAILS(Code::kDataLoss, "appears twice",
-              ImportAccumulated(sgd.ledger, other, [&] { Load(sgd.table, {{5, 5}, {0, 0}}); }));
+  ASSERT_ERROR(Code::kDataLoss, "appears twice",
+               ImportAccumulated(sgd.ledger, other, [&] { Load(sgd.table, {{5, 5}, {0, 0}}); }));
   sgd.Step(first + second, kAccumulating);
-  CHECK_EQ(Read(sgd.table, {1, 2, 3}), {-1, -1, -1});
+  ASSERT_EQ(Read(sgd.table, {1, 2, 3}), Floats({-1, -1, -1}));
 }
 
-TEST(TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
+TEST(LedgerTest, TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
   // Fewer steps in all than a gradient may wait, however long one trainer is delayed.
   constexpr int kDim = 24, kTrainers = 4, kSteps = Ledger::kMaxAge / kTrainers;
   HostTable table(Options(kDim));
@@ -443,8 +443,8 @@ TEST(TrainersThatShareALedgerLoseNoUpdateWhileOtherKeysLeave) {
     });
   }
   for (std::thread& trainer : trainers) trainer.join();
-  CHECK_EQ(Save(table).values, std::vector<float>(2000 * kDim, -kTrainers * kSteps));
-  CHECK_EQ(ledger.bytes(), 0);
+  ASSERT_EQ(Save(table).values, std::vector<float>(2000 * kDim, -kTrainers * kSteps));
+  ASSERT_EQ(ledger.bytes(), 0);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 #include <deque>
 #include <filesystem>
 
-#include "cc/core/testing/test.h"
+#include "cc/core/testing/checks.h"
 
 namespace mxrec::testing {
 namespace {
@@ -29,21 +29,22 @@ float Get(const SlotFiles& files, SlotFiles::Slot slot) {
   return value;
 }
 
-// Runs `first` here, and then `checks` in a process that was forked before it.
+// Runs `first` here, and then `checks` in a process that was forked before it. Returns whether the
+// checks passed.
 bool PassesInAFork(const std::function<void()>& first, const std::function<void()>& checks) {
   int ends[2];
-  CHECK_EQ(pipe(ends), 0);
+  EXPECT_EQ(pipe(ends), 0);
   const pid_t child = fork();
   if (child == 0) {
     close(ends[1]);
     try {
       char nothing;
-      CHECK_EQ(read(ends[0], &nothing, 1), 0);
+      EXPECT_EQ(read(ends[0], &nothing, 1), 0);
       checks();
     } catch (...) {
-      _exit(1);
+      _exit(1);  // The child must not return to GoogleTest, which would run the other tests.
     }
-    _exit(0);
+    _exit(::testing::Test::HasFailure());
   }
   first();
   for (const int end : ends) close(end);
@@ -52,25 +53,25 @@ bool PassesInAFork(const std::function<void()>& first, const std::function<void(
   return status == 0;
 }
 
-TEST(AForkReadsUntilItsParentWritesAndNeverWritesItself) {
+TEST(SlotFilesTest, AForkReadsUntilItsParentWritesAndNeverWritesItself) {
   SlotFiles files(Folders(), 4, "items");
   const SlotFiles::Slot slot = Put(files, 5);
-  CHECK(PassesInAFork([] {},
-                      [&] {
-                        CHECK_EQ(Get(files, slot), 5);
-                        files.Free(slot);
-                        CHECK_FAILS(Code::kFailedPrecondition, "forked", Put(files, 6));
-                      }));
-  CHECK_EQ(Get(files, slot), 5);
+  const auto read_and_write = [&] {
+    EXPECT_EQ(Get(files, slot), 5);
+    files.Free(slot);
+    EXPECT_ERROR(Code::kFailedPrecondition, "forked", Put(files, 6));
+  };
+  ASSERT_TRUE(PassesInAFork([] {}, read_and_write));
+  ASSERT_EQ(Get(files, slot), 5);
 
   const auto overwrite = [&] {
     files.Free(slot);
-    CHECK_EQ(Put(files, 7), slot);
+    EXPECT_EQ(Put(files, 7), slot);
   };
-  CHECK(PassesInAFork(overwrite, [&] {
-    CHECK_FAILS(Code::kFailedPrecondition, "changed them", Get(files, slot));
+  ASSERT_TRUE(PassesInAFork(overwrite, [&] {
+    EXPECT_ERROR(Code::kFailedPrecondition, "changed them", Get(files, slot));
   }));
-  CHECK_EQ(Get(files, slot), 7);
+  ASSERT_EQ(Get(files, slot), 7);
 }
 
 int64_t OpenFiles() {
@@ -78,25 +79,25 @@ int64_t OpenFiles() {
   return std::distance(begin(entries), end(entries));
 }
 
-TEST(TablesTakeFewerFilesAsDescriptorsRunShortAndSayWhenThereAreNone) {
-  CHECK(PassesInAFork([] {},
-                      [] {
-                        const rlimit limit{128, 128};
-                        CHECK_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
-                        std::deque<SlotFiles> tables;
-                        const auto add = [&](int count) {
-                          while (count-- > 0) tables.emplace_back(Folders(), 4, "items");
-                        };
-                        const int64_t before = OpenFiles();
-                        for (int round = 0; round < 2; ++round) {
-                          add(8);
-                          CHECK_EQ(OpenFiles() - before, 32);
-                          add(50);
-                          CHECK_EQ(OpenFiles() - before, 82);
-                          CHECK_FAILS(Code::kResourceExhausted, "ulimit -n", add(128));
-                          tables.clear();
-                        }
-                      }));
+TEST(SlotFilesTest, TablesTakeFewerFilesAsDescriptorsRunShortAndSayWhenThereAreNone) {
+  const auto exhaust_descriptors = [] {
+    const rlimit limit{128, 128};
+    ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    std::deque<SlotFiles> tables;
+    const auto add = [&](int count) {
+      while (count-- > 0) tables.emplace_back(Folders(), 4, "items");
+    };
+    const int64_t before = OpenFiles();
+    for (int round = 0; round < 2; ++round) {
+      add(8);
+      EXPECT_EQ(OpenFiles() - before, 32);
+      add(50);
+      EXPECT_EQ(OpenFiles() - before, 82);
+      EXPECT_ERROR(Code::kResourceExhausted, "ulimit -n", add(128));
+      tables.clear();
+    }
+  };
+  ASSERT_TRUE(PassesInAFork([] {}, exhaust_descriptors));
 }
 
 }  // namespace
