@@ -85,7 +85,8 @@ $(VENV)/.installed: requirements-dev.txt
 $(OLDEST)/.installed:
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-compile \
-	  'tensorflow==2.16.*' 'keras==3.15.*' tensorflow-io==0.37.1 'pyarrow<21' pytest
+	  'tensorflow==2.16.*' 'keras==3.15.*' tensorflow-io==0.37.1 'pyarrow<21' pytest \
+	  filelock fsspec msgspec
 	touch $@
 
 # Apart from Open MPI, whose programs have the same names.

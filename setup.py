@@ -14,6 +14,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 import configure
 from tools import op_library
 
+_LIBRARIES = "absl-py", "filelock>=4", "fsspec>=2025", "ml-dtypes", "msgspec>=0.19", "rich"
+
 
 class Library(Extension):
     """An op library, which is made already or else is yet to be compiled."""
@@ -60,7 +62,7 @@ def describe(libraries: list[Library], *requirements: str, **options: list[str])
     setup(
         ext_modules=libraries,
         cmdclass={"build_ext": BuildOps, "bdist_wheel": AnyPythonWheel},
-        install_requires=[*requirements, "keras>=3.15,<4" + ",!=3.16.0" * numpy_1, "absl-py"],
+        install_requires=[*requirements, "keras>=3.15,<4" + ",!=3.16.0" * numpy_1, *_LIBRARIES],
         **options,
     )
 

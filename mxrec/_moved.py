@@ -3,25 +3,27 @@
 A pickle finds a class by the module that defined it when the pickle was written.
 """
 
+import importlib
 import sys
+import types
 
-from mxrec import distributed
-from mxrec._config import thresholds
-from mxrec._keras import table_weights
-from mxrec._keras.layers import collection, embedding
-from mxrec._keras.training import distributed_callback
-from mxrec._recsdk import feature_spec
-
+# Each module, with its earlier names.
 _MOVED = {
-    "mxrec._anchor": table_weights,
-    "mxrec._collection": collection,
-    "mxrec._feature_spec": feature_spec,
-    "mxrec._layer": embedding,
-    "mxrec._thresholds": thresholds,
-    f"{distributed.__name__}._callback": distributed_callback,
+    "_checkpoint.changes": ["_saving.changes"],
+    "_config.thresholds": ["_thresholds"],
+    "_keras.layers.collection": ["_collection", "_layers.collection"],
+    "_keras.layers.embedding": ["_layer", "_layers.embedding"],
+    "_keras.table_weights": ["_anchor"],
+    "_keras.training.distributed_callback": [
+        "distributed._callback",
+        "_training.distributed_callback",
+    ],
+    "_keras.training.table_stats": ["_training.table_stats"],
+    "_recsdk.feature_spec": ["_feature_spec", "_config.feature_spec"],
 }
 
-for _name, _module in _MOVED.items():
-    _package, _, _attribute = _name.rpartition(".")
-    sys.modules[_name] = _module
-    setattr(sys.modules[_package], _attribute, _module)
+for _package in "mxrec._layers", "mxrec._saving", "mxrec._training":
+    sys.modules[_package] = types.ModuleType(_package)
+for _new, _names in _MOVED.items():
+    for _old in _names:
+        sys.modules[f"mxrec.{_old}"] = importlib.import_module(f"mxrec.{_new}")

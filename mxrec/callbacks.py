@@ -23,6 +23,7 @@ from mxrec._keras.saving.save import check_max_to_keep, save_checkpoint
 from mxrec._keras.training import fit_call
 from mxrec._keras.training.distributed_callback import Distributed
 from mxrec._keras.training.table_stats import TableStats
+from mxrec._table.table import Table
 from mxrec._tf import keras_internals
 
 __all__ = ["Checkpoint", "Distributed", "Evict", "Profile", "TableStats"]
@@ -77,13 +78,13 @@ class Evict(_Periodic):
 
     def _act(self) -> bool:
         tables = tables_of(self.model)
-        if all(table._config.thresholds.eviction_threshold is None for table in tables):
+        if all(table.config.admission.eviction_threshold is None for table in tables):
             raise ValueError(
                 f"No table of model '{self.model.name}' has an `eviction_threshold`, so Evict can "
                 "remove nothing. Give one, or leave the callback out."
             )
         for table in tables:
-            table.evict()
+            Table(table).evict()
         return True
 
 

@@ -14,6 +14,7 @@ import pytest
 import tensorflow as tf
 
 import mxrec
+from mxrec._checkpoint import arrays
 from mxrec._table import table_state
 
 # Under Bazel this file is a link into the checkout.
@@ -84,9 +85,9 @@ def rows(layer):
 
 def whole_state(layer):
     """Everything that is saved of a table on this rank, with its rows in key order."""
-    state = {name: tensor.numpy() for name, tensor in layer.table._snapshot().items()}
+    state = {name: tensor.numpy() for name, tensor in table_state.save(layer._core).items()}
     order = np.argsort(state["keys"])
-    for name in table_state.row_fields(state):
+    for name in arrays.row_fields(state):
         state[name] = state[name][order[: len(state[name])]]
     if "string_keys" in state:
         keys, lengths, text = (state.pop(f"string_{part}") for part in ("keys", "lengths", "bytes"))

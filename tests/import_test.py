@@ -45,10 +45,13 @@ def test_the_ops_of_this_tensorflow_are_chosen_among_others(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("code", "prefix"), [("import mxrec", "ModuleNotFoundError"), (COMMAND, "mxrec")]
+    ("code", "prefix"),
+    [("import mxrec; mxrec.SparseEmbedding", "ImportError"), (COMMAND, "mxrec demo")],
 )
 def test_a_missing_tensorflow_is_asked_for(code, prefix):
-    result = run_python(f"import sys; sys.modules['tensorflow'] = None; {code}", check=False)
+    result = run_python(
+        f"import sys; sys.modules['tensorflow'] = None; {code}", "demo", check=False
+    )
     message = result.stderr.splitlines()[-1]
     assert result.returncode == 1
     assert message.startswith(f"{prefix}: mxrec needs TensorFlow, which is not installed.")
@@ -79,7 +82,7 @@ def test_missing_ops_name_the_build_command(tmp_path):
 def test_importing_wraps_only_what_may_run_before_the_first_table():
     run_python("""
         import keras, tensorflow as tf
-        owners = keras.layers.TFSMLayer, keras.Model, keras.Variable, keras.Optimizer
+        owners = keras.layers.TFSMLayer, keras.Sequential, keras.Variable, keras.Optimizer
         owners += tf.GradientTape, tf.train.Checkpoint
         def members():
             bases = {base for owner in owners for base in owner.__mro__}
@@ -87,5 +90,6 @@ def test_importing_wraps_only_what_may_run_before_the_first_table():
         before = members()
         import mxrec
         changed = sorted(name for name, x in members().items() if x is not before.get(name))
-        assert changed == ["Checkpoint.read", "Model.evaluate", "Model.fit", "TFSMLayer.__init__"]
+        listed = mxrec._keras.wrappers.WRAPPERS["import"]
+        assert changed == sorted(f"{owner.__name__}.{name}" for owner, name, _ in listed)
     """)

@@ -2,29 +2,25 @@
 
 import ast
 import graphlib
+import itertools
+import re
 from pathlib import Path
 
 import pytest
 
 import mxrec
+from mxrec._keras import wrappers
+from tests.helpers import ROOT
 
 # Each uses only those before it. "" is `mxrec/__init__.py`.
+WITHOUT_TENSORFLOW = ["errors", "_base", "_comm", "profiler", "_checkpoint"]
 ORDER = [
-    *(
-        "_base",
-        "_comm",
-        "optimizers",
-        "_config",
-        "_tf",
-        "_bags",
-        "_table",
-        "_training",
-        "_matching",
-        "_layers",
-    ),
-    *("_saving", "_recsdk", "validation", "distributed", "profiler", "callbacks", "_moved", ""),
-    *("demo", "_cli"),
+    *WITHOUT_TENSORFLOW,
+    *("optimizers", "_config", "_tf", "_bags", "_table", "_keras", "_export", "_recsdk"),
+    *("validation", "distributed", "callbacks", "_moved", "", "demo", "_cli"),
 ]
+# The method `import_recsdk` belongs to a table, and imports its work when it is called.
+EXCEPTION = "mxrec._table.table", "mxrec._recsdk.saved_tables"
 PACKAGE = Path(mxrec.__file__).parent
 FILES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -53,6 +49,7 @@ def outside_functions(node):
 TREES = {name: ast.parse(path.read_text()) for name, path in FILES.items()}
 # Imports inside functions and imports for types count too.
 USES = {name: set(imported(ast.walk(tree))) & FILES.keys() for name, tree in TREES.items()}
+USES[EXCEPTION[0]].remove(EXCEPTION[1])
 
 
 def part(module):
@@ -73,20 +70,26 @@ def test_no_imports_form_a_cycle():
     assert set(graphlib.TopologicalSorter(USES).static_order()) == set(FILES)
 
 
-@pytest.mark.parametrize("early", ORDER[: ORDER.index("_tf")])
+@pytest.mark.parametrize("early", [*WITHOUT_TENSORFLOW, "_cli"])
 def test_importing_an_early_part_asks_for_no_tensorflow(early):
     trees = [tree for name, tree in TREES.items() if part(name) == early]
     libraries = {name.split(".")[0] for t in trees for name in imported(outside_functions(t))}
-    assert libraries and "tensorflow" not in libraries
+    assert libraries and libraries.isdisjoint({"tensorflow", "keras"})
 
 
-def test_a_lookup_needs_only_the_base_of_a_table():
-    reached, fresh = set(), {"mxrec._table.lookup"}
-    while fresh:
-        reached |= fresh
-        fresh = set().union(*map(USES.get, fresh)) - reached
-    assert "mxrec._table.resource" in reached
-    assert reached.isdisjoint({"mxrec._table.table", "mxrec._table.table_state"})
+def test_nothing_reads_the_locals_of_a_frame_and_few_ask_who_is_calling():
+    source = "".join(path.read_text() for path in FILES.values())
+    assert re.findall(r"f_locals|co_code|f_lasti|_current_frames|inspect\.stack", source) == []
+    assert source.count("_getframe") == 1
+    assert len(re.findall(r"(?<!def )callers\(\)", source)) <= 5
+
+
+def test_every_wrapper_gives_its_reason_and_is_in_the_manual():
+    page = (ROOT / "docs/keras.md").read_text()
+    for owner, name, wrapper in itertools.chain(*wrappers.WRAPPERS.values()):
+        assert owner is None or hasattr(owner, name), name
+        assert getattr(wrapper, "func", wrapper).__doc__, name
+        assert re.search(rf"[.`]{name}`", page), name
 
 
 def test_few_modules_lie_loose():

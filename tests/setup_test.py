@@ -27,6 +27,8 @@ from types import SimpleNamespace
 sysconfig = SimpleNamespace(get_include=str, get_lib=str, get_compile_flags=list)
 """
 
+LIBRARIES = "absl-py", "filelock>=4", "fsspec>=2025", "ml-dtypes", "msgspec>=0.19", "rich"
+
 
 class Install:
     """A user's empty environment, and a build's own packages on PYTHONPATH, as pip has them."""
@@ -87,7 +89,7 @@ def test_an_empty_environment_gets_the_tensorflow_of_the_build(install):
         "tensorflow==2.21.*",
         "numpy<2.6",
         "keras<4,>=3.15",
-        "absl-py",
+        *LIBRARIES,
     ]
 
 
@@ -131,7 +133,7 @@ def test_a_wheel_of_given_libraries_holds_just_those_and_requires_no_tensorflow(
         packed = {file: wheel.read(file) for file in wheel.namelist() if file.endswith(".so")}
         assert packed == {f"mxrec/{path.name}": path.read_bytes() for path in libraries}
         assert "mxrec/py.typed" in wheel.namelist()
-    assert install.requirements(**variables) == ["numpy<2.6", "keras!=3.16.0,<4,>=3.15", "absl-py"]
+    assert install.requirements(**variables) == ["numpy<2.6", "keras!=3.16.0,<4,>=3.15", *LIBRARIES]
 
 
 def test_the_extra_brings_a_tensorflow_that_the_wheel_has(monkeypatch):

@@ -1,28 +1,32 @@
-"""The type of ids while Keras wires a model, when it often takes them for floats."""
+"""Checks the type of ids, which Keras often takes for floats while it builds a model."""
 
+import contextvars
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from mxrec._bags.ids import check_key_dtype
-from mxrec._base import stack
 from mxrec._tf import keras_internals
+
+# The Sequential models that are being built, innermost first. An entry is either a model that has
+# made up its own Input, or the argument of the call that is building one.
+building: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("building", default=())
 
 
 def checked_ids(ids: Any, table_name: str) -> Any:
-    """Refuses floats, but passes a placeholder that Keras may only have called one.
+    """Refuses floats, except for a placeholder whose type Keras may only have guessed.
 
-    If that one turns out to be right, the first real lookup refuses it.
+    If the guess turns out to be right, the first real lookup refuses the floats.
     """
     if keras.backend.is_float_dtype(ids.dtype):
         is_traced = isinstance(ids, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
         if isinstance(ids, keras.KerasTensor):
-            _type_made_up_inputs(ids)
-            # Concatenate, among others, calls its output float whatever it is given.
+            _retype_made_up_inputs(ids)
+            # Concatenate, among others, declares a float output whatever it is given.
             if not keras_internals.is_model_input(ids):
                 return ids
-        elif is_traced and keras_internals.is_wiring():
+        elif is_traced and keras_internals.is_symbolic():
             # To build a subclassed model that it loads, Keras calls it on float placeholders.
             return tf.cast(ids, tf.int64)
         elif is_traced and keras_internals.is_tracing_spare_signature():
@@ -33,18 +37,18 @@ def checked_ids(ids: Any, table_name: str) -> Any:
     return ids
 
 
-def _type_made_up_inputs(ids: keras.KerasTensor) -> None:
-    """A Sequential with no Input makes up one of floats, and would cast every id to that."""
+def _retype_made_up_inputs(ids: keras.KerasTensor) -> None:
+    """A Sequential with no Input makes up a float one, and would cast every id to float."""
     made_up: list[keras.Sequential] = []
-    # With no call to go by, only a table that reads the input itself shows that it holds ids.
+    # If no call shows the real type, the input is known to hold ids only if the table reads it.
     dtype = "int64" if keras_internals.is_model_input(ids) else None
-    for frame in stack.frames():
-        if (model := keras_internals.sequential_without_input(frame)) is not None:
-            made_up.append(model)
-        elif made_up and (given := keras_internals.sequential_argument(frame)) is not None:
-            if not keras.backend.is_float_dtype(given.dtype):
-                dtype = "string" if given.dtype == "string" else "int64"
-            elif not isinstance(given, keras.KerasTensor) and not keras_internals.is_wiring():
+    for entry in building.get():
+        if isinstance(entry, keras.Sequential):
+            made_up.append(entry)
+        elif made_up and hasattr(entry, "dtype"):
+            if not keras.backend.is_float_dtype(entry.dtype):
+                dtype = "string" if entry.dtype == "string" else "int64"
+            elif not isinstance(entry, keras.KerasTensor) and not keras_internals.is_symbolic():
                 return
     for model in made_up:
         keras_internals.declare_without_cast(model, dtype)

@@ -1,16 +1,34 @@
 """Brings dense, ragged and sparse ids into the form of `Bags`."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags.bags import AnyTensor, Bags
+from mxrec._bags import kernels
 from mxrec._base.arguments import INT64_MAX
-from mxrec._export import stock_ops
-from mxrec._tf.library import ops
+
+AnyTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Bags:
+    """Ids, and how they divide into bags. `layout` is described in cc/ops/bag_call.h."""
+
+    ids: tf.Tensor
+    layout: str
+    offsets: tf.Tensor | None = None
+    weights: tf.Tensor | None = None
+    # Gives an op's output the structure of the ids that the caller passed, unless it has it.
+    reshape: Callable[[tf.Tensor], AnyTensor] | None = None
+    # Turns a value for each sample, [samples], into one for each of `ids`.
+    per_id: Callable[[tf.Tensor], tf.Tensor] | None = None
+
+    def restructure(self, output: tf.Tensor) -> AnyTensor:
+        return output if self.reshape is None else self.reshape(output)
 
 
 def as_tensor(value: Any, dtype_hint: tf.DType | None = None) -> Any:
@@ -159,7 +177,7 @@ def _divide_sparse(ids: tf.SparseTensor, weights: tf.SparseTensor | None, pooled
         )
     # Unpooled, each place is a bag too: empty where the tensor has no entry.
     bag_axes = rank - 1 if pooled and rank > 1 else rank
-    sort = stock_ops.sparse_bags if stock_ops.are_required() else ops.mxrec_sparse_bags
+    sort = kernels.current.get().sparse_bags
     splits, order = sort(ids.indices, ids.dense_shape, bag_axes=bag_axes)
     flat_weights = None
     if weights is not None:

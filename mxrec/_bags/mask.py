@@ -5,8 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._bags.bags import AnyTensor
-from mxrec._bags.ids import as_keys, map_ids
+from mxrec._bags.ids import AnyTensor, as_keys, map_ids
 
 
 def is_none_of(keys: tf.Tensor, sorted_keys: list[int]) -> tf.Tensor:

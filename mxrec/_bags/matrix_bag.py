@@ -7,10 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags.bags import Bags
-from mxrec._bags.ids import as_bags, as_tensor
+from mxrec._bags import kernels
+from mxrec._bags.ids import Bags, as_bags, as_tensor
 from mxrec._base import arguments
-from mxrec._export import stock_ops
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
@@ -54,7 +53,8 @@ def embedding_bag(
         `[bags, dim]`, of `weight`'s dtype. An empty bag gives zeros.
     """
     bags = _bags(indices, offsets, per_sample_weights, include_last_offset)
-    return _Reduction(weight, bags, mode, padding_idx, scale_grad_by_freq, sparse).run()[0]
+    reduction = _reduction(weight, bags, mode, padding_idx, scale_grad_by_freq, sparse)
+    return kernels.current.get().reduce_matrix(reduction)
 
 
 @do_not_convert
@@ -77,14 +77,10 @@ def embedding_bag_with_indices(
         padding; and the row behind each output value, -1 in an empty bag, of shape `[0, dim]`
         unless `mode` is `"max"`. They are int64 if `indices` or `offsets` is, else int32.
     """
-    if stock_ops.are_required():
-        raise ValueError(
-            "export_model cannot export embedding_bag_with_indices. Use embedding_bag."
-        )
     bags = _bags(indices, offsets, per_sample_weights, include_last_offset)
-    reduction = _Reduction(weight, bags, mode, padding_idx, scale_grad_by_freq, sparse)
+    reduction = _reduction(weight, bags, mode, padding_idx, scale_grad_by_freq, sparse)
     output, sides = reduction.run(keep_rows=True)
-    mode = arguments.mode("mode", mode)
+    mode = reduction.mode
     described = ops.mxrec_describe_bags(
         sides.rows,
         _offsets(bags),
@@ -115,7 +111,8 @@ def embedding_lookup(weight: Any, indices: Any, *, padding_idx: int | None = Non
     [[2.0], [0.0]]
     """
     bags = as_bags(_index_tensor("indices", indices), None, pooled=False)
-    return bags.restructure(_Reduction(weight, bags, "sum", padding_idx, False, True).run()[0])
+    reduction = _reduction(weight, bags, "sum", padding_idx, False, True)
+    return bags.restructure(kernels.current.get().reduce_matrix(reduction))
 
 
 def _index_tensor(name: str, value: Any) -> Any:
@@ -190,32 +187,40 @@ def _keep_before_writes(read: tf.Tensor, handle: tf.Tensor) -> None:
         tf.raw_ops.VarIsInitializedOp(resource=handle)
 
 
+def _reduction(
+    weight: Any, bags: Bags, mode: Any, padding_idx: Any, by_frequency: Any, sparse: Any
+) -> "Reduction":
+    weight, mode = _matrix(weight), arguments.mode("mode", mode)
+    by_frequency = arguments.boolean("scale_grad_by_freq", by_frequency)
+    if mode == "max" and (by_frequency or bags.weights is not None):
+        option = "scale_grad_by_freq" if by_frequency else "per_sample_weights"
+        raise ValueError(f"mode='max' cannot take `{option}`. Leave it out, or change `mode`.")
+    padding = []
+    if padding_idx is not None:
+        rows = weight.shape.with_rank(2)[0]
+        rows = arguments.INT64_MAX if rows is None else rows
+        padding = [arguments.integer("padding_idx", padding_idx, -rows, rows - 1)]
+    return Reduction(weight, bags, mode, padding, by_frequency, arguments.boolean("sparse", sparse))
+
+
 @dataclasses.dataclass(frozen=True)
-class _Reduction:
+class Reduction:
+    """The checked arguments of one call."""
+
     weight: Any
     bags: Bags
-    mode: str | int
-    padding_idx: int | None
+    mode: str
+    padding: list[int]
     scale_grad_by_freq: bool
     sparse: bool
 
+    @property
+    def sum_dtype(self) -> tf.DType:
+        return tf.float64 if self.weight.dtype == tf.float64 else tf.float32
+
     def run(self, keep_rows: bool = False) -> tuple[tf.Tensor, Any]:
         """Returns the output, and all of the op's outputs."""
-        weight = _matrix(self.weight)
-        mode = arguments.mode("mode", self.mode)
-        by_frequency = arguments.boolean("scale_grad_by_freq", self.scale_grad_by_freq)
-        if mode == "max" and (by_frequency or self.bags.weights is not None):
-            option = "scale_grad_by_freq" if by_frequency else "per_sample_weights"
-            raise ValueError(f"mode='max' cannot take `{option}`. Leave it out, or change `mode`.")
-        padding = []
-        if self.padding_idx is not None:
-            rows = weight.shape.with_rank(2)[0]
-            rows = arguments.INT64_MAX if rows is None else rows
-            padding = [arguments.integer("padding_idx", self.padding_idx, -rows, rows - 1)]
-        sum_dtype = tf.float64 if weight.dtype == tf.float64 else tf.float32
-        if stock_ops.are_required():
-            output = stock_ops.reduce_matrix(weight, self.bags, mode, padding, sum_dtype)
-            return tf.cast(output, weight.dtype), None
+        weight, sum_dtype = self.weight, self.sum_dtype
         tf_internals.refuse_xla()
         weighted = self.bags.weights is not None
         weights = tf.cast(self.bags.weights, sum_dtype) if weighted else tf.constant([], sum_dtype)
@@ -227,10 +232,10 @@ class _Reduction:
             weights,
             layout=self.bags.layout,
             weighted=weighted,
-            mode=mode,
-            padding_idx=padding,
-            scale_grad_by_freq=by_frequency,
-            sparse=arguments.boolean("sparse", self.sparse),
+            mode=self.mode,
+            padding_idx=self.padding,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            sparse=self.sparse,
             dtype=weight.dtype,
             keep_rows=keep_rows or tf_internals.may_take_gradient(),
             keep_values=weighted and tf_internals.may_take_gradient(weights),

@@ -26,8 +26,10 @@ def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) 
     return int(value)
 
 
-def optional_integer(name: str, value: Any, low: int = INT64_MIN) -> int | None:
-    return None if value is None else integer(name, value, low)
+def optional_integer(
+    name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX
+) -> int | None:
+    return None if value is None else integer(name, value, low, high)
 
 
 def positive_number(name: str, value: Any) -> float:

@@ -1,7 +1,10 @@
 """The process's settings, and the registry of its live tables."""
 
+import contextlib
+import contextvars
 import dataclasses
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -37,3 +40,13 @@ class Runtime:
 
 
 current = Runtime()
+
+
+@contextlib.contextmanager
+def set_to(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    """Gives a context variable a value for the length of a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

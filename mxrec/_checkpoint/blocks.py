@@ -1,36 +1,33 @@
 """The data files of a checkpoint: blocks of named arrays, each with a checksum."""
 
 import contextlib
-import dataclasses
 import json
 import math
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Annotated, Any
 
+import ml_dtypes
+import msgspec
 import numpy as np
-import tensorflow as tf
 
 from mxrec._checkpoint import files
 
 _WORD = struct.Struct("<I")
 _MOST_HEADER_BYTES = 1 << 16
-_DTYPES = {
-    dtype.name: np.dtype(dtype.as_numpy_dtype)
-    for dtype in (
-        *(tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128, tf.bool),
-        *(tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64),
-    )
-}
+_DTYPES = {dtype.name: dtype for dtype in map(np.dtype, [ml_dtypes.bfloat16, *"?bhiqBHIQefdFD"])}
+# A block's header has the type and the shape of each array.
+_Header = dict[str, tuple[str, list[Annotated[int, msgspec.Meta(ge=0, lt=2**40)]]]]
+# A name in a manifest, which cannot lead out of its folder.
+Name = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
 
 
-@dataclasses.dataclass(frozen=True)
-class File:
+class File(msgspec.Struct, frozen=True):
     """What the manifest knows of a data file."""
 
-    name: str
+    name: Name
     bytes: int
     crc32: int  # the one that ends its last block
 
@@ -59,8 +56,8 @@ def _encode(block: Mapping[str, Any]) -> list[bytes]:
 
 
 def _view(array: Any) -> np.ndarray:
-    """Unlike `numpy()`, a memory view copies nothing."""
-    return np.asarray(memoryview(array) if isinstance(array, tf.Tensor) else array)
+    """Reads a tensor through a memory view, since its `numpy()` would copy it."""
+    return np.asarray(array if isinstance(array, np.ndarray | np.generic) else memoryview(array))
 
 
 def _checksum(parts: Iterable[bytes], start: int) -> int:
@@ -115,11 +112,7 @@ def read(folder: str, described: File) -> Iterator[dict[str, np.ndarray]]:
 
 
 def _layout(path: str, header: bytes) -> dict[str, tuple[np.dtype, list[int]]]:
-    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        layout = {
-            name: (_DTYPES[kind], list(shape)) for name, (kind, shape) in json.loads(header).items()
-        }
-        sizes = [size for _, shape in layout.values() for size in shape]
-        if all(type(size) is int and 0 <= size < 2**40 for size in sizes):
-            return layout
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, KeyError):
+        layout = msgspec.json.decode(header, type=_Header)
+        return {name: (_DTYPES[kind], shape) for name, (kind, shape) in layout.items()}
     raise files.damaged(path, "is damaged: the header of a block cannot be read")

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from mxrec import errors
 from mxrec._base import arguments
-from mxrec._checkpoint import choosing, files, manifest
+from mxrec._checkpoint import arrays, choosing, files, manifest
 from mxrec._checkpoint.directory import Checkpoint, Directory
-from mxrec._table import table_state
 
 _NO_KEYS = np.zeros(0, np.int64)
 # Amid a pass, a cursor joins with "+" all the checkpoints that the copy may have rows of. This
@@ -68,8 +67,8 @@ def read_changes(
         batch_size: The most keys in a batch, changed or removed.
 
     Raises:
-        tf.errors.NotFoundError: If the directory has no checkpoint of `since` or of `step`.
-        tf.errors.DataLossError: At a file that is damaged, or has been pruned meanwhile.
+        errors.NotFoundError: If the directory has no checkpoint of `since` or of `step`.
+        errors.DataLossError: At a file that is damaged, or has been pruned meanwhile.
     """
     if not isinstance(since, str):
         since = arguments.optional_integer("since", since, low=0)
@@ -152,7 +151,7 @@ def _from_on(
     saved = {}
     for name in reversed(list(store.finished())):
         # One that is needed leaves a gap, which is reported.
-        with contextlib.suppress(tf.errors.DataLossError, tf.errors.NotFoundError):
+        with contextlib.suppress(errors.DataLossError, errors.NotFoundError):
             saved[name] = manifest.read(store.folder(name))
     names = list(saved)
     named = [(each.step, _cursor(each)) for each in saved.values()]
@@ -180,7 +179,7 @@ def _from_on(
         f"{sorted({each.step for each in saved.values()})}. Read every row with since=None, into "
         "an empty copy, and save with a larger max_to_keep."
     )
-    raise tf.errors.NotFoundError(None, None, message)
+    raise errors.NotFoundError(None, None, message)
 
 
 def _shapes(described: manifest.Manifest) -> list[tuple[str, int]]:
@@ -219,7 +218,7 @@ def _last_words(chain: _Chain, number: int, seen: _KeySet, remember_all: bool) -
         for shard in checkpoint.manifest.tables[number].shards:
             for piece in checkpoint.pieces(shard):
                 fresh = seen.lacks(piece["keys"])
-                removed = table_state.departures(piece) if is_delta else _NO_KEYS
+                removed = arrays.keys_without_row(piece) if is_delta else _NO_KEYS
                 removed = removed[seen.lacks(removed)]
                 if remember_all or checkpoint is not chain.unread[-1]:
                     seen.add(np.concatenate([piece["keys"][fresh], removed]))
@@ -249,7 +248,7 @@ def _batched(
             yield dataclasses.replace(nothing, removed=removed[start : start + size])
         for start in range(0, len(places), size):
             at = places[start : start + size]
-            keys, rows = piece["keys"][at], table_state.values_of(piece)[at].astype(np.float32)
+            keys, rows = piece["keys"][at], arrays.values_of(piece)[at].astype(np.float32)
             batch = dataclasses.replace(nothing, keys=keys, rows=rows)
             if strings is not None:
                 ids = np.array(list(map(strings.get, keys.tolist())), object)

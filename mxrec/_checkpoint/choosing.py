@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import tensorflow as tf
-
+from mxrec import errors
 from mxrec._checkpoint import files, manifest
 from mxrec._checkpoint.directory import Directory, State, locate
 from mxrec._comm import together
@@ -27,7 +26,7 @@ def choose(path: str, step: int | None) -> tuple[Directory, str]:
                 return store, name
             try:
                 steps.append(manifest.read(store.folder(name)).step)
-            except tf.errors.DataLossError as error:
+            except errors.DataLossError as error:
                 damage = damage or error
                 continue
             if steps[-1] == step:
@@ -38,7 +37,7 @@ def choose(path: str, step: int | None) -> tuple[Directory, str]:
         missing = f"{store.folder(unfinished[0])}/{manifest.NAME}"
         raise files.damaged(missing, "is missing: that save never finished, and there is no other")
     others = f" of step {step}. It has the steps {sorted(steps)}" if steps else ""
-    raise tf.errors.NotFoundError(None, None, f"{path} holds no checkpoint{others}.")
+    raise errors.NotFoundError(None, None, f"{path} holds no checkpoint{others}.")
 
 
 def keeping_up(path: str, step: int | None, read: Callable[[], T]) -> T:
@@ -49,7 +48,7 @@ def keeping_up(path: str, step: int | None, read: Callable[[], T]) -> T:
             newest = next(store.finished(), None)
             try:
                 return read()
-            except (tf.errors.DataLossError, tf.errors.NotFoundError):
+            except (errors.DataLossError, errors.NotFoundError):
                 if next(store.finished(), None) == newest:
                     raise
     return read()

@@ -16,12 +16,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from mxrec._checkpoint import blocks, files, folder_lock, manifest
+from mxrec import errors
+from mxrec._checkpoint import arrays, blocks, files, folder_lock, manifest
 from mxrec._checkpoint.manifest import Manifest, Run, Shard
-from mxrec._keras.saving import lineage
-from mxrec._table import table_state
 
 DENSE = "dense.bin"
 
@@ -50,10 +47,10 @@ class Checkpoint:
     def pieces(self, shard: Shard) -> Iterator[dict[str, Any]]:
         piece: dict[str, Any] = {}
         for piece in blocks.read(self.folder, shard.file):
-            if not table_state.is_piece(piece):
+            if not arrays.is_piece(piece):
                 break
             yield piece
-        if not table_state.is_piece(piece):
+        if not arrays.is_piece(piece):
             raise files.damaged(f"{self.folder}/{shard.file.name}", "holds no table")
 
 
@@ -110,15 +107,16 @@ class Directory:
 
     def ancestry(self, newest: Checkpoint) -> Iterator[Checkpoint]:
         """A checkpoint and then all that it builds on, each opened only when it is asked for."""
-        seen = [newest]
-        yield newest
-        while (child := seen[-1].manifest).parent is not None:
-            parent = Checkpoint.at(self.folder(child.parent))
-            tables = [[(t.name, t.dim) for t in each.tables] for each in (child, parent.manifest)]
-            if parent.manifest.id != child.parent_id or tables[0] != tables[1] or parent in seen:
-                raise files.damaged(parent.folder, f"is not the one that {seen[-1].folder} follows")
-            seen.append(parent)
-            yield parent
+        child, seen = newest, {newest.folder}
+        yield child
+        while child.manifest.parent is not None:
+            parent = Checkpoint.at(self.folder(child.manifest.parent))
+            ours, theirs = ([(t.name, t.dim) for t in x.manifest.tables] for x in (child, parent))
+            is_other = parent.manifest.id != child.manifest.parent_id or ours != theirs
+            if is_other or parent.folder in seen:
+                raise files.damaged(parent.folder, f"is not the one that {child.folder} follows")
+            seen.add(parent.folder)
+            yield (child := parent)
 
     def chain(self, name: str) -> list[Checkpoint]:
         """A checkpoint after all that it builds on."""
@@ -201,10 +199,11 @@ class Directory:
         for name, older in zip(finished, [*finished[1:], None], strict=False):
             try:
                 saved = manifest.read(self.folder(name))
-            except tf.errors.DataLossError:
+            except errors.DataLossError:
                 needed.add(older)
                 continue
-            is_own = lineage.descends_from(own, name, saved)
+            last = manifest.lineage_of(name, saved)[-1]
+            is_own = any(run.id == last.id and run.saves >= last.saves for run in own)
             if not is_own or count > 0 or name in needed or (saved.finite and not finite):
                 needed.add(saved.parent)
             else:

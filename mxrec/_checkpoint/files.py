@@ -1,79 +1,107 @@
-"""Paths on any of TensorFlow's file systems.
+"""Files, on a local disk or on any file system of fsspec.
 
-TensorFlow reports a folder that it failed to read as absent, or as shorter than it is. So local
-paths go to the operating system, and here "absent" is only ever the file system's own answer. Any
-other failure raises a `tf.errors.OpError`.
+A path counts as absent only if its file system says so. Every other failure raises an `OpError`.
+Local paths go straight to the operating system, because a save needs `fsync` and links, and because
+fsspec and TensorFlow both leave out of a listing whatever they failed to read.
 """
 
 import contextlib
 import dataclasses
 import errno
-import importlib
+import importlib.util
 import os
-import re
+import posixpath
 import stat
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
+from mxrec import errors
 
 _ERRORS = {
-    code: kind
-    for kind, codes in {
-        tf.errors.NotFoundError: [errno.ENOENT],
-        tf.errors.AlreadyExistsError: [errno.EEXIST],
-        tf.errors.PermissionDeniedError: [errno.EACCES, errno.EPERM, errno.EROFS],
-        tf.errors.FailedPreconditionError: [errno.ENOTDIR, errno.EISDIR],
-        tf.errors.ResourceExhaustedError: [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE],
-    }.items()
-    for code in codes
+    FileNotFoundError: errors.NotFoundError,
+    FileExistsError: errors.AlreadyExistsError,
+    PermissionError: errors.PermissionDeniedError,
+    errno.EROFS: errors.PermissionDeniedError,
+    **dict.fromkeys((NotADirectoryError, IsADirectoryError), errors.FailedPreconditionError),
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE), errors.ResourceExhaustedError
+    ),
 }
-_TENSORFLOW_IO_SCHEMES = ("az", "har", "hdfs", "http", "https", "s3", "viewfs")
+_BUILT_INTO_TENSORFLOW = "gs", "ram"
+_ABSENT = FileNotFoundError, NotADirectoryError
 
 
 def path_of(path: str | os.PathLike[str]) -> str:
-    """The path as text, once TensorFlow has the file system for it."""
+    """Returns the path as text. Raises ValueError if there is no file system for it."""
     text = os.path.expanduser(path)
     if not text or "\0" in text:
         raise ValueError(f"A path must name a folder. Received: {text!r}")
-    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", text)
-    if match is None or match[1] in tf.io.gfile.get_registered_schemes():
-        return text
-    problem = f"TensorFlow {tf.__version__} has no file system for '{text}'."
-    if match[1] not in _TENSORFLOW_IO_SCHEMES:
-        schemes = ", ".join(f"{name}://" for name in tf.io.gfile.get_registered_schemes() if name)
-        raise ValueError(f"{problem} Use a local folder, or one of: {schemes}")
-    way_out = (
-        f"{match[0]} comes from tensorflow-io 0.37, which loads on TensorFlow 2.16 only. Install "
-        "mxrec's extra `io` under TensorFlow 2.16, or use a local folder and copy it."
-    )
-    if not tf.__version__.startswith("2.16."):
-        raise ValueError(f"{problem} {way_out}")
-    try:
-        importlib.import_module("tensorflow_io")
-    except ImportError as error:
-        raise ValueError(f"{problem} {way_out}") from error
+    if local(text) is None:
+        driver(text)
     return text
 
 
 def local(path: str) -> str | None:
-    """The operating system's name for a path, if it has one."""
+    """Returns the operating system's name for a path, or None for a remote one."""
     path = path.removeprefix("file://")
     return None if "://" in path else path
 
 
+def _scheme(path: str) -> str:
+    return path.partition("://")[0] if "://" in path else ""
+
+
+def driver(path: str) -> Any:
+    """Returns TensorFlow's file system for the path if it has one, and otherwise fsspec's own."""
+    import fsspec  # It is slow to import, and most paths are local.
+
+    scheme, is_installed = _scheme(path), importlib.util.find_spec
+    may_have_it = scheme in _BUILT_INTO_TENSORFLOW or is_installed("tensorflow_io")
+    if sys.modules.get("tensorflow") or (may_have_it and is_installed("tensorflow")):
+        fsspec.register_implementation("tensorflow", "mxrec._tf.file_system.TensorFlowFileSystem")
+        if fsspec.filesystem("tensorflow").has_scheme(scheme):
+            return fsspec.filesystem("tensorflow")
+    try:
+        return fsspec.url_to_fs(path, use_listings_cache=False)[0]
+    except (ImportError, ValueError) as error:
+        raise ValueError(
+            f"There is no file system for '{path}': {error}. Use a local folder, or install "
+            "fsspec's driver for it. mxrec's extra `s3` brings the one for s3://."
+        ) from error
+
+
 @contextlib.contextmanager
 def reported(path: str) -> Iterator[None]:
-    """Gives the operating system's errors the types that those of other file systems have."""
+    """Turns an OSError into the matching `OpError`."""
     try:
         yield
     except OSError as error:
-        kind = _ERRORS.get(error.errno or 0, tf.errors.UnknownError)
-        raise kind(None, None, f"{error.filename or path}: {error.strerror}") from error
+        kind = _ERRORS.get(type(error)) or _ERRORS.get(error.errno, errors.UnknownError)
+        raise kind(None, None, f"{error.filename or path}: {error.strerror or error}") from error
 
 
-def damaged(path: str, problem: str) -> tf.errors.DataLossError:
-    return tf.errors.DataLossError(None, None, f"{path} {problem}.")
+@contextlib.contextmanager
+def _reaching(path: str) -> Iterator[tuple[Any, Any]]:
+    """Yields the path's local name or else its driver, and makes every failure an `OpError`."""
+    name = local(path)
+    try:
+        with reported(path):
+            yield name, None if name else driver(path)
+    except Exception as error:
+        # Each driver has exceptions of its own for a request that fails.
+        if name or isinstance(error, errors.OpError | TypeError | ValueError):
+            raise
+        raise errors.UnavailableError(None, None, f"{path}: {error}") from error
+
+
+def damaged(path: str, problem: str) -> Exception:
+    return errors.DataLossError(None, None, f"{path} {problem}.")
+
+
+def _inconsistent(path: str) -> Exception:
+    message = f"{path} is there by one answer of its file system, and not by another. Try again."
+    return errors.UnavailableError(None, None, message)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,35 +112,34 @@ class Status:
 
 
 def status(path: str) -> Status | None:
-    """None if there is nothing at `path`."""
-    with (
-        reported(path),
-        contextlib.suppress(FileNotFoundError, NotADirectoryError, tf.errors.NotFoundError),
-    ):
-        if name := local(path):
+    """Returns None if there is nothing at `path`."""
+    with _reaching(path) as (name, remote), contextlib.suppress(*_ABSENT):
+        if name:
             found = os.stat(name)
             return Status(found.st_size, found.st_ctime_ns, stat.S_ISDIR(found.st_mode))
-        remote = tf.io.gfile.stat(path)
-        return Status(remote.length, remote.mtime_nsec, remote.is_directory)
-    if path.startswith(tuple(f"{scheme}://" for scheme in _TENSORFLOW_IO_SCHEMES)):
+        if (info := remote.info(path))["type"] == "directory":
+            return Status(0, 0, True)
+        return Status(info["size"], int(remote.modified(path).timestamp() * 1e9), False)
+    if _scheme(path) not in ("", "file", "memory", *_BUILT_INTO_TENSORFLOW):
         _confirm_absent(path.rstrip("/"))
     return None
 
 
 def _confirm_absent(path: str) -> None:
-    """tensorflow-io reports nearly every failure as "not found". So a folder above must answer."""
+    """Asks the folder above. "Not found" may mean a mistyped bucket or, from tensorflow-io, nearly
+    any failure."""
     folder, _, name = path.rpartition("/")
     if folder.endswith("/"):
         message = f"{path} does not answer. It does not exist, refuses this client, or is down."
-        raise tf.errors.UnavailableError(None, None, message)
+        raise errors.UnavailableError(None, None, message)
     if name in entries(folder):
-        raise _unsteady(path)
+        raise _inconsistent(path)
 
 
 def confirm_empty(folder: str, name: str) -> None:
-    """For a folder that gave no entries, as HDFS's do when a listing fails. It may hold `name`."""
+    """Checks that a folder with no entries lacks `name`. HDFS lists nothing if a listing fails."""
     if local(folder) is None and status(f"{folder}/{name}") is not None:
-        raise _unsteady(folder)
+        raise _inconsistent(folder)
 
 
 def required(path: str) -> Status:
@@ -123,55 +150,54 @@ def required(path: str) -> Status:
 
 
 def is_link(path: str) -> bool:
-    """For a path that was listed. To say no on a guess could delete what a link leads to."""
+    """The path must have been listed. A wrong "no" could delete what a link leads to."""
     with reported(path):
         try:
             return (name := local(path)) is not None and stat.S_ISLNK(os.lstat(name).st_mode)
         except FileNotFoundError:
-            raise _unsteady(path) from None
-
-
-def _unsteady(path: str) -> tf.errors.UnavailableError:
-    message = f"{path} is there by one answer of its file system, and not by another. Try again."
-    return tf.errors.UnavailableError(None, None, message)
+            raise _inconsistent(path) from None
 
 
 def entries(folder: str) -> list[str]:
-    """The names in a folder. Where there is no folder, there are none."""
-    with (
-        reported(folder),
-        contextlib.suppress(FileNotFoundError, NotADirectoryError, tf.errors.NotFoundError),
-    ):
-        if name := local(folder):
+    """Returns the names in a folder, or none if there is no such folder."""
+    with _reaching(folder) as (name, remote), contextlib.suppress(*_ABSENT):
+        if name:
             return os.listdir(name)
-        return [entry.rstrip("/") for entry in tf.io.gfile.listdir(folder)]
+        # An object store also lists the object that stands for the folder itself.
+        paths = {path.rstrip("/") for path in remote.ls(folder, detail=False)}
+        return [posixpath.basename(path) for path in paths - {remote._strip_protocol(folder)}]
     if (found := status(folder)) and found.is_folder:
-        raise _unsteady(folder)
+        raise _inconsistent(folder)
     return []
 
 
 @contextlib.contextmanager
+def _opened(path: str, mode: str) -> Iterator[Any]:
+    with (
+        _reaching(path) as (name, remote),
+        open(name, mode) if name else remote.open(path, mode) as file,
+    ):
+        yield file
+
+
+@contextlib.contextmanager
 def reading(path: str) -> Iterator[Any]:
-    name = local(path)
     try:
-        with reported(path), open(name, "rb") if name else tf.io.gfile.GFile(path, "rb") as file:
+        with _opened(path, "rb") as file:
             yield file
-    except tf.errors.NotFoundError:
+    except errors.NotFoundError:
         raise damaged(path, "is missing") from None
 
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[Any]:
     """The file is on its disk when the block ends."""
-    if name := local(path):
-        with reported(path), open(name, "wb") as file:
-            yield file
+    with _opened(path, "wb") as file:
+        file.write(b"")  # TensorFlow creates a file at the first write.
+        yield file
+        if local(path):
             file.flush()
             _sync(file.fileno())
-    else:
-        with tf.io.gfile.GFile(path, "wb") as remote:
-            remote.write(b"")  # creates it
-            yield remote
 
 
 def _sync(descriptor: int) -> None:
@@ -184,7 +210,7 @@ def _sync(descriptor: int) -> None:
 
 
 def make_durable(path: str) -> None:
-    """Waits until a local file or folder is on its disk. A remote one is once it is closed."""
+    """Waits until a local file or folder is on its disk. A remote file is once it is closed."""
     if name := local(path):
         with reported(path):
             descriptor = os.open(name, os.O_RDONLY)
@@ -194,30 +220,39 @@ def make_durable(path: str) -> None:
                 os.close(descriptor)
 
 
+def _is_object_store(remote: Any) -> bool:
+    """These have neither folders nor renames. Their drivers are fsspec's asynchronous ones."""
+    return remote.async_impl
+
+
 def rename(path: str, target: str) -> None:
     """Replaces `target`. On an object store this is a copy, which appears whole or not at all."""
-    if name := local(path):
-        with reported(path):
+    with _reaching(path) as (name, remote):
+        if name:
             os.replace(name, target.removeprefix("file://"))
-    else:
-        tf.io.gfile.rename(path, target, overwrite=True)
+        elif _is_object_store(remote):
+            remote.cp_file(path, target)  # `mv` would read the path as a glob pattern.
+            remote.rm_file(path)
+        else:
+            remote.mv(path, target)
 
 
 def remove(path: str) -> None:
     """Removes a file, or a link and not what it leads to."""
-    with reported(path):
-        os.unlink(name) if (name := local(path)) else tf.io.gfile.remove(path)
+    with _reaching(path) as (name, remote):
+        os.unlink(name) if name else remote.rm_file(path)
 
 
 def make_folder(path: str) -> None:
-    with reported(path):
-        os.makedirs(name, exist_ok=True) if (name := local(path)) else tf.io.gfile.makedirs(path)
+    with _reaching(path) as (name, remote):
+        if name or not _is_object_store(remote):  # There it would create a missing bucket.
+            (os if name else remote).makedirs(name or path, exist_ok=True)
 
 
 def remove_empty_folder(path: str) -> None:
-    """Never takes a file with it. A folder that stays does no harm, so failures pass."""
-    with contextlib.suppress(OSError, tf.errors.OpError):
+    """Never removes a file. A folder that stays does no harm, so failures are ignored."""
+    with contextlib.suppress(OSError, errors.OpError):
         if name := local(path):
             os.rmdir(name)
-        elif not entries(path):
-            tf.io.gfile.remove(f"{path}/")  # The object that stands for the folder, if any.
+        elif not (_is_object_store(driver(path)) or entries(path)):
+            driver(path).rmdir(path)

@@ -1,17 +1,15 @@
 """The file that describes a checkpoint, and whose arrival makes it complete."""
 
-import dataclasses
 import json
-import re
-import typing
 import zlib
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from mxrec._base import bounded_json
 from mxrec._checkpoint import files
-from mxrec._checkpoint.blocks import File
-from mxrec._checkpoint.matcher import Clues
-from mxrec._keras.matching.vocabularies import Vocabulary
+from mxrec._checkpoint.blocks import File, Name
+from mxrec._checkpoint.matcher import Clues, Part
 
 FORMAT = "mxrec checkpoint"
 FORMAT_VERSION = 3
@@ -21,61 +19,64 @@ NAME = "manifest.json"
 _MOST_BYTES, _MOST_CONTAINERS, _MOST_VALUES = 128 << 20, 1_500_000, 6_000_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Shard:
+class Shard(msgspec.Struct, frozen=True):
     file: File
     keys: int  # in the table, whether or not a delta holds them
     pending_keys: int
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedTable:
+class SavedTable(msgspec.Struct, frozen=True):
     name: str
     dim: int
     optimizer: str
     learning_rate: float | None
     steps: int
-    shards: list[Shard]
-    path: str | None  # see naming.py; version 1 has none
-    features: list[str]  # in collections; they may be absent
-    clues: Clues  # see matcher.py; versions 1 and 2 have none
+    shards: Annotated[list[Shard], msgspec.Meta(min_length=1)]
+    # These identify it: see matcher.py. Version 1 has no path, and version 2 no clues.
+    path: str | None = None
+    features: list[str] = []
+    clues: Clues = {}
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedVariable:
+class SavedVariable(msgspec.Struct, frozen=True):
     name: str  # see naming.py
     # For an optimizer's slot, its owner's number among the model's variables and then its tables.
     slot_of: int | None
-    clues: Clues
+    clues: Clues = {}
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """See lineage.py."""
+class Vocabulary(msgspec.Struct, frozen=True):
+    """Stands for a layer's words, its bin boundaries or the settings of its hash."""
+
+    part: Part
+    size: int
+    crc32: int
+
+
+class Run(msgspec.Struct, frozen=True):
+    """A model from its creation or its last restore on, with the number of saves that it made."""
 
     id: int
     saves: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Manifest:
+class Manifest(msgspec.Struct, frozen=True):
     id: int
     step: int
     # The folder and the id of the checkpoint that a delta follows.
-    parent: str | None
+    parent: Name | None
     parent_id: int | None
     tables: list[SavedTable]
-    dense: (
-        File  # a block for each variable of the model, then of its optimizer, then each vocabulary
-    )
+    # Its blocks are the model's variables, then the optimizer's, and then the vocabularies.
+    dense: File
     model_variables: int
-    variables: list[SavedVariable]  # version 1 has none
+    variables: list[SavedVariable] = []  # not in version 1
     # Versions 1 and 2 lack the rest.
-    vocabularies: list[Vocabulary]
-    finite: bool  # whether the model had not diverged
-    lineage: list[Run]
-    previous_id: int | None  # of the directory's newest checkpoint before this one
-    highest_step: int | None  # of all that the directory has had before this one
+    vocabularies: list[Vocabulary] = []
+    finite: bool = True  # whether the model had not diverged
+    lineage: list[Run] = []
+    previous_id: int | None = None  # of the directory's newest checkpoint before this one
+    highest_step: int | None = None  # of all that the directory has had before this one
 
     def files(self) -> list[File]:
         return [self.dense, *(shard.file for table in self.tables for shard in table.shards)]
@@ -86,7 +87,7 @@ def _checksum(content: Any) -> int:
 
 
 def encode(manifest: Manifest) -> str:
-    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **msgspec.to_builtins(manifest)}
     text = json.dumps({**content, "crc32": _checksum(content)}, indent=1) + "\n"
     try:
         _bounded(text.encode())
@@ -121,27 +122,21 @@ def read(folder: str) -> Manifest:
             )
         if content.pop("crc32") != _checksum(content):
             raise ValueError("its checksum is wrong")
-        if version == 1:
-            tables = [{**table, "path": None} for table in content["tables"]]
-            content |= {"tables": tables, "variables": []}
-        content["tables"] = [{"features": [], "clues": {}, **table} for table in content["tables"]]
-        if version < 3:
-            content["variables"] = [{**each, "clues": {}} for each in content["variables"]]
-            content |= {"vocabularies": [], "finite": True, "lineage": []}
-            content |= {"previous_id": None, "highest_step": None}
-        manifest = parse(Manifest, content)
+        manifest = msgspec.convert(content, Manifest)
         _check(manifest)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        RecursionError,
+        msgspec.DecodeError,
+    ) as error:
         raise files.damaged(path, f"is damaged: {error}") from error
     return manifest
 
 
 def _check(manifest: Manifest) -> None:
-    names = [file.name for file in manifest.files()] + [manifest.parent or "none"]
-    if not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
-        raise ValueError("it names a file outside the checkpoint")
-    if not all(table.shards for table in manifest.tables):
-        raise ValueError("it has a table with no shard")
     # A block takes at least 8 bytes.
     if not 0 <= manifest.model_variables <= (len(manifest.variables) or manifest.dense.bytes // 8):
         raise ValueError(f"it cannot have {manifest.model_variables:,} variables of the model")
@@ -150,14 +145,7 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("it has a slot of no variable")
 
 
-def parse(kind: Any, value: Any) -> Any:
-    """Undoes `dataclasses.asdict` for the classes above, and checks each type."""
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(*(parse(field.type, value[field.name]) for field in dataclasses.fields(kind)))
-    if typing.get_origin(kind) is list:
-        return [parse(typing.get_args(kind)[0], item) for item in value]
-    if typing.get_origin(kind) is dict:
-        return {key: parse(typing.get_args(kind)[1], item) for key, item in value.items()}
-    if not isinstance(value, kind):
-        raise TypeError(f"{value!r:.40} is not of type {kind}")
-    return value
+def lineage_of(name: str, saved: Manifest) -> list[Run]:
+    """All checkpoints of versions 1 and 2 in a directory count as those of one run."""
+    number = name.rpartition("-")[2]
+    return saved.lineage or [Run(0, int(number) if number.isdecimal() else 0)]

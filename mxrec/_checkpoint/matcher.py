@@ -137,13 +137,13 @@ def _by_evidence(
         fitting = [n for n, part in enumerate(saved) if _may_be(own[i], part)]
         if len(fitting) == 1 and (_has_evidence(own[i], saved[fitting[0]]) or _is_sole(own, saved)):
             found[i] = fitting[0]
-    claims = collections.defaultdict(list)
+    takers = collections.defaultdict(list)
     for i, n in (pairs | found).items():
-        claims[n].append(own[i])
+        takers[n].append(own[i])
     return {
         i: n
         for i, n in found.items()
-        if all(_conflict(a, b) for a, b in itertools.combinations(claims[n], 2))
+        if all(_conflict(a, b) for a, b in itertools.combinations(takers[n], 2))
     }
 
 

@@ -1,11 +1,11 @@
 """Whether a delta may follow a checkpoint: only if that one, and all it builds on, is whole."""
 
-import dataclasses
 import warnings
 from typing import Any
 
-import tensorflow as tf
+import msgspec
 
+from mxrec import errors
 from mxrec._checkpoint import blocks, files, manifest
 from mxrec._checkpoint.directory import Checkpoint
 from mxrec._comm import together
@@ -23,7 +23,7 @@ def files_in_doubt(chain: list[Checkpoint], replaces_others: bool) -> list[Any]:
     committed = files.required(f"{chain[-1].folder}/{manifest.NAME}").changed
     size = sum(file.bytes for each in chain for file in each.manifest.files())
     return [
-        (each.folder, dataclasses.asdict(file))
+        (each.folder, msgspec.to_builtins(file))
         for each in chain
         for file, changed in zip(each.manifest.files(), each.changed, strict=True)
         if replaces_others or size <= _ALWAYS_READ_BYTES or changed > committed
@@ -38,7 +38,7 @@ def are_whole(op: str, in_doubt: list[Any]) -> bool:
         try:
             for folder, file in in_doubt[rank::ranks]:
                 blocks.verify(folder, blocks.File(**file))
-        except tf.errors.DataLossError as error:
+        except errors.DataLossError as error:
             warn_of(error)
             return False
         return True
@@ -46,5 +46,5 @@ def are_whole(op: str, in_doubt: list[Any]) -> bool:
     return all(together.all_gather(op, together.on_every_rank(op, read)))
 
 
-def warn_of(damage: tf.errors.DataLossError) -> None:
+def warn_of(damage: errors.DataLossError) -> None:
     warnings.warn(f"{damage.message} This save is a full one, and does not need it.", stacklevel=2)

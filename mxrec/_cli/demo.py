@@ -4,16 +4,12 @@ import argparse
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import keras
 import numpy as np
 
 from mxrec._cli.errors import InputError
 from mxrec._comm import together
-from mxrec.demo import model, synthetic
-from mxrec.demo.clicks import Clicks
-from mxrec.demo.movielens import find
-from mxrec.demo.movielens import load as load_movielens
 
 SUMMARY = "Train a small click model, and score it on a held-out fifth of the samples."
 
@@ -57,6 +53,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(movielens: Path | None, epochs: int, seed: int) -> None:
+    # These need TensorFlow, which the other subcommands start without.
+    from mxrec.demo import model, synthetic  # noqa: I001 (It says if TensorFlow is missing.)
+    import keras
+
     keras.utils.set_random_seed(seed)
     if movielens is None:
         source, (training, held_out) = "Generated clicks", synthetic.generate(seed).split(seed)
@@ -76,7 +76,7 @@ def run(movielens: Path | None, epochs: int, seed: int) -> None:
     tables = model.tables_of(built)
     keys = sum(together.all_gather("demo", sum(int(table.size()) for table in tables)))
     if rank == 0:
-        print(f"Held-out AUC:     {auc:.4f}")
+        print(f"Baseline-out AUC:     {auc:.4f}")
         print(f"Keys stored:      {keys:,} in {len(tables)} tables")
         print(
             f"Samples a second: {len(training) * epochs / seconds:,.0f} "
@@ -84,9 +84,11 @@ def run(movielens: Path | None, epochs: int, seed: int) -> None:
         )
 
 
-def _split_movielens(folder: Path, seed: int) -> tuple[Clicks, Clicks]:
+def _split_movielens(folder: Path, seed: int) -> tuple[Any, Any]:
+    from mxrec.demo import movielens
+
     try:
-        clicks = load_movielens(folder)
+        clicks = movielens.load(folder)
     except OSError as error:
         raise InputError(f"{error.filename or folder}: {error.strerror}") from error
     except ValueError as error:
@@ -94,7 +96,7 @@ def _split_movielens(folder: Path, seed: int) -> tuple[Clicks, Clicks]:
     parts = clicks.split(seed)
     if any(np.unique(part.labels).size < 2 for part in parts):
         raise InputError(
-            f"{find(folder, 'ratings.csv')}: too few ratings ({len(clicks):,}) to put both classes "
-            "in the training part and in the held-out fifth"
+            f"{movielens.find(folder, 'ratings.csv')}: too few ratings ({len(clicks):,}) to "
+            "put both classes in the training part and in the held-out fifth"
         )
     return parts

@@ -3,7 +3,3 @@
 
 class InputError(Exception):
     """A fault in what the user supplied."""
-
-
-class OutputError(Exception):
-    """Not an OSError, which argparse would pass over and a subcommand would blame on its input."""

@@ -1,13 +1,11 @@
 """`mxrec inspect`."""
 
 import argparse
-import os
 
-import tensorflow as tf
-
+from mxrec import errors
 from mxrec._base.columns import aligned
 from mxrec._checkpoint import blocks, files, manifest
-from mxrec._checkpoint.directory import Directory, State, locate
+from mxrec._checkpoint.directory import Checkpoint, Directory, State, locate
 from mxrec._cli.errors import InputError
 
 SUMMARY = "List the tables, steps and sizes of checkpoints, and verify their checksums."
@@ -22,8 +20,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(path: str) -> None:
     try:
         store, states = _find(files.path_of(path))
-        faults = [fault for name in states if (fault := _inspect(store, name, states))]
-    except (ValueError, tf.errors.OpError) as error:
+        verified: dict[str, str | None] = {}
+        faults = [fault for name in states if (fault := _inspect(store, name, states, verified))]
+    except (ValueError, errors.OpError) as error:
         raise InputError(getattr(error, "message", error)) from error
     if faults:
         raise InputError(faults[0])
@@ -39,22 +38,38 @@ def _find(path: str) -> tuple[Directory, dict[str, State]]:
     return store, listed
 
 
-def _inspect(store: Directory, name: str, listed: dict[str, State]) -> str | None:
+def _verify(store: Directory, newest: Checkpoint, verified: dict[str, str | None]) -> str | None:
+    """Returns what is wrong with a checkpoint or with one that it builds on, if anything.
+
+    `verified` has the earlier answers by folder, so that each file of a chain is read once.
+    """
+    try:
+        for checkpoint in store.ancestry(newest):
+            if checkpoint.folder in verified:
+                return verified[checkpoint.folder]
+            for file in checkpoint.manifest.files():
+                blocks.verify(checkpoint.folder, file)
+    except errors.DataLossError as error:
+        return error.message
+    return None
+
+
+def _inspect(
+    store: Directory, name: str, listed: dict[str, State], verified: dict[str, str | None]
+) -> str | None:
     """Prints one checkpoint. Returns what is wrong with it, if anything."""
     if listed[name] is State.UNFINISHED:
         print(f"{name}: unfinished; the next save removes it\n")
         return None if State.FINISHED in listed.values() else f"{name} is unfinished"
     try:
-        chain = store.chain(name)
-        for checkpoint in chain:
-            # One that is listed too is read in its own turn.
-            if checkpoint is chain[-1] or os.path.basename(checkpoint.folder) not in listed:
-                for file in checkpoint.manifest.files():
-                    blocks.verify(checkpoint.folder, file)
-    except tf.errors.DataLossError as error:
-        print(f"{name}: DAMAGED. {error.message}\n")
-        return error.message
-    described = chain[-1].manifest
+        checkpoint = Checkpoint.at(store.folder(name))
+        fault = verified[checkpoint.folder] = _verify(store, checkpoint, verified)
+    except errors.DataLossError as error:
+        fault = error.message
+    if fault:
+        print(f"{name}: DAMAGED. {fault}\n")
+        return fault
+    described = checkpoint.manifest
     kind = "full" if described.parent is None else f"a delta after {described.parent}"
     kind += "" if described.finite else ", with weights that are not finite"
     size = sum(file.bytes for file in described.files())

@@ -1,5 +1,8 @@
 """The `mxrec` command's dispatch to its subcommands."""
 
+import errno
+import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -7,8 +10,8 @@ from typing import Any, NoReturn
 from absl.flags import argparse_flags
 
 import mxrec
-from mxrec._cli import demo, inspect, output, profile
-from mxrec._cli.errors import InputError, OutputError
+from mxrec._cli import demo, inspect, profile
+from mxrec._cli.errors import InputError
 
 # Each has a SUMMARY, `add_flags`, and a `run` that takes the flags as keyword arguments.
 _SUBCOMMANDS = {"demo": demo, "inspect": inspect, "profile": profile}
@@ -35,16 +38,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     prefix = " ".join(["mxrec", *(name for name in arguments[:1] if name in _SUBCOMMANDS)])
     try:
-        with output.checked() as stdout:
+        if sys.stdout is None:
+            raise OSError(errno.EBADF, "it is closed")
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        try:
             flags = vars(parser.parse_args(arguments))
             _SUBCOMMANDS[flags.pop("command")].run(**flags)
-    except (InputError, OutputError) as error:
+        finally:
+            sys.stdout.flush()
+    except (InputError, ImportError) as error:
         print(f"{prefix}: {error}", file=sys.stderr)
         return 1
-    if stdout.replaced:
-        print(
-            f"{prefix}: `?` stands for what standard output's encoding, {stdout.encoding}, lacks. "
-            "Set PYTHONIOENCODING=utf-8 to see it.",
-            file=sys.stderr,
-        )
+    except OSError as error:  # A subcommand reports the faults of its own files.
+        print(f"{prefix}: cannot write to standard output: {error.strerror}", file=sys.stderr)
+        if sys.stdout is not None:  # Python would fail again as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     return 0

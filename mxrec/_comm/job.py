@@ -40,7 +40,7 @@ def join() -> Any:
             f"loaded, finds {communicator.Get_size()}. Use that library's own mpirun, or name the "
             "launcher's library in MPI4PY_LIBMPI"
         )
-    launchers.claim_rank()
+    launchers.mark_as_rank()
 
     # Once glibc has freed a mapped block, of up to 32 MiB, it keeps smaller ones for reuse. Without
     # that, page faults in each new receive buffer made exchanges of 500 kB four times as slow.

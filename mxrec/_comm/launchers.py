@@ -4,11 +4,10 @@ import dataclasses
 import json
 import os
 import re
-from typing import Any
 
 ALONE = "MXREC_ALONE"
 # A rank leaves this for its children, which inherit all else that it has.
-_CLAIM = "MXREC_RANK_CLAIM"
+_RANK_MARK = "MXREC_RANK_CLAIM"
 _MPIRUN = "Start the job with mpirun"
 # Such as HOROVOD_RANK and HOROVOD_SIZE, RANK and WORLD_SIZE, or FLUX_TASK_RANK and FLUX_JOB_SIZE.
 _ANY_RANK = re.compile(r"(.*?)(?:TASK_)?RANK(?:_?ID)?")
@@ -75,16 +74,13 @@ def current() -> Launcher:
     return OPEN_MPI
 
 
-def whole_number(name: str, value: Any, least: int = 0) -> int:
-    is_digits = isinstance(value, str) and value.isascii() and value.isdigit()
-    if not (is_digits or type(value) is int) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}. Received: {value!r}")
-    return int(value)
-
-
 def variable(name: str, least: int, default: int | None = None) -> int:
-    if name in os.environ:
-        return whole_number(name, os.environ[name], least)
+    if (text := os.environ.get(name)) is not None:
+        if not (text.isascii() and text.isdigit() and int(text) >= least):
+            raise ValueError(
+                f"{name} must be a whole number of at least {least}. Received: {text!r}"
+            )
+        return int(text)
     if default is None:
         raise RuntimeError(f"{name} is not set. Start the program with mpirun, which sets it.")
     return default
@@ -127,10 +123,10 @@ def must_join() -> bool:
     )
 
 
-def claim_rank() -> None:
+def mark_as_rank() -> None:
     """From now on this process's children run alone. Until then, it may only be their wrapper."""
     if _is_rank():
-        os.environ[_CLAIM] = f"{os.getpid()} {_launch()}"
+        os.environ[_RANK_MARK] = f"{os.getpid()} {_launch()}"
 
 
 def _is_rank() -> bool:
@@ -144,7 +140,7 @@ def _launch() -> str:
 
 
 def _runs_alone() -> bool:
-    process, _, launch = os.environ.get(_CLAIM, "").partition(" ")
+    process, _, launch = os.environ.get(_RANK_MARK, "").partition(" ")
     if launch and launch == _launch():
         return process != str(os.getpid())
     if (setting := os.environ.get(ALONE, "")) not in ("", "0", "1"):

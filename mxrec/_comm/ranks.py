@@ -2,13 +2,31 @@
 
 import json
 import os
-from collections.abc import Iterator
-from typing import Any
+from typing import Annotated
+
+import msgspec
 
 from mxrec._comm import launchers
-from mxrec._comm.launchers import variable, whole_number
+from mxrec._comm.launchers import variable
 
 _MAX_TABLE_BYTES = 64 * 2**20
+
+
+_Id = Annotated[int, msgspec.Meta(ge=0)] | Annotated[str, msgspec.Meta(pattern=r"\A[0-9]+\Z")]
+
+
+class _Entry(msgspec.Struct):
+    rank_id: _Id
+    device_id: _Id
+
+
+class _Server(msgspec.Struct):
+    device: Annotated[list[_Entry], msgspec.Meta(min_length=1)]
+
+
+class _RankTable(msgspec.Struct):
+    server_list: tuple[_Server, ...] = ()
+    rank_list: tuple[_Entry, ...] = ()
 
 
 def get_rank_id() -> int:
@@ -59,7 +77,7 @@ def get_rank_to_device_dict() -> dict[int, int]:
         return _read_table(path)
     except OSError as error:
         raise ValueError(f"Rank table {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(f"Rank table {path}: {error}") from None
 
 
@@ -112,40 +130,16 @@ def _read_table(path: str) -> dict[int, int]:
     if len(content) > _MAX_TABLE_BYTES:
         raise ValueError(f"it is larger than {_MAX_TABLE_BYTES >> 20} MiB")
     try:
-        table = json.loads(content)
+        fields = json.loads(content)
     except ValueError as error:
         raise ValueError(f"it is not JSON ({error})") from None
-
+    table = msgspec.convert(fields, _RankTable)
+    entries = [entry for server in table.server_list for entry in server.device] or table.rank_list
+    if not entries:
+        raise ValueError("it has neither a server_list nor a rank_list with an entry")
     devices: dict[int, int] = {}
-    for place, entry in _entries(table):
-        rank, device = (
-            whole_number(f"{place}.{name}", _field(entry, place, name))
-            for name in ("rank_id", "device_id")
-        )
-        if rank in devices:
-            raise ValueError(f"{place} repeats rank {rank}")
-        devices[rank] = device
+    for entry in entries:
+        if int(entry.rank_id) in devices:
+            raise ValueError(f"it repeats rank {entry.rank_id}")
+        devices[int(entry.rank_id)] = int(entry.device_id)
     return devices
-
-
-def _entries(table: Any) -> Iterator[tuple[str, Any]]:
-    """Each rank's entry, with its place in the file."""
-    if isinstance(table, dict) and "server_list" in table:
-        for place, server in _items("server_list", table["server_list"]):
-            yield from _items(f"{place}.device", _field(server, place, "device"))
-    elif isinstance(table, dict) and "rank_list" in table:
-        yield from _items("rank_list", table["rank_list"])
-    else:
-        raise ValueError("it has neither server_list nor rank_list")
-
-
-def _items(place: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, list) or not value:
-        raise ValueError(f"{place} must be a list with at least one entry")
-    return ((f"{place}[{index}]", item) for index, item in enumerate(value))
-
-
-def _field(entry: Any, place: str, name: str) -> Any:
-    if not isinstance(entry, dict) or name not in entry:
-        raise ValueError(f"{place} has no {name}")
-    return entry[name]

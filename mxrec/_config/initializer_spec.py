@@ -38,11 +38,11 @@ def _standard_form(initializer: Any) -> tuple[str, Any, Any] | None:
     return None if form is None else form(initializer)
 
 
-def parse(given: Any) -> InitializerSpec:
+def parse(name: str, given: Any) -> InitializerSpec:
     refusal = ValueError(
-        "`embeddings_initializer` must be zeros, ones, a scalar constant, uniform, normal or "
+        f"`{name}` must be zeros, ones, a scalar constant, uniform, normal or "
         "truncated_normal, by Keras name or object, with finite parameters: a table has no fixed "
-        f"shape for others to use. Received: embeddings_initializer={given!r}. To start from "
+        f"shape for others to use. Received: {name}={given!r}. To start from "
         "given rows, call layer.table.assign(keys, values)."
     )
     try:

@@ -16,26 +16,26 @@ class Spec:
     settings: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
-def parse_regularizer(given: Any) -> Spec:
+def parse_regularizer(argument: str, given: Any) -> Spec:
     if given is None:
         return Spec()
     kinds = regularizers.L1, regularizers.L2, regularizers.L1L2
     way_out = (
         "A table's step computes their gradients itself. Others can be its activity_regularizer."
     )
-    regularizer = _one_of("embeddings_regularizer", given, regularizers, kinds, way_out)
+    regularizer = _one_of(argument, given, regularizers, kinds, way_out)
     settings = {
         name: arguments.float32(name, float(getattr(regularizer, name, 0))) for name in ("l1", "l2")
     }
     return Spec(regularizers.serialize(regularizer), settings)
 
 
-def parse_constraint(given: Any) -> Spec:
+def parse_constraint(argument: str, given: Any) -> Spec:
     if given is None:
         return Spec()
     kinds = constraints.NonNeg, constraints.MaxNorm, constraints.MinMaxNorm, constraints.UnitNorm
     way_out = "A table's step applies them itself. Others can be applied to the layer's output."
-    constraint = _one_of("embeddings_constraint", given, constraints, kinds, way_out)
+    constraint = _one_of(argument, given, constraints, kinds, way_out)
     config = constraints.serialize(constraint)
     if isinstance(constraint, constraints.NonNeg):
         return Spec(config, {"non_negative": 1})

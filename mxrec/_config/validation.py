@@ -9,7 +9,6 @@ import numpy as np
 
 from mxrec._base import arguments, runtime
 from mxrec._comm.launchers import rank_count
-from mxrec._recsdk.feature_spec import FeatureSpec
 
 MAX_VOCABULARY_SIZE = 1_000_000_000
 MULTI_LOOKUP_TIMES = 128
@@ -113,7 +112,7 @@ def check_emb_lookup_params(
             positive integer or a slice is too small for it.
     """
     name = table_params["table_name"]
-    if isinstance(feature_spec, FeatureSpec):
+    if hasattr(feature_spec, "pipeline_mode"):  # It is a FeatureSpec.
         way_out = f"Pass `batch` to sparse_lookup, or call bind(ids, {bool(is_training)}) first."
         if not feature_spec.initialized:
             raise RuntimeError(

@@ -9,17 +9,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mxrec._bags import kernels
 from mxrec._base import arguments
-from mxrec._checkpoint import files
+from mxrec._base.runtime import set_to
+from mxrec._checkpoint import arrays, files
 from mxrec._comm import together
 from mxrec._export import publishing, signatures
 from mxrec._export.endpoints import BATCHABLE, Endpoint
 from mxrec._export.endpoints import parse as parse_endpoints
-from mxrec._export.frozen import QUANTIZATIONS, ServingTable, replacing
+from mxrec._export.frozen import QUANTIZATIONS, FrozenTable, StockKernels
 from mxrec._keras.anchor import tables_of
 from mxrec._keras.saving import between_steps
 from mxrec._keras.training import averaging
 from mxrec._table import exchanges, table_state
+from mxrec._table.core import TableCore
 from mxrec._table.table import Table
 from mxrec._tf import tf_internals
 
@@ -46,7 +49,7 @@ def export_model(
 
     Args:
         model: A built model.
-        path: A folder, local or on any file system that TensorFlow has.
+        path: A folder, local or remote.
         input_signature: A list with an entry for each argument of the model: a `tf.TypeSpec`,
             `keras.InputSpec` or Keras tensor, or a structure of them. Defaults to the inputs of
             a functional or Sequential model.
@@ -74,7 +77,7 @@ def export_model(
     )
     averaging.check_model(model)
     own = dict.fromkeys(table for layer in layers for table in tables_of(layer))
-    tables = {table: _for_serving(table, quantize) for table in own}
+    tables = {table: _frozen(table, quantize) for table in own}
 
     def write() -> None:
         module, named = _trace(layers, served, tables)
@@ -86,43 +89,41 @@ def export_model(
     together.on_first_rank(_OP, write)
 
 
-def _for_serving(table: Table, quantize: str | None) -> ServingTable:
+def _frozen(table: TableCore, quantize: str | None) -> FrozenTable:
     """The table is read twice, in pieces, so that no copy of its rows is made but the result."""
-    version = int(table._stats().version)
+    version = int(table.stats().version)
     keys = [keys for (keys,) in _gathered(table, version, 1)]
-    served = together.on_every_rank(_OP, lambda: ServingTable(table._config, keys, quantize))
+    served = together.on_every_rank(_OP, lambda: FrozenTable(table.config, keys, quantize))
     for piece in _gathered(table, version, 2):
         together.on_every_rank(_OP, functools.partial(served.put, *piece))
-    initial = table.lookup(served.rowless).numpy()
+    initial = Table(table).lookup(served.rowless).numpy()
     together.on_every_rank(_OP, lambda: served.put(served.rowless, initial))
     return served
 
 
-def _gathered(table: Table, version: int, count: int) -> Iterator[list[np.ndarray]]:
+def _gathered(table: TableCore, version: int, count: int) -> Iterator[list[np.ndarray]]:
     """The first `count` of keys and rows, in pieces. Only rank 0 gets any."""
     pieces = table_state.pieces(table, _PIECE_BYTES, version=version, rows_only=True)
-    more = table._config.is_save
-    is_wanted = table._shards > 1 or together.rank_and_size()[0] == 0
-    arrays: list[np.ndarray] = []
+    more = table.config.is_save
+    is_wanted = table.shards > 1 or together.rank_and_size()[0] == 0
+    parts: list[np.ndarray] = []
     while more:
-        piece = next(pieces, None) if is_wanted or not arrays else None
+        piece = next(pieces, None) if is_wanted or not parts else None
         if piece is not None:
-            arrays = [np.asarray(piece["keys"]), table_state.values_of(piece)][:count]
+            parts = [np.asarray(piece["keys"]), arrays.values_of(piece)][:count]
         if piece is None or not is_wanted:
-            arrays = [array[:0] for array in arrays]
+            parts = [array[:0] for array in parts]
         if more := any(together.all_gather(_OP, piece is not None)):
-            yield (
-                exchanges.gather_rows(table._config.name, *arrays) if table._shards > 1 else arrays
-            )
+            yield (exchanges.gather_rows(table.name, *parts) if table.shards > 1 else parts)
 
 
 def _trace(
-    layers: list[keras.Layer], endpoints: Mapping[str, Endpoint], tables: Mapping[Any, ServingTable]
+    layers: list[keras.Layer], endpoints: Mapping[str, Endpoint], tables: Mapping[Any, FrozenTable]
 ) -> tuple[tf.Module, dict[str, Any]]:
     """What is to be saved, and its signatures."""
     module, named = tf.Module(), {}
     for name, endpoint in endpoints.items():
-        function = _on_serving_tables(endpoint, tables)
+        function = _on_frozen_tables(endpoint, tables)
         setattr(module, name, function)
         named[name] = signatures.flat(function, endpoint.specs)
         _check_stock(named[name].graph)
@@ -141,10 +142,10 @@ def _trace(
     return module, named
 
 
-def _on_serving_tables(endpoint: Endpoint, tables: Mapping[Any, ServingTable]) -> Any:
+def _on_frozen_tables(endpoint: Endpoint, tables: Mapping[Any, FrozenTable]) -> Any:
     @tf.function(input_signature=endpoint.specs)
     def serve(*inputs: Any) -> Any:
-        with replacing(tables):
+        with set_to(kernels.current, StockKernels(tables)):
             return endpoint(*inputs)
 
     return serve
@@ -154,6 +155,7 @@ def _check_stock(graph: tf.Graph) -> None:
     if custom := sorted(op for op in tf_internals.op_types(graph) if op.startswith("Mxrec")):
         raise ValueError(
             f"The model uses {', '.join(custom)}, which stock TensorFlow lacks. Use no method of "
-            "`layer.table` but `lookup` and `contains` in a model that is exported, and wrap no "
-            "lookup in a tf.function of its own."
+            "`layer.table` but `lookup` and `contains` in a model that is exported, use "
+            "embedding_bag in place of embedding_bag_with_indices, and wrap no lookup in a "
+            "tf.function of its own."
         )

@@ -1,22 +1,21 @@
 """A table's rows as ordinary variables, which an export reads with stock ops."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from mxrec._bags.kernels import Kernels
 from mxrec._bags.mask import is_none_of
 from mxrec._config.table_config import TableConfig
 from mxrec._export import perfect_hash, stock_ops
 from mxrec._table.feature import Feature
-from mxrec._table.resource import TableResource
 
 QUANTIZATIONS = (None, "float16", "int8")
 
 
-class ServingTable:
+class FrozenTable:
     """Each key has a record in the slot that a perfect hash gives it.
 
     A record is int32 words: the key, the step and centre of an int8 row, and the row's values.
@@ -24,15 +23,17 @@ class ServingTable:
     are saved beside the graph and not in it, so they escape its limit of 2 GB.
     """
 
+    is_frozen = True
+
     def __init__(self, config: TableConfig, keys: list[np.ndarray], quantize: str | None) -> None:
         """`keys` is emptied, to make room. `put` must give each of those its row."""
-        self._config, self._quantize, self._finite = config, quantize, True
-        self.rowless = np.unique(np.array(config.padding_keys, np.int64))
+        self.config, self._quantize, self._finite = config, quantize, True
+        self.rowless = np.unique(np.array(config.padding.padding_keys, np.int64))
         for piece in keys:
             self.rowless = np.setdiff1d(self.rowless, piece[np.isin(piece, self.rowless)])
         keys[:] = [np.concatenate([self.rowless, *keys])]
         self._hash = perfect_hash.build(keys.pop())
-        self._dtype = tf.as_dtype(quantize or config.row_dtype)
+        self._dtype = tf.as_dtype(quantize or config.storage.row_dtype)
         self._first_word = 4 if quantize == "int8" else 2
         words = self._first_word - (-config.dim * self._dtype.size // 4)
         with tf.device("CPU"):
@@ -71,7 +72,7 @@ class ServingTable:
         largest = np.abs(rows).max()
         if not largest <= np.finfo(np.float16 if quantize == "float16" else np.float32).max:
             raise ValueError(
-                f"Table '{self._config.name}' holds the value {largest}, which "
+                f"Table '{self.config.name}' holds the value {largest}, which "
                 f"quantize={quantize!r} cannot store. Leave `quantize` out."
             )
 
@@ -86,9 +87,13 @@ class ServingTable:
         found = tf.reshape(self._find(tf.reshape(keys, [-1]))[1], tf.shape(keys))
         return found & is_none_of(keys, self.rowless.tolist())
 
-    def look_up(self, feature: Feature, keys: tf.Tensor) -> tf.Tensor:
+    @staticmethod
+    def look_up(features: Sequence[Feature], keys: list[Any], *_: Any) -> list[tf.Tensor]:
+        return [each.table._reduce(each, own) for each, own in zip(features, keys, strict=True)]
+
+    def _reduce(self, feature: Feature, keys: tf.Tensor) -> tf.Tensor:
         """Whole records are reduced, since cutting the rows out afterwards copies less."""
-        config, keys, kept = self._config, tf.reshape(keys, [-1]), None
+        config, keys, kept = self.config, tf.reshape(keys, [-1]), None
         records, present = self._find(keys)
         first = self._first_word * 4 // self._dtype.size
         columns = records.shape[1] * 4 // self._dtype.size
@@ -102,8 +107,8 @@ class ServingTable:
         if not finite or default.any():
             default = tf.pad(default, [[first, columns - first - config.dim]])
             rows, present = tf.where(present[:, None], rows, default), None
-        no_id = [] if config.padding_idx is None else [config.padding_idx]
-        if unread := config.padding if feature.combiner else no_id:
+        no_id = [] if config.padding.padding_idx is None else [config.padding.padding_idx]
+        if unread := config.padding.keys if feature.combiner else no_id:
             kept = is_none_of(keys, sorted(unread))
             if not finite:
                 rows = tf.where(kept[:, None], rows, 0)
@@ -112,29 +117,22 @@ class ServingTable:
         return output[..., first : first + config.dim]
 
 
-_replacements: contextvars.ContextVar[Mapping[TableResource, ServingTable]] = (
-    contextvars.ContextVar("serving tables")
-)
+class StockKernels(Kernels):
+    """What an export swaps in while it traces. They use no op of mxrec's."""
 
+    sparse_bags = staticmethod(stock_ops.sparse_bags)
+    reduce_matrix = staticmethod(stock_ops.reduce_matrix)
 
-@contextlib.contextmanager
-def replacing(tables: Mapping[TableResource, ServingTable]) -> Iterator[None]:
-    """Within it, this thread's lookups read the serving tables and use no op of mxrec's."""
-    token = _replacements.set(tables)
-    try:
-        with stock_ops.required():
-            yield
-    finally:
-        _replacements.reset(token)
+    def __init__(self, tables: Mapping[Any, FrozenTable]) -> None:
+        self._tables = tables
 
-
-def replacement_of(table: TableResource) -> ServingTable:
-    if (found := _replacements.get().get(table)) is None:
-        raise ValueError(
-            f"The model looks up table '{table._config.name}', whose layer is not one of its own. "
-            "Store the layer in an attribute of the model."
-        )
-    return found
+    def table(self, table: Any) -> FrozenTable:
+        if table not in self._tables:
+            raise ValueError(
+                f"The model looks up table '{table.name}', whose layer is not one of its own. "
+                "Store the layer in an attribute of the model."
+            )
+        return self._tables[table]
 
 
 def _to_int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -68,7 +68,7 @@ def _place(keys: np.ndarray, slots: int, buckets: int, rng: np.random.Generator)
         for _ in range(_MOST_TRIES):
             tried = rng.integers(slots, size=len(waiting))
             wanted = (home[waiting[:, None] + np.arange(size)] + tried[:, None]) % slots
-            placed = _claim(owners, wanted)
+            placed = _take_slots(owners, wanted)
             offsets[bucket[waiting[placed]]] = tried[placed]
             if not len(waiting := waiting[~placed]):
                 break
@@ -79,14 +79,14 @@ def _place(keys: np.ndarray, slots: int, buckets: int, rng: np.random.Generator)
     return offsets
 
 
-def _claim(owners: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def _take_slots(owners: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Each row of `wanted` takes all of its slots or none. Returns which did."""
     rows = np.flatnonzero((owners[wanted] < 0).all(1))
-    claims = wanted[rows]
-    owners[claims] = rows[:, None]
-    won = (owners[claims] == rows[:, None]).all(1)
-    owners[claims[~won]] = -1
-    owners[claims[won]] = 0
+    asked = wanted[rows]
+    owners[asked] = rows[:, None]
+    won = (owners[asked] == rows[:, None]).all(1)
+    owners[asked[~won]] = -1
+    owners[asked[won]] = 0
     placed = np.zeros(len(wanted), bool)
     placed[rows[won]] = True
     return placed

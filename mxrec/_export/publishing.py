@@ -20,6 +20,7 @@ import errno
 import functools
 import os
 import posixpath
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 
@@ -55,7 +56,7 @@ def check_is_new(folder: str, version: int) -> None:
 
 @contextlib.contextmanager
 def _adding(folder: str, version: int) -> Iterator[str]:
-    with _unmade_if_empty(folder), folder_lock.held(folder), files.reported(folder):
+    with _unmade_if_empty(folder), folder_lock.locked(folder), files.reported(folder):
         new = f"{folder}/{STAGE}/new"
         _settle(folder)
         try:
@@ -75,7 +76,7 @@ def _adding(folder: str, version: int) -> Iterator[str]:
 @contextlib.contextmanager
 def _replacing(folder: str) -> Iterator[str]:
     folder, is_local = folder.rstrip("/") or "/", files.local(folder) is not None
-    with _unmade_if_empty(folder), folder_lock.held(folder), files.reported(folder):
+    with _unmade_if_empty(folder), folder_lock.locked(folder), files.reported(folder):
         if is_local:
             folder = os.path.realpath(folder.removeprefix("file://"), strict=True)
         new = f"{folder}/{STAGE}/new"
@@ -90,7 +91,7 @@ def _replacing(folder: str) -> Iterator[str]:
                 for name in names:
                     if not is_local:
                         files.make_folder(posixpath.dirname(f"{new}/{name}"))
-                        tf.io.gfile.copy(f"{local}/{name}", f"{new}/{name}", overwrite=True)
+                        _upload(f"{local}/{name}", f"{new}/{name}")
                     files.make_folder(posixpath.dirname(f"{folder}/{name}"))
             _make_durable(new, names)
             if not (is_local and _switch_links(folder, names)):
@@ -106,6 +107,11 @@ def _replacing(folder: str) -> Iterator[str]:
                 )
             raise
         _settle(folder)
+
+
+def _upload(path: str, target: str) -> None:
+    with files.reading(path) as source, files.writing(target) as file:
+        shutil.copyfileobj(source, file, 8 << 20)
 
 
 @contextlib.contextmanager

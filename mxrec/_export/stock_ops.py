@@ -1,44 +1,25 @@
 """Bag reductions written in stock TensorFlow ops, for a model that will be served without mxrec."""
 
-import contextlib
-import contextvars
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from mxrec._bags.bags import Bags
+from mxrec._bags.ids import Bags
+from mxrec._bags.matrix_bag import Reduction
 
 # As in cc/core/kernels/long_sums.h.
 _LONG_SUM, _SUM_BLOCK = 4096, 256
 
-_required = contextvars.ContextVar("stock ops required", default=False)
 
-
-@contextlib.contextmanager
-def required() -> Iterator[None]:
-    """Within it, this thread's lookups and bags use no op of mxrec's."""
-    token = _required.set(True)
-    try:
-        yield
-    finally:
-        _required.reset(token)
-
-
-def are_required() -> bool:
-    return _required.get()
-
-
-def reduce_matrix(
-    matrix: Any, bags: Bags, mode: str, padding: list[int], dtype: tf.DType
-) -> tf.Tensor:
-    indices = tf.reshape(tf.cast(bags.ids, tf.int64), [-1])
-    rows, kept = tf.cast(tf.gather(matrix, indices), dtype), None
-    for index in padding:
+def reduce_matrix(reduction: Reduction) -> tf.Tensor:
+    matrix, indices = reduction.weight, tf.reshape(tf.cast(reduction.bags.ids, tf.int64), [-1])
+    rows, kept = tf.cast(tf.gather(matrix, indices), reduction.sum_dtype), None
+    for index in reduction.padding:
         kept = tf.not_equal(indices, index % tf.shape(matrix, tf.int64)[0])
         rows = tf.where(kept[:, None], rows, 0)
-    return reduce_rows(rows, bags, mode, kept)
+    return tf.cast(reduce_rows(rows, reduction.bags, reduction.mode, kept), matrix.dtype)
 
 
 def reduce_rows(

@@ -1,6 +1,7 @@
 """Refuses the ids that a functional model would change by casting them to its `Input`'s type."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,10 +15,15 @@ from mxrec._tf import keras_internals
 _readers: "weakref.WeakKeyDictionary[Any, dict[int, str]]" = weakref.WeakKeyDictionary()
 
 
-def checked(model: Any, values: list[Any]) -> list[Any]:
+def convert_inputs(stock: Callable[..., Any], model: Any, values: list[Any]) -> list[Any]:
+    """A functional model casts each input to the type of its `Input`, before any table sees it."""
+    if not keras_internals.is_cast_to(model.inputs[0]):
+        return [keras.ops.convert_to_tensor(value, sparse=False) for value in values]
+    return stock(model, values if keras_internals.is_symbolic() else _checked(model, values))
+
+
+def _checked(model: Any, values: list[Any]) -> list[Any]:
     """Integers that have their input's type already are returned as they are, at no cost."""
-    if keras_internals.is_wiring():
-        return values
     if model not in _readers:
         _readers[model] = _tables_by_tensor(model)
     if not (readers := _readers[model]):
@@ -35,7 +41,7 @@ def _is_integer(tensor: keras.KerasTensor) -> bool:
 
 
 def _may_change(value: Any, given: keras.KerasTensor) -> bool:
-    if value is None or given.dtype in ("string", "bool") or not keras_internals.is_cast_to(given):
+    if value is None or given.dtype in ("string", "bool"):
         return False
     has_its_type = getattr(getattr(value, "dtype", None), "name", None) == given.dtype
     return not (has_its_type and _is_integer(given))
@@ -51,7 +57,7 @@ def _tables_by_tensor(model: Any) -> dict[int, str]:
         layer = call.operation
         names = [readers[id(output)] for output in call.outputs if id(output) in readers]
         if isinstance(layer, keras.Layer) and (tables := tables_of(layer)):
-            names = [tables[0]._config.name]
+            names = [tables[0].name]
         if names:
             is_cast = keras_internals.is_cast(layer) and _is_integer(call.outputs[0])
             read = [tensor for tensor in call.input_tensors if is_cast or _is_integer(tensor)]

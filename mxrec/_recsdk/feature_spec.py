@@ -4,8 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from mxrec._base import runtime
-from mxrec._config.thresholds import Thresholds
-from mxrec._recsdk import recsdk_arguments
+from mxrec._recsdk import admission, recsdk_arguments
 
 
 class FeatureSpec:
@@ -46,9 +45,7 @@ class FeatureSpec:
         self.name = name
         self.table_name = table_name
         self.index_key = name if index_key is None else index_key
-        self._thresholds = Thresholds.of_recsdk(
-            access_threshold, eviction_threshold, faae_coefficient
-        )
+        self._thresholds = admission.parse(access_threshold, eviction_threshold, faae_coefficient)
         self.access_threshold = access_threshold
         self.eviction_threshold = eviction_threshold
         self.faae_coefficient = faae_coefficient

@@ -67,7 +67,7 @@ def as_keras(given: Any, init_param: Any, shape: Callable[[], tuple[int, int] | 
     elif type(initializer).__call__ in _VARIANCE_SCALING:
         initializer = _without_shape(initializer, shape())
     try:
-        spec = initializer_spec.parse(initializer)
+        spec = initializer_spec.parse("emb_initializer", initializer)
     except ValueError:
         raise refusal from None
     return initializer if init_param == 1 else _times(spec, float(init_param))

@@ -46,7 +46,7 @@ def init(
     )
     if runtime.current.initialized:
         raise RuntimeError("mxrec.init() has been called already. Call mxrec.terminate() first.")
-    launchers.claim_rank()
+    launchers.mark_as_rank()
     runtime.current.settings = settings
     runtime.current.initialized = True
 

@@ -12,12 +12,11 @@ from mxrec._bags.ids import as_tensor
 from mxrec._base import arguments, runtime
 from mxrec._config.thresholds import Thresholds
 from mxrec._keras.layers.embedding import SparseEmbedding
-from mxrec._recsdk import recsdk_arguments
+from mxrec._recsdk import admission, recsdk_arguments
 from mxrec._recsdk.feature_spec import FeatureSpec
+from mxrec._table.table import core_of
 from mxrec._tf import keras_internals, tf_internals
 from mxrec._tf.autograph import do_not_convert
-
-_THRESHOLDS = "access_threshold", "eviction_threshold", "faae_coefficient"
 
 
 @do_not_convert
@@ -68,7 +67,7 @@ def sparse_lookup(
     if isinstance(batch, bool):
         raise TypeError(f"`batch` must be the batch of features. Received: batch={batch}")
     trains = _trains(is_train, ids, batch)
-    wanted = {"`access_and_evict_config`": _thresholds_in(access_and_evict_config)}
+    wanted = {"`access_and_evict_config`": admission.parse_config(access_and_evict_config)}
     if isinstance(ids, FeatureSpec):
         wanted[f"FeatureSpec '{ids.name}'"] = ids._thresholds
         ids = _ids_of(ids, hashtable, batch, send_count, trains)
@@ -88,37 +87,26 @@ def sparse_lookup(
 
 
 def _trains(is_train: Any, ids: Any, batch: Any) -> bool:
-    """A functional model is wired once for both, so it needs all that training does."""
+    """A functional model is built once for both modes, so it needs all that training needs."""
     given = keras_internals.training_of_call() if is_train is None else is_train
     if given is not None:
         return bool(given)
     bound = [*ids._tensors.values()] if isinstance(ids, FeatureSpec) else ids
-    is_wired = any(isinstance(x, keras.KerasTensor) for x in tf.nest.flatten([bound, batch]))
-    return is_wired or tf_internals.is_any_tape_recording()
-
-
-def _thresholds_in(config: Any) -> Thresholds:
-    config = {} if config is None else config
-    if not isinstance(config, Mapping) or not set(config) <= set(_THRESHOLDS):
-        error = ValueError if isinstance(config, Mapping) else TypeError
-        raise error(
-            f"`access_and_evict_config` must be None, or a dict with any of {_THRESHOLDS}. "
-            f"Received: access_and_evict_config={config!r}"
-        )
-    return Thresholds.of_recsdk(*map(config.get, _THRESHOLDS))
+    is_symbolic = any(isinstance(x, keras.KerasTensor) for x in tf.nest.flatten([bound, batch]))
+    return is_symbolic or tf_internals.is_any_tape_recording()
 
 
 def _take_on(
     wanted: dict[str, Thresholds], layer: SparseEmbedding, ids: Any, send_count: Any, training: bool
 ) -> None:
     """Gives the table the thresholds of each source, unless the lookup is to be refused."""
-    config = layer.table._config
-    thresholds = config.thresholds
+    config = core_of(layer.table).config
+    thresholds = config.admission
     for source, theirs in wanted.items():
-        thresholds = thresholds.joined(theirs, source, layer.name)
-    if thresholds != config.thresholds:
+        thresholds = admission.joined(thresholds, theirs, source, layer.name)
+    if thresholds != config.admission:
         config.check_lookup(layer._as_ids(ids), send_count, training)
-        layer.table._set_thresholds(thresholds)
+        core_of(layer.table).set_admission(thresholds)
 
 
 def _ids_of(
@@ -132,7 +120,7 @@ def _ids_of(
     if spec.is_timestamp:
         raise ValueError(f"FeatureSpec '{spec.name}' holds timestamps. Look up a spec of ids.")
     _bind(spec, batch, training)
-    layer.table._config.check_lookup(spec, send_count, training)
+    core_of(layer.table).config.check_lookup(spec, send_count, training)
     return spec._tensors[training]
 
 
@@ -143,7 +131,7 @@ def _timestamp_spec(layer: SparseEmbedding) -> Any:
 
 def _timestamps(layer: SparseEmbedding, ids: Any, batch: Any) -> Any:
     spec = _timestamp_spec(layer)
-    if spec is None or layer.table._config.thresholds.eviction_threshold is None:
+    if spec is None or core_of(layer.table).config.admission.eviction_threshold is None:
         return None
     _bind(spec, batch, True)
     if True not in spec.pipeline_mode:

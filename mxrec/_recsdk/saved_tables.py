@@ -10,15 +10,17 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from mxrec._base import arguments
 from mxrec._base.arguments import INT64_MAX
 from mxrec._checkpoint import files
 from mxrec._config.table_config import TableConfig
 from mxrec._table import table_state
-from mxrec._table.resource import TableResource
+from mxrec._table.core import TableCore
 from mxrec._tf.library import ops
 
 _CHUNK_BYTES = 8 << 20
@@ -41,7 +43,28 @@ class _Slice:
     matrices: list[str]  # the rows, and then each vector of optimizer state
 
 
-class SavedByRecsdk:
+def import_into(table: TableCore, directory: Any, step: Any, skip_mismatch: Any) -> None:
+    """Does the work of `Table.import_recsdk`."""
+    step = arguments.optional_integer("step", step, low=0)
+    saved = _SavedTable(directory, table.config, table_state.rule_of(table), step)
+    if saved.left_out and not arguments.boolean("skip_mismatch", skip_mismatch):
+        raise ValueError(
+            f"Table '{table.name}' cannot import {' Nor '.join(saved.left_out)} To import the "
+            "rest, pass skip_mismatch=True."
+        )
+    staged = table.copy(table.config)
+    saved.read_into(staged)
+    if excess := int(staged.stats().evicted - table.stats().evicted):
+        size, argument = table.config.capacity
+        message = (
+            f"Table '{table.name}' has {argument}={size}, and an import evicts no key. Raise that "
+            f"size, or shrink the table by {excess:,} keys."
+        )
+        raise tf.errors.ResourceExhaustedError(None, None, message)
+    table.adopt(staged)
+
+
+class _SavedTable:
     """A table's folder, whose files have proved to fit each other and the config."""
 
     def __init__(
@@ -98,14 +121,14 @@ class SavedByRecsdk:
         if unknown := [name for name in unknown if not posixpath.basename(name).startswith(".")]:
             self.left_out.append(f"{', '.join(unknown)} in {folder}, which it does not know.")
 
-    def read_into(self, table: TableResource) -> None:
+    def read_into(self, table: TableCore) -> None:
         """Assigns the rows that belong on this rank."""
-        config = table._config
+        config = table.config
         for each in self._slices:
             for keys, values, *vectors in _chunks(each, config.dim):
-                own = np.arange(len(keys))[table._owns(keys)]
-                own = own[keys[own] != config.padding_idx]
-                ops.mxrec_table_assign(table.resource_handle, keys[own], values[own])
+                own = np.arange(len(keys))[table.owns(keys)]
+                own = own[keys[own] != config.padding.padding_idx]
+                ops.mxrec_table_assign(table.handle, keys[own], values[own])
                 if vectors:
                     _set_state(table, self._rule, keys[own], values[own], np.hstack(vectors)[own])
         if self._step is not None and len(self._slices[0].matrices) > 1:
@@ -176,7 +199,7 @@ def _chunks(part: _Slice, dim: int) -> Iterator[list[np.ndarray]]:
 
 
 def _set_state(
-    table: TableResource, rule: str, keys: np.ndarray, values: np.ndarray, state: np.ndarray
+    table: TableCore, rule: str, keys: np.ndarray, values: np.ndarray, state: np.ndarray
 ) -> None:
     # The piece past the table's end has no rows, and brings the counters back unchanged.
     piece = table_state.piece_at(table, INT64_MAX, 1)[0]

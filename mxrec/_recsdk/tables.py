@@ -9,6 +9,7 @@ from mxrec._comm.launchers import rank_count
 from mxrec._config.table_config import SUM_OF_RANKS, dim_of
 from mxrec._keras.layers.embedding import SparseEmbedding
 from mxrec._recsdk import initializers, recsdk_arguments
+from mxrec._table.table import core_of
 
 
 def create_table(
@@ -107,6 +108,7 @@ def create_table(
         padding_keys_len=padding_keys_len,
         **{"padding_idx": -1, **layer_arguments},
     )
-    if layer._integer_padding == -1 and "padding_idx" not in layer_arguments:
-        layer._integer_padding = None  # Nobody asked to pad strings with it.
+    table = core_of(layer.table)
+    if table.config.padding.integer_key == -1 and "padding_idx" not in layer_arguments:
+        table.config = table.config.with_lenient_padding()  # Nobody asked to pad strings with -1.
     return layer

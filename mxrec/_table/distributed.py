@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from mxrec._checkpoint.arrays import SHARD_COUNTERS, row_fields
 from mxrec._comm.world import World, current_world, joined_world
 from mxrec._config.table_config import TableConfig
 from mxrec._table import exchanges
-from mxrec._table.table import Table
-from mxrec._table.table_state import SHARD_COUNTERS, row_fields
+from mxrec._table.core import TableCore
 from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
 
 
-def new_table(config: TableConfig) -> Table:
+def new_table(config: TableConfig) -> TableCore:
     world = current_world()
-    return Table(config) if world is None else DistributedTable(_agreed(config, world))
+    return TableCore(config) if world is None else DistributedTable(_agreed(config, world))
 
 
 def _agreed(config: TableConfig, world: World) -> TableConfig:
@@ -26,8 +26,8 @@ def _agreed(config: TableConfig, world: World) -> TableConfig:
     own = config.optimizer.source
     settings = {
         "name": config.name,
-        **config.layer_arguments(),
-        "ssd_data_path": bool(config.ssd_data_path),
+        **config.arguments(),
+        "ssd_data_path": bool(config.storage.ssd_data_path),
         "seed": None if config.seed_was_drawn else config.seed,
         "optimizer": (config.optimizer.rule, config.optimizer.hyperparameters),
         "learning_rate": own and own.get_config()["learning_rate"],
@@ -47,7 +47,7 @@ def _agreed(config: TableConfig, world: World) -> TableConfig:
     return dataclasses.replace(config, seed=seed)
 
 
-class DistributedTable(Table):
+class DistributedTable(TableCore):
     """`lookup`, `contains`, `usage`, `assign` and `remove` reach the whole table.
 
     Every rank must call those. `shrink` takes the whole table's size, and every other method
@@ -55,24 +55,29 @@ class DistributedTable(Table):
     """
 
     def __init__(self, config: TableConfig) -> None:
-        self._shards = 1 if config.is_dp else joined_world().size
+        self.shards = 1 if config.is_dp else joined_world().size
         super().__init__(config)
 
-    def _shard(self) -> tuple[int, int]:
-        return joined_world().rank % self._shards, self._shards
+    def shard(self) -> tuple[int, int]:
+        return joined_world().rank % self.shards, self.shards
+
+    def ask(self, what: str, op: Any, keys: tf.Tensor) -> tf.Tensor:
+        if self.shards == 1:
+            return super().ask(what, op, keys)
+        return exchanges.ask_owners(f"{what}: {self.name}", self, keys, op)
 
     def _owners(self, keys: Any) -> tf.Tensor:
-        return ops.mxrec_key_owners(keys, ranks=self._shards)
+        return ops.mxrec_key_owners(keys, ranks=self.shards)
 
-    def _owns(self, keys: Any) -> Any:
-        return self._owners(keys).numpy() == self._shard()[0]
+    def owns(self, keys: Any) -> Any:
+        return self._owners(keys).numpy() == self.shard()[0]
 
-    def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        if self._shards == 1:
+    def own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.shards == 1:
             return state
         own = dict(state)
         # What the whole table has counted goes to the first shard, so that the sums stay true.
-        if self._shard()[0] != 0:
+        if self.shard()[0] != 0:
             counters = tf.convert_to_tensor(state["counters"])
             parts = counters[: SHARD_COUNTERS.start], [0, 0], counters[SHARD_COUNTERS.stop :]
             own["counters"] = tf.concat(parts, 0)
@@ -81,7 +86,7 @@ class DistributedTable(Table):
             (tf.convert_to_tensor(state["pending"])[:, 0], ("pending",)),
             (state["removed"], ("removed",)),
         ]:
-            places = tf.where(self._owners(keys) == self._shard()[0])[:, 0]
+            places = tf.where(self._owners(keys) == self.shard()[0])[:, 0]
             for name in names:
                 # An array that the table has no use for is empty.
                 own[name] = tf.gather(state[name], places[: tf.shape(state[name], tf.int64)[0]])
@@ -89,17 +94,17 @@ class DistributedTable(Table):
 
     def _to_owners(self, op: str, keys: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
         def send(owners: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
-            chosen = [owners == rank % self._shards for rank in range(joined_world().size)]
-            name = f"{op}: {self._config.name}"
+            chosen = [owners == rank % self.shards for rank in range(joined_world().size)]
+            name = f"{op}: {self.name}"
             return [exchanges.send_rows(name, array, chosen) for array in arrays]
 
         tensors = [tf.reshape(keys, [-1]), *more]
         inputs = [self._owners(tensors[0]), *tensors]
         return numpy_in_turn(send, inputs, [tensor.dtype for tensor in tensors])
 
-    def _assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor) -> None:
-        dim = self._config.dim
-        message = f"The values for table '{self._config.name}' must be a row for each key."
+    def assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor) -> None:
+        dim = self.config.dim
+        message = f"The values for table '{self.name}' must be a row for each key."
         expected = tf.concat([tf.shape(keys), [dim]], 0)
         with tf.control_dependencies(
             [tf.debugging.assert_equal(tf.shape(values), expected, message)]
@@ -107,15 +112,15 @@ class DistributedTable(Table):
             rows = tf.reshape(values, [-1, dim])
         own = self._to_owners("assign", keys, rows, *(tf.reshape(each, [-1]) for each in strings))
         assign = ops.mxrec_table_assign_with_strings if strings else ops.mxrec_table_assign
-        in_turn(assign, self.resource_handle, *own, with_ranks=True)
+        in_turn(assign, self.handle, *own, with_ranks=True)
 
-    def _remove(self, keys: tf.Tensor) -> None:
-        super()._remove(*self._to_owners("remove", keys))
+    def remove(self, keys: tf.Tensor) -> None:
+        super().remove(*self._to_owners("remove", keys))
 
-    def _check_whole(self) -> None:
-        super()._check_whole()
-        if self._shards > 1 and self._config.is_save:
+    def check_whole(self) -> None:
+        super().check_whole()
+        if self.shards > 1 and self.config.is_save:
             raise RuntimeError(
-                f"Table '{self._config.name}' is divided among {self._shards} ranks, so no file "
+                f"Table '{self.name}' is divided among {self.shards} ranks, so no file "
                 "of one rank can hold it. Use mxrec.save_checkpoint or mxrec.export_model."
             )

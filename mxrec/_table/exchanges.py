@@ -8,46 +8,19 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._comm.world import joined_world
-from mxrec._table.feature import Feature, default_rows
 from mxrec._table.resource import TableResource
-from mxrec._tf.in_turn import in_turn, numpy_in_turn
+from mxrec._tf.in_turn import numpy_in_turn
 from mxrec._tf.library import ops
 
 
-def is_narrow(table: TableResource) -> bool:
-    """Whether its rows and gradients travel in 16 bits in training."""
-    return table._config.settings.wire_dtype != "float32"
-
-
-def fetch(
-    features: Sequence[Feature], keys: list[tf.Tensor], training: bool, may_take_gradient: bool
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Gets the features' rows from their owners. Returns MxrecTableLookup's replies and places."""
-    anchored = [feature.anchor is not None for feature in features]
-    return in_turn(
-        ops.mxrec_table_fetch,
-        [feature.table.resource_handle for feature in features],
-        keys,
-        default_rows(features),
-        pooled=[feature.combiner is not None for feature in features],
-        send_counts=[feature.send_count for feature in features],
-        anchored=anchored,
-        narrow=[training and is_narrow(feature.table) for feature in features],
-        keep_routes=[each and may_take_gradient for each in anchored],
-        training=training,
-    )
-
-
 def ask_owners(
-    what: str, table: TableResource, keys: tf.Tensor, answer: Callable[..., tf.Tensor]
+    op: str, table: TableResource, keys: tf.Tensor, answer: Callable[..., tf.Tensor]
 ) -> tf.Tensor:
-    """What the op `answer` says of each key on the rank that owns it."""
-    if table._shards == 1:
-        return answer(table.resource_handle, keys)
-    op, flat = f"{what}: {table._config.name}", tf.reshape(keys, [-1])
-    owners = ops.mxrec_key_owners(flat, ranks=table._shards)
+    """Runs the op `answer` for each key on the rank that owns it."""
+    flat = tf.reshape(keys, [-1])
+    owners = ops.mxrec_key_owners(flat, ranks=table.shards)
     order = tf.argsort(owners, stable=True)
-    splits = tf.searchsorted(tf.gather(owners, order), tf.range(table._shards), out_type=tf.int64)
+    splits = tf.searchsorted(tf.gather(owners, order), tf.range(table.shards), out_type=tf.int64)
 
     def send(items: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
         outgoing = [part.view(np.uint8) for part in np.split(items, starts[1:])]
@@ -55,7 +28,7 @@ def ask_owners(
         return [np.concatenate(incoming), np.cumsum([0, *map(len, incoming[:-1])])]
 
     asked, splits = numpy_in_turn(send, [tf.gather(flat, order), splits], [tf.int64, tf.int64])
-    own = answer(table.resource_handle, asked)
+    own = answer(table.handle, asked)
     answers, _ = numpy_in_turn(send, [own, splits], [own.dtype, tf.int64])
     in_order = tf.gather(answers, tf.math.invert_permutation(order))
     return tf.ensure_shape(tf.reshape(in_order, tf.shape(keys)), keys.shape)

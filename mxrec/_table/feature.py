@@ -1,4 +1,4 @@
-"""One set of ids to look up, with its table and all that the lookup is told."""
+"""Looks features up in their tables. A feature is a set of ids, with all that its lookup needs."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,28 +7,37 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags.bags import Bags
-from mxrec._table.resource import TableResource
+from mxrec._bags.ids import Bags, as_keys
 
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    table: TableResource
+    table: Any  # a TableCore or, in an export, a FrozenTable
     bags: Bags
     combiner: str | None = None
+    dtype: Any = tf.float32
+    default_value: Any = None  # in place of the table's
     anchor: Any = None  # the variable or value that takes the table's gradient, if it has one
     times: tuple[tf.Tensor, tf.Tensor] | None = None
     send_count: int = 0
-    dtype: Any = tf.float32
-    default_value: Any = None  # in place of the table's
 
     def default_row(self) -> Any:
-        config = self.table._config
+        config = self.table.config
         if self.default_value is None:
             return np.full(config.dim, config.default_value, np.float32)
         return tf.broadcast_to(tf.cast(self.default_value, tf.float32), [config.dim])
 
 
-def default_rows(features: Sequence[Feature]) -> Any:
-    rows = [feature.default_row() for feature in features]
-    return tf.concat(rows, 0) if any(map(tf.is_tensor, rows)) else np.concatenate(rows)
+def look_up(features: Sequence[Feature], training: Any = False, join: bool = False) -> list[Any]:
+    """Returns each feature's output or, with `join`, one output that has them all side by side.
+
+    `training=None` stands for whether the lookup's gradient is taken.
+    """
+    keys = [as_keys(feature.bags.ids) for feature in features]
+    joined = join and all(feature.bags.reshape is None for feature in features)
+    outputs = features[0].table.look_up(features, keys, training, joined)
+    outputs = [
+        feature.bags.restructure(tf.cast(output, features[0].dtype if join else feature.dtype))
+        for feature, output in zip(features, outputs, strict=False)
+    ]
+    return [tf.concat(outputs, -1)] if join and len(outputs) > 1 else outputs

@@ -1,7 +1,7 @@
-"""A table's whole state as named arrays: the stored format described in docs/saving.md."""
+"""Reads and writes a table's state as the named arrays of mxrec/_checkpoint/arrays.py."""
 
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -9,6 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._base.arguments import INT64_MAX
+from mxrec._checkpoint.arrays import (
+    EXTRAS,
+    FIELDS,
+    HALF_FIELDS,
+    SCORE_FIELDS,
+    SHARD_COUNTERS,
+    STRING_FIELDS,
+)
 from mxrec._config.table_config import TableConfig
 from mxrec._table.resource import TableResource
 from mxrec._tf import keras_internals, tf_internals
@@ -16,34 +24,6 @@ from mxrec._tf.library import ops
 
 FORMAT_VERSION = 3
 NO_RATE = float("nan")
-
-# The arrays that every table has, in the order of MxrecTableSaveV2 and MxrecTableRestoreV2.
-FIELDS = (
-    "keys",
-    "values",
-    "optimizer_state",
-    "last_seen",
-    "pending",
-    "removed",
-    "optimizer",
-    "counters",
-    "held_entries",
-    "held_loss_scales",
-    "held_keys",
-    "held_shares",
-    "held_upstream",
-    "held_times",
-    "held_latest",
-)
-# Those that only some tables have. Strings are in no order, and may name keys of other ranks.
-STRING_FIELDS = {"string_keys": tf.int64, "string_lengths": tf.int64, "string_bytes": tf.uint8}
-_SCORE_FIELDS = {"scores": tf.int64, "score_clock": tf.int64}
-_NARROW_FIELDS = {"bfloat16_values": tf.uint16, "float16_values": tf.uint16}
-_EXTRAS = STRING_FIELDS | _SCORE_FIELDS | _NARROW_FIELDS
-# Those with an entry for each row, unless they are empty.
-_ROW_FIELDS = (*FIELDS[:4], "scores", *_NARROW_FIELDS)
-# Where "counters" holds the two that differ between the shards of a table.
-SHARD_COUNTERS = slice(2, 4)
 
 _PIECE_BYTES = 8 << 20
 
@@ -66,27 +46,23 @@ def set_learning_rate(config: TableConfig, saved: float | None) -> None:
         rate.assign(saved)
 
 
-def _extras_of(config: TableConfig) -> dict[str, tf.DType]:
+def _extras_of(config: TableConfig) -> dict[str, str]:
     """Those that a table saves."""
-    names = [*STRING_FIELDS] * config.keep_strings + [*_SCORE_FIELDS] * config.evicts
-    names.append(f"{config.row_dtype}_values")
-    return {name: dtype for name, dtype in _EXTRAS.items() if name in names}
+    names = [*STRING_FIELDS] * config.storage.keep_strings + [*SCORE_FIELDS] * config.storage.evicts
+    names.append(f"{config.storage.row_dtype}_values")
+    return {name: dtype for name, dtype in EXTRAS.items() if name in names}
 
 
-def _extras_for(config: TableConfig, saved: Container[str]) -> dict[str, tf.DType]:
+def _extras_for(config: TableConfig, saved: Container[str]) -> dict[str, str]:
     """Of those that were saved, the ones that a table reads."""
-    wanted = _extras_of(config) | _SCORE_FIELDS | _NARROW_FIELDS
+    wanted = _extras_of(config) | SCORE_FIELDS | HALF_FIELDS
     return {name: dtype for name, dtype in wanted.items() if name in saved}
 
 
 def with_extras(state: Mapping[str, tf.Tensor], saved: Container[str]) -> dict[str, tf.Tensor]:
     """A state with the names and types of one that was saved with other options."""
-    common = {name: tensor for name, tensor in state.items() if name not in _EXTRAS}
-    return common | {name: tf.zeros(0, dtype) for name, dtype in _EXTRAS.items() if name in saved}
-
-
-def row_fields(piece: Container[str]) -> list[str]:
-    return [name for name in _ROW_FIELDS if name in piece]
+    common = {name: tensor for name, tensor in state.items() if name not in EXTRAS}
+    return common | {name: tf.zeros(0, dtype) for name, dtype in EXTRAS.items() if name in saved}
 
 
 def piece_at(
@@ -99,11 +75,11 @@ def piece_at(
     rows_only: bool = False,
 ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
     """A piece of the state, and where the next starts. See ExportRange in table_types.h."""
-    extras = _extras_of(table._config)
+    extras = _extras_of(table.config)
     if rows_only:
-        extras = {name: dtype for name, dtype in extras.items() if name in _NARROW_FIELDS}
+        extras = {name: dtype for name, dtype in extras.items() if name in HALF_FIELDS}
     saved = ops.mxrec_table_save_v2(
-        *(table.resource_handle, start, max_bytes, version),
+        *(table.handle, start, max_bytes, version),
         delta=delta,
         rows_only=rows_only,
         extra_names=list(extras),
@@ -138,57 +114,29 @@ def merge(
     """The last two are those of MxrecTableRestoreV2. Extras of no use to the table are dropped."""
     extras = {
         name: tf.convert_to_tensor(piece[name], dtype)
-        for name, dtype in _extras_for(table._config, piece).items()
+        for name, dtype in _extras_for(table.config, piece).items()
     }
     ops.mxrec_table_restore_v2(
-        *(table.resource_handle, *(piece[name] for name in FIELDS), list(extras.values())),
+        *(table.handle, *(piece[name] for name in FIELDS), list(extras.values())),
         kind=kind,
         keeps_state=keeps_state,
         extra_names=list(extras),
     )
 
 
-def is_piece(arrays: Mapping[str, Any]) -> bool:
-    groups = [set(FIELDS), *(set(g) for g in (STRING_FIELDS, _SCORE_FIELDS) if g.keys() & arrays)]
-    return arrays.keys() - _NARROW_FIELDS.keys() == set().union(*groups)
-
-
-def unheld(config: TableConfig, piece: Mapping[str, Any]) -> set[str]:
+def lost_parts(config: TableConfig, piece: Mapping[str, Any]) -> set[str]:
     """What a table cannot hold of a saved piece, in words."""
-    lost = {"strings"} if "string_keys" in piece and not config.keep_strings else set()
+    lost = {"strings"} if "string_keys" in piece and not config.storage.keep_strings else set()
     if "score_clock" in piece and not has_scores_for(config, piece):
         lost.add("scores")
-    if config.row_dtype != "float32" and f"{config.row_dtype}_values" not in piece:
+    if config.storage.row_dtype != "float32" and f"{config.storage.row_dtype}_values" not in piece:
         lost.add("exact values")
     return lost
 
 
 def has_scores_for(config: TableConfig, piece: Mapping[str, Any]) -> bool:
-    policy = ("error", "lru", "lfu").index(config.when_full)
+    policy = ("error", "lru", "lfu").index(config.storage.when_full)
     return "score_clock" in piece and piece["score_clock"][0] == policy
-
-
-def without_gradients(piece: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: array[:0] if name.startswith("held_") else array for name, array in piece.items()}
-
-
-def values_of(piece: Mapping[str, Any]) -> np.ndarray:
-    """In the type that the table stores."""
-    for name in _NARROW_FIELDS.keys() & piece.keys():
-        dtype = tf.as_dtype(name.removesuffix("_values"))
-        return np.asarray(piece[name]).view(dtype.as_numpy_dtype)
-    return np.asarray(piece["values"])
-
-
-def departures(delta: Mapping[str, Any]) -> np.ndarray:
-    """The keys that have no row after it. One that lost its row and came again is pending."""
-    return np.concatenate([delta["removed"], np.asarray(delta["pending"])[:, 0]])
-
-
-def rows_alone(piece: Mapping[str, Any], is_delta: bool) -> dict[str, Any]:
-    """Without gradients and pending keys."""
-    removed = departures(piece) if is_delta else piece["removed"]
-    return {**without_gradients(piece), "pending": piece["pending"][:0], "removed": removed}
 
 
 def set_shard_counters(table: TableResource, last: Mapping[str, Any], counted: np.ndarray) -> None:
@@ -206,22 +154,9 @@ def header(config: TableConfig) -> dict[str, tf.Tensor]:
 
 
 def save(table: TableResource) -> dict[str, tf.Tensor]:
-    if not table._config.is_save:
+    if not table.config.is_save:
         return {}
-    return header(table._config) | piece_at(table, 0, INT64_MAX)[0]
-
-
-def restore(
-    table: TableResource,
-    saved: Mapping[str, Any],
-    select: Callable[[Mapping[str, Any]], Mapping[str, Any]],
-    keeps_state: bool,
-) -> Any:
-    """`select` keeps the part of the state that belongs in this table. Returns the saved rate."""
-    if tf.executing_eagerly():
-        saved = _checked(table._config, saved)
-    merge(table, select(saved), "whole", keeps_state)
-    return saved["learning_rate"]
+    return header(table.config) | piece_at(table, 0, INT64_MAX)[0]
 
 
 def check_dim(config: TableConfig, shape: tuple[int, ...]) -> None:
@@ -246,7 +181,7 @@ def has_optimizer(config: TableConfig, rule: str) -> bool:
     return rule == config.optimizer.rule
 
 
-def _checked(config: TableConfig, store: Mapping[str, Any]) -> dict[str, Any]:
+def checked(config: TableConfig, store: Mapping[str, Any]) -> dict[str, Any]:
     def read(name: str) -> Any:
         try:
             return store[name]

@@ -6,10 +6,10 @@ graph stay in the registry, where a copy of the graph may need them later.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
+from mxrec._tf import tf_internals
 
 
 class _Entry:
@@ -23,16 +23,8 @@ class _Entry:
         return self._found()(*arguments)
 
 
-def _graphs() -> Iterator[Any]:
-    """The function that is being traced, and those around it."""
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    while graph is not None and graph.building_function:
-        yield graph
-        graph = graph.outer_graph
-
-
 def entry_for(gradient: Callable[..., Any]) -> Callable[..., Any]:
-    if not (graphs := list(_graphs())):
+    if not (graphs := list(tf_internals.enclosing_graphs())):
         return gradient
     entry = _Entry(gradient)
     for graph in graphs:
@@ -44,7 +36,7 @@ def entry_for(gradient: Callable[..., Any]) -> Callable[..., Any]:
 
 def note_table() -> None:
     """Call it wherever a graph may come to use a table."""
-    for graph in _graphs():
+    for graph in tf_internals.enclosing_graphs():
         graph._mxrec_uses_table = True
         for entry, _ in getattr(graph, "_mxrec_gradients", ()):
             entry.kept = None

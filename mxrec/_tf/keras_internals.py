@@ -4,10 +4,8 @@ None has a public twin.
 """
 
 import contextlib
-import functools
 import re
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import keras
@@ -15,15 +13,23 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-from keras.src.losses import loss as losses
+from keras.src.callbacks import orbax_checkpoint as orbax_checkpoint
+from keras.src.legacy.saving import legacy_h5_format as legacy_h5_format
+from keras.src.losses import loss
 from keras.src.models.functional import Functional as Functional
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_lib as saving_lib
 from keras.src.utils import naming
+from keras.src.utils import summary_utils as summary_utils
 
 from mxrec._base import stack
 
+losses = loss
+# Unlike TensorFlow's optimizers, it does not place the slot beside its variable.
+add_slot_anywhere = BaseOptimizer.add_variable_from_reference
 
-def is_wiring() -> bool:
+
+def is_symbolic() -> bool:
     """Whether Keras is tracing a layer only to learn its output shapes."""
     return in_symbolic_scope()
 
@@ -37,24 +43,13 @@ def is_tracing_spare_signature() -> bool:
 
     It does so for every model, and guesses that a subclassed one takes floats.
     """
-    frames = list(stack.frames())
-    is_default = "keras.src.backend.tensorflow.layer" in map(stack.module_of, frames)
-    return is_default and all(each.f_code.co_name != "find_function_to_export" for each in frames)
+    modules, functions = zip(*stack.callers(), strict=True)
+    is_default = "keras.src.backend.tensorflow.layer" in modules
+    return is_default and "find_function_to_export" not in functions
 
 
-def counts_parameters(frame: FrameType) -> bool:
-    """Whether this is where `summary` and `count_params` read the shapes of weights."""
-    return stack.module_of(frame) == "keras.src.utils.summary_utils"
-
-
-def tensorboard_drawing() -> str | None:
-    """What the TensorBoard callback is making of a weight, if it is the one that reads it."""
-    for frame in stack.frames():
-        if stack.module_of(frame) == "keras.src.callbacks.tensorboard":
-            drawings = {"_log_weight_as_image": "image", "_log_weights": "histogram"}
-            if frame.f_code.co_name in drawings:
-                return drawings[frame.f_code.co_name]
-    return None
+def has_input_layer(model: keras.Sequential) -> bool:
+    return any(isinstance(layer, keras.layers.InputLayer) for layer in model._layers[:1])
 
 
 def is_model_input(tensor: keras.KerasTensor) -> bool:
@@ -124,39 +119,14 @@ def is_cast(operation: Any) -> bool:
 
 def is_cast_to(tensor: keras.KerasTensor) -> bool:
     """Whether a model casts the values of this input to its type."""
-    return not isinstance(tensor, _Uncast)
-
-
-def sequential_without_input(frame: FrameType) -> keras.Sequential | None:
-    """The model, if this is the `build` of a Sequential that has just made up its Input."""
-    if frame.f_code is keras.Sequential.build.__code__ and "dtype" in frame.f_locals:
-        return frame.f_locals["self"]
-    return None
-
-
-def sequential_argument(frame: FrameType) -> Any:
-    """If a Sequential is being built here for its first call: what it was called on."""
-    if stack.module_of(frame) == "keras.src.layers.layer" and isinstance(
-        stack.owner_of(frame), keras.Sequential
-    ):
-        return getattr(frame.f_locals.get("call_spec"), "first_arg", None)
-    return None
-
-
-class _Uncast(keras.KerasTensor):
-    """An input that has a type for all who ask, but the model that would cast its values to it."""
-
-    @property
-    def dtype(self) -> str | None:
-        casts = stack.caller().f_code.co_name == "_convert_inputs_to_tensors"
-        return None if casts else self._dtype
+    return not hasattr(tensor, "_mxrec_uncast")
 
 
 def declare_without_cast(model: keras.Sequential, dtype: str | None) -> None:
     """Gives a model's input another type, unless that is None, and lets values of any type in."""
     layer = model._layers[0]
     layer._dtype = layer.output._dtype = dtype or layer.dtype
-    layer.output.__class__ = _Uncast
+    layer.output._mxrec_uncast = True
     model.autocast = False
 
 
@@ -195,10 +165,6 @@ def excludes_from_weight_decay(
 def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
     """The variable, schedule or callable behind an optimizer's `learning_rate`."""
     return optimizer._learning_rate
-
-
-def places_slot(frame: FrameType) -> bool:
-    return frame.f_code.co_name.endswith("add_variable_from_reference")
 
 
 def variables_trained_by(optimizer: Any) -> list[Any]:
@@ -289,45 +255,6 @@ def h5_group(store: Any) -> Any:
 def is_sharded(store: Any) -> bool:
     """Whether Keras spreads this store over several files, and so must see every write."""
     return hasattr(store, "max_shard_size")
-
-
-def is_loading_keras_file() -> bool:
-    return "keras.src.saving.saving_lib" in map(stack.module_of, stack.frames())
-
-
-@functools.cache
-def allow_empty_batches() -> None:
-    """Mends the two parts of Keras that make NaN of a batch of no samples. Others run as before."""
-    _reduce_empty_losses()
-    _keep_moments_of_empty_batches()
-
-
-def _reduce_empty_losses() -> None:
-    """Keras leaves a vector as it is if it knows that it is empty, and then takes its mean."""
-    of_samples = losses.reduce_values
-
-    def reduce_values(
-        values: tf.Tensor, sample_weight: Any = None, reduction: Any = "sum_over_batch_size"
-    ) -> tf.Tensor:
-        if tuple(values.shape) == (0,) and reduction not in (None, "none"):
-            return tf.reduce_sum(values)
-        return of_samples(values, sample_weight, reduction)
-
-    losses.reduce_values = reduce_values
-
-
-def _keep_moments_of_empty_batches() -> None:
-    """The moving moments stand in for the batch's, which leaves them as they are."""
-    layer = keras.layers.BatchNormalization
-    of_samples = layer._moments
-
-    def moments(self: Any, inputs: tf.Tensor, mask: Any) -> list[tf.Tensor]:
-        pairs = zip(
-            of_samples(self, inputs, mask), (self.moving_mean, self.moving_variance), strict=True
-        )
-        return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
-
-    layer._moments = moments
 
 
 def optimizers_inside(optimizer: Any) -> list[Any]:

@@ -1,9 +1,8 @@
-"""What the gradient tapes around a lookup want of it."""
+"""Finds out what the gradient tapes around a lookup want of it."""
 
-import contextlib
 import contextvars
-import itertools
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,43 +11,39 @@ from mxrec._base import stack
 from mxrec._tf import tf_internals
 from mxrec._tf.library import ops
 
-_TRACING = "tensorflow.python.eager.polymorphic_function"
-_VECTORIZING = "tensorflow.python.ops.parallel_for"
-_TAPE = "tensorflow.python.eager.imperative_grad"
-# These build a gradient for one call of a tape. tf.function keeps its own for later ones.
-_FOR_ONE_CALL = (
-    "mxrec.",
-    "tensorflow.python.eager.backprop",
-    "tensorflow.python.framework.func_graph",
-    "tensorflow.python.ops.cond_v2",
-    "tensorflow.python.ops.gradients_util",
-    "tensorflow.python.ops.while_v2",
+# The tapes that were entered while each function was traced.
+_tapes: weakref.WeakKeyDictionary[tf.Graph, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+# During `tape.gradient`: the function that calls it, and the `id` of the handle of each anchor
+# whose gradient it will discard.
+discarding: contextvars.ContextVar[tuple[Any, Any]] = contextvars.ContextVar(
+    "discarding", default=(None, ())
 )
 
 
+def note_tape(tape: tf.GradientTape) -> None:
+    if (graph := tf_internals.current_function()) is not None:
+        _tapes.setdefault(graph, weakref.WeakSet()).add(tape)
+
+
 def is_recorded(tensors: list[tf.Tensor]) -> bool | None:
-    """Whether a tape records an op on one of these tensors, or None if only its kernel can tell.
+    """Returns whether a tape records an op on these tensors, or None if only the kernel can tell.
 
     A function that is traced under a tape may be called later without one, and the other way round.
+    So only a tape that was entered inside the function settles it.
     """
     recorded = tf_internals.is_recorded(tensors)
-    if tf.executing_eagerly():
+    # tf.vectorized_map traces anew for each call, and hides from a kernel which outputs are read.
+    if tf.executing_eagerly() or any(".parallel_for." in module for module, _ in stack.callers()):
         return recorded
-    # It traces anew for each call, and makes a kernel take every output for one that is read.
-    if any(stack.module_of(frame).startswith(_VECTORIZING) for frame in stack.frames()):
-        return recorded
-    traced = itertools.takewhile(
-        lambda f: not stack.module_of(f).startswith(_TRACING), stack.frames()
-    )
-    values = (value for frame in traced for value in list(frame.f_locals.values()))
-    own_tapes = (type(value) is tf.GradientTape and value._recording for value in values)
-    return True if recorded and any(own_tapes) else None
+    graph = tf_internals.current_function()
+    own_tapes = _tapes.get(graph, ()) if graph else ()
+    return True if recorded and any(map(tf_internals.is_recording, own_tapes)) else None
 
 
 def read_all(values: Sequence[Any]) -> list[Any]:
-    """Reads those that are variables: with one op for all that are float32 and on the host.
+    """Reads those that are variables, with one op for all that are float32 and on the host.
 
-    `unwanted` can trace each value back to its variable.
+    `is_discarded` can trace each result back to its variable.
     """
     variables = {id(each): each for each in values if isinstance(each, tf.Variable)}
     plain = {key: tf_internals.watched_handle(v) for key, v in variables.items() if _is_plain(v)}
@@ -71,43 +66,16 @@ def _is_plain(value: tf.Variable) -> bool:
 
 
 def read_through(passed_on: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """Lets `unwanted` trace the output of an op that passes on a result of `read_all`."""
+    """Lets `is_discarded` trace the output of an op that passes on a result of `read_all`."""
     passed_on._mxrec_handle = getattr(value, "_mxrec_handle", None)
     return passed_on
 
 
-_unasked: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
-    "unasked", default=frozenset()
-)
+def is_discarded(value: tf.Tensor) -> bool:
+    """In a gradient function, returns whether the tape is sure to discard this value's gradient.
 
-
-@contextlib.contextmanager
-def unasked(variables: Sequence[tf.Variable]) -> Iterator[None]:
-    """These are among a tape's sources only so that their gradients can be discarded."""
-    token = _unasked.set(frozenset(id(variable.handle) for variable in variables))
-    try:
-        yield
-    finally:
-        _unasked.reset(token)
-
-
-def unwanted(values: list[tf.Tensor]) -> list[bool]:
-    """In a gradient function: for each value, whether the tape is sure to discard its gradient.
-
-    A tape takes the gradient of every variable that it watched, whichever it was asked for.
+    The backward pass of an inner `tf.function` is kept for later calls, which may want it.
     """
-    sources = _sources()
-    if sources is None:
-        return [False] * len(values)
-    asked = {id(source) for source in sources} - _unasked.get()
-    handles = (getattr(value, "_mxrec_handle", None) for value in values)
-    return [handle is not None and id(handle) not in asked for handle in handles]
-
-
-def _sources() -> Any:
-    for frame in stack.frames():
-        if stack.module_of(frame) == _TAPE:
-            return frame.f_locals.get("sources")
-        if not stack.module_of(frame).startswith(_FOR_ONE_CALL):
-            break
-    return None
+    graph, handles = discarding.get()
+    is_listed = id(getattr(value, "_mxrec_handle", None)) in handles
+    return is_listed and graph is tf_internals.current_function()

@@ -1,24 +1,71 @@
 """Every use of a private part of TensorFlow. None has a public twin."""
 
 import contextlib
-import dataclasses
+import contextvars
 import functools
+import itertools
 import os
-from types import FrameType
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.checkpoint import checkpoint as checkpoints
+from tensorflow.python.checkpoint import restore
 from tensorflow.python.eager import record
-from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, kernels
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.framework import (
+    auto_control_deps,
+    auto_control_deps_utils,
+    kernels,
+    op_def_registry,
+)
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
-from mxrec._base import stack
-
 Trackable = tf.__internal__.tracking.Trackable
+ConcreteFunction = concrete_function.ConcreteFunction
+CheckpointPosition = restore.CheckpointPosition
+RestoreCoordinator = checkpoints._CheckpointRestoreCoordinator
+# The one of those last two that is restoring an object now. mxrec/_keras/wrappers.py sets it.
+restoring: contextvars.ContextVar[Any] = contextvars.ContextVar("restoring", default=None)
+
+
+def enclosing_graphs() -> Iterator[Any]:
+    """Yields the graph that is being traced, and then those around it."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None and graph.building_function:
+        yield graph
+        graph = graph.outer_graph
+
+
+def current_function() -> Any:
+    """Returns the graph of the `tf.function` that is being traced. Branches and loops are in it."""
+    return next((graph for graph in enclosing_graphs() if not graph.is_control_flow_graph), None)
+
+
+def _by_name(op: tf.Operation, arguments: Any, items: Iterable[Any]) -> dict[str, Any]:
+    rest = iter(items)
+    return {
+        each.name: list(itertools.islice(rest, op.get_attr(each.number_attr)))
+        if each.number_attr
+        else next(rest)
+        for each in arguments
+    }
+
+
+def inputs_by_name(op: tf.Operation, items: Iterable[Any]) -> dict[str, Any]:
+    """Groups one item for each of an op's flat inputs, under the names of its definition."""
+    return _by_name(op, op_def_registry.get(op.type).input_arg, items)
+
+
+def outputs_by_name(op: tf.Operation, items: Iterable[Any]) -> dict[str, Any]:
+    return _by_name(op, op_def_registry.get(op.type).output_arg, items)
+
+
+def is_recording(tape: tf.GradientTape) -> bool:
+    return tape._recording
 
 
 def watched_handle(variable: tf.Variable) -> tf.Tensor:
@@ -94,53 +141,27 @@ def refuse_xla() -> None:
         )
 
 
-def running_graph(frame: FrameType) -> tf.Graph | None:
-    """The graph of a tf.function, if this frame is the one that waits for it."""
-    if frame.f_code is not ConcreteFunction._call_flat.__code__:
-        return None
-    function = frame.f_locals.get("self")
-    return None if function is None else function.graph
+def is_being_restored(part: Any) -> bool:
+    """Returns whether the file that tf.train.Checkpoint is reading has values for this object."""
+    restore = restoring.get()
+    objects = getattr(restore, "object_by_proto_id", {}).items()
+    return any(x is part and restore.object_graph_proto.nodes[n].attributes for n, x in objects)
 
 
-def written_captures(graph: tf.Graph) -> set[int]:
-    """The `id` of each tensor that a function's graph captures and may write to."""
-    read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
-    only_read = {id(graph.inputs[index]) for index in read}
-    return {id(outer) for outer, inner in graph.captures if id(inner) not in only_read}
-
-
-@dataclasses.dataclass(frozen=True)
-class Restore:
-    """How tf.train.Checkpoint has matched its file with objects, before it restores any."""
-
-    nodes: Any
-    objects: Any  # by the number of their node
-
-    def has_values_for(self, part: Any) -> bool:
-        return any(each is part and self.nodes[n].attributes for n, each in self.objects.items())
-
-    def is_misplaced(self, edge: str, part: Any) -> bool:
-        """Whether the file has an edge of this name, but not to what `part` gets."""
-        edges = (each for node in self.nodes for each in node.children)
-        given = [self.objects.get(each.node_id) for each in edges if each.local_name == edge]
-        return bool(given) and not any(each is part for each in given)
-
-
-def current_restore() -> Restore | None:
-    for frame in stack.frames():
-        if frame.f_code.co_name == "restore_saveables":
-            owner = frame.f_locals["self"]
-            return Restore(owner.object_graph_proto.nodes, owner.object_by_proto_id)
-    return None
+def is_misplaced(edge: str, part: Any) -> bool:
+    """Returns whether that file has an edge of this name, which leads to another object."""
+    if not isinstance(restore := restoring.get(), RestoreCoordinator):
+        return False
+    edges = (each for node in restore.object_graph_proto.nodes for each in node.children)
+    given = [restore.object_by_proto_id.get(x.node_id) for x in edges if x.local_name == edge]
+    return bool(given) and not any(each is part for each in given)
 
 
 def names_being_restored() -> set[str] | None:
-    """If tf.train.Checkpoint wants an object's tensors to restore it: those that its file has."""
-    for frame in stack.frames():
-        if frame.f_code.co_name == "_create_serialize_to_tensor_saveable":
-            attributes = frame.f_locals["self"].object_proto.attributes
-            return {each.checkpoint_key.rpartition("/")[2] for each in attributes}
-    return None
+    """If tf.train.Checkpoint is about to restore an object, returns its arrays' saved names."""
+    if not isinstance(position := restoring.get(), CheckpointPosition):
+        return None
+    return {each.checkpoint_key.rpartition("/")[2] for each in position.object_proto.attributes}
 
 
 def objects_in_checkpoint(path: Any) -> Any:

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from mxrec._comm.world import current_world
-from mxrec._tf import keras_internals
+from mxrec._keras import wrappers
 
 
 def join(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -28,7 +28,7 @@ def join(dataset: tf.data.Dataset) -> tf.data.Dataset:
     counts = world.all_gather("join", count)
     if set(counts) == {tf.data.INFINITE_CARDINALITY}:
         return dataset
-    keras_internals.allow_empty_batches()
+    wrappers.install("join")
     most = tf.data.INFINITE_CARDINALITY if tf.data.INFINITE_CARDINALITY in counts else max(counts)
     return dataset.concatenate(tf.data.Dataset.from_tensors(empty).repeat(max(-1, most - count)))
 

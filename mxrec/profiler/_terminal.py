@@ -2,6 +2,7 @@
 
 import textwrap
 
+from mxrec._base.columns import aligned
 from mxrec.profiler import _advice, _table
 from mxrec.profiler._analysis import Analysis
 from mxrec.profiler._text import printable
@@ -46,11 +47,5 @@ def _align(rows: list[list[str]]) -> list[str]:
     for row in rows:
         row[0] = printable(row[0], name_width)
     widths[0] = max(len(row[0]) for row in rows)
-    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= _COLUMNS else " "
-    return [
-        gap.join(
-            cell.ljust(width) if column in _table.TEXT_COLUMNS else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
+    gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= _COLUMNS else 1
+    return aligned(rows, _table.TEXT_COLUMNS, gap).split("\n")

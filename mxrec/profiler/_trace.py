@@ -7,7 +7,9 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
 
 from mxrec._comm.pairwise import Exchange
 
@@ -20,6 +22,9 @@ _END_BYTES = 32
 _BLOCK_BYTES = 2**16
 # An exchange of 10,000 ranks takes about a quarter of this.
 _MOST_LINE_BYTES = 4 * 2**20
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+_Curve = Annotated[list[tuple[_Positive, _Positive]], msgspec.Meta(min_length=1)]
 _FILE_NAME = re.compile(r"rank-([0-9]+)\.jsonl")
 
 
@@ -36,20 +41,27 @@ def find(directory: Path) -> dict[int, Path]:
 @dataclasses.dataclass(frozen=True)
 class Header:
     run: str  # the same in all files of one recording
-    rank: int
+    rank: _Count
     transports: list[str]  # to each rank
-    probe: dict[str, list[tuple[int, int]]]  # bytes and nanoseconds, by transport
+    probe: dict[str, _Curve]  # bytes and nanoseconds, by transport
 
 
 class Entry(NamedTuple):
     """An exchange as it is stored."""
 
     op: str
-    iteration: int
-    first_wait_ns: int
-    last_wait_ns: int
+    iteration: _Count
+    first_wait_ns: _Count
+    last_wait_ns: _Count
     # Each is: peer, sent (1) or received (0), stream, task, bytes, wait ns, transit ns.
-    transfers: list[list[int]]
+    transfers: list[tuple[_Count, Literal[0, 1], _Count, _Count, _Count, _Count, _Count]]
+
+
+class _End(msgspec.Struct):
+    end: str
+
+
+_decode = msgspec.json.Decoder(Entry | _End).decode
 
 
 class Writer:
@@ -109,21 +121,23 @@ class Reader:
     def __iter__(self) -> Iterator[Entry]:
         for line in self._lines:
             try:
-                value = json.loads(line)
-                if isinstance(value, dict) and self.end is None:
-                    self.end = str(value["end"])
-                    continue
-                entry = Entry(*value)
-                self._check(entry)
-            except (ValueError, TypeError, KeyError, RecursionError) as error:
+                entry, ranks = _decode(line), len(self.header.transports)
+                if self.end is not None or any(
+                    x[0] >= ranks for x in getattr(entry, "transfers", ())
+                ):
+                    raise msgspec.ValidationError
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 number = self._line
                 # A cut leaves part of a line at the end, to which an editor may add a newline.
-                is_part = self.end is None and isinstance(error, json.JSONDecodeError)
+                is_part = self.end is None and not isinstance(error, msgspec.ValidationError)
                 if not line.endswith(b"\n") or (is_part and next(self._lines, None) is None):
                     return
                 raise ValueError(f"{self.path}: line {number} is malformed") from None
-            self.exchanges += 1
-            yield entry
+            if isinstance(entry, _End):
+                self.end = entry.end
+            else:
+                self.exchanges += 1
+                yield entry
 
     def _read_lines(self) -> Iterator[bytes]:
         self._line = position = 0
@@ -150,38 +164,12 @@ class Reader:
             if fields["format"] != FORMAT:
                 raise ValueError
             if (version := fields["version"]) == VERSION:
-                header = Header(*(fields[field.name] for field in dataclasses.fields(Header)))
-                _check_header(header)
+                header = msgspec.convert(fields, Header)
+                if header.rank >= len(header.transports):
+                    raise ValueError
                 return header
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        except (ValueError, TypeError, KeyError, RecursionError, msgspec.DecodeError):
             raise ValueError(f"{self.path}: its first line is not the header of a trace") from None
         raise ValueError(
             f"{self.path}: the trace has version {version!r}, and this mxrec reads {VERSION}"
         )
-
-    def _check(self, entry: Entry) -> None:
-        if self.end is not None or not isinstance(entry.op, str):
-            raise ValueError
-        _check_counts(entry[1:-1])
-        for row in entry.transfers:
-            _check_counts(row)
-            if len(row) != 7 or row[0] >= len(self.header.transports) or row[1] > 1:
-                raise ValueError
-
-
-def _check_header(header: Header) -> None:
-    _check_counts([header.rank])
-    texts = [header.run, *header.transports]
-    if header.rank >= len(header.transports) or not all(isinstance(text, str) for text in texts):
-        raise ValueError
-    for curve in header.probe.values():
-        if not curve:
-            raise ValueError
-        for size, time in curve:
-            _check_counts([size - 1, time - 1])
-
-
-def _check_counts(values: Any) -> None:
-    for value in values:
-        if type(value) is not int or not 0 <= value < 2**63:
-            raise ValueError

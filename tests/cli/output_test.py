@@ -40,12 +40,11 @@ def test_a_full_or_closed_output_is_one_line(commands, capsys, name, closed):
 
 
 @pytest.mark.parametrize("name", ["profile", "inspect"])
-def test_an_ascii_output_gets_the_report_and_one_line(commands, capsys, name):
+def test_an_ascii_output_gets_the_report(commands, capsys, name):
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as output:
         assert main(commands[name]) == 0
     assert b"??" in output.buffer.getvalue()
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "PYTHONIOENCODING=utf-8" in line
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.slow

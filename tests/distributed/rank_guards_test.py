@@ -31,8 +31,8 @@ JOB = """
         train(layer, keys, np.float32([[2e38]] + [[1]] * 7))
         train(layer, [1, 1, 2], np.float32([[2e38 * rank]] * 2 + [[1]]))
         assert layer(keys).numpy()[:, 0].tolist() == [np.float32(-2e38), -1, -2] + [-1] * 5
-        assert layer.table._stats().steps == 2
-        assert layer.table._stats().skipped_steps == len({0, 1} & set(rows(layer)))
+        assert layer.table._core.stats().steps == 2
+        assert layer.table._core.stats().skipped_steps == len({0, 1} & set(rows(layer)))
 
         layer = sgd_layer(combiner="mean", name=f"long_{is_dp}", is_dp=is_dp)
         train(layer, np.zeros((1, 10**6), np.int64), 0.1)

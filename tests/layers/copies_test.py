@@ -319,7 +319,7 @@ def test_it_is_refused_by_the_next_lookup_and_no_row_changes(tmp_path, way, form
     source, target = build(form, tmp_path, 0), build(form, tmp_path, 1)
     lookup = tf.function(target).get_concrete_function(IDS)
     before = [table.lookup(IDS) for table in tables(target)]
-    names = "|".join(table._config.name for table in tables(target))
+    names = "|".join(table._core.name for table in tables(target))
     errors = ValueError, TypeError, AssertionError, tf.errors.FailedPreconditionError
     with pytest.raises(
         errors, match=f"(?s)able '({names})'.*(set_weights|get_weights|outside|Internal Tensor)"

@@ -120,7 +120,7 @@ def test_a_missing_file_is_named(tmp_path):
 
 def write_slice(folder, rank, **arrays):
     for kind, data in arrays.items():
-        (folder / kind).mkdir(exist_ok=True)
+        (folder / kind).mkdir(parents=True, exist_ok=True)
         name = "slice.data" if rank is None else f"slice_{rank}.data"
         data = np.array(data, "<i8" if kind == "key" else "<f4")
         data.tofile(folder / kind / name)

@@ -90,7 +90,10 @@ RACE = """
 
     def race(number, directory, locks, together, returned):
         if not locks:
-            mxrec._checkpoint.folder_lock._lock = lambda *_: False
+            import errno, fcntl
+            def flock(*_):
+                raise OSError(errno.ENOLCK, "No locks available")
+            fcntl.flock = flock
         layer, other = sgd_layer(name="t"), sgd_layer(name="t")
         for turn in range(60):
             layer.table.assign([0], [[2 * turn + number]])
@@ -131,7 +134,7 @@ def test_two_processes_that_save_at_once_leave_a_checkpoint_with_locks_or_withou
 
 def test_a_second_writer_is_refused_and_the_lock_of_a_dead_one_blocks_nobody(tmp_path):
     model = small_model()
-    with folder_lock.held(str(tmp_path)):
+    with folder_lock.locked(str(tmp_path)):
         for write in (mxrec.save_checkpoint, mxrec.export_model):
             with pytest.raises(tf.errors.AbortedError, match="directory of its own"):
                 write(model, tmp_path)

@@ -7,6 +7,7 @@ import shutil
 import textwrap
 from pathlib import Path
 
+import fsspec
 import keras
 import numpy as np
 import pytest
@@ -115,9 +116,9 @@ def test_a_base_over_the_cap_restores_if_its_delta_makes_room(tmp_path, disk):
         mxrec.restore_checkpoint(sgd_layer(2, device_vocabulary_size=599), tmp_path / "c")
 
 
-@pytest.mark.parametrize("most_departures", [staging.MOST_DEPARTURES, 40])
-def test_any_chain_restores_under_a_cap_of_its_last_size(tmp_path, monkeypatch, most_departures):
-    monkeypatch.setattr(staging, "MOST_DEPARTURES", most_departures)
+@pytest.mark.parametrize("most_removals", [staging.MOST_REMOVALS, 40])
+def test_any_chain_restores_under_a_cap_of_its_last_size(tmp_path, monkeypatch, most_removals):
+    monkeypatch.setattr(staging, "MOST_REMOVALS", most_removals)
     options = {"optimizer": "adagrad", "access_threshold": 2, "eviction_threshold": 2}
     layer, rng = sgd_layer(**options), np.random.default_rng(0)
     keys = np.append(rng.integers(-(2**63), 2**63 - 1, 200), [-(2**63), 2**63 - 1])
@@ -326,14 +327,17 @@ def test_paths_go_through_tensorflows_file_systems():
     assert tf.io.gfile.listdir("ram://checkpoints") == ["checkpoint-000003"]
     with pytest.raises(tf.errors.NotFoundError, match="holds no checkpoint"):
         restored("ram://check")
-    with pytest.raises(ValueError, match="no file system for 'ftp://"):
-        mxrec.save_checkpoint(layer, "ftp://place/checkpoints")
+    with pytest.raises(ValueError, match=r"no file system for 'nowhere://.*fsspec"):
+        mxrec.save_checkpoint(layer, "nowhere://place/checkpoints")
 
 
-@pytest.mark.skipif(tf.__version__.startswith("2.16."), reason="tensorflow-io may load here")
-def test_a_scheme_of_tensorflow_io_names_the_versions_that_have_it():
-    with pytest.raises(ValueError, match=r"tensorflow-io 0\.37.*TensorFlow 2\.16 only"):
-        mxrec.save_checkpoint(sgd_layer(), "s3://bucket/checkpoints")
+def test_other_paths_go_through_fsspec():
+    layer = sgd_layer()
+    for delta in False, False, True:
+        step(layer, lambda: layer([1]))
+        mxrec.save_checkpoint(layer, "memory://runs/first", delta=delta, max_to_keep=1)
+    assert restored("memory://runs/first") == {1: [-3]}
+    assert len(fsspec.filesystem("memory").ls("/runs/first")) == 2
 
 
 def test_inspect_lists_and_verifies(tmp_path, capsys):

@@ -167,7 +167,7 @@ def saving(sweep, delta):
 
     def prepare():
         mxrec._tf.library.ops.mxrec_table_mark_saved(
-            table.resource_handle, base, table._stats().version
+            table.resource_handle, base, table._core.stats().version
         )
         model.become(4)
 

@@ -98,7 +98,7 @@ def test_set_clock_repairs_a_saved_table_and_a_delta_holds_the_repair(tmp_path, 
     mxrec.restore_checkpoint(model, tmp_path)
     run(layer.table.set_clock)(NOW)
     assert layer.table.evict() == 0
-    assert layer.table._stats().delta_base != 0
+    assert layer.table._core.stats().delta_base != 0
     mxrec.save_checkpoint(model, tmp_path, delta=True)
 
     model, restored = new_model()

@@ -12,7 +12,7 @@ import tensorflow as tf
 from mxrec._base import arguments
 from mxrec._keras.layers.embedding import SparseEmbedding
 from mxrec._keras.layers.lookup_layer import OWN, LookupLayer
-from mxrec._table.lookup import look_up
+from mxrec._table.feature import look_up
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
 
@@ -65,7 +65,7 @@ class SparseEmbeddingCollection(LookupLayer):
         self._names = list(layers)
         self._places = [self._members.index(layer) for layer in layers.values()]
         for feature, layer in layers.items():
-            layer.table._labels["features"].add(feature)
+            layer._core.labels["features"].add(feature)
         if not layer_kwargs.get("trainable", True):
             self.trainable = False  # reaches the members
         self.supports_masking = any(layer.supports_masking for layer in self._members)
@@ -120,7 +120,7 @@ class SparseEmbeddingCollection(LookupLayer):
             getattr(ids, kind, False) for kind in ("ragged", "sparse")
         ):
             self._refuse(type(ids).__name__)
-        ids = self._members[0].table._as_ids(ids)
+        ids = self._members[0]._core.as_ids(ids)
         if isinstance(ids, tf.Tensor) and ids.shape.rank is None:
             self._refuse("a tensor of unknown rank. Give it one with tf.ensure_shape.")
         if len(ids.shape) < 2 or ids.shape[1] not in (None, len(self._names)):
@@ -164,11 +164,10 @@ class SparseEmbeddingCollection(LookupLayer):
         ids, poolings = self._by_feature(ids), self._poolings(combiner)
         features = [
             layer._feature(
-                ids[name], (weights or {}).get(name), timestamps, bool(training), poolings[name]
+                ids[name], (weights or {}).get(name), timestamps, training, poolings[name]
             )
             for name, layer in self.features.items()
         ]
-        training = training if training is None else bool(training)
         outputs = look_up(features, training, self._concatenate)
         return outputs[0] if self._concatenate else dict(zip(self._names, outputs, strict=True))
 

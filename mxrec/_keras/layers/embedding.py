@@ -10,13 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mxrec._bags import kernels
 from mxrec._bags.ids import as_bags, as_keys, as_tensor, times_of
 from mxrec._bags.mask import PaddingMask
 from mxrec._base import arguments, runtime
 from mxrec._config import validation
 from mxrec._config.table_config import TableConfig
-from mxrec._config.thresholds import Thresholds
-from mxrec._export import stock_ops
 from mxrec._keras import wrappers
 from mxrec._keras.anchor import Anchor, dense_variables
 from mxrec._keras.layers import weight_files
@@ -24,14 +23,10 @@ from mxrec._keras.layers.lookup_layer import OWN, LookupLayer
 from mxrec._keras.layers.warm_start import WarmStart
 from mxrec._keras.training.replicas import check_strategy
 from mxrec._table.distributed import new_table
-from mxrec._table.feature import Feature
-from mxrec._table.lookup import look_up
+from mxrec._table.feature import Feature, look_up
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
-
-# No string's key is likely to be smaller.
-_LEAST_HASH = 2**32
 
 
 def _is_one_id_a_sample(ids: Any) -> bool:
@@ -50,7 +45,7 @@ class _Setting:
     def __get__(self, layer: Any, _owner: Any = None) -> Any:
         if layer is None:
             return self
-        return vars(layer).get(self._name, self._read(layer.table._config))
+        return vars(layer).get(self._name, self._read(layer._core.config))
 
     def __set__(self, layer: Any, value: Any) -> None:
         if type(layer) is SparseEmbedding:
@@ -164,6 +159,7 @@ class SparseEmbedding(LookupLayer):
         name: str | None = None,
         **layer_kwargs: Any,
     ) -> None:
+        given = dict(locals())
         if sizes or layer_kwargs.keys() & {"input_dim", "output_dim"}:
             width = layer_kwargs.get("output_dim", (dim, *sizes)[-1] or "dim")
             raise ValueError(
@@ -178,55 +174,25 @@ class SparseEmbedding(LookupLayer):
                 f"Table '{self.name}' cannot be created in a tf.Graph. Create it eagerly, and use "
                 "tf.function. To run a model in a Session, load the result of model.export there."
             )
-        wrappers.install()
+        wrappers.install("table")
         self._combiner = None if combiner is None else arguments.mode("combiner", combiner)
         with keras_internals.creating_state():
             if isinstance(padding_idx, str | bytes):
-                padding_idx = int(as_keys(tf.constant(padding_idx)))
-            config = TableConfig.parse(
-                self.name,
-                dim,
-                row_dtype=row_dtype,
-                optimizer=optimizer,
-                embeddings_initializer=embeddings_initializer,
-                embeddings_regularizer=embeddings_regularizer,
-                embeddings_constraint=embeddings_constraint,
-                decay_absent_rows=decay_absent_rows,
-                seed=seed,
-                default_value=default_value,
-                padding_idx=padding_idx,
-                padding_keys=padding_keys,
-                padding_keys_mask=padding_keys_mask,
-                padding_keys_len=padding_keys_len,
-                mask_zero=mask_zero,
-                keep_strings=keep_strings,
-                device_vocabulary_size=device_vocabulary_size,
-                host_vocabulary_size=host_vocabulary_size,
-                ssd_vocabulary_size=ssd_vocabulary_size,
-                ssd_data_path=ssd_data_path,
-                when_full=when_full,
-                thresholds=Thresholds.parse(access_threshold, eviction_threshold, faae_coefficient),
-                send_count=send_count,
-                all2all_gradients_op=all2all_gradients_op,
-                is_dp=is_dp,
-                is_grad=is_grad,
-                is_save=is_save,
-            )
-            self.table = new_table(config)
+                given["padding_idx"] = int(as_keys(tf.constant(padding_idx)))
+            config = TableConfig.parse(self.name, given)
+            self._core = new_table(config)
             if not keras_internals.is_automatic(self.name, type(self)):
-                self.table._labels["name"].add(self.name)
+                self._core.labels["name"].add(self.name)
             with keras.name_scope(self.name):
-                self._anchor = Anchor(self.table, trainable=config.is_grad)
+                anchor = Anchor(self._core, trainable=config.is_grad)
+        self.table, self._anchor = anchor.public, anchor
         self._anchor.trainable = config.is_grad and self.trainable
         self._lookups_by_graph: weakref.WeakKeyDictionary[tf.Graph, int] = (
             weakref.WeakKeyDictionary()
         )
-        self._integer_padding = next((key for key in config.padding if key < _LEAST_HASH), None)
-        if config.keep_strings and self._integer_padding not in (None, -1):
-            self._as_ids(tf.constant([""]))  # which it would refuse for ever
         self.supports_masking = self._combiner is None
         self.built = True
-        runtime.current.tables[self.table] = config.traits
+        runtime.current.tables[self._core] = config.traits
 
     @classmethod
     def from_embedding(
@@ -250,16 +216,20 @@ class SparseEmbedding(LookupLayer):
         """
         source = WarmStart(layer, keys)
         created = cls(**source.layer_arguments() | overrides)
-        source.copy_into(created.table)
+        source.copy_into(created._core)
         return created
 
-    mask_zero = _Setting(lambda config: config.mask_zero)
-    embeddings_regularizer = _Setting(lambda c: keras.regularizers.get(c.regularizer.config))
-    embeddings_constraint = _Setting(lambda c: keras.constraints.get(c.constraint.config))
+    mask_zero = _Setting(lambda config: config.padding.mask_zero)
+    embeddings_regularizer = _Setting(
+        lambda c: keras.regularizers.get(c.embeddings_regularizer.config)
+    )
+    embeddings_constraint = _Setting(
+        lambda c: keras.constraints.get(c.embeddings_constraint.config)
+    )
 
     @property
     def dim(self) -> int:
-        return self.table._config.dim
+        return self._core.config.dim
 
     @property
     def combiner(self) -> str | None:
@@ -290,16 +260,14 @@ class SparseEmbedding(LookupLayer):
         training: bool | None = None,
         *,
         combiner: str | None = OWN,
-        # Private: what `sparse_lookup` sets for one lookup.
+        # `sparse_lookup` sets these for one lookup. Stored functional models have them by name.
         _send_count: Any = None,
         _is_grad: bool = True,
         _default_value: Any = None,
     ) -> Any:
-        feature = self._feature(
-            ids, weights, timestamps, bool(training), combiner, _send_count, _is_grad
-        )
+        feature = self._feature(ids, weights, timestamps, training, combiner, _send_count, _is_grad)
         feature = dataclasses.replace(feature, default_value=_default_value)
-        return look_up([feature], training if training is None else bool(training))[0]
+        return look_up([feature], training)[0]
 
     def _pooling(self, combiner: Any) -> str | None:
         """What the `combiner` of a call comes to."""
@@ -311,12 +279,9 @@ class SparseEmbedding(LookupLayer):
         return self._pooling(combiner) is None
 
     def _as_ids(self, ids: Any) -> Any:
-        ids = self.table._as_ids(ids)
-        if ids.dtype == "string" and self._integer_padding is not None:
-            raise ValueError(
-                f"Table '{self.name}' pads with the integer {self._integer_padding}, which no "
-                'string id equals. Give the string that means "nothing", such as padding_idx="".'
-            )
+        ids = self._core.as_ids(ids)
+        if ids.dtype == "string":
+            self._core.config.padding.check_strings(self.name)
         return ids
 
     def _as_weights(self, weights: Any, pooling: str | None) -> Any:
@@ -332,31 +297,30 @@ class SparseEmbedding(LookupLayer):
         ids: Any,
         weights: Any,
         timestamps: Any,
-        training: bool,
+        training: bool | None,
         combiner: Any,
         send_count: Any = None,
         is_grad: bool = True,
     ) -> Feature:
         ids = self._as_ids(ids)  # Some of Keras's wrappers go straight to `call`.
-        pooling = self._pooling(combiner)
+        pooling, table = self._pooling(combiner), kernels.current.get().table(self._core)
         bags = as_bags(ids, weights, pooled=pooling is not None)
-        trains = is_grad and self._anchor.trainable and not stock_ops.are_required()
+        feature = Feature(table, bags, pooling, self.compute_dtype)
+        if table.is_frozen:
+            return feature
+        trains = is_grad and self._anchor.trainable
         anchor = self._anchor_value() if trains or keras_internals.stateless_scope() else None
-        if trains and self.table._config.keep_strings and ids.dtype != tf.string:
+        if trains and table.config.storage.keep_strings and ids.dtype != tf.string:
             self._refuse_integers()
-        timed = trains and timestamps is not None
-        return Feature(
-            self.table,
-            bags,
-            pooling,
+        return dataclasses.replace(
+            feature,
             anchor=anchor if trains else None,
-            times=times_of(timestamps, ids, bags) if timed else None,
-            send_count=self._check_lookup(ids, send_count, training),
-            dtype=self.compute_dtype,
+            times=times_of(timestamps, ids, bags) if trains and timestamps is not None else None,
+            send_count=self._check_lookup(ids, send_count, bool(training)),
         )
 
     def _refuse_integers(self) -> None:
-        if not (keras_internals.is_wiring() or keras_internals.is_tracing_spare_signature()):
+        if not (keras_internals.is_symbolic() or keras_internals.is_tracing_spare_signature()):
             raise TypeError(
                 f"Table '{self.name}' has keep_strings=True, but was given integer ids. Pass the "
                 "strings themselves, or leave keep_strings out."
@@ -367,15 +331,15 @@ class SparseEmbedding(LookupLayer):
         if value is self._anchor._value:
             return value
         value = tf.convert_to_tensor(value)
-        if not keras_internals.is_wiring():
-            ops.mxrec_table_check_anchor(self.table.resource_handle, value)
+        if not keras_internals.is_symbolic():
+            ops.mxrec_table_check_anchor(self._core.handle, value)
         return value
 
     def _check_lookup(self, ids: Any, send_count: Any, training: bool) -> int:
-        if keras_internals.is_wiring() or stock_ops.are_required():
+        if keras_internals.is_symbolic():
             return 0
         check_strategy(self.name)
-        limit = self.table._config.check_lookup(ids, send_count, training)
+        limit = self._core.config.check_lookup(ids, send_count, training)
         if not tf.executing_eagerly():
             graph = tf.compat.v1.get_default_graph()
             self._lookups_by_graph[graph] = self._lookups_by_graph.get(graph, 0) + 1
@@ -403,16 +367,18 @@ class SparseEmbedding(LookupLayer):
     def _mask(self, ids: Any, previous_mask: Any, combiner: Any) -> Any:
         if self._pooling(combiner) is not None:
             return None
-        ids, config = self.table._as_ids(ids), self.table._config
+        ids, config = self._core.as_ids(ids), self._core.config
         # With one id a sample, a mask would drop the sample from the loss. Keras's mask_zero does.
-        padding = [0] * config.mask_zero if _is_one_id_a_sample(ids) else config.padding
+        padding = (
+            [0] * config.padding.mask_zero if _is_one_id_a_sample(ids) else config.padding.keys
+        )
         if not (padding or isinstance(ids, tf.SparseTensor) or getattr(ids, "sparse", False)):
             return previous_mask
         mask = PaddingMask(padding)(ids)
         return mask if previous_mask is None else keras.ops.logical_and(mask, previous_mask)
 
     def save_own_variables(self, store: Any) -> None:
-        weight_files.save(self.table, store)
+        weight_files.save(self._core, store)
         for name, variable in self._dense_variables().items():
             store[name] = variable
 
@@ -428,7 +394,7 @@ class SparseEmbedding(LookupLayer):
                 f"The file has no {lacking} for table '{self.name}'. Build the layer as it was "
                 "saved."
             )
-        weight_files.load(self.table, store, type(self))
+        weight_files.load(self._core, store, type(self))
         for name in dense.keys() & store.keys():
             dense[name].assign(store[name])
         if lacking:
@@ -441,19 +407,21 @@ class SparseEmbedding(LookupLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
-        # A model that release 0.2 stored goes on training as it did.
-        layer = super().from_config({"decay_absent_rows": False, **config})
-        # Version 0.1 saved models that pad strings with an integer, and -1 may be create_table's.
-        if keras_internals.is_loading_keras_file() or layer._integer_padding == -1:
-            layer._integer_padding = None
+        # A model that release 0.2 stored goes on training as it did. Release 0.1 also stored models
+        # that pad strings with an integer.
+        is_old, config = "is_save" in config and "decay_absent_rows" not in config, dict(config)
+        is_lenient = config.pop("lenient_padding", is_old)
+        layer = super().from_config(config | ({"decay_absent_rows": False} if is_old else {}))
+        if is_lenient or layer._core.config.padding.integer_key == -1:  # create_table's default
+            layer._core.config = layer._core.config.with_lenient_padding()
         return layer
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            **self.table._config.layer_arguments(),
-            "combiner": self._combiner,
-            "optimizer": self.table.optimizer
-            and keras_internals.serialize_as_shared(self.table.optimizer),
-            "seed": self.table._seed(),
-        }
+        options, own = self._core.config, self.table.optimizer
+        with tf.init_scope():
+            seed = int(self._core.stats().table_seed)  # Loading weights replaces the table's seed.
+        config = super().get_config() | options.arguments()
+        if options.padding.is_lenient and options.padding.integer_key not in (None, -1):
+            config["lenient_padding"] = True
+        optimizer = own and keras_internals.serialize_as_shared(own)
+        return config | {"combiner": self._combiner, "optimizer": optimizer, "seed": seed}

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from mxrec._bags.ids import as_tensor
+from mxrec._base.runtime import set_to
 from mxrec._tf import keras_internals
 
 # As the `combiner` of a call: the layer's own. None would mean no pooling.
@@ -47,11 +48,8 @@ class LookupLayer(keras.layers.Layer):
             kwargs["training"] = training
         if combiner == OWN:
             return super().__call__(ids, **kwargs)
-        token = _call.set((self, combiner))
-        try:
+        with set_to(_call, (self, combiner)):
             return super().__call__(ids, combiner=combiner, **kwargs)
-        finally:
-            _call.reset(token)
 
     def _combiner_of_call(self) -> Any:
         layer, combiner = _call.get()

@@ -8,6 +8,7 @@ import keras
 from mxrec._base.columns import aligned
 from mxrec._keras.anchor import tables_of
 from mxrec._table import table_state
+from mxrec._table.core import TableCore
 from mxrec._table.table import Table
 
 _COUNTS = {
@@ -34,19 +35,19 @@ def summary(model: keras.Layer, print_fn: Callable[[str], Any] = print) -> None:
     Total                        1,000             0       331,273              0     1,000        0   25.0%
     """  # noqa: E501
     tables = tables_of(model)
-    stats = [table.stats() for table in tables]
+    stats = [Table(table).stats() for table in tables]
     rows = [
-        [t._config.name, t._config.dim, _optimizer_of(t, own), t._config.mode, *_figures([own])]
+        [t.name, t.config.dim, _optimizer_of(t, own), t.config.storage.mode, *_figures([own])]
         for t, own in zip(tables, stats, strict=True)
     ]
     header = ["Table", "Dim", "Optimizer", "Mode", *_COUNTS.values(), "Missed"]
     print_fn(aligned([header, *rows, ["Total", "", "", "", *_figures(stats)]]))
 
 
-def _optimizer_of(table: Table, stats: dict[str, Any]) -> str:
+def _optimizer_of(table: TableCore, stats: dict[str, Any]) -> str:
     """A table that follows the model's has none before its first step."""
     rule = table_state.rule_of(table)
-    return "-" if table.optimizer is None and rule == "sgd" and not stats["steps"] else rule
+    return "-" if table.config.optimizer.follows and rule == "sgd" and not stats["steps"] else rule
 
 
 def _figures(stats: list[dict[str, Any]]) -> list[Any]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from mxrec._bags.ids import as_keys, as_tensor, check_key_dtype
 from mxrec._config import initializer_spec
+from mxrec._table.core import TableCore
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals
 
@@ -42,7 +43,7 @@ class WarmStart:
         is_zero = not isinstance(first, bytes) and bool(first == 0)
         policy, initializer = layer.dtype_policy, layer.embeddings_initializer
         try:
-            initializer_spec.parse(initializer)
+            initializer_spec.parse("embeddings_initializer", initializer)
         except ValueError:
             # One that needs the matrix's shape has done its work, and says nothing of new keys.
             initializer = "uniform"
@@ -73,19 +74,19 @@ class WarmStart:
         layer = self._layer
         return layer(places) if layer.quantization_mode else tf.gather(layer.embeddings, places)
 
-    def copy_into(self, table: Table) -> None:
+    def copy_into(self, table: TableCore) -> None:
         layer = self._layer
-        if table._config.dim != layer.output_dim:
+        if table.config.dim != layer.output_dim:
             raise ValueError(
                 f"Layer '{layer.name}' has rows of {layer.output_dim} values. Leave `dim` out."
             )
-        size, argument = table._config.capacity
-        if 0 < size < layer.input_dim - (table._config.padding_idx is not None):
+        size, argument = table.config.capacity
+        if 0 < size < layer.input_dim - (table.config.padding.padding_idx is not None):
             raise ValueError(
                 f"Layer '{layer.name}' has {layer.input_dim} rows, which do not fit {argument}="
                 f"{size}. Raise that size."
             )
-        if table._config.keep_strings and self._keys.dtype != tf.string:
+        if table.config.storage.keep_strings and self._keys.dtype != tf.string:
             raise ValueError(
                 f"keep_strings=True needs a string for each row of layer '{layer.name}'. Give "
                 "them as `keys`."
@@ -93,5 +94,5 @@ class WarmStart:
         step = 1 + _CHUNK_VALUES // layer.output_dim
         for start in range(0, layer.input_dim, step):
             places = tf.range(start, min(start + step, layer.input_dim))
-            table.assign(tf.gather(self._keys, places), self._rows(places))
-        table._warn_of_left_out(table._stats().evicted)
+            Table(table).assign(tf.gather(self._keys, places), self._rows(places))
+        table.warn_of_left_out(table.stats().evicted)

@@ -7,62 +7,63 @@ from typing import Any
 import h5py
 import numpy as np
 
+from mxrec._checkpoint import arrays
 from mxrec._keras.matching import by_position
 from mxrec._table import table_state
-from mxrec._table.table import Table
+from mxrec._table.core import TableCore
 from mxrec._tf import keras_internals
 
 # The attribute of a layer's group that lists its features. Keras writes the layer's name beside it.
 _FEATURES = "mxrec_features"
 
 
-def save(table: Table, store: Any) -> None:
-    table._check_whole()
+def save(table: TableCore, store: Any) -> None:
+    table.check_whole()
     group = keras_internals.h5_group(store)
-    if group is not None and table._labels["features"]:
-        group.attrs[_FEATURES] = json.dumps(sorted(table._labels["features"]))
-    if group is None or keras_internals.is_sharded(store) or not table._config.is_save:
-        for name, tensor in table._snapshot().items():
+    if group is not None and table.labels["features"]:
+        group.attrs[_FEATURES] = json.dumps(sorted(table.labels["features"]))
+    if group is None or keras_internals.is_sharded(store) or not table.config.is_save:
+        for name, tensor in table_state.save(table).items():
             store[name] = np.asarray(memoryview(tensor))
     else:
         _write_in_pieces(table, group)
 
 
-def _write_in_pieces(table: Table, group: h5py.Group) -> None:
+def _write_in_pieces(table: TableCore, group: h5py.Group) -> None:
     """Through the store, the table would be copied whole, and then once more."""
-    stats, written = table._stats(), 0
-    names = ["pending", *table_state.STRING_FIELDS] if table._config.keep_strings else ["pending"]
+    stats, written = table.stats(), 0
+    names = ["pending", *arrays.STRING_FIELDS] if table.config.storage.keep_strings else ["pending"]
     lists: dict[str, list[np.ndarray]] = {name: [] for name in names}
     for piece in table_state.pieces(table, version=int(stats.version)):
-        arrays = {name: np.asarray(memoryview(tensor)) for name, tensor in piece.items()}
-        for name in (name for name in table_state.row_fields(arrays) if arrays[name].size):
-            rows = arrays[name]
+        last = {name: np.asarray(memoryview(tensor)) for name, tensor in piece.items()}
+        for name in (name for name in arrays.row_fields(last) if last[name].size):
+            rows = last[name]
             dataset = group.require_dataset(name, (int(stats.keys), *rows.shape[1:]), rows.dtype)
             dataset[written : written + len(rows)] = rows
-        written += len(arrays["keys"])
+        written += len(last["keys"])
         for name, parts in lists.items():
-            parts.append(arrays[name])
+            parts.append(last[name])
     # The last piece has all the other arrays. A rule may have no state at all.
-    arrays |= {name: np.concatenate(parts) for name, parts in lists.items()}
-    if not arrays["optimizer_state"].shape[1]:
-        arrays["optimizer_state"] = np.zeros((written, 0), np.float32)
-    for name, array in (arrays | table_state.header(table._config)).items():
+    last |= {name: np.concatenate(parts) for name, parts in lists.items()}
+    if not last["optimizer_state"].shape[1]:
+        last["optimizer_state"] = np.zeros((written, 0), np.float32)
+    for name, array in (last | table_state.header(table.config)).items():
         if name not in group:
             group[name] = array
 
 
-def load(table: Table, store: Any, layer_class: type) -> None:
-    is_checked = table._is_placed or not table._config.is_save
+def load(table: TableCore, store: Any, layer_class: type) -> None:
+    is_checked = table.is_matched or not table.config.is_save
     if keras_internals.h5_group(store) is not None and not is_checked:
         _check_place(table, keras_internals.h5_group(store), layer_class)
-    table._restore_from_tensors(store)
+    table.restore(store)
 
 
-def _check_place(table: Table, group: h5py.Group, layer_class: type) -> None:
+def _check_place(table: TableCore, group: h5py.Group, layer_class: type) -> None:
     """For a file from before release 0.3, which describes no model: see by_position.py."""
     saved = _labels_in(group)
     saved["name"] = {n for n in saved["name"] if not keras_internals.is_automatic(n, layer_class)}
-    for kind, ours in table._labels.items():
+    for kind, ours in table.labels.items():
         # A table may be named after a layer that Keras has numbered, as in `block_2_items`.
         if {re.sub(r"_\d+_", "_", x) for x in ours} & {
             re.sub(r"_\d+_", "_", x) for x in saved[kind]
@@ -70,7 +71,7 @@ def _check_place(table: Table, group: h5py.Group, layer_class: type) -> None:
             return
         if ours and saved[kind]:
             raise ValueError(
-                f"Table '{table._config.name}' has the {kind} {sorted(ours)}, but the file holds "
+                f"Table '{table.name}' has the {kind} {sorted(ours)}, but the file holds "
                 f"the table with the {kind} {sorted(saved[kind])} in its place. "
                 f"{by_position.WAY_OUT}"
             )

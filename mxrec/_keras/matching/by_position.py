@@ -4,18 +4,18 @@ A file carries a description of the model that wrote it, with each part's positi
 changes anything, the matcher says where each part of this model should be, and the two must agree.
 """
 
-import dataclasses
 import json
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import keras
+import msgspec
 
+from mxrec._checkpoint.manifest import Vocabulary
 from mxrec._checkpoint.matcher import Part
 from mxrec._keras.anchor import Anchor
 from mxrec._keras.matching import vocabularies
 from mxrec._keras.matching.naming import Names
-from mxrec._keras.matching.vocabularies import Vocabulary
 
 WAY_OUT = (
     "Build the model as it was saved, or use mxrec.save_checkpoint, which matches by name. To "
@@ -26,8 +26,8 @@ _VERSION = 1
 
 
 def _parts(model: keras.Layer, names: Names) -> list[tuple[Any, Part]]:
-    anchors = (v for v in model.variables if isinstance(v, Anchor) and v._table._config.is_save)
-    return [(anchor, names.table(anchor._table)) for anchor in anchors] + names.variables()
+    anchors = (v for v in model.variables if isinstance(v, Anchor) and v.table.config.is_save)
+    return [(anchor, names.table(anchor.table)) for anchor in anchors] + names.variables()
 
 
 def describe(model: keras.Layer, positions: Mapping[int, Any]) -> str:
@@ -36,7 +36,7 @@ def describe(model: keras.Layer, positions: Mapping[int, Any]) -> str:
     parts = [
         [positions[id(v)], vars(part)] for v, part in _parts(model, names) if id(v) in positions
     ]
-    lookups = [dataclasses.asdict(each) for each, _ in vocabularies.describe(model, names)]
+    lookups = [msgspec.to_builtins(each) for each, _ in vocabularies.describe(model, names)]
     return json.dumps({"version": _VERSION, "parts": parts, "vocabularies": lookups})
 
 
@@ -57,7 +57,7 @@ def misplaced(
     content, names = json.loads(description), Names(model)
     if content["version"] != _VERSION:
         raise ValueError(f"The file is of version {content['version']!r}. Upgrade mxrec.")
-    lookups = [Vocabulary(Part(**x.pop("part")), **x) for x in content["vocabularies"]]
+    lookups = msgspec.convert(content["vocabularies"], list[Vocabulary])
     saved = {resolve(position): Part(**part) for position, part in content["parts"]}
     own, faults = [(v, part) for v, part in _parts(model, names) if id(v) in positions], []
     for is_table in (True, False):

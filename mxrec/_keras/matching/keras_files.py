@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from mxrec._base.runtime import set_to
 from mxrec._keras.matching import by_position
 from mxrec._keras.matching.naming import saved_tables_of
 from mxrec._tf import keras_internals
@@ -21,11 +22,8 @@ _walk: contextvars.ContextVar[list[tuple[Any, str]] | None] = contextvars.Contex
 
 def _groups(model: keras.Layer) -> list[tuple[Any, str]]:
     found: list[tuple[Any, str]] = []
-    token = _walk.set(found)
-    try:
+    with set_to(_walk, found):
         keras_internals.saving_lib._save_state(model, None, None, "", set())
-    finally:
-        _walk.reset(token)
     return found
 
 
@@ -43,56 +41,54 @@ def _is_model_with_tables(saveable: Any, weights_store: Any, inner_path: str) ->
     return is_root and bool(saved_tables_of(saveable))
 
 
-def describes_model(stock: Callable[..., None]) -> Callable[..., None]:
+def describe_model(
+    stock: Callable[..., Any],
+    saveable: Any,
+    weights_store: Any,
+    assets_store: Any,
+    inner_path: str,
+    visited_saveables: set[int],
+) -> None:
     """Keras's weight files do not say which inputs, features or towers a layer had."""
-
-    def save(
-        saveable: Any,
-        weights_store: Any,
-        assets_store: Any,
-        inner_path: str,
-        visited_saveables: set[int],
-    ) -> None:
-        if (walk := _walk.get()) is not None:
-            walk += [] if id(saveable) in visited_saveables else [(saveable, inner_path)]
-        elif _is_model_with_tables(saveable, weights_store, inner_path):
-            description = by_position.describe(saveable, _positions(_groups(saveable)))
-            weights_store.h5_file.attrs[ATTRIBUTE] = description
-        stock(saveable, weights_store, assets_store, inner_path, visited_saveables)
-
-    return save
+    if (walk := _walk.get()) is not None:
+        walk += [] if id(saveable) in visited_saveables else [(saveable, inner_path)]
+    elif _is_model_with_tables(saveable, weights_store, inner_path):
+        description = by_position.describe(saveable, _positions(_groups(saveable)))
+        weights_store.h5_file.attrs[ATTRIBUTE] = description
+    stock(saveable, weights_store, assets_store, inner_path, visited_saveables)
 
 
-def checks_model(stock: Callable[..., None]) -> Callable[..., None]:
+def check_model(
+    stock: Callable[..., Any],
+    saveable: Any,
+    weights_store: Any,
+    assets_store: Any,
+    inner_path: str,
+    **state: Any,
+) -> None:
     """Keras matches layers by order, and cannot tell a table whether its optimizer is restored."""
-
-    def load(
-        saveable: Any, weights_store: Any, assets_store: Any, inner_path: str, **state: Any
-    ) -> None:
-        if not _is_model_with_tables(saveable, weights_store, inner_path):
-            return stock(saveable, weights_store, assets_store, inner_path, **state)
-        skipped, groups = set(state["visited_saveables"] or ()), _groups(saveable)
-        groups = [(part, group) for part, group in groups if id(part) not in skipped]
-        if description := weights_store.h5_file.attrs.get(ATTRIBUTE):
-            faults = by_position.misplaced(saveable, _positions(groups), description)
-            if faults and not state.get("skip_mismatch"):
-                raise by_position.refusal(faults)
-            _skip(faults, groups, state)
-        tables = saved_tables_of(saveable)
+    if not _is_model_with_tables(saveable, weights_store, inner_path):
+        return stock(saveable, weights_store, assets_store, inner_path, **state)
+    skipped, groups = set(state["visited_saveables"] or ()), _groups(saveable)
+    groups = [(part, group) for part, group in groups if id(part) not in skipped]
+    if description := weights_store.h5_file.attrs.get(ATTRIBUTE):
+        faults = by_position.misplaced(saveable, _positions(groups), description)
+        if faults and not state.get("skip_mismatch"):
+            raise by_position.refusal(faults)
+        _skip(faults, groups, state)
+    tables = saved_tables_of(saveable)
+    for table in tables:
+        table.saved_rate, table.is_matched = None, bool(description)
+    try:
+        stock(saveable, weights_store, assets_store, inner_path, **state)
+    finally:
         for table in tables:
-            table._saved_rate, table._is_placed = None, bool(description)
-        try:
-            stock(saveable, weights_store, assets_store, inner_path, **state)
-        finally:
+            table.is_matched = False
+    optimizer: Any = getattr(saveable, "optimizer", None)
+    for group in (group for part, group in groups if part is optimizer):
+        if len(weights_store.get(group).keys()) == len(optimizer.variables):
             for table in tables:
-                table._is_placed = False
-        optimizer: Any = getattr(saveable, "optimizer", None)
-        for group in (group for part, group in groups if part is optimizer):
-            if len(weights_store.get(group).keys()) == len(optimizer.variables):
-                for table in tables:
-                    table._take_saved_rate()
-
-    return load
+                table.take_saved_rate()
 
 
 def _skip(

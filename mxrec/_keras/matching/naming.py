@@ -15,7 +15,7 @@ from mxrec._checkpoint import matcher
 from mxrec._checkpoint.matcher import Clues, Part
 from mxrec._keras.anchor import Anchor, dense_variables, tables_of
 from mxrec._keras.matching.clues import Structure, is_unnamed
-from mxrec._table.table import Table
+from mxrec._table.core import TableCore
 from mxrec._tf import keras_internals
 
 
@@ -51,13 +51,13 @@ class Names:
         # Of layers that hold the same variables, the inner ones come later.
         outer_first = sorted(layers, key=lambda layer: -sizes[id(layer)])
         self._owners = {id(v): layer for layer in outer_first for v in layer.variables}
-        self._anchors = {v._table: v for v in model.variables if isinstance(v, Anchor)}
+        self._anchors = {v.table: v for v in model.variables if isinstance(v, Anchor)}
         self._features = collections.defaultdict(list)
         for members in (getattr(layer, "features", None) for layer in layers):
             for feature, member in members.items() if isinstance(members, Mapping) else ():
-                self._features[id(getattr(member, "table", None))].append(str(feature))
+                self._features[id(getattr(member, "_core", None))].append(str(feature))
         self._table_stems = {"sparse_embedding"} | {
-            _stem(table._config.name) for table in self._anchors if not table._labels["name"]
+            _stem(table.name) for table in self._anchors if not table.labels["name"]
         }
         stems = sorted({keras_internals.automatic_stem(type(layer)) for layer in layers})
         self._counters = re.compile(
@@ -84,17 +84,17 @@ class Names:
         path = "/".join([*self._paths[id(layer)], type(layer).__name__])
         return variable_part(path, self._structure.clues(layer), ())
 
-    def table_path(self, table: Table) -> str:
+    def table_path(self, table: TableCore) -> str:
         """The features of the model's collections count as names too."""
         return "/".join(
             [*self._paths[id(self._anchors[table])], *sorted(self._features[id(table)])]
         )
 
-    def table_clues(self, table: Table) -> Clues:
+    def table_clues(self, table: TableCore) -> Clues:
         return self.clues(self._anchors[table])
 
-    def table(self, table: Table) -> Part:
-        config, features = table._config, sorted(table._labels["features"])
+    def table(self, table: TableCore) -> Part:
+        config, features = table.config, sorted(table.labels["features"])
         path, clues = self.table_path(table), self.table_clues(table)
         return self.table_part(config.name, config.dim, path, features, clues)
 
@@ -108,5 +108,5 @@ class Names:
         return Part(name * is_named, found, [dim], _title(f"table '{name}'", found), is_table=True)
 
 
-def saved_tables_of(model: keras.Layer) -> list[Table]:
-    return [table for table in tables_of(model) if table._config.is_save]
+def saved_tables_of(model: keras.Layer) -> list[TableCore]:
+    return [table for table in tables_of(model) if table.config.is_save]

@@ -1,7 +1,6 @@
 """`keras.layers.TFSMLayer`, which has a table's anchor among its weights, but not its rows."""
 
 import hashlib
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,14 @@ from mxrec._keras.table_weights import TICKET_SIZE
 
 
 class _ExportedAnchor(keras.Variable):
-    """Holds a digest of its export, to tell the weights of another export from its own."""
+    """Reads as a digest of its export, to tell the weights of another export from its own."""
+
+    digest: np.ndarray
+
+    def numpy(self, *_: Any, **__: Any) -> np.ndarray:
+        return self.digest.copy()
+
+    __array__ = numpy
 
     def assign(self, value: Any) -> Any:
         # Files from before release 0.3 have zeros here.
@@ -25,19 +31,13 @@ class _ExportedAnchor(keras.Variable):
         return self.value
 
 
-def marks_anchors(stock: Callable[..., None]) -> Callable[..., None]:
+def mark_anchors(stock: Callable[..., Any], self: Any, *arguments: Any, **keywords: Any) -> None:
     """`set_weights` from another such layer would change the dense weights and leave the rows."""
-
-    def create(self: Any, *arguments: Any, **keywords: Any) -> None:
-        stock(self, *arguments, **keywords)
-        for weight in self.weights:
-            if weight.name.endswith("anchor:0") and tuple(weight.shape) == (TICKET_SIZE,):
-                # The index has a checksum of every saved array.
-                with tf.io.gfile.GFile(f"{self.filepath}/variables/variables.index", "rb") as file:
-                    digest = np.frombuffer(hashlib.sha256(file.read()).digest(), np.uint8)
-                weight.assign(np.resize(digest, TICKET_SIZE).astype(np.float32))
-                weight.__class__ = _ExportedAnchor
-
-    # Keras names a layer's arguments, for its config, by a call that looks no further than this.
-    vars(create)["__signature__"] = inspect.signature(stock)
-    return create
+    stock(self, *arguments, **keywords)
+    for weight in self.weights:
+        if weight.name.endswith("anchor:0") and tuple(weight.shape) == (TICKET_SIZE,):
+            # The index has a checksum of every saved array.
+            with tf.io.gfile.GFile(f"{self.filepath}/variables/variables.index", "rb") as file:
+                digest = np.frombuffer(hashlib.sha256(file.read()).digest(), np.uint8)
+            weight.__class__ = _ExportedAnchor
+            weight.digest = np.resize(digest, TICKET_SIZE).astype(np.float32)

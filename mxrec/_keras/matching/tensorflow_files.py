@@ -13,9 +13,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mxrec._base.runtime import set_to
+from mxrec._keras.anchor import Anchor
 from mxrec._keras.matching import by_position
 from mxrec._keras.matching.naming import saved_tables_of
-from mxrec._table.table import Table
+from mxrec._table.table import Table, core_of
 from mxrec._tf import keras_internals, tf_internals
 
 _EDGE = "mxrec parts "
@@ -59,15 +61,12 @@ _is_walking = contextvars.ContextVar("is walking", default=False)
 
 
 def _children(part: Any) -> dict[str, Any]:
-    token = _is_walking.set(True)
-    try:
+    with set_to(_is_walking, True):
         return dict(tf.train.TrackableView.children(part))
-    finally:
-        _is_walking.reset(token)
 
 
 def _paths(model: keras.Layer) -> dict[int, list[str]]:
-    """The edges that lead to each variable, other than through an optimizer."""
+    """Returns the edges that lead to each variable or table, other than through an optimizer."""
     paths: dict[int, list[str]] = {id(model): []}
     reached = [model]
     for part in reached:
@@ -75,62 +74,64 @@ def _paths(model: keras.Layer) -> dict[int, list[str]]:
             if id(child) not in paths and not isinstance(child, keras.optimizers.Optimizer):
                 paths[id(child)] = [*paths[id(part)], name]
                 reached.append(child)
-    return {id(part): paths[id(part)] for part in reached if isinstance(part, keras.Variable)}
+    return _by_variable(model, paths)
 
 
-def shows_all_layers(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _by_variable(model: keras.Layer, places: Mapping[int, Any]) -> dict[int, Any]:
+    """An anchor gets the place of its table. Where the anchor itself lies does not matter."""
+    parts = {id(v): id(v.public if isinstance(v, Anchor) else v) for v in model.variables}
+    return {variable: places[part] for variable, part in parts.items() if part in places}
+
+
+def show_all_layers(
+    stock: Callable[..., Any], self: Any, save_type: Any = "checkpoint", **keywords: Any
+) -> Any:
     """TensorFlow would miss a table in a list or a dict, and would not know what each layer is."""
-
-    def children(self: Any, save_type: Any = "checkpoint", **keywords: Any) -> Any:
-        found = stock(self, save_type, **keywords)
-        is_plain = save_type != "checkpoint" or not keras_internals.sublayers(self)
-        if is_plain or not saved_tables_of(self):
-            return found
-        attributes = keras_internals.user_attributes(self).items()
-        # Set past Keras and TensorFlow, which would both track it.
-        holder = vars(self).setdefault("_self_mxrec_holder", _Holder())
-        found = {**found, **holder.update(item for item in attributes if item[0] not in found)}
-        if not _is_walking.get():
-            with tf.init_scope():
-                found[_EDGE + by_position.describe(self, _paths(self))] = _NOTHING
+    found = stock(self, save_type, **keywords)
+    is_plain = save_type != "checkpoint" or not keras_internals.sublayers(self)
+    if is_plain or not saved_tables_of(self):
         return found
+    attributes = keras_internals.user_attributes(self).items()
+    # Set past Keras and TensorFlow, which would both track it.
+    holder = vars(self).setdefault("_self_mxrec_holder", _Holder())
+    found = {**found, **holder.update(item for item in attributes if item[0] not in found)}
+    if not _is_walking.get():
+        with tf.init_scope():
+            found[_EDGE + by_position.describe(self, _paths(self))] = _NOTHING
+    return found
 
-    return children
 
-
-def checks_models(stock: Callable[..., Any]) -> Callable[..., Any]:
+def check_models(
+    stock: Callable[..., Any], self: Any, save_path: Any, *arguments: Any, **keywords: Any
+) -> Any:
     """TensorFlow matches layers by order, and tells no table whether the optimizer is restored."""
-
-    def read(self: Any, save_path: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not _may_have_table(self):
-            return stock(self, save_path, *arguments, **keywords)
-        self.sync()  # It may still be writing that file.
-        nodes = tf_internals.objects_in_checkpoint(save_path)
-        bound = _bound(self, nodes) if nodes else []
-        places = {id(part): node for node, part in bound}
-        checked: set[int] = set()
-        for node, part in bound:
-            edges = (edge.local_name for edge in nodes[node].children)
-            description = next((e.removeprefix(_EDGE) for e in edges if e.startswith(_EDGE)), None)
-            if description and isinstance(part, keras.Layer) and id(part) not in checked:
-                _require_containers(part, description, nodes, node, {n for n, _ in bound})
-                checked.update(map(id, keras_internals.layers_of(part, keras.Layer)))
-                with tf.init_scope():
-                    faults = by_position.misplaced(
-                        part,
-                        places,
-                        description,
-                        functools.partial(_follow, nodes, node),
-                    )
-                if faults:
-                    raise by_position.refusal(faults)
-        status = stock(self, save_path, *arguments, **keywords)
-        if any(isinstance(part, keras.optimizers.Optimizer) for _, part in bound):
-            for table in (part for _, part in bound if isinstance(part, Table)):
-                table._take_saved_rate()
-        return status
-
-    return read
+    if not _may_have_table(self):
+        return stock(self, save_path, *arguments, **keywords)
+    self.sync()  # It may still be writing that file.
+    nodes = tf_internals.objects_in_checkpoint(save_path)
+    bound = _bound(self, nodes) if nodes else []
+    places = {id(part): node for node, part in bound}
+    checked: set[int] = set()
+    for node, part in bound:
+        edges = (edge.local_name for edge in nodes[node].children)
+        description = next((e.removeprefix(_EDGE) for e in edges if e.startswith(_EDGE)), None)
+        if description and isinstance(part, keras.Layer) and id(part) not in checked:
+            _require_containers(part, description, nodes, node, {n for n, _ in bound})
+            checked.update(map(id, keras_internals.layers_of(part, keras.Layer)))
+            with tf.init_scope():
+                faults = by_position.misplaced(
+                    part,
+                    _by_variable(part, places),
+                    description,
+                    functools.partial(_follow, nodes, node),
+                )
+            if faults:
+                raise by_position.refusal(faults)
+    status = stock(self, save_path, *arguments, **keywords)
+    if any(isinstance(part, keras.optimizers.Optimizer) for _, part in bound):
+        for table in (part for _, part in bound if isinstance(part, Table)):
+            core_of(table).take_saved_rate()
+    return status
 
 
 def _require_containers(

@@ -1,6 +1,5 @@
 """What a model's preprocessing layers know, which decides the row that an input reads."""
 
-import dataclasses
 import json
 import weakref
 import zlib
@@ -12,7 +11,7 @@ import numpy as np
 from keras import layers
 
 from mxrec._checkpoint import matcher
-from mxrec._checkpoint.matcher import Part
+from mxrec._checkpoint.manifest import Vocabulary
 from mxrec._keras.matching.naming import Names
 from mxrec._tf import keras_internals
 
@@ -20,15 +19,6 @@ _LOOKUPS = layers.StringLookup, layers.IntegerLookup
 
 # Listing a large vocabulary takes seconds. Keras makes a new hash table whenever it changes one.
 _listed: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-
-
-@dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    """Stands for a layer's words, bin boundaries or settings of its hash."""
-
-    part: Part
-    size: int
-    crc32: int
 
 
 def encode(entries: list[Any]) -> bytes:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from mxrec._checkpoint.directory import Checkpoint, Directory
 from mxrec._keras.saving import staging
 from mxrec._table import table_state
-from mxrec._table.table import Held, Table
+from mxrec._table.core import Baseline, TableCore
 from mxrec._tf.library import ops
 
 # Deltas are staged in RAM, which a table on SSD may not have much of.
@@ -21,23 +21,26 @@ class CatchUp:
         self,
         store: Directory,
         newest: Checkpoint,
-        pairs: list[tuple[Table, int]],
+        pairs: list[tuple[TableCore, int]],
         rows_only: bool,
         partly: bool,
     ) -> None:
         """Each table comes with its number in the checkpoint. `partly`, one may lose any rows."""
         self._newest, self._pairs, self._rows_only = newest, pairs, rows_only
-        self._held = _held_by_all(pairs, rows_only)
+        self._baselines = _common_baselines(pairs, rows_only)
         self._staged: list[staging.Staged] = []
         self._steps: list[int] = []
         self._in_place = True
-        held = self._held[0] if self._held else None
-        if held and (held.checkpoint, held.changed) == (newest.manifest.id, newest.changed):
+        baseline = self._baselines[0] if self._baselines else None
+        if baseline and (baseline.checkpoint, baseline.changed) == (
+            newest.manifest.id,
+            newest.changed,
+        ):
             return
         chain: list[Checkpoint] = []
         for checkpoint in store.ancestry(newest):
             chain.insert(0, checkpoint)
-            follows = held is not None and checkpoint.manifest.parent_id == held.checkpoint
+            follows = baseline is not None and checkpoint.manifest.parent_id == baseline.checkpoint
             if follows and all(_has_room(table, chain, number) for table, number in pairs):
                 break
         else:
@@ -45,76 +48,82 @@ class CatchUp:
         stage = staging.changes if self._in_place else staging.whole
         self._staged = [stage(table, chain, number, rows_only) for table, number in pairs]
         for staged in self._staged:
-            if staged.contents._left_out() and not (partly or all(staged.scored)):
-                size, argument = staged.table._config.capacity
+            if staged.contents.left_out() and not (partly or all(staged.scored)):
+                size, argument = staged.table.config.capacity
                 raise ValueError(
-                    f"Table '{staged.table._config.name}' has {argument}={size}, and the "
+                    f"Table '{staged.table.name}' has {argument}={size}, and the "
                     "checkpoint has more rows, without the scores that would tell which to keep. "
                     "Raise that size, or pass skip_mismatch=True to keep any of them."
                 )
-            staged.contents._warn_of_left_out()
-            self._steps.append(int(staged.contents._stats().steps))
+            staged.contents.warn_of_left_out(staged.contents.left_out())
+            self._steps.append(int(staged.contents.stats().steps))
 
     def _lost(self, staged: staging.Staged) -> frozenset[str]:
-        config, saved = staged.table._config, self._newest.manifest.tables[staged.number]
-        parts = [*staged.lost] + ["least used rows"] * bool(staged.contents._left_out())
+        config, saved = staged.table.config, self._newest.manifest.tables[staged.number]
+        parts = [*staged.lost] + ["least used rows"] * bool(staged.contents.left_out())
         if not config.optimizer.follows and config.optimizer.rule != saved.optimizer:
             parts.append("optimizer state")
-        earlier = staged.table._held.lost if self._in_place and staged.table._held else frozenset()
+        earlier = (
+            staged.table.baseline.lost if self._in_place and staged.table.baseline else frozenset()
+        )
         return earlier | {f"the {part} of table '{config.name}'" for part in parts}
 
     def lost(self) -> frozenset[str]:
         """What the tables cannot hold of the checkpoint, in words. Call it before `apply`."""
-        each = map(self._lost, self._staged) if self._staged else (held.lost for held in self._held)
+        each = (
+            map(self._lost, self._staged)
+            if self._staged
+            else (baseline.lost for baseline in self._baselines)
+        )
         return frozenset().union(*each)
 
     def apply(self, whole_model: bool, with_rates: bool) -> None:
         """With `whole_model`, training can go on from here, and so can the chain of deltas."""
         described, bases, rates = self._newest.manifest, [], []
         for table, number in self._pairs:
-            config, saved = table._config, described.tables[number]
+            config, saved = table.config, described.tables[number]
             continues = not self._rows_only and table_state.has_optimizer(config, saved.optimizer)
             bases.append(described.id if continues and whole_model else 0)
             if bases[-1] and with_rates:
                 rates.append((config, saved.learning_rate))
         # The rows that a table left out may fit after a delta, so only a whole restore finds them.
-        complete = [not each.contents._left_out() for each in self._staged]
+        complete = [not each.contents.left_out() for each in self._staged]
         losses = list(map(self._lost, self._staged))
         if not self._in_place:
             for staged, base in zip(self._staged, bases, strict=True):
-                staged.table._adopt(staged.contents, base)
+                staged.table.adopt(staged.contents, base)
         elif self._staged:
             ops.mxrec_table_overlay(
-                [each.table.resource_handle for each in self._staged],
-                [each.contents.resource_handle for each in self._staged],
+                [each.table.handle for each in self._staged],
+                [each.contents.handle for each in self._staged],
                 [each.removed for each in self._staged],
-                [held.version for held in self._held],
+                [baseline.version for baseline in self._baselines],
                 bases,
             )
         for staged, is_complete, lost in zip(self._staged, complete, losses, strict=True):
-            version = int(staged.contents._stats().version)
-            held = Held(
+            version = int(staged.contents.stats().version)
+            baseline = Baseline(
                 described.id, staged.number, version, self._rows_only, self._newest.changed, lost
             )
-            staged.table._held = held if is_complete else None
-            staged.table._is_mid_step = False
+            staged.table.baseline = baseline if is_complete else None
+            staged.table.is_mid_step = False
         for config, rate in rates:
             table_state.set_learning_rate(config, rate)
 
     def has_been_trained(self) -> bool:
         """Whether any table has taken a step since `apply`."""
-        return self._steps != [int(each.table._stats().steps) for each in self._staged]
+        return self._steps != [int(each.table.stats().steps) for each in self._staged]
 
 
-def _held_by_all(pairs: list[tuple[Table, int]], rows_only: bool) -> list[Held]:
+def _common_baselines(pairs: list[tuple[TableCore, int]], rows_only: bool) -> list[Baseline]:
     """What each table holds if that is one checkpoint, unchanged, and else nothing."""
-    found = [table._held for table, _ in pairs if table._held is not None]
+    found = [table.baseline for table, _ in pairs if table.baseline is not None]
     if len(found) != len(pairs):
         return []
     try:
         now = [
             dataclasses.replace(
-                found[0], number=number, version=int(table._stats().version), rows_only=rows_only
+                found[0], number=number, version=int(table.stats().version), rows_only=rows_only
             )
             for table, number in pairs
         ]
@@ -123,11 +132,11 @@ def _held_by_all(pairs: list[tuple[Table, int]], rows_only: bool) -> list[Held]:
     return found if found == now else []
 
 
-def _has_room(table: Table, deltas: list[Checkpoint], number: int) -> bool:
+def _has_room(table: TableCore, deltas: list[Checkpoint], number: int) -> bool:
     """Whether the deltas are sure to fit: in memory, and then within the table's bound."""
     shards = [staging.own_shards(table, delta, number)[0] for delta in deltas]
     size = sum(shard.file.bytes for own in shards for shard in own)
-    if table._config.mode == "SSD" and size > MOST_SSD_DELTA_BYTES:
+    if table.config.storage.mode == "SSD" and size > MOST_SSD_DELTA_BYTES:
         return False
-    bound = -(-table._config.capacity[0] // table._shards)
+    bound = -(-table.config.capacity[0] // table.shards)
     return not bound or sum(shard.keys for shard in shards[-1]) <= bound

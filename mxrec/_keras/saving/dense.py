@@ -15,7 +15,7 @@ from mxrec._checkpoint.manifest import SavedVariable
 from mxrec._keras.anchor import Anchor, dense_variables
 from mxrec._keras.matching import vocabularies
 from mxrec._keras.matching.naming import Names
-from mxrec._table.table import Table
+from mxrec._table.core import TableCore
 from mxrec._tf import keras_internals
 
 
@@ -30,7 +30,7 @@ def build_optimizer(model: keras.Layer) -> None:
 
 
 def optimizer_variables(
-    model: keras.Layer, tables: Sequence[Table]
+    model: keras.Layer, tables: Sequence[TableCore]
 ) -> list[tuple[SavedVariable, Any]]:
     """A slot's owner is numbered among the model's dense variables and then `tables`."""
     parts = [*dense_variables(model.variables), *tables]
@@ -38,7 +38,7 @@ def optimizer_variables(
     owners, named = keras_internals.slot_owners(model.optimizer), []
     for slot in model.optimizer.variables:
         owner: Any = owners.get(id(slot))
-        number = numbers.get(id(owner._table if isinstance(owner, Anchor) else owner))
+        number = numbers.get(id(owner.table if isinstance(owner, Anchor) else owner))
         if number is None and isinstance(owner, Anchor):
             continue  # An unsaved table has no gradients to go on from.
         # Keras starts a slot's name with its variable's path, which differs between builds.

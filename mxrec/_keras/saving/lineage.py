@@ -14,15 +14,15 @@ import keras
 import numpy as np
 
 from mxrec._checkpoint import files
-from mxrec._checkpoint.manifest import Manifest, Run, SavedVariable
-from mxrec._table.table import Table
+from mxrec._checkpoint.manifest import Manifest, Run, SavedVariable, lineage_of
+from mxrec._table.core import TableCore
 
 # Checkpoints from more restarts ago than this are no longer pruned.
 _MOST_RUNS = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Unheld:
+class Leftovers:
     """What a restore found no place for. It counts until the model takes a step."""
 
     directory: str
@@ -36,12 +36,12 @@ class Unheld:
 class History:
     def __init__(self) -> None:
         self._lineages: dict[str, list[Run]] = {}
-        self.unheld: Unheld | None = None
+        self.leftovers: Leftovers | None = None
 
     def restored(self, directory: str, name: str, saved: Manifest | None) -> None:
         """Without `saved`, the model has only a part of that checkpoint, and prunes nothing old."""
         self._lineages = {
-            key_of(directory): [*(_lineage_of(name, saved) if saved else ()), _new_run()]
+            key_of(directory): [*(lineage_of(name, saved) if saved else ()), _new_run()]
         }
 
     def next_lineage(self, directory: str) -> list[Run]:
@@ -51,10 +51,10 @@ class History:
         self._lineages[key_of(directory)] = lineage
         return lineage
 
-    def still_unheld(self, steps: list[int]) -> Unheld | None:
-        if self.unheld and self.unheld.steps != steps:
-            self.unheld = None
-        return self.unheld
+    def leftovers_at(self, steps: list[int]) -> Leftovers | None:
+        if self.leftovers and self.leftovers.steps != steps:
+            self.leftovers = None
+        return self.leftovers
 
 
 _histories: weakref.WeakKeyDictionary[keras.Layer, History] = weakref.WeakKeyDictionary()
@@ -68,23 +68,12 @@ def key_of(directory: str) -> str:
     return os.path.realpath(name) if (name := files.local(directory)) else directory
 
 
-def steps_of(model: keras.Layer, tables: Sequence[Table]) -> list[int]:
+def steps_of(model: keras.Layer, tables: Sequence[TableCore]) -> list[int]:
     """Those of its optimizer, and of each table."""
     optimizer = getattr(model, "optimizer", None)
     steps = int(optimizer.iterations.numpy()) if optimizer is not None and optimizer.built else 0
-    return [steps, *(int(table._stats().steps) for table in tables)]
+    return [steps, *(int(table.stats().steps) for table in tables)]
 
 
 def _new_run() -> Run:
     return Run(1 + secrets.randbits(52), 0)
-
-
-def _lineage_of(name: str, saved: Manifest) -> list[Run]:
-    """The checkpoints of versions 1 and 2 in a directory count as one run's."""
-    number = name.rpartition("-")[2]
-    return saved.lineage or [Run(0, int(number) if number.isdecimal() else 0)]
-
-
-def descends_from(lineage: Sequence[Run], name: str, saved: Manifest) -> bool:
-    last = _lineage_of(name, saved)[-1]
-    return any(run.id == last.id and run.saves >= last.saves for run in lineage)

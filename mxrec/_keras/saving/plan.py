@@ -19,7 +19,7 @@ from mxrec._keras.matching import vocabularies
 from mxrec._keras.matching.naming import Names, variable_part
 from mxrec._keras.saving import dense
 from mxrec._table import table_state
-from mxrec._table.table import Table
+from mxrec._table.core import TableCore
 
 _OTHER_MODEL = (
     "Build the same model first, with the same names for its layers and inputs, or pass "
@@ -30,7 +30,7 @@ _OTHER_OPTIMIZER = (
 )
 
 
-class Fit:
+class RestorePlan:
     """Making one changes nothing but that it builds the optimizer.
 
     Unless `partly`, it raises for whatever does not fit.
@@ -47,7 +47,7 @@ class Fit:
     def __init__(
         self,
         model: keras.Layer,
-        own: list[Table],
+        own: list[TableCore],
         checkpoint: Checkpoint,
         wanted: Sequence[str] | None,
         partly: bool,
@@ -55,7 +55,7 @@ class Fit:
     ) -> None:
         self._model, self._own, self._names = model, own, Names(model)
         self._checkpoint, self._saved, self._partly = checkpoint, checkpoint.manifest, partly
-        self.tables: list[tuple[Table, int]] = []
+        self.tables: list[tuple[TableCore, int]] = []
         self.values: list[tuple[Any, np.ndarray]] = []
         self.vocabularies: list[tuple[keras.Layer, list[Any]]] = []
         self.has_optimizer = False
@@ -87,14 +87,14 @@ class Fit:
         if wanted is None and not self._partly:
             _require_all(own, saved, numbers, "tables")
         for i, (table, part) in enumerate(zip(self._own, own, strict=True)):
-            if wanted is not None and table._config.name not in wanted:
+            if wanted is not None and table.name not in wanted:
                 continue
             if i in numbers and part.shape == saved[numbers[i]].shape:
                 self.tables.append((table, numbers[i]))
             elif i in numbers:
                 dim = tables[numbers[i]].dim
                 if not self._partly:
-                    table_state.check_dim(table._config, (dim,))
+                    table_state.check_dim(table.config, (dim,))
                 self._unrestored.append(f"{part.title} (dim {part.shape[0]}, saved with {dim})")
             elif self._partly:
                 self._unrestored.append(part.title)
@@ -173,7 +173,7 @@ class Fit:
                 self.lost.append("the state of the model's optimizer")
                 return
             ours: dict[int | None, int] = {theirs: own for own, theirs in owners.items()}
-            renumbered = (dataclasses.replace(x, slot_of=ours.get(x.slot_of)) for x in saved)
+            renumbered = (SavedVariable(x.name, ours.get(x.slot_of), x.clues) for x in saved)
             self.spare_optimizer = list(zip(renumbered, values, strict=True))
             return
         dense.build_optimizer(self._model)

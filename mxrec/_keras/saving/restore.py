@@ -14,8 +14,9 @@ from mxrec._comm import together
 from mxrec._keras.matching import vocabularies
 from mxrec._keras.saving import between_steps, lineage
 from mxrec._keras.saving.catching_up import CatchUp
-from mxrec._keras.saving.plan import Fit
+from mxrec._keras.saving.plan import RestorePlan
 from mxrec._keras.saving.save import saved_tables
+from mxrec._keras.training import step_guard
 from mxrec._tf import keras_internals
 
 _OP = "restore_checkpoint"
@@ -75,35 +76,35 @@ def restore_checkpoint(
         # Tables alone may be replaced at any time, as they may be assigned to.
         watch = between_steps.Watch(model, "restored") if tables is None else None
         newest = Checkpoint.at(store.folder(name))
-        arguments.table_names(tables, [table._config.name for table in own], "The model")
-        fit = Fit(model, own, newest, tables, skip_mismatch, with_optimizer=not rows_only)
-        catch_up = CatchUp(store, newest, fit.tables, rows_only, skip_mismatch)
+        arguments.table_names(tables, [table.name for table in own], "The model")
+        plan = RestorePlan(model, own, newest, tables, skip_mismatch, with_optimizer=not rows_only)
+        catch_up = CatchUp(store, newest, plan.tables, rows_only, skip_mismatch)
         if watch is not None:
             watch.check()
-        return watch, store.path, name, newest.manifest, fit, catch_up, catch_up.lost()
+        return watch, store.path, name, newest.manifest, plan, catch_up, catch_up.lost()
 
-    watch, source, name, saved, fit, catch_up, lost = choosing.keeping_up(path, step, read)
+    watch, source, name, saved, plan, catch_up, lost = choosing.keeping_up(path, step, read)
     with lock or contextlib.nullcontext():
-        together.on_every_rank(_OP, lambda: catch_up.apply(tables is None, fit.has_optimizer))
-        for variable, value in fit.values:
+        together.on_every_rank(_OP, lambda: catch_up.apply(tables is None, plan.has_optimizer))
+        for variable, value in plan.values:
             variable.assign(value)
-        for layer, entries in fit.vocabularies:
+        for layer, entries in plan.vocabularies:
             vocabularies.fill(layer, entries)
-        if fit.values and keras_internals.refresh_constants(model):
+        if plan.values and keras_internals.refresh_constants(model):
             for kind in ("train", "test", "predict"):
                 if getattr(model, f"{kind}_function", None) is not None:
                     getattr(model, f"make_{kind}_function")(force=True)
-    if watch is not None and (between_steps.is_stepping(model) or catch_up.has_been_trained()):
+    if watch is not None and (step_guard.is_stepping(model) or catch_up.has_been_trained()):
         raise watch.refusal("It may now hold parts of two steps, so restore it again. ")
     if tables is None:
-        lost = sorted(set().union(*together.all_gather(_OP, [*fit.lost, *lost])))
+        lost = sorted(set().union(*together.all_gather(_OP, [*plan.lost, *lost])))
         history = lineage.history_of(model)
-        history.restored(source, name, saved if fit.is_whole and not lost else None)
-        history.unheld = lineage.Unheld(
+        history.restored(source, name, saved if plan.is_whole and not lost else None)
+        history.leftovers = lineage.Leftovers(
             lineage.key_of(source),
             saved.step,
             lineage.steps_of(model, own),
-            fit.spare_optimizer,
+            plan.spare_optimizer,
             [] if skip_mismatch else lost,
         )
     return saved.step

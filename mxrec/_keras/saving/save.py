@@ -1,13 +1,13 @@
 """`save_checkpoint`."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import secrets
 from typing import Any
 
 import keras
+import msgspec
 import tensorflow as tf
 
 from mxrec._base import arguments
@@ -20,7 +20,7 @@ from mxrec._keras.saving import between_steps, dense, lineage
 from mxrec._keras.saving.dense import optimizer_of
 from mxrec._keras.training import averaging
 from mxrec._table import table_state
-from mxrec._table.table import Held, Table
+from mxrec._table.core import Baseline, TableCore
 from mxrec._tf import keras_internals
 from mxrec._tf.library import ops
 
@@ -43,7 +43,7 @@ def save_checkpoint(
 
     Args:
         model: A built model or layer.
-        directory: Where the checkpoints lie: local, or on any file system that TensorFlow has.
+        directory: Where the checkpoints lie: a local folder, or a URL such as `s3://bucket/run`.
         delta: Save only the rows changed and the keys removed since the directory's newest
             checkpoint. The save is a full one if this model did not save or restore that
             checkpoint last, if that one is damaged, and after 64 deltas in a row.
@@ -62,7 +62,7 @@ def save_checkpoint(
     delta, max_to_keep = arguments.boolean("delta", delta), check_max_to_keep(max_to_keep)
     store, tables = Directory(files.path_of(directory)), saved_tables(model)
     if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(optimizer_of(model)):
-        names = [table._config.name for table in tables]
+        names = [table.name for table in tables]
         raise RuntimeError(
             f"Under mpirun the tables {names} cannot be saved in the middle of a gradient "
             "accumulation. Save after a multiple of gradient_accumulation_steps, as the Checkpoint "
@@ -94,7 +94,7 @@ def check_max_to_keep(value: Any) -> int | None:
     return arguments.optional_integer("max_to_keep", value, low=1)
 
 
-def saved_tables(model: keras.Layer) -> list[Table]:
+def saved_tables(model: keras.Layer) -> list[TableCore]:
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer. Received: {model!r}")
     if not tf.executing_eagerly():
@@ -106,28 +106,28 @@ class _Save:
     """The stages of one save. Only rank 0 looks at the directory and changes what else is in it."""
 
     def __init__(
-        self, model: keras.Layer, tables: list[Table], store: Directory, max_to_keep: int | None
+        self, model: keras.Layer, tables: list[TableCore], store: Directory, max_to_keep: int | None
     ) -> None:
         self._model, self._tables, self._store, self._keep = model, tables, store, max_to_keep
         self._names = Names(model)
         self._paths = list(map(self._names.table_path, tables))
         history = lineage.history_of(model)
-        self._unheld = unheld = history.still_unheld(lineage.steps_of(model, tables))
-        if unheld and unheld.lost and unheld.directory == lineage.key_of(store.path):
+        self._leftovers = leftovers = history.leftovers_at(lineage.steps_of(model, tables))
+        if leftovers and leftovers.lost and leftovers.directory == lineage.key_of(store.path):
             raise ValueError(
-                f"The model was restored from {store.path} without {', '.join(unheld.lost)}, which "
-                "a job that resumes from this save would lack. Build the model as it was saved, "
-                "save it to another directory, or restore it with skip_mismatch=True."
+                f"The model was restored from {store.path} without {', '.join(leftovers.lost)}, "
+                "which a job that resumes from this save would lack. Build the model as it was "
+                "saved, save it to another directory, or restore it with skip_mismatch=True."
             )
         self._lineage = history.next_lineage(store.path)
-        self._stats = [table._stats() for table in tables]
+        self._stats = [table.stats() for table in tables]
         self.name, self.id = "", 1 + secrets.randbits(52)
         self._older: dict[str, State] = {}
         self._finite = together.all_gather(_OP, dense.is_finite(model))[0]
         self._surplus: list[str] = []
 
     def begin(self, lock: contextlib.ExitStack) -> None:
-        alone = lock.enter_context(folder_lock.held(self._store.path))
+        alone = lock.enter_context(folder_lock.locked(self._store.path))
         self.name, self._older = self._store.begin(self.id, alone)
 
     def write(self, delta: bool, watch: between_steps.Watch) -> None:
@@ -142,7 +142,7 @@ class _Save:
 
         def commit() -> None:
             saved = [
-                _describe(t, self._stats[i], self._names, [s[i] for s in shards[: t._shards]])
+                _describe(t, self._stats[i], self._names, [s[i] for s in shards[: t.shards]])
                 for i, t in own
             ]
             step, optimizer = self._optimizer(max((table.steps for table in saved), default=0))
@@ -158,20 +158,20 @@ class _Save:
         together.on_first_rank(_OP, commit)
         for number, table in own:
             version = int(self._stats[number].version)
-            ops.mxrec_table_mark_saved(table.resource_handle, self.id, version)
-            table._held = Held(self.id, number, version)
+            ops.mxrec_table_mark_saved(table.handle, self.id, version)
+            table.baseline = Baseline(self.id, number, version)
 
     def _optimizer(self, table_steps: int) -> tuple[int, list[Any]]:
         """The step to save, and the variables of the model's optimizer or of the one restored."""
-        optimizer, unheld = optimizer_of(self._model), self._unheld
-        spare = unheld.optimizer if unheld else []
+        optimizer, leftovers = optimizer_of(self._model), self._leftovers
+        spare = leftovers.optimizer if leftovers else []
         if spare and optimizer is not None:
             dense.build_optimizer(self._model)
         is_built = optimizer is not None and optimizer.built
         own = dense.optimizer_variables(self._model, self._tables) if is_built else []
         kinds = [dense.kind_of(saved for saved, _ in side) for side in (own, spare)]
-        if unheld and spare and (not own or kinds[0] == kinds[1]):
-            return unheld.step, spare
+        if leftovers and spare and (not own or kinds[0] == kinds[1]):
+            return leftovers.step, spare
         return int(optimizer.iterations.numpy()) if is_built else table_steps, own
 
     def _predecessors(self) -> dict[str, int | None]:
@@ -206,10 +206,10 @@ class _Save:
             return None
         newest = chain[-1].manifest
         same = len(newest.tables) == len(self._tables) and all(
-            saved.name == table._config.name
+            saved.name == table.name
             and saved.path in (None, path)
-            and table._held is not None
-            and table._held.number == number
+            and table.baseline is not None
+            and table.baseline.number == number
             for number, (saved, table, path) in enumerate(
                 zip(newest.tables, self._tables, self._paths, strict=True)
             )
@@ -241,19 +241,19 @@ class _Save:
             raise type(error)(None, None, message) from error
 
 
-def _write_shard(folder: str, number: int, table: Table, stats: Any, delta: bool) -> Any:
+def _write_shard(folder: str, number: int, table: TableCore, stats: Any, delta: bool) -> Any:
     rank = together.rank_and_size()[0]
-    if rank >= table._shards:
+    if rank >= table.shards:
         return None
     if files.status(folder) is None:
         raise ValueError(f"Rank {rank} cannot see {folder}. Use a directory that all ranks share.")
     pieces = table_state.pieces(table, delta=delta, version=int(stats.version))
     file = blocks.write(folder, shard_name(number, rank), pieces)
-    return dataclasses.asdict(Shard(file, int(stats.keys), int(stats.pending_keys)))
+    return msgspec.to_builtins(Shard(file, int(stats.keys), int(stats.pending_keys)))
 
 
-def _describe(table: Table, stats: Any, names: Names, shards: list[Any]) -> SavedTable:
-    config = table._config
+def _describe(table: TableCore, stats: Any, names: Names, shards: list[Any]) -> SavedTable:
+    config = table.config
     rate = float(table_state.learning_rate(config))
     return SavedTable(
         config.name,
@@ -261,8 +261,8 @@ def _describe(table: Table, stats: Any, names: Names, shards: list[Any]) -> Save
         table_state.rule_of(table),
         rate if math.isfinite(rate) else None,
         int(stats.steps),
-        manifest.parse(list[Shard], shards),
+        msgspec.convert(shards, list[Shard]),
         names.table_path(table),
-        sorted(table._labels["features"]),
+        sorted(table.labels["features"]),
         names.table_clues(table),
     )

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from mxrec._checkpoint import arrays
 from mxrec._checkpoint.directory import Checkpoint
 from mxrec._checkpoint.manifest import Shard
 from mxrec._table import table_state
-from mxrec._table.table import Table
+from mxrec._table.core import TableCore
 
-# The most departures that are held in memory at a time, at 12 bytes each, and twice while sorting.
-MOST_DEPARTURES = 1 << 22
+# The most removals that are held in memory at a time, at 12 bytes each, and twice while sorting.
+MOST_REMOVALS = 1 << 22
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 _NO_KEYS = np.zeros(0, np.int64)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Departures:
+class _Removals:
     """The keys from `low` to `high` whose rows a delta may take away, sorted."""
 
     low: int
@@ -37,10 +38,7 @@ class _Departures:
         return {
             **piece,
             # An array that the table has no use for is empty.
-            **{
-                name: piece[name][kept[: len(piece[name])]]
-                for name in table_state.row_fields(piece)
-            },
+            **{name: piece[name][kept[: len(piece[name])]] for name in arrays.row_fields(piece)},
             "pending": piece["pending"][self._within(piece["pending"][:, 0])],
             "removed": piece["removed"][self._within(piece["removed"])],
         }
@@ -48,85 +46,85 @@ class _Departures:
     def _within(self, keys: np.ndarray) -> np.ndarray:
         return (self.low <= keys) & (keys <= self.high)
 
-    def plus(self, more: list[tuple[np.ndarray, int]]) -> "_Departures":
+    def plus(self, more: list[tuple[np.ndarray, int]]) -> "_Removals":
         """`more` is keys, each lot with its place. The range shrinks to hold no more than fit."""
         keys = np.concatenate([self.keys, *(lot for lot, _ in more)])[::-1]
         last = np.concatenate([self.last, *(np.full(len(x), at, np.int32) for x, at in more)])[::-1]
         within = self._within(keys)
         keys, first = np.unique(keys[within], return_index=True)
-        high = int(keys[MOST_DEPARTURES]) - 1 if len(keys) > MOST_DEPARTURES else self.high
-        kept = slice(MOST_DEPARTURES)
-        return _Departures(self.low, high, keys[kept], last[within][first[kept]])
+        high = int(keys[MOST_REMOVALS]) - 1 if len(keys) > MOST_REMOVALS else self.high
+        kept = slice(MOST_REMOVALS)
+        return _Removals(self.low, high, keys[kept], last[within][first[kept]])
 
 
 @dataclasses.dataclass(frozen=True)
 class Staged:
     """What a table is to hold: all of it, or the changes to lay over what it has."""
 
-    table: Table
+    table: TableCore
     number: int  # in the checkpoint
-    contents: Table
+    contents: TableCore
     removed: np.ndarray  # by the changes
-    lost: set[str] = dataclasses.field(default_factory=set)  # see table_state.unheld
+    lost: set[str] = dataclasses.field(default_factory=set)  # see table_state.lost_parts
     scored: list[bool] = dataclasses.field(default_factory=list)  # whether each piece was
 
 
-def whole(table: Table, chain: list[Checkpoint], number: int, rows_only: bool) -> Staged:
+def whole(table: TableCore, chain: list[Checkpoint], number: int, rows_only: bool) -> Staged:
     """This rank's part of the chain's table `number`."""
-    staged = Staged(table, number, table._stage(rows_only, for_deltas=False), _NO_KEYS)
+    staged = Staged(table, number, table.stage(rows_only, for_deltas=False), _NO_KEYS)
     if not _may_overflow(table, chain, number):
         _replay(staged, chain, rows_only, lambda piece, _: piece)
         return staged
     # With no row that leaves again, the table only grows: it fits on the way if it does at the end.
     low = _LOWEST
     while low <= _HIGHEST:
-        departures = _departures(table, chain, number, low)
-        _replay(staged, chain, rows_only, departures.lasting)
-        low = departures.high + 1
+        removals = _removals(table, chain, number, low)
+        _replay(staged, chain, rows_only, removals.lasting)
+        low = removals.high + 1
     return staged
 
 
-def changes(table: Table, deltas: list[Checkpoint], number: int, rows_only: bool) -> Staged:
+def changes(table: TableCore, deltas: list[Checkpoint], number: int, rows_only: bool) -> Staged:
     """The same for the last deltas of a chain."""
-    staged = Staged(table, number, table._stage(rows_only, for_deltas=True), _NO_KEYS)
+    staged = Staged(table, number, table.stage(rows_only, for_deltas=True), _NO_KEYS)
     removed = []
 
     def note(piece: dict[str, Any], _: int) -> dict[str, Any]:
-        keys = table_state.departures(piece)
-        removed.append(keys[table._owns(keys)])
+        keys = arrays.keys_without_row(piece)
+        removed.append(keys[table.owns(keys)])
         return piece
 
     _replay(staged, deltas, rows_only, note)
     return dataclasses.replace(staged, removed=np.concatenate(removed))
 
 
-def _may_overflow(table: Table, chain: list[Checkpoint], number: int) -> bool:
+def _may_overflow(table: TableCore, chain: list[Checkpoint], number: int) -> bool:
     """Whether the table could be over its cap at some time before the chain's end."""
-    (shard, shards), (capacity, _) = table._shard(), table._config.capacity
+    (shard, shards), (capacity, _) = table.shard(), table.config.capacity
     if not capacity or len(chain) == 1:
         return False
     saved = [checkpoint.manifest.tables[number].shards for checkpoint in chain]
     return any(len(each) != shards or each[shard].keys > capacity // shards for each in saved)
 
 
-def own_shards(table: Table, checkpoint: Checkpoint, number: int) -> tuple[list[Shard], bool]:
+def own_shards(table: TableCore, checkpoint: Checkpoint, number: int) -> tuple[list[Shard], bool]:
     """The shards that hold keys of this rank, and whether they hold those of others too."""
-    (shard, shards), saved = table._shard(), checkpoint.manifest.tables[number].shards
+    (shard, shards), saved = table.shard(), checkpoint.manifest.tables[number].shards
     return (saved, True) if len(saved) != shards else ([saved[shard]], False)
 
 
-def _departures(table: Table, chain: list[Checkpoint], number: int, low: int) -> _Departures:
-    found = _Departures(low, _HIGHEST, _NO_KEYS, np.zeros(0, np.int32))
+def _removals(table: TableCore, chain: list[Checkpoint], number: int, low: int) -> _Removals:
+    found = _Removals(low, _HIGHEST, _NO_KEYS, np.zeros(0, np.int32))
     more: list[tuple[np.ndarray, int]] = []
     for place, checkpoint in enumerate(chain[1:], 1):
         for shard in own_shards(table, checkpoint, number)[0]:
             for piece in checkpoint.pieces(shard):
-                keys = table_state.departures(piece)
-                if table._config.evicts:
+                keys = arrays.keys_without_row(piece)
+                if table.config.storage.evicts:
                     # Only a row's last score may push another out.
                     keys = np.concatenate([keys, piece["keys"]])
-                more.append((keys[table._owns(keys)], place))
-                if sum(len(lot) for lot, _ in more) > MOST_DEPARTURES:
+                more.append((keys[table.owns(keys)], place))
+                if sum(len(lot) for lot, _ in more) > MOST_REMOVALS:
                     found, more = found.plus(more), []
     return found.plus(more)
 
@@ -145,18 +143,18 @@ def _replay(
         counted = np.zeros(2, np.int64)
         for shard in shards:
             for piece in checkpoint.pieces(shard):
-                staged.lost.update(table_state.unheld(contents._config, piece))
-                staged.scored.append(table_state.has_scores_for(contents._config, piece))
+                staged.lost.update(table_state.lost_parts(contents.config, piece))
+                staged.scored.append(table_state.has_scores_for(contents.config, piece))
                 own: Any = select(piece, place)
                 if rows_only:
-                    own = table_state.rows_alone(own, is_delta)
+                    own = arrays.rows_alone(own, is_delta)
                 if resharded:
-                    own = contents._own_part(own)
+                    own = contents.own_part(own)
                 if checkpoint is not chain[-1]:
-                    own = table_state.without_gradients(own)
+                    own = arrays.without_gradients(own)
                 table_state.merge(contents, own, "delta" if is_delta else "piece")
-            counted += piece["counters"][table_state.SHARD_COUNTERS]
+            counted += piece["counters"][arrays.SHARD_COUNTERS]
         if resharded:
             # What all shards have counted goes to the first, so that the sums stay true.
-            first = contents._shard()[0] == 0
+            first = contents.shard()[0] == 0
             table_state.set_shard_counters(contents, piece, counted * first)

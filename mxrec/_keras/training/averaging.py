@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._comm.world import current_world, joined_world
+from mxrec._keras.anchor import Anchor
 from mxrec._keras.training import means, shares, tickets
 from mxrec._keras.training.keras_step import Scaling, has_own_apply
-from mxrec._keras.training.table_step import Claim, exchange
+from mxrec._keras.training.table_step import TableUpdate, exchange
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
 
@@ -125,16 +126,18 @@ class Averaging:
         voters = others if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer) else []
         terms = [tf.convert_to_tensor(grads[i]) for i in dense]
         terms += [0 * tf.reduce_sum(grads[i]) for i in voters]
-        claims = [
-            Claim(variables[i]._table, variables[i], tf.convert_to_tensor(grads[i], tf.float32))
+        updates = [
+            TableUpdate(
+                variables[i].table, variables[i], tf.convert_to_tensor(grads[i], tf.float32)
+            )
             for i in others
-            if hasattr(variables[i], "_table")
+            if isinstance(variables[i], Anchor)
         ]
 
         def add_up(flat: tf.Tensor) -> tf.Tensor:
-            if call is None or not claims or (scaling := self._known_scaling()) is None:
+            if call is None or not updates or (scaling := self._known_scaling()) is None:
                 return means.add_up(flat)
-            call.messages, total = exchange(claims, scaling, flat)
+            call.messages, total = exchange(updates, scaling, flat)
             return total
 
         for i, mean in zip(dense + voters, means.of_tensors(terms, add_up), strict=True):

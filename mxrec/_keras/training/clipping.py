@@ -10,7 +10,7 @@ import tensorflow as tf
 from mxrec._config.optimizer_spec import CLIPPING
 from mxrec._keras.training.keras_step import has_own
 from mxrec._keras.training.table_step import TableStep
-from mxrec._table.table import Table
+from mxrec._table.core import TableCore
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Limits:
     shared: float  # the limit of that norm
 
     @classmethod
-    def of(cls, tables: Sequence[Table], optimizer: Any = None) -> "Limits":
+    def of(cls, tables: Sequence[TableCore], optimizer: Any = None) -> "Limits":
         """A table is clipped as the model's `optimizer` says, unless its own optimizer clips."""
         of_model = {option: _limit(optimizer, option) for option in CLIPPING}
         each, shared = [], {}
         for table in tables:
-            config = table._config
+            config = table.config
             own = {option: config.optimizer.hyperparameters[option] for option in CLIPPING}
             each.append(own if any(own.values()) else of_model)
             if limit := each[-1]["global_clipnorm"]:

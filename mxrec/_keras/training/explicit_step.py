@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from mxrec._comm.world import current_world
 from mxrec._keras.anchor import table_of
-from mxrec._keras.training import replicas, shares, tickets
+from mxrec._keras.training import replicas, shares, step_guard, tickets
 from mxrec._keras.training.clipping import Clipping, Limits
-from mxrec._keras.training.keras_step import Scaling
-from mxrec._keras.training.table_step import Claim, TableStep
+from mxrec._keras.training.keras_step import Pair, Scaling
+from mxrec._keras.training.table_step import TableStep, TableUpdate
 from mxrec._tf.autograph import do_not_convert
 
 
@@ -43,33 +43,41 @@ def apply_table_gradients(
         The pairs of all other variables, in order. They are unchanged, unless a table's
         optimizer has `global_clipnorm`: they then share its norm, and are clipped too.
     """
-    tables, claims, others = [], [], []
-    for gradient, variable in grads_and_vars:
+    pairs = list(grads_and_vars)
+    with step_guard.counted(id(variable) for _, variable in pairs):
+        return _step(pairs, loss_scale, learning_rate)
+
+
+def _step(pairs: list[Pair], loss_scale: Any, learning_rate: Any) -> list[Pair]:
+    tables, updates, others = [], [], []
+    for gradient, variable in pairs:
         if (table := table_of(variable)) is None:
             others.append((gradient, variable))
             continue
         tables.append(table)
         if gradient is not None:
-            claims.append(
-                Claim(table, variable, tf.cast(tickets.without_norm(gradient), tf.float32))
+            updates.append(
+                TableUpdate(table, variable, tf.cast(tickets.without_norm(gradient), tf.float32))
             )
     weighed = shares.weighed(
-        [c.ticket for c in claims], [c.anchor for c in claims], last=not others
+        [u.ticket for u in updates], [u.anchor for u in updates], last=not others
     )
-    claims = [Claim(c.table, c.anchor, ticket) for c, ticket in zip(claims, weighed, strict=True)]
+    updates = [
+        TableUpdate(u.table, u.anchor, ticket) for u, ticket in zip(updates, weighed, strict=True)
+    ]
     loss_scale = tf.cast(loss_scale, tf.float32)
     limits = Limits.of(tables)
 
-    def clipping_of(claims: Sequence[Claim]) -> Clipping:
-        step = TableStep(claims, Scaling(loss_scale), model_rate=learning_rate)
+    def clipping_of(updates: Sequence[TableUpdate]) -> Clipping:
+        step = TableStep(updates, Scaling(loss_scale), model_rate=learning_rate)
         return Clipping(step, Limits.of(step.tables))
 
     if not limits.shared:
-        if claims:
-            replicas.step_once(claims, lambda summed: clipping_of(summed).apply())
+        if updates:
+            replicas.step_once(updates, lambda summed: clipping_of(summed).apply())
         return others
     dense = [gradient for gradient, _ in others if gradient is not None]
-    name = tables[limits.shares.index(True)]._config.name
+    name = tables[limits.shares.index(True)].name
     if dense and current_world() is not None:
         raise ValueError(
             f"Under mpirun, table '{name}' cannot share a global norm with gradients that are yet "
@@ -80,7 +88,7 @@ def apply_table_gradients(
     replicas.refuse(
         name, "global_clipnorm", "Let a Keras optimizer take the step, or use clipnorm."
     )
-    clipping = clipping_of(claims) if claims else None
+    clipping = clipping_of(updates) if updates else None
     parts = [tf.scalar_mul(1 / loss_scale, tf.cast(gradient, tf.float32)) for gradient in dense]
     parts.append(clipping.shared_norm() if clipping else tf.zeros(()))
     factor = limits.factor_for(parts)

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -13,13 +12,6 @@ from mxrec._keras.training.distributed_callback import Distributed
 ending: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar(
     "ending", default=None
 )
-
-
-@contextlib.contextmanager
-def scope() -> Iterator[None]:
-    with contextlib.ExitStack() as work:
-        work.callback(ending.reset, ending.set(work))
-        yield
 
 
 def with_distributed(callbacks: Any) -> Any:

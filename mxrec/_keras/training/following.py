@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._config import optimizer_spec
-from mxrec._table.table import Table
+from mxrec._table.core import TableCore
 from mxrec._tf.library import ops
 
 # What steps such a table where no Keras optimizer does: Adam, with Keras's defaults.
@@ -23,12 +23,12 @@ _ids: "weakref.WeakKeyDictionary[keras.optimizers.Optimizer, int]" = weakref.Wea
 _unused_ids = itertools.count(_DEFAULT_ID + 1)
 
 
-def follow(tables: Sequence[Table], optimizer: keras.optimizers.Optimizer | None) -> None:
+def follow(tables: Sequence[TableCore], optimizer: keras.optimizers.Optimizer | None) -> None:
     """Call it before each step. See Table::Follow in cc/core/table/table.h."""
     steps: Any = np.zeros(0, np.int64)
     (rule, settings), leader = _DEFAULT_RULE, _DEFAULT_ID
     if optimizer is not None:
-        rule, settings = optimizer_spec.rule_to_follow(optimizer, tables[0]._config.name)
+        rule, settings = optimizer_spec.rule_to_follow(optimizer, tables[0].name)
         leader = _ids.setdefault(optimizer, next(_unused_ids))
         steps = tf.cast(tf.convert_to_tensor(optimizer.iterations), tf.int64)
     # A setting that is a variable is read at each step, as it is for dense weights.
@@ -38,7 +38,7 @@ def follow(tables: Sequence[Table], optimizer: keras.optimizers.Optimizer | None
     ]
     with tf.device("CPU"):
         ops.mxrec_table_follow(
-            [table.resource_handle for table in tables],
+            [table.handle for table in tables],
             values,
             leader,
             steps,

@@ -61,8 +61,8 @@ def _try_each() -> str | None:
     for name, optimizer in trials.items():
         dense, row = keras.Variable("zeros", ()), _Row()
         for gradient, ticket in zip(_GRADIENTS, tf.eye(len(_GRADIENTS)), strict=True):
-            row.parked.append(float(optimizer.scale_loss(tf.constant(gradient))))
-            optimizer.apply([tf.constant(row.parked[-1]), ticket], [dense, row])
+            row.pending.append(float(optimizer.scale_loss(tf.constant(gradient))))
+            optimizer.apply([tf.constant(row.pending[-1]), ticket], [dense, row])
             if not math.isclose(row.trained, float(dense), rel_tol=1e-5):
                 return f"under {name} a row would not move as a dense weight does"
     return None
@@ -74,7 +74,7 @@ class _Row(keras.Variable):
     def __init__(self) -> None:
         super().__init__("zeros", (len(_GRADIENTS),), "float32")
         self.overwrite_with_gradient = True
-        self.parked: list[float] = []
+        self.pending: list[float] = []
         self.unscaled = np.zeros(len(_GRADIENTS))
         self.trained, self.steps = 0.0, 0
 
@@ -89,7 +89,7 @@ class _Trial(keras.optimizers.SGD):
         (gradient, ticket), (dense, row) = grads, trainable_variables
         call = keras_step.KerasStep(self, [dense, row], "trial")
         scaling = call.scaling
-        row.unscaled[len(row.parked) - 1] = row.parked[-1] / float(scaling.loss_scale)
+        row.unscaled[len(row.pending) - 1] = row.pending[-1] / float(scaling.loss_scale)
         due = call.due(ticket, row)
         of_row = np.dot(due, row.unscaled) / scaling.accumulation_steps
         factor = 1.0

@@ -4,10 +4,9 @@ It divides by the loss scale, and it averages an accumulation. A table must get 
 an optimizer that may do these in a way of its own is refused.
 """
 
-import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -29,19 +28,11 @@ _STOCK_METHODS = {
     LossScaleOptimizer: ("scale_loss", "_stateful_handle_finite_grads", "_unscale_grads"),
 }
 
-_scalers: contextvars.ContextVar[tuple[Optimizer, ...]] = contextvars.ContextVar(
+# The loss scales around the optimizer that is stepping, innermost first. Keras has no argument
+# through which they could reach it.
+scalers: contextvars.ContextVar[tuple[Optimizer, ...]] = contextvars.ContextVar(
     "scalers", default=()
 )
-
-
-@contextlib.contextmanager
-def scaled_by(scaler: LossScaleOptimizer) -> Iterator[None]:
-    """Keras has no argument through which a loss scale could reach the optimizer inside it."""
-    token = _scalers.set((scaler, *_scalers.get()))
-    try:
-        yield
-    finally:
-        _scalers.reset(token)
 
 
 def has_own(optimizer: Optimizer, method: str, stock: type = Optimizer) -> bool:
@@ -67,8 +58,8 @@ class KerasStep:
     """One call of an optimizer's `apply`. Making one builds the optimizer, as that call would."""
 
     def __init__(self, optimizer: Optimizer, variables: list[Any], table_name: str) -> None:
-        self._optimizer, scalers = optimizer, _scalers.get()
-        self.optimizers = [optimizer, *scalers]  # innermost first
+        self._optimizer, outer = optimizer, scalers.get()
+        self.optimizers = [optimizer, *outer]  # innermost first
         for each in self.optimizers:
             _require_stock_scaling(each, table_name)
         if optimizer.use_ema:
@@ -85,9 +76,9 @@ class KerasStep:
         self._steps = steps = optimizer.gradient_accumulation_steps or 1
         self._updates = steps == 1 or (optimizer._iterations.value + 1) % steps == 0
         loss_scale = tf.cast(optimizer.loss_scale_factor or 1.0, tf.float32)
-        for scaler in scalers:
+        for scaler in outer:
             loss_scale = tf.cast(scaler.scale_loss(loss_scale), tf.float32)
-        self.scaling = Scaling(loss_scale, steps, id(scalers[-1]) if scalers and steps > 1 else 0)
+        self.scaling = Scaling(loss_scale, steps, id(outer[-1]) if outer and steps > 1 else 0)
 
     def due(self, ticket: tf.Tensor, anchor: Any) -> tf.Tensor:
         """What a table steps by now. In an accumulation, that is zeros and at last the sum."""

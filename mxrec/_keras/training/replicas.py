@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from mxrec._comm.world import current_world
 from mxrec._config.table_config import SUM_OF_RANKS
-from mxrec._keras.training.table_step import Claim
+from mxrec._keras.training.table_step import TableUpdate
 from mxrec._tf.autograph import do_not_convert
 
 
@@ -39,13 +39,13 @@ def refuse(table_name: str, option: str, way_out: str) -> None:
         )
 
 
-def step_once(claims: Sequence[Claim], step: Callable[[Sequence[Claim]], Any]) -> None:
+def step_once(updates: Sequence[TableUpdate], step: Callable[[Sequence[TableUpdate]], Any]) -> None:
     """Every replica calls it. One of them steps, by the sum of their gradients."""
-    check_strategy(claims[0].table._config.name)
+    check_strategy(updates[0].table.name)
     if not are_several():
-        step(claims)
+        step(updates)
         return
-    for config in (claim.table._config for claim in claims):
+    for config in (update.table.config for update in updates):
         if config.all2all_gradients_op == SUM_OF_RANKS:
             way_out = "Keras divides the loss among them. Raise the table's learning rate instead."
             refuse(config.name, f"all2all_gradients_op={SUM_OF_RANKS!r}", way_out)
@@ -53,7 +53,7 @@ def step_once(claims: Sequence[Claim], step: Callable[[Sequence[Claim]], Any]) -
     def merged(strategy: tf.distribute.Strategy, tickets: list[Any]) -> None:
         with tf.device("CPU"):
             sums = (tf.add_n(strategy.experimental_local_results(each)) for each in tickets)
-            step([dataclasses.replace(c, ticket=t) for c, t in zip(claims, sums, strict=True)])
+            step([dataclasses.replace(u, ticket=t) for u, t in zip(updates, sums, strict=True)])
 
     merge = do_not_convert(merged)
-    tf.distribute.get_replica_context().merge_call(merge, ([claim.ticket for claim in claims],))
+    tf.distribute.get_replica_context().merge_call(merge, ([update.ticket for update in updates],))

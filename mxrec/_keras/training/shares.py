@@ -67,7 +67,7 @@ def weighed(gradients: Sequence[Any], variables: Sequence[Any], last: bool = Tru
 
     def is_averaged(variable: Any) -> bool:
         if (table := table_of(variable)) is not None:
-            return table._config.all2all_gradients_op != SUM_OF_RANKS
+            return table.config.all2all_gradients_op != SUM_OF_RANKS
         return not getattr(variable, "overwrite_with_gradient", False)
 
     return [

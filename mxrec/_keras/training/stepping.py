@@ -11,7 +11,7 @@ from mxrec._comm.world import current_world
 from mxrec._keras.anchor import table_of
 from mxrec._keras.training import averaging, clipping, keras_check, replicas, tickets
 from mxrec._keras.training.keras_step import KerasStep, Pair
-from mxrec._keras.training.table_step import Claim, TableStep
+from mxrec._keras.training.table_step import TableStep, TableUpdate
 from mxrec._tf import custom_gradients
 
 
@@ -30,9 +30,9 @@ def step(
             rest.append((gradient, variable))
         else:
             ticket = tf.convert_to_tensor(tickets.without_norm(gradient), tf.float32)
-            given.append(Claim(table, variable, ticket))
+            given.append(TableUpdate(table, variable, ticket))
     has_dense = any(gradient is not None for gradient, _ in rest)
-    name = given[0].table._config.name
+    name = given[0].table.name
 
     custom_gradients.note_table()
     keras_check.require_known_habits(name)
@@ -41,19 +41,19 @@ def step(
         averaging.require_averaging()
     if call.scaling.accumulation_steps > 1:
         replicas.refuse(name, "gradient_accumulation_steps", "Leave it out.")
-    limits = clipping.Limits.of([claim.table for claim in given], optimizer)
-    claims = [dataclasses.replace(c, ticket=call.due(c.ticket, c.anchor)) for c in given]
+    limits = clipping.Limits.of([update.table for update in given], optimizer)
+    updates = [dataclasses.replace(u, ticket=call.due(u.ticket, u.anchor)) for u in given]
 
     factor = None
     if limits.shared and replicas.are_several():
-        claims, factor = _clip_on_this_replica(claims, limits, call, rest)
+        updates, factor = _clip_on_this_replica(updates, limits, call, rest)
         limits = limits.unshared()
     applying = averaging.current_call.get()
 
-    def step_tables(claims: Sequence[Claim]) -> None:
+    def step_tables(updates: Sequence[TableUpdate]) -> None:
         nonlocal factor
         messages = applying and applying.messages
-        tables = TableStep(claims, call.scaling, call.optimizers, messages=messages)
+        tables = TableStep(updates, call.scaling, call.optimizers, messages=messages)
         measured = clipping.Clipping(tables, limits)
         if limits.shared:
             factor = limits.factor_for([measured.shared_norm(), call.dense_norm(rest)])
@@ -61,29 +61,29 @@ def step(
         if applying:
             applying.go_on_after(done)
 
-    replicas.step_once(claims, step_tables)
-    for claim in given:
-        claim.table._is_mid_step |= tf.executing_eagerly()
-        call.carry_over(claim.ticket, claim.anchor)
+    replicas.step_once(updates, step_tables)
+    for update in given:
+        update.table.is_mid_step |= tf.executing_eagerly()
+        call.carry_over(update.ticket, update.anchor)
     if has_dense:
         if factor is not None:
             rest = call.clip_dense(rest, factor)
         apply_rest([gradient for gradient, _ in rest], [variable for _, variable in rest])
     else:
         call.count()
-    for claim in given:
-        claim.table._is_mid_step = False
+    for update in given:
+        update.table.is_mid_step = False
 
 
 def _clip_on_this_replica(
-    claims: list[Claim], limits: clipping.Limits, call: KerasStep, rest: list[Pair]
-) -> tuple[list[Claim], tf.Tensor]:
+    updates: list[TableUpdate], limits: clipping.Limits, call: KerasStep, rest: list[Pair]
+) -> tuple[list[TableUpdate], tf.Tensor]:
     """Keras takes a global norm on each replica apart, before it adds their gradients up."""
-    sharing = [claim for claim, shares in zip(claims, limits.shares, strict=True) if shares]
-    with_norms = tickets.measured([c.table for c in sharing], [c.ticket for c in sharing])
+    sharing = [update for update, shares in zip(updates, limits.shares, strict=True) if shares]
+    with_norms = tickets.measured([u.table for u in sharing], [u.ticket for u in sharing])
     norm = tf.linalg.global_norm(with_norms) / call.scaling.loss_scale
     factor = limits.factor_for([norm, call.dense_norm(rest)])
     return [
-        dataclasses.replace(claim, ticket=factor * claim.ticket) if shares else claim
-        for claim, shares in zip(claims, limits.shares, strict=True)
+        dataclasses.replace(update, ticket=factor * update.ticket) if shares else update
+        for update, shares in zip(updates, limits.shares, strict=True)
     ], factor

@@ -12,6 +12,7 @@ from mxrec._base import arguments
 from mxrec._checkpoint import files
 from mxrec._comm import together
 from mxrec._keras.anchor import tables_of
+from mxrec._table.core import TableCore
 from mxrec._table.table import Table
 
 _NOT_SUMMED = "steps", "clock", "skipped_steps", "cache_hit_rate"
@@ -30,7 +31,13 @@ class TableStats(keras.callbacks.Callback):
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
         self._log_dir = None if log_dir is None else files.path_of(log_dir)
-        self._before: dict[Table, dict[str, Any]] = {}
+        if (
+            (path := self._log_dir)
+            and not files.local(path)
+            and files.driver(path).protocol != "tensorflow"
+        ):
+            raise ValueError(f"TensorFlow cannot write logs to {path}. Use a local `log_dir`.")
+        self._before: dict[TableCore, dict[str, Any]] = {}
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._before = {table: _counts(table) for table in tables_of(self.model)}
@@ -39,11 +46,11 @@ class TableStats(keras.callbacks.Callback):
         figures: dict[str, Any] = {}
         histograms: dict[str, np.ndarray] = {}
         tables = tables_of(self.model)
-        names = arguments.told_apart([table._config.name for table in tables])
+        names = arguments.told_apart([table.name for table in tables])
         for table, name in zip(tables, names, strict=True):
             counts = _counts(table)
             # One shard's keys are a fair sample of all.
-            rows = table.sample()[1].numpy().astype(np.float64)
+            rows = Table(table).sample()[1].numpy().astype(np.float64)
             norms = np.linalg.norm(rows, axis=1)
             spread = together.all_gather("table statistics", _spread(rows, norms))[0]
             own = counts | _changes(self._before.get(table, {}), counts) | spread
@@ -56,12 +63,12 @@ class TableStats(keras.callbacks.Callback):
             _write(self._log_dir, epoch, figures, histograms)
 
 
-def _counts(table: Table) -> dict[str, Any]:
-    shards = together.all_gather("table statistics", table.stats())
+def _counts(table: TableCore) -> dict[str, Any]:
+    shards = together.all_gather("table statistics", Table(table).stats())
     counts = {}
     for name in shards[0]:
         # Each replica has the same keys, but lookups of its own.
-        parts = shards if name in ("looked_up", "missed") else shards[: table._shards]
+        parts = shards if name in ("looked_up", "missed") else shards[: table.shards]
         total = sum(part[name] for part in parts)
         counts[name] = total / len(parts) if name in _NOT_SUMMED and len(parts) > 1 else total
     return counts

@@ -12,8 +12,7 @@ from mxrec._comm.world import current_world, joined_world
 from mxrec._config.table_config import SUM_OF_RANKS
 from mxrec._keras.training import following
 from mxrec._keras.training.keras_step import Scaling
-from mxrec._table import exchanges
-from mxrec._table.table import Table
+from mxrec._table.core import TableCore
 from mxrec._tf import keras_internals, tapes
 from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
@@ -21,34 +20,38 @@ from mxrec.optimizers import ModelLearningRate
 
 
 @dataclasses.dataclass(frozen=True)
-class Claim:
-    table: Table
+class TableUpdate:
+    """A table, with the gradient that it is to step by."""
+
+    table: TableCore
     anchor: Any
     ticket: tf.Tensor
 
 
-def exchange(claims: Sequence[Claim], scaling: Scaling, dense: Any = ()) -> tuple[Any, tf.Tensor]:
+def exchange(
+    updates: Sequence[TableUpdate], scaling: Scaling, dense: Any = ()
+) -> tuple[Any, tf.Tensor]:
     """Sends gradients to their rows' owners, and adds up all ranks' `dense` while they travel.
 
     Returns the messages that have arrived, and that sum.
     """
-    tables = [claim.table for claim in claims]
+    tables = [update.table for update in updates]
     return in_turn(
         ops.mxrec_table_exchange_gradients,
-        [table.resource_handle for table in tables],
-        list(map(_ticket_to_send, claims)),
+        [table.handle for table in tables],
+        list(map(_ticket_to_send, updates)),
         dense=tf.convert_to_tensor(dense),
-        replicated=[table._shards == 1 for table in tables],
-        narrow=list(map(exchanges.is_narrow, tables)),
+        replicated=[table.shards == 1 for table in tables],
+        narrow=[table.config.sends_16_bits for table in tables],
         ranks=joined_world().size,
         **vars(scaling),
     )
 
 
-def _ticket_to_send(claim: Claim) -> tf.Tensor:
+def _ticket_to_send(update: TableUpdate) -> tf.Tensor:
     """An owner divides by the number of ranks, which a table that wants their sum undoes."""
-    sums = claim.table._config.all2all_gradients_op == SUM_OF_RANKS
-    return claim.ticket * joined_world().size if sums else claim.ticket
+    sums = update.table.config.all2all_gradients_op == SUM_OF_RANKS
+    return update.ticket * joined_world().size if sums else update.ticket
 
 
 class TableStep:
@@ -59,35 +62,37 @@ class TableStep:
 
     def __init__(
         self,
-        claims: Sequence[Claim],
+        updates: Sequence[TableUpdate],
         scaling: Scaling,
         optimizers: Sequence[keras.optimizers.Optimizer] = (),
         model_rate: Any = None,
         messages: Any = None,
     ) -> None:
-        self.tables = tables = [claim.table for claim in claims]
+        self.tables = tables = [update.table for update in updates]
         with tf.init_scope():
             for table in tables:
-                table._config.optimizer.check_unchanged(table._config.name)
-        if followers := [table for table in tables if table._config.optimizer.follows]:
+                table.config.optimizer.check_unchanged(table.name)
+        if followers := [table for table in tables if table.config.optimizer.follows]:
             following.follow(followers, optimizers[0] if optimizers else None)
         # A schedule of the model's is computed once, however many tables follow it.
         followed = followers and _followed_rate(optimizers, model_rate)
         rates = (
-            followed if t.optimizer is None else _own_rate(t, scaling, optimizers, model_rate)
+            followed
+            if t.config.optimizer.source is None
+            else _own_rate(t, scaling, optimizers, model_rate)
             for t in tables
         )
         values = tapes.read_all([r.value if isinstance(r, keras.Variable) else r for r in rates])
         self._settings = {
             "learning_rates": [tf.cast(rate, tf.float32) for rate in values],
-            "decays": [_decays(claim, optimizers) for claim in claims],
+            "decays": [_decays(update, optimizers) for update in updates],
         }
         self._world = current_world()
-        self._gradients: dict[str, Any] = {"tables": [table.resource_handle for table in tables]}
+        self._gradients: dict[str, Any] = {"tables": [table.handle for table in tables]}
         if self._world is None:
-            self._gradients |= {"tickets": [claim.ticket for claim in claims], **vars(scaling)}
+            self._gradients |= {"tickets": [update.ticket for update in updates], **vars(scaling)}
         else:
-            self._gradients["messages"] = messages or exchange(claims, scaling)[0]
+            self._gradients["messages"] = messages or exchange(updates, scaling)[0]
 
     def squared_norms(self, measured: list[bool]) -> tf.Tensor:
         """Of each table's whole gradient, in float64, or 0 where it is not `measured`."""
@@ -95,7 +100,7 @@ class TableStep:
             return ops.mxrec_table_gradient_norms(measured=measured, **self._gradients)
         own = in_turn(ops.mxrec_table_received_norms, measured=measured, **self._gradients)
         # Shards add theirs, and replicas count once.
-        counted = [table._shards > 1 or world.rank == 0 for table in self.tables]
+        counted = [table.shards > 1 or world.rank == 0 for table in self.tables]
 
         def add_up(squares: np.ndarray) -> list[np.ndarray]:
             return [world.all_reduce("gradient norms", np.where(counted, squares, 0))]
@@ -121,13 +126,15 @@ def _followed_rate(optimizers: Sequence[Any], model_rate: Any) -> Any:
     return following.DEFAULT_RATE if model_rate is None else model_rate
 
 
-def _own_rate(table: Table, scaling: Scaling, optimizers: Sequence[Any], model_rate: Any) -> Any:
-    own: Any = table.optimizer
+def _own_rate(
+    table: TableCore, scaling: Scaling, optimizers: Sequence[Any], model_rate: Any
+) -> Any:
+    own: Any = table.config.optimizer.source
     rate = keras_internals.learning_rate_source(own)
     if isinstance(rate, ModelLearningRate):
         if not optimizers and model_rate is None:
             raise ValueError(
-                f"Table '{table._config.name}' has a ModelLearningRate, and no Keras optimizer "
+                f"Table '{table.name}' has a ModelLearningRate, and no Keras optimizer "
                 "takes this step. Give apply_table_gradients a `learning_rate`."
             )
         return (
@@ -137,15 +144,19 @@ def _own_rate(table: Table, scaling: Scaling, optimizers: Sequence[Any], model_r
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     if is_schedule and own not in optimizers[:1]:
         # Nothing advances that optimizer's own count, and other tables may share it.
-        return rate(scaling.iteration(table._stats().steps))
+        return rate(scaling.iteration(table.stats().steps))
     return own.learning_rate
 
 
-def _decays(claim: Claim, optimizers: Sequence[Any]) -> bool:
+def _decays(update: TableUpdate, optimizers: Sequence[Any]) -> bool:
     # The second is what keras.layers.Embedding calls its weight.
     names = "anchor", "embeddings"
-    own = [] if claim.table.optimizer is None else [claim.table.optimizer]
+    own = (
+        []
+        if update.table.config.optimizer.source is None
+        else [update.table.config.optimizer.source]
+    )
     return not any(
-        keras_internals.excludes_from_weight_decay(optimizer, claim.anchor, names)
+        keras_internals.excludes_from_weight_decay(optimizer, update.anchor, names)
         for optimizer in (*own, *optimizers)
     )

@@ -9,21 +9,22 @@ from typing import Any
 
 import tensorflow as tf
 
+from mxrec._base.runtime import set_to
 from mxrec._keras.anchor import table_of
-from mxrec._table.table import Table
-from mxrec._tf import tapes
+from mxrec._table.core import TableCore
+from mxrec._tf import tapes, tf_internals
 from mxrec._tf.library import ops
 
 
 def measured(
-    tables: Sequence[Table], tickets: Sequence[tf.Tensor], known: bool = True
+    tables: Sequence[TableCore], tickets: Sequence[tf.Tensor], known: bool = True
 ) -> list[tf.Tensor]:
-    handles = [table.resource_handle for table in tables]
+    handles = [table.handle for table in tables]
     with tf.device("CPU"):
         return ops.mxrec_tickets_with_norms(handles, tickets, known=known)
 
 
-def _places(gradients: Sequence[Any], variables: Sequence[Any]) -> dict[int, Table]:
+def _places(gradients: Sequence[Any], variables: Sequence[Any]) -> dict[int, TableCore]:
     tables = enumerate(map(table_of, variables))
     return {i: table for i, table in tables if table is not None and gradients[i] is not None}
 
@@ -50,13 +51,12 @@ def only_those_asked_for(
     if spare:
         asked = set(map(table_of, tf.nest.flatten(sources)))
         spare = [variable for variable in spare if table_of(variable) not in asked]
-    if not spare:
-        return gradient(sources)
-    with tapes.unasked(spare):
-        found, unwanted = gradient([sources, spare])
+    handles = {id(variable.handle) for variable in spare}
+    with set_to(tapes.discarding, (tf_internals.current_function(), handles)):
+        found, unwanted = gradient([sources, spare]) if spare else (gradient(sources), [])
     for ticket, variable in zip(unwanted, spare, strict=True):
         if ticket is not None:
-            ops.mxrec_table_discard(variable._mxrec_table.resource_handle, ticket)
+            ops.mxrec_table_discard(variable._mxrec_table.handle, ticket)
     return found
 
 
