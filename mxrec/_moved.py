@@ -10,7 +10,7 @@ import types
 # Each module, with its earlier names.
 _MOVED = {
     "_checkpoint.changes": ["_saving.changes"],
-    "_config.thresholds": ["_thresholds"],
+    "_config.table_config": ["_thresholds", "_config.thresholds"],
     "_keras.layers.collection": ["_collection", "_layers.collection"],
     "_keras.layers.embedding": ["_layer", "_layers.embedding"],
     "_keras.table_weights": ["_anchor"],

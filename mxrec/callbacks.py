@@ -16,11 +16,11 @@ from mxrec import profiler
 from mxrec._base import arguments
 from mxrec._checkpoint import files
 from mxrec._comm import together
+from mxrec._keras import wrappers
 from mxrec._keras.anchor import dense_variables, tables_of
 from mxrec._keras.saving.between_steps import fingerprint
 from mxrec._keras.saving.dense import optimizer_of
 from mxrec._keras.saving.save import check_max_to_keep, save_checkpoint
-from mxrec._keras.training import fit_call
 from mxrec._keras.training.distributed_callback import Distributed
 from mxrec._keras.training.table_stats import TableStats
 from mxrec._table.table import Table
@@ -136,7 +136,7 @@ class Checkpoint(_Periodic):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._saved = None
-        if (ending := fit_call.ending.get()) is not None:
+        if (ending := wrappers.after_fit.get()) is not None:
             ending.enter_context(self._until_fit_ends())
 
     @contextlib.contextmanager

@@ -16,7 +16,7 @@ _RATES = {
     "Adam": (1e-4, 3e-4, 1e-3),
     "AdamW": (1e-4, 3e-4, 1e-3),
 }
-_PENALTIES = 1e-5, 1e-4, 1e-3
+_PENALTIES = 1e-4, 1e-3, 3e-3
 
 
 def _auc(

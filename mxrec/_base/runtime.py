@@ -17,24 +17,12 @@ class Settings:
     wire_dtype: str = "float32"
 
 
-@dataclasses.dataclass(frozen=True)
-class TableTraits:
-    """What the rules that span all tables need to know of each."""
-
-    name: str
-    has_padding_keys: bool
-    is_dp: bool
-    is_grad: bool
-
-
 @dataclasses.dataclass
 class Runtime:
     settings: Settings = dataclasses.field(default_factory=Settings)
     initialized: bool = False
     frozen: bool = False
-    tables: weakref.WeakKeyDictionary[object, TableTraits] = dataclasses.field(
-        default_factory=weakref.WeakKeyDictionary
-    )
+    tables: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)
     # The FeatureSpec of each table's timestamps, by table name; under None, that of all others.
     timestamp_specs: dict[str | None, Any] = dataclasses.field(default_factory=dict)
 

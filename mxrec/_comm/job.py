@@ -1,17 +1,19 @@
-"""Joining the MPI job, and ending all of it when this rank cannot go on."""
+"""Joins the MPI job, checks its CPU binding, and ends the job when this rank cannot go on."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import os
+import socket
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from mxrec._base import runtime
+from mxrec._base import runtime, stack
 from mxrec._comm import launchers
 from mxrec._comm.ranks import get_rank_id, get_rank_size
 
@@ -103,3 +105,26 @@ def _start_up_deadline() -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def warn_of_idle_cores(all_gather: Callable[[str, Any], list[Any]], rank: int) -> None:
+    """Every rank calls it, and the first on each host warns."""
+    host = socket.gethostname()
+    ranks = all_gather("start-up", (host, sorted(os.sched_getaffinity(0))))
+    here = {peer: cores for peer, (theirs, cores) in enumerate(ranks) if theirs == host}
+    if rank != min(here):
+        return
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        allowed = thread.submit(_unbind_thread).result()
+    if idle := allowed.difference(*here.values()):
+        stack.warn_user(
+            f"The {len(here)} rank(s) on {host} are bound to {len(allowed) - len(idle)} of its "
+            f"{len(allowed)} CPUs, and the others lie idle. To use them, pass "
+            f"{launchers.current().unbinding}."
+        )
+
+
+def _unbind_thread() -> set[int]:
+    """Returns all the CPUs that a container or a batch system lets this process have."""
+    os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+    return os.sched_getaffinity(0)

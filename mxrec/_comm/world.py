@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mxrec._comm import binding, job, launchers
+from mxrec._comm import job, launchers
 from mxrec._comm.channel import Channel
 
 ALL_TO_ALL = "all-to-all"
@@ -114,7 +114,7 @@ def current_world() -> World | None:
                 atexit.register(channel.leave)
                 os.register_at_fork(after_in_child=_forget_world)
                 _world = World(channel)
-                binding.warn_of_idle_cores(_world.all_gather, _world.rank)
+                job.warn_of_idle_cores(_world.all_gather, _world.rank)
     return _world
 
 

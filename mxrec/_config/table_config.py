@@ -23,9 +23,9 @@ from mxrec._config import initializer_spec, optimizer_spec, validation
 from mxrec._config.initializer_spec import InitializerSpec
 from mxrec._config.options import Options
 from mxrec._config.regularizer_spec import Spec, parse_constraint, parse_regularizer
-from mxrec._config.thresholds import Thresholds
 
 MAX_DIM = 8192
+_MAX_COUNT = 2**31 - 1
 # Each type of row, with its largest value.
 ROW_DTYPES = {"float32": 3.4028234e38, "bfloat16": 3.3895313e38, "float16": 65504.0}
 # The values of `all2all_gradients_op`: a step takes the mean or the sum of the ranks' gradients.
@@ -85,6 +85,13 @@ class Storage(Options):
     @property
     def evicts(self) -> bool:
         return self.when_full != "error"
+
+
+@dataclasses.dataclass(frozen=True)
+class Thresholds(Options):
+    access_threshold: Annotated[int | None, partial(optional_integer, low=0, high=_MAX_COUNT)]
+    eviction_threshold: Annotated[int | None, partial(optional_integer, low=0)]
+    faae_coefficient: Annotated[int, partial(integer, low=1, high=_MAX_COUNT)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,7 +192,7 @@ class TableConfig(Options):
                 f"faae_coefficient={self.admission.faae_coefficient} weighs a key's count towards "
                 "`access_threshold`. Give that too, or leave it out."
             )
-        validation.check_padding_keys_of(self.traits)
+        validation.check_padding_keys_of(self)
 
     def with_lenient_padding(self) -> "TableConfig":
         return dataclasses.replace(self, padding=dataclasses.replace(self.padding, is_lenient=True))
@@ -199,11 +206,6 @@ class TableConfig(Options):
             **self.embeddings_constraint.settings,
             "decay_absent_rows": float(self.decay_absent_rows),
         }
-
-    @property
-    def traits(self) -> runtime.TableTraits:
-        has_keys = bool(self.padding.padding_keys)
-        return runtime.TableTraits(self.name, has_keys, self.is_dp, self.is_grad)
 
     @property
     def capacity(self) -> tuple[int, str]:

@@ -171,20 +171,21 @@ def check_padding_keys_global_params() -> None:
         RuntimeError: If a table has padding keys with `is_dp` or `is_grad=False`, or if every
             table has padding keys outside static mode.
     """
-    tables = list(runtime.current.tables.values())
+    tables = [table.config for table in runtime.current.tables]
     for table in tables:
         check_padding_keys_of(table)
-    all_padded = tables and all(table.has_padding_keys for table in tables)
+    all_padded = tables and all(table.padding.padding_keys for table in tables)
     if all_padded and runtime.current.settings.use_dynamic:
-        names = ", ".join(f"'{table.name}'" for table in tables)
+        names = ", ".join(f"'{name}'" for name in sorted(table.name for table in tables))
         raise RuntimeError(
             f"Every table ({names}) has `padding_keys`, which then need static mode. Call "
             "mxrec.init(use_dynamic=False), or use `padding_idx`, which works in any mode."
         )
 
 
-def check_padding_keys_of(table: runtime.TableTraits) -> None:
-    if table.has_padding_keys and (table.is_dp or not table.is_grad):
+def check_padding_keys_of(table: Any) -> None:
+    """`table` is a TableConfig."""
+    if table.padding.padding_keys and (table.is_dp or not table.is_grad):
         setting = "is_dp=True" if table.is_dp else "is_grad=False"
         raise RuntimeError(
             f"Table '{table.name}' cannot have both `padding_keys` and {setting}. Drop one of "

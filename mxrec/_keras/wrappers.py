@@ -4,6 +4,7 @@ Each wrapper's docstring gives its reason. A call that involves no table passes 
 """
 
 import contextlib
+import contextvars
 import copy
 import functools
 import inspect
@@ -23,7 +24,7 @@ from mxrec._keras.matching import keras_files, reloaded, tensorflow_files
 from mxrec._keras.table_weights import refuse_plain
 from mxrec._keras.training import (
     averaging,
-    fit_call,
+    distributed_callback,
     keras_step,
     shares,
     step_guard,
@@ -35,6 +36,10 @@ from mxrec._tf.autograph import do_not_convert
 
 # A wrapper takes the stock method first, and then that method's own arguments.
 _Stock = Callable[..., Any]
+
+
+# A callback may put work here that must follow every other callback's, or an exception in `fit`.
+after_fit: contextvars.ContextVar[Any] = contextvars.ContextVar("after fit", default=None)
 
 
 def _pairs(optimizer: Any, grads: Any, variables: Any) -> tuple[list[tuple[Any, Any]], bool]:
@@ -140,13 +145,15 @@ def _evaluate(
     if not (averages or any(table.shards > 1 for table in tables_of(self))):
         return stock(self, *arguments, **named)
     call = inspect.signature(stock).bind(self, *arguments, **named)
-    call.arguments["callbacks"] = fit_call.with_distributed(call.arguments.get("callbacks"))
+    call.arguments["callbacks"] = distributed_callback.with_distributed(
+        call.arguments.get("callbacks")
+    )
     return stock(*call.args, **call.kwargs)
 
 
 def _fit(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
     """As `_evaluate`. Also, no callback is told that the others have ended or that `fit` raised."""
-    with contextlib.ExitStack() as last_work, set_to(fit_call.ending, last_work):
+    with contextlib.ExitStack() as last_work, set_to(after_fit, last_work):
         return _evaluate(stock, self, *arguments, _trains=True, **keywords)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from mxrec._base import runtime
-from mxrec._recsdk import admission, recsdk_arguments
+from mxrec._recsdk import recsdk_arguments
 
 
 class FeatureSpec:
@@ -45,7 +45,9 @@ class FeatureSpec:
         self.name = name
         self.table_name = table_name
         self.index_key = name if index_key is None else index_key
-        self._thresholds = admission.parse(access_threshold, eviction_threshold, faae_coefficient)
+        self._thresholds = recsdk_arguments.thresholds(
+            access_threshold, eviction_threshold, faae_coefficient
+        )
         self.access_threshold = access_threshold
         self.eviction_threshold = eviction_threshold
         self.faae_coefficient = faae_coefficient

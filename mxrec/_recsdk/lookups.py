@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from mxrec._bags.ids import as_tensor
 from mxrec._base import arguments, runtime
-from mxrec._config.thresholds import Thresholds
+from mxrec._config.table_config import Thresholds
 from mxrec._keras.layers.embedding import SparseEmbedding
-from mxrec._recsdk import admission, recsdk_arguments
+from mxrec._recsdk import recsdk_arguments
 from mxrec._recsdk.feature_spec import FeatureSpec
 from mxrec._table.table import core_of
 from mxrec._tf import keras_internals, tf_internals
@@ -67,7 +67,7 @@ def sparse_lookup(
     if isinstance(batch, bool):
         raise TypeError(f"`batch` must be the batch of features. Received: batch={batch}")
     trains = _trains(is_train, ids, batch)
-    wanted = {"`access_and_evict_config`": admission.parse_config(access_and_evict_config)}
+    wanted = {"`access_and_evict_config`": recsdk_arguments.thresholds_in(access_and_evict_config)}
     if isinstance(ids, FeatureSpec):
         wanted[f"FeatureSpec '{ids.name}'"] = ids._thresholds
         ids = _ids_of(ids, hashtable, batch, send_count, trains)
@@ -103,7 +103,7 @@ def _take_on(
     config = core_of(layer.table).config
     thresholds = config.admission
     for source, theirs in wanted.items():
-        thresholds = admission.joined(thresholds, theirs, source, layer.name)
+        thresholds = recsdk_arguments.joined_thresholds(thresholds, theirs, source, layer.name)
     if thresholds != config.admission:
         config.check_lookup(layer._as_ids(ids), send_count, training)
         core_of(layer.table).set_admission(thresholds)

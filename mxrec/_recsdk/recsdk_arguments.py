@@ -12,6 +12,7 @@ from typing import Any
 
 from mxrec._base import arguments
 from mxrec._comm import launchers
+from mxrec._config.table_config import Thresholds
 
 Rule = Callable[[str, Any], object]
 
@@ -133,3 +134,45 @@ def check(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
         close = difflib.get_close_matches(name, known, n=1)
         way_out = f"Did you mean `{close[0]}`?" if close else "Leave it out."
         raise TypeError(f"mxrec.{call} has no argument {name}={value!r}. {way_out}")
+
+
+_THRESHOLDS = "access_threshold", "eviction_threshold", "faae_coefficient"
+
+
+def thresholds(access: Any, eviction: Any, coefficient: Any) -> Thresholds:
+    """In RecSDK, -1 turns a threshold off, and a coefficient needs no threshold to weigh."""
+    limits = [None if arguments.is_integer(x) and x == -1 else x for x in (access, eviction)]
+    values = *limits, 1 if coefficient is None else coefficient
+    return Thresholds.of(dict(zip(_THRESHOLDS, values, strict=True)))
+
+
+def thresholds_in(config: Any) -> Thresholds:
+    config = {} if config is None else config
+    if not isinstance(config, Mapping) or not set(config) <= set(_THRESHOLDS):
+        error = ValueError if isinstance(config, Mapping) else TypeError
+        raise error(
+            f"`access_and_evict_config` must be None, or a dict with any of {_THRESHOLDS}. "
+            f"Received: access_and_evict_config={config!r}"
+        )
+    return thresholds(*map(config.get, _THRESHOLDS))
+
+
+def joined_thresholds(
+    own: Thresholds, theirs: Thresholds, source: str, table_name: str
+) -> Thresholds:
+    """A table's thresholds, with those that it lacks taken from a lookup's `source`."""
+    if theirs.access_threshold is None and theirs.faae_coefficient != 1:
+        # It would weigh counts towards the table's threshold, if there is one.
+        weight = 1 if own.access_threshold is None else theirs.faae_coefficient
+        theirs = Thresholds(own.access_threshold, theirs.eviction_threshold, weight)
+    result = own
+    for names in (("access_threshold", "faae_coefficient"), ("eviction_threshold",)):
+        ours, given = ({name: getattr(of, name) for name in names} for of in (own, theirs))
+        if ours[names[0]] is None:
+            result = dataclasses.replace(result, **given)
+        elif given[names[0]] is not None and given != ours:
+            raise ValueError(
+                f"{source} has {given}, but table '{table_name}' already has {ours}. Give a "
+                "table and all of its lookups the same thresholds."
+            )
+    return result

@@ -11,8 +11,7 @@ import tensorflow as tf
 from mxrec._bags import id_types
 from mxrec._bags.ids import as_tensor
 from mxrec._checkpoint.arrays import Piece
-from mxrec._config.table_config import TableConfig
-from mxrec._config.thresholds import Thresholds
+from mxrec._config.table_config import TableConfig, Thresholds
 from mxrec._table import lookup, table_state
 from mxrec._table.resource import TableResource
 from mxrec._tf.library import ops
@@ -61,9 +60,9 @@ class TableCore(TableResource):
     def contains(self, keys: tf.Tensor) -> tf.Tensor:
         return self.ask("contains", ops.mxrec_table_contains, keys)
 
-    def assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor) -> Any:
+    def assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor, **more: Any) -> Any:
         assign = ops.mxrec_table_assign_with_strings if strings else ops.mxrec_table_assign
-        return assign(self.handle, keys, values, *strings)
+        return assign(self.handle, keys, values, *strings, **more)
 
     def remove(self, keys: tf.Tensor) -> None:
         ops.mxrec_table_remove(self.handle, keys)

@@ -102,7 +102,7 @@ class DistributedTable(TableCore):
         inputs = [self._owners(tensors[0]), *tensors]
         return numpy_in_turn(send, inputs, [tensor.dtype for tensor in tensors])
 
-    def assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor) -> None:
+    def assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor, **_: Any) -> None:
         dim = self.config.dim
         message = f"The values for table '{self.name}' must be a row for each key."
         expected = tf.concat([tf.shape(keys), [dim]], 0)
@@ -111,8 +111,7 @@ class DistributedTable(TableCore):
         ):
             rows = tf.reshape(values, [-1, dim])
         own = self._to_owners("assign", keys, rows, *(tf.reshape(each, [-1]) for each in strings))
-        assign = ops.mxrec_table_assign_with_strings if strings else ops.mxrec_table_assign
-        in_turn(assign, self.handle, *own, with_ranks=True)
+        in_turn(super().assign, *own, with_ranks=True)
 
     def remove(self, keys: tf.Tensor) -> None:
         super().remove(*self._to_owners("remove", keys))

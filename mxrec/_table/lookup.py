@@ -1,6 +1,7 @@
 """The op that looks any number of features up in their tables, and its gradient."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -132,9 +133,9 @@ def run(features: Sequence[Feature], keys: list[Any], training: Any, joined: boo
 
 @tf.RegisterGradient("MxrecTableLookup")
 def _gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
-    inputs = tf_internals.inputs_by_name(op, op.inputs)
-    places = tf_internals.inputs_by_name(op, range(len(op.inputs)))
-    outputs, upstreams = (tf_internals.outputs_by_name(op, x) for x in (op.outputs, gradients))
+    by_name = functools.partial(tf_internals.by_name, op)
+    inputs, places = by_name("input", op.inputs), by_name("input", itertools.count())
+    outputs, upstreams = by_name("output", op.outputs), by_name("output", gradients)
     packed, upstream = _Packed.of_op(op, inputs), [*map(tf.convert_to_tensor, upstreams["out"])]
     result: list[Any] = [None] * len(op.inputs)
 

@@ -45,23 +45,15 @@ def current_function() -> Any:
     return next((graph for graph in enclosing_graphs() if not graph.is_control_flow_graph), None)
 
 
-def _by_name(op: tf.Operation, arguments: Any, items: Iterable[Any]) -> dict[str, Any]:
-    rest = iter(items)
+def by_name(op: tf.Operation, side: str, items: Iterable[Any]) -> dict[str, Any]:
+    """Groups one item for each flat "input" or "output" of an op, by its argument names."""
+    rest, arguments = iter(items), getattr(op_def_registry.get(op.type), f"{side}_arg")
     return {
         each.name: list(itertools.islice(rest, op.get_attr(each.number_attr)))
         if each.number_attr
         else next(rest)
         for each in arguments
     }
-
-
-def inputs_by_name(op: tf.Operation, items: Iterable[Any]) -> dict[str, Any]:
-    """Groups one item for each of an op's flat inputs, under the names of its definition."""
-    return _by_name(op, op_def_registry.get(op.type).input_arg, items)
-
-
-def outputs_by_name(op: tf.Operation, items: Iterable[Any]) -> dict[str, Any]:
-    return _by_name(op, op_def_registry.get(op.type).output_arg, items)
 
 
 def is_recording(tape: tf.GradientTape) -> bool:

@@ -192,7 +192,7 @@ class SparseEmbedding(LookupLayer):
         )
         self.supports_masking = self._combiner is None
         self.built = True
-        runtime.current.tables[self._core] = config.traits
+        runtime.current.tables.add(self._core)
 
     @classmethod
     def from_embedding(

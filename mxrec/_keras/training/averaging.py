@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +11,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mxrec._comm.transport import DENSE_OP
 from mxrec._comm.world import current_world, joined_world
 from mxrec._keras.anchor import Anchor
-from mxrec._keras.training import means, shares, tickets
+from mxrec._keras.training import shares, tickets
 from mxrec._keras.training.keras_step import Scaling, has_own_apply
 from mxrec._keras.training.table_step import TableUpdate, exchange
+from mxrec._table import exchanges
 from mxrec._tf import keras_internals
 from mxrec._tf.autograph import do_not_convert
+from mxrec._tf.in_turn import numpy_in_turn
 
 
 def DistributedOptimizer(optimizer: Any) -> keras.optimizers.Optimizer:
@@ -117,8 +121,8 @@ class Averaging:
         others = [i for i in present if not _is_averaged(variables[i])]
         dense = []
         for i in (i for i in present if _is_averaged(variables[i])):
-            if means.goes_by_rows(grads[i], variables[i]):
-                grads[i] = means.of_rows(grads[i])
+            if _goes_by_rows(grads[i], variables[i]):
+                grads[i] = _mean_by_rows(grads[i])
             else:
                 dense.append(i)
         # A loss scale skips a step if any gradient is not finite. Zero times the tables' tickets
@@ -136,11 +140,11 @@ class Averaging:
 
         def add_up(flat: tf.Tensor) -> tf.Tensor:
             if call is None or not updates or (scaling := self._known_scaling()) is None:
-                return means.add_up(flat)
+                return _sum_over_ranks(flat)
             call.messages, total = exchange(updates, scaling, flat)
             return total
 
-        for i, mean in zip(dense + voters, means.of_tensors(terms, add_up), strict=True):
+        for i, mean in zip(dense + voters, _means(terms, add_up), strict=True):
             grads[i] = mean if _is_averaged(variables[i]) else grads[i] + mean
         return grads
 
@@ -150,6 +154,48 @@ class Averaging:
         if self._replaced or not is_stock or self._optimizer.gradient_accumulation_steps:
             return None
         return Scaling(tf.cast(self._optimizer.loss_scale_factor or 1.0, tf.float32))
+
+
+# A smaller weight's whole gradient costs less than the two more exchanges of its rows.
+_LEAST_BY_ROWS = 2**16
+
+
+def _sum_over_ranks(flat: tf.Tensor) -> tf.Tensor:
+    world = joined_world()
+    return numpy_in_turn(lambda own: [world.all_reduce(DENSE_OP, own)], [flat], [flat.dtype])[0]
+
+
+def _means(tensors: list[tf.Tensor], add: Callable[[tf.Tensor], tf.Tensor]) -> list[tf.Tensor]:
+    """They travel as one vector, which `add` sums over the ranks."""
+    if not tensors:
+        return []
+    dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
+    total = add(tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0))
+    parts = tf.split(total / joined_world().size, [tf.size(tensor) for tensor in tensors])
+    return [
+        tf.cast(tf.reshape(part, tf.shape(tensor)), tensor.dtype)
+        for part, tensor in zip(parts, tensors, strict=True)
+    ]
+
+
+def _goes_by_rows(gradient: Any, variable: Any) -> bool:
+    return isinstance(gradient, tf.IndexedSlices) and math.prod(variable.shape) >= _LEAST_BY_ROWS
+
+
+def _mean_by_rows(gradient: tf.IndexedSlices) -> tf.Tensor:
+    """Only the rows that some rank has touched travel. Not every optimizer would take slices."""
+    ranks = joined_world().size
+
+    def gather(*arrays: np.ndarray) -> list[np.ndarray]:
+        return [exchanges.send_rows("dense rows", each, [slice(None)] * ranks) for each in arrays]
+
+    with tf.device("CPU"):
+        distinct, places = tf.unique(gradient.indices)
+        own = [distinct, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(distinct))]
+        indices, values = numpy_in_turn(gather, own, [each.dtype for each in own])
+        values = tf.ensure_shape(values, [None, *gradient.values.shape[1:]]) / ranks
+        indices = tf.ensure_shape(indices, [None])
+        return tf.math.unsorted_segment_sum(values, indices, gradient.dense_shape[0])
 
 
 def broadcast(variables: Sequence[Any]) -> None:

@@ -99,3 +99,18 @@ class Distributed(keras.callbacks.Callback):
         for variable, old, part in zip(variables, before, parts, strict=False):
             variable.assign(old + part.reshape(old.shape))
         self._combined = [np.asarray(variable.numpy(), np.float64) for variable in variables]
+
+
+def with_distributed(callbacks: Any) -> Any:
+    """Puts `Distributed` first, so that no callback and no result has one rank's metrics alone."""
+    is_made = isinstance(callbacks, keras.callbacks.CallbackList)
+    given = callbacks.callbacks if is_made else keras.tree.flatten(callbacks or [])
+    own = [callback for callback in given if isinstance(callback, Distributed)]
+    if not is_made:
+        return [*(own or [Distributed()]), *(callback for callback in given if callback not in own)]
+    if not own:
+        raise RuntimeError(
+            "Under mpirun, each rank would report its own metrics. Put "
+            "mxrec.callbacks.Distributed() first in the CallbackList, or pass a plain list."
+        )
+    return callbacks
