@@ -10,14 +10,14 @@ from mxrec._bags.ids import check_key_dtype
 from mxrec._tf import keras_internals
 
 # The Sequential models that are being built, innermost first. An entry is either a model that has
-# made up its own Input, or the argument of the call that is building one.
+# created its own Input, or the argument of the call that is building a model.
 building: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("building", default=())
 
 
 def checked_ids(ids: Any, table_name: str) -> Any:
     """Refuses floats, except for a placeholder whose type Keras may only have guessed.
 
-    If the guess turns out to be right, the first real lookup refuses the floats.
+    If the ids really are floats, the first real lookup refuses them.
     """
     if keras.backend.is_float_dtype(ids.dtype):
         is_traced = isinstance(ids, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
@@ -38,9 +38,10 @@ def checked_ids(ids: Any, table_name: str) -> Any:
 
 
 def _retype_made_up_inputs(ids: keras.KerasTensor) -> None:
-    """A Sequential with no Input makes up a float one, and would cast every id to float."""
+    """Corrects the float Input that a Sequential creates for itself, which would cast the ids."""
     made_up: list[keras.Sequential] = []
-    # If no call shows the real type, the input is known to hold ids only if the table reads it.
+    # If no call shows the real type, the input is known to be int64 only if it feeds the table
+    # directly.
     dtype = "int64" if keras_internals.is_model_input(ids) else None
     for entry in building.get():
         if isinstance(entry, keras.Sequential):

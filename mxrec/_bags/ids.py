@@ -22,7 +22,7 @@ class Bags:
     layout: str
     offsets: tf.Tensor | None = None
     weights: tf.Tensor | None = None
-    # Gives an op's output the structure of the ids that the caller passed, unless it has it.
+    # Gives an op's output the structure of the caller's ids. None if the output already has it.
     reshape: Callable[[tf.Tensor], AnyTensor] | None = None
     # Turns a value for each sample, [samples], into one for each of `ids`.
     per_id: Callable[[tf.Tensor], tf.Tensor] | None = None
@@ -74,7 +74,7 @@ def map_ids(function: Callable[[tf.Tensor], tf.Tensor], ids: AnyTensor) -> AnyTe
 
 
 def as_bags(ids: AnyTensor, weights: AnyTensor | None, pooled: bool) -> Bags:
-    """With `pooled` the last axis is a bag; without, each id is."""
+    """Divides ids into bags. If `pooled`, the last axis is a bag; otherwise each id is one."""
     if weights is not None:
         if _kind(weights) != _kind(ids):
             raise TypeError(
@@ -99,7 +99,7 @@ def _spread(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 
 def times_of(timestamps: Any, ids: AnyTensor, bags: Bags) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each id's timestamp, and the largest of the batch."""
+    """Returns each id's timestamp, and the largest timestamp of the batch."""
     assert bags.per_id is not None
     if not (isinstance(timestamps, tf.Tensor) and timestamps.dtype.is_integer):
         raise TypeError(
@@ -122,7 +122,7 @@ def _kind(tensor: AnyTensor) -> str:
 
 
 def _if_equal(values: tf.Tensor, pairs: list[tuple[tf.Tensor, tf.Tensor]], what: str) -> tf.Tensor:
-    """`values`, readable only once each pair of tensors has proved equal."""
+    """Returns `values`, behind assertions that the two tensors of each pair are equal."""
     message = f"The weights must have the same {what} as the ids."
     checks: list[Any] = []
     for ours, theirs in pairs:
@@ -175,14 +175,14 @@ def _divide_sparse(ids: tf.SparseTensor, weights: tf.SparseTensor | None, pooled
             f"Sparse ids need a known rank of at least 1. Received shape {ids.shape}. Give the "
             "tf.SparseTensorSpec a shape, such as [None, None]."
         )
-    # Unpooled, each place is a bag too: empty where the tensor has no entry.
+    # Without pooling, each position is a bag, which is empty where the tensor has no entry.
     bag_axes = rank - 1 if pooled and rank > 1 else rank
     sort = kernels.current.get().sparse_bags
     splits, order = sort(ids.indices, ids.dense_shape, bag_axes=bag_axes)
     flat_weights = None
     if weights is not None:
         values = _if_equal(weights.values, [(ids.indices, weights.indices)], "indices")
-        # A scatter, as the gradient of a gather would be slices where callers expect a tensor.
+        # This is a scatter because a gather's gradient is slices, and callers expect a tensor.
         places = tf.math.invert_permutation(order)[:, None]
         flat_weights = tf.scatter_nd(places, values, tf.shape(order, tf.int64))
 

@@ -1,4 +1,4 @@
-"""What a lookup or a bag runs on: mxrec's ops, unless an export has swapped in its own kernels."""
+"""The kernels that lookups and bags run on: mxrec's ops, unless an export swaps in its own."""
 
 import contextvars
 from typing import Any

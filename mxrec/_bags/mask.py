@@ -22,7 +22,7 @@ def is_none_of(keys: tf.Tensor, sorted_keys: list[int]) -> tf.Tensor:
 class PaddingMask(keras.Operation):
     """True where there is an id that is none of `padding`.
 
-    An operation, so that a functional model can wire and save it.
+    It is a Keras operation so that a functional model can include it in its graph and save it.
     """
 
     def __init__(self, padding: list[int], name: str | None = None) -> None:

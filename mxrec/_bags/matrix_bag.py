@@ -169,7 +169,10 @@ def _matrix(weight: Any) -> tf.Tensor | tf.Variable:
 
 
 def _is_read_in_place(weight: Any) -> bool:
-    """An op reaches a variable only on its own device. Any other is read as a tensor, and moved."""
+    """Returns whether the op can read this variable directly, which needs a kernel on its device.
+
+    Any other weight is read as a tensor, and copied to the op's device.
+    """
     if not isinstance(weight, tf.Variable):
         return False
     if tf.DeviceSpec.from_string(weight.device).device_type in (None, "CPU"):
@@ -180,8 +183,9 @@ def _is_read_in_place(weight: Any) -> bool:
 def _keep_before_writes(read: tf.Tensor, handle: tf.Tensor) -> None:
     """Makes later writes to a variable wait for a read of it, from any depth of nesting.
 
-    What follows a function, branch or loop waits only for the stateful ops in it. MxrecBag is not
-    one, as it takes plain matrices too, so the cheapest such op is made to wait for it.
+    Code after a function, branch or loop waits only for the stateful ops inside it. MxrecBag is not
+    stateful, since it also takes plain matrices. So this adds the cheapest stateful op, and makes
+    that op wait for the read.
     """
     with tf.control_dependencies([read]):
         tf.raw_ops.VarIsInitializedOp(resource=handle)
@@ -219,7 +223,7 @@ class Reduction:
         return tf.float64 if self.weight.dtype == tf.float64 else tf.float32
 
     def run(self, keep_rows: bool = False) -> tuple[tf.Tensor, Any]:
-        """Returns the output, and all of the op's outputs."""
+        """Returns the reduced bags, and all of the op's outputs."""
         weight, sum_dtype = self.weight, self.sum_dtype
         tf_internals.refuse_xla()
         weighted = self.bags.weights is not None

@@ -21,7 +21,7 @@ class Part:
         clues: What else identifies it, each sorted: its "feature"s in collections, the named
             "tower"s that hold a table, the "attribute"s that lead to it in subclassed layers, the
             named "input"s and layers that feed it, and the named "output"s that it feeds.
-        shape: That of a variable, or of one row.
+        shape: The shape of a variable, or of one row of a table.
         title: What to call it in a message.
     """
 
@@ -38,16 +38,17 @@ _Parts = Mapping[int, Part]
 def match(
     own: Sequence[Part], saved: Sequence[Part], without_numbers: Callable[[str], str] = str
 ) -> dict[int, int]:
-    """The place in `saved` of each of `own` that is sure to have one. All are of one kind.
+    """Maps the index of each part of `own` to its index in `saved`, if the match is certain.
 
-    Two parts get the same place if they were one shared layer. A part that is matched by its name
-    or its order may have another shape. `without_numbers` takes Keras's counters out of a name.
+    The parts must all be of one kind, such as tables. Two parts get the same index if they were one
+    shared layer. A part that is matched by its name or its order may have another shape.
+    `without_numbers` takes Keras's counters out of a name.
     """
     own, saved = ([_with_plain_clues(p, without_numbers) for p in side] for side in (own, saved))
     counts = [collections.Counter(without_numbers(p.name) for p in side) for side in (own, saved)]
 
     def label(part: Part) -> tuple[str, ...]:
-        """Empty if the user has not named the part or anything that holds it."""
+        """Returns the names that group a part. They are empty for a wholly unnamed table."""
         name = without_numbers(part.name)
         if not part.is_table or (name and max(count[name] for count in counts) == 1):
             return (name,)
@@ -64,14 +65,14 @@ def match(
 
 
 def _with_plain_clues(part: Part, without_numbers: Callable[[str], str]) -> Part:
-    """Only those clues that are names of layers can have Keras's counters."""
+    """Takes Keras's counters out of the clues that are layer names. No other clue has any."""
     named = {kind: part.clues[kind] for kind in ("input", "tower", "output") if kind in part.clues}
     plain = {kind: sorted(set(map(without_numbers, names))) for kind, names in named.items()}
     return dataclasses.replace(part, clues=part.clues | plain)
 
 
 def _grouped(own: _Parts, saved: _Parts, key: Callable[[Part], Hashable]) -> list[list[_Parts]]:
-    """The parts of either side, for each key that both sides have."""
+    """Groups both sides by `key`, and returns the groups that have parts on both sides."""
     groups: dict[Hashable, list[dict[int, Part]]] = collections.defaultdict(lambda: [{}, {}])
     for side, parts in enumerate((own, saved)):
         for place, part in parts.items():
@@ -80,14 +81,15 @@ def _grouped(own: _Parts, saved: _Parts, key: Callable[[Part], Hashable]) -> lis
 
 
 def _among_alike(own: _Parts, saved: _Parts, is_named: bool) -> dict[int, int]:
-    """Parts that names cannot tell apart go by their clues, and then by their order."""
+    """Matches parts that have the same name, by their clues and then by their order."""
     as_many = len(own) == len(saved)
     if is_named and as_many and len(own) == 1:
         return dict(zip(own, saved, strict=True))
     ours, theirs = _pooled(own.values()), _pooled(saved.values())
     kinds = ours.keys() & theirs.keys()
     if is_named and as_many:
-        # What has changed for all that one named layer holds, such as its input, has moved none.
+        # Ignores a kind of clue, such as the input, that has changed for every part in one named
+        # layer. Such a change does not mean that any part has moved.
         kinds = {kind for kind in kinds if _meet(kind, ours[kind], theirs[kind])}
     by_number = sorted(p.name for p in own.values()) == sorted(p.name for p in saved.values())
 
@@ -111,7 +113,7 @@ def _among_alike(own: _Parts, saved: _Parts, is_named: bool) -> dict[int, int]:
 
 
 def _apart(alike: _Parts) -> _Parts:
-    """Each with only those clues that some of the others lack."""
+    """Returns the parts, each without the clues that all of them share."""
     counts = collections.Counter(
         (kind, name)
         for part in alike.values()
@@ -131,7 +133,10 @@ def _apart(alike: _Parts) -> _Parts:
 def _by_evidence(
     own: Sequence[Part], saved: Sequence[Part], pairs: dict[int, int]
 ) -> dict[int, int]:
-    """Parts that have gained or lost a feature, a name or a holder, if only one saved part fits."""
+    """Matches the parts that have gained or lost a feature, a name or an enclosing layer.
+
+    Such a part is matched only if exactly one saved part fits it.
+    """
     found = {}
     for i in (i for i in range(len(own)) if i not in pairs):
         fitting = [n for n, part in enumerate(saved) if _may_be(own[i], part)]
@@ -148,7 +153,7 @@ def _by_evidence(
 
 
 def _is_sole(own: Sequence[Part], saved: Sequence[Part]) -> bool:
-    """Whether each side has one table, to which the user gave no name."""
+    """Returns whether each side has exactly one table, and the user named neither."""
     return len(own) == len(saved) == 1 and own[0].is_table and not (own[0].name or saved[0].name)
 
 
@@ -161,7 +166,8 @@ def _may_be(own: Part, saved: Part) -> bool:
         return False
     if own.is_table:
         return own.name == saved.name or not (own.name and saved.name)
-    # A name leaves out a layer that holds the whole model, so a new head lengthens it.
+    # A name leaves out any layer that holds the whole model. So when a model gets a new head, the
+    # names of its old parts gain a prefix.
     return _ends_with(own.name, saved.name) or (
         _holders(own) != [] and _ends_with(saved.name, own.name)
     )
@@ -174,7 +180,7 @@ def _has_evidence(own: Part, saved: Part) -> bool:
 
 
 def _conflict(a: Part, b: Part, kinds: Iterable[str] | None = None) -> bool:
-    """Whether some kind of clue that both have says that they are different parts."""
+    """Returns whether a kind of clue that both parts have shows that they are different."""
     shared = a.clues.keys() & b.clues.keys() & set(a.clues if kinds is None else kinds)
     if "feature" in shared:
         shared &= {"feature", "tower"}

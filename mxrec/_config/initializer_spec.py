@@ -15,12 +15,12 @@ class InitializerSpec:
     kind: str
     offset: float
     scale: float
-    seed: Any  # the Keras object's own
+    seed: Any  # the seed of the Keras initializer
     config: dict[str, Any]  # the Keras object, serialised without its seed
 
     @property
     def reach(self) -> float:
-        """No value is larger in magnitude."""
+        """An upper bound on the magnitude of the initial values."""
         ends = {"uniform": (0, 1), "truncated_normal": (-2, 2)}.get(self.kind, (-6, 6))
         return max(abs(self.offset + self.scale * x) for x in ends)
 

@@ -14,7 +14,7 @@ from mxrec.optimizers import RowwiseAdagrad
 @dataclasses.dataclass(frozen=True)
 class _Kind:
     keras_class: type
-    # The attributes that the rule reads, and the rule's name.
+    # The optimizer's attributes that the rule reads, and a function that returns the rule's name.
     hyperparameters: tuple[str, ...]
     rule: Callable[[Any], str]
 
@@ -51,7 +51,7 @@ _KINDS = {
     "rowwise_adagrad": _Kind(RowwiseAdagrad, _ADAGRAD, lambda _: "rowwise_adagrad"),
 }
 
-# A subclass that has its own of any of these may have changed the rule.
+# A subclass that overrides any of these methods may have changed the update rule.
 _FORMULA = (
     "update_step",
     "_backend_update_step",
@@ -60,7 +60,7 @@ _FORMULA = (
 )
 
 CLIPPING = "clipnorm", "clipvalue", "global_clipnorm"
-# Options of every Keras optimizer that a table cannot honour, each with the way out.
+# Options of every Keras optimizer that a table's own cannot have, each with the error's advice.
 _FOR_THE_MODEL = "Set it on the model's optimizer, which the table then follows."
 _REFUSED = {
     "use_ema": "A table keeps no moving average; leave it out.",
@@ -71,9 +71,10 @@ _REFUSED = {
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerSpec:
-    """`source` gives the learning rate at each step; everything else is read from it once.
+    """A table's optimizer. `source` gives the learning rate at each step; the rest is read once.
 
-    Without a source the table follows the model's optimizer, and the rest is only how it starts.
+    If `source` is None, the table follows the model's optimizer. `rule` and `hyperparameters` then
+    hold only until its first step.
     """
 
     source: keras.optimizers.Optimizer | None
@@ -85,7 +86,7 @@ class OptimizerSpec:
         return self.source is None
 
     def check_unchanged(self, table_name: str) -> None:
-        """Call it eagerly: a setting may be a variable."""
+        """Raises if a setting of `source` has changed. Call it eagerly: one may be a variable."""
         for name in () if self.follows else self.hyperparameters:
             value = getattr(self.source, name)
             if keras.ops.is_tensor(value):
@@ -99,7 +100,7 @@ class OptimizerSpec:
 
 
 def rule_to_follow(optimizer: Any, table_name: str) -> tuple[str, dict[str, Any]]:
-    """The rule of a model's optimizer, and its settings, any of which may be a variable."""
+    """Returns the rule of a model's optimizer and its settings, any of which may be a variable."""
     kinds = {kind.keras_class: kind for kind in _KINDS.values()}
     own = type(optimizer)
     stock = next((base for base in own.__mro__ if base in kinds), None)
@@ -123,7 +124,7 @@ def parse(optimizer: Any) -> OptimizerSpec:
     if isinstance(optimizer, dict):
         optimizer = keras.saving.deserialize_keras_object(optimizer)
     elif isinstance(optimizer, str) and optimizer.lower() in _KINDS:
-        # With a numbered name, each would leave TensorFlow with kernels that it never frees.
+        # The name is fixed because TensorFlow never frees the kernels of each new variable name.
         optimizer = _KINDS[optimizer.lower()].keras_class(name=optimizer.lower())
     # A subclass may have changed the formula, so only the classes themselves match.
     kind = next((kind for kind in _KINDS.values() if type(optimizer) is kind.keras_class), None)

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A field of type `Annotated[T, check]` holds `check(name, argument)`.
+    """A dataclass that checks a layer's arguments, and can give them back for its config.
 
-    A field that is itself an `Options` is a group. Any other field is not an argument.
+    A field of type `Annotated[T, check]` holds `check(name, argument)`. A field that is itself an
+    `Options` is a group of arguments. Any other field is not an argument.
     """
 
     @classmethod
@@ -22,7 +23,7 @@ class Options:
         return cls(**others)
 
     def arguments(self) -> dict[str, Any]:
-        """Returns the arguments from which `of` would make this again, as JSON can hold them."""
+        """Returns the arguments from which `of` would rebuild this object, in JSON's types."""
         found: dict[str, Any] = {}
         for field in dataclasses.fields(self):
             if isinstance(value := getattr(self, field.name), Options):

@@ -30,14 +30,14 @@ _MAX_COUNT = 2**31 - 1
 ROW_DTYPES = {"float32": 3.4028234e38, "bfloat16": 3.3895313e38, "float16": 65504.0}
 # The values of `all2all_gradients_op`: a step takes the mean or the sum of the ranks' gradients.
 MEAN_OF_RANKS, SUM_OF_RANKS = "sum_gradients_and_div_by_ranksize", "sum_gradients"
-# LFU halves its counts once a table has been trained on this many ids for each row of its bound.
+# LFU halves its counts each time a table has trained on this many ids for each row of its capacity.
 _IDS_TO_HALVE = 10
 # A padding key below this was given as an integer: no string's hash is likely to be so small.
 _LEAST_HASH = 2**32
 
 
 def _as_given(_name: str, value: Any) -> Any:
-    """For an argument that is checked together with others."""
+    """Checks nothing. It is for an argument that is checked together with others."""
     return int(value) if is_integer(value) else value
 
 
@@ -146,7 +146,7 @@ class TableConfig(Options):
 
     @classmethod
     def parse(cls, name: str, given: Mapping[str, Any]) -> "TableConfig":
-        """`given` has the arguments of `SparseEmbedding`, by name."""
+        """Checks the arguments of `SparseEmbedding`, which `given` holds by name."""
         host_size = integer("host_vocabulary_size", given["host_vocabulary_size"], low=0)
         dim = dim_of(given["dim"], is_hbm=host_size == 0)
         padding_keys = validation.check_and_format_emb_padding_keys(
@@ -209,7 +209,7 @@ class TableConfig(Options):
 
     @property
     def capacity(self) -> tuple[int, str]:
-        """The most rows, and the argument that sets that number. It is 0 for a growing table."""
+        """The most rows that the table holds, or 0 if it grows, and the argument that says so."""
         host, ssd = self.storage.host_vocabulary_size, self.storage.ssd_vocabulary_size
         if host:
             return min(host + ssd, INT64_MAX), "host_vocabulary_size" + bool(
@@ -221,7 +221,10 @@ class TableConfig(Options):
 
     @property
     def halving_period(self) -> int:
-        """It counts the ids of all ranks, so that the counts of all shards age together."""
+        """The number of ids after which LFU halves its counts.
+
+        It counts the ids of all ranks, so that the counts of all shards age together.
+        """
         return min(max(_IDS_TO_HALVE * self.capacity[0], 1), INT64_MAX)
 
     @property
@@ -230,7 +233,7 @@ class TableConfig(Options):
         return self.settings.wire_dtype != "float32"
 
     def check_lookup(self, feature: Any, send_count: Any, training: bool) -> int:
-        """Runs the rules of one lookup. Returns the limit on its distinct keys, or 0 for none."""
+        """Validates one lookup. Returns the limit on its distinct keys, or 0 for none."""
         if send_count is None:
             send_count = self.send_count
         if send_count is None and self.padding.padding_keys:

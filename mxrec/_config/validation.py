@@ -1,4 +1,4 @@
-"""The rules that a table's setup must meet. `mxrec.validation` is their public name."""
+"""The rules that a table's setup must meet. Users reach them as `mxrec.validation`."""
 
 import reprlib
 from collections.abc import Mapping
@@ -184,7 +184,7 @@ def check_padding_keys_global_params() -> None:
 
 
 def check_padding_keys_of(table: Any) -> None:
-    """`table` is a TableConfig."""
+    """Raises if a TableConfig has padding keys together with `is_dp` or `is_grad=False`."""
     if table.padding.padding_keys and (table.is_dp or not table.is_grad):
         setting = "is_dp=True" if table.is_dp else "is_grad=False"
         raise RuntimeError(

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 BATCHABLE = "_batchable"
 
-# A loaded SavedModel has these, or they name other signatures.
+# An endpoint cannot have these names: they are attributes of a loaded SavedModel, or signatures.
 _TAKEN = "serving_default", "signatures", "weights", "resources", "graph_debug_info"
 
 
@@ -25,7 +25,10 @@ class Endpoint:
 
 
 def parse(model: keras.Model, input_signature: Any, others: Any) -> dict[str, Endpoint]:
-    """The model's own comes first. With `others`, it is left out if its inputs are not known."""
+    """Returns the endpoints by name, starting with `serve`, which calls the model itself.
+
+    If there are `others`, `serve` is left out when the model's inputs are not known.
+    """
     others = {} if others is None else others
     if not isinstance(others, Mapping):
         raise TypeError(f"`endpoints` must be a dict of names and models. Received: {others!r}")
@@ -51,7 +54,8 @@ def parse(model: keras.Model, input_signature: Any, others: Any) -> dict[str, En
 def _endpoint(name: str, given: Any) -> Endpoint:
     function, signature = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
     if isinstance(function, tf.types.experimental.PolymorphicFunction):
-        # Its own traces read the live tables, and must go on doing so.
+        # The export traces the Python function anew. The tf.function's own traces read the live
+        # tables, and must go on doing so.
         signature = function.input_signature if signature is None else signature
         function = function.python_function
     if not callable(function):

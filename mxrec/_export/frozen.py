@@ -16,17 +16,18 @@ QUANTIZATIONS = (None, "float16", "int8")
 
 
 class FrozenTable:
-    """Each key has a record in the slot that a perfect hash gives it.
+    """A read-only table, in which a perfect hash gives each key's record a slot.
 
-    A record is int32 words: the key, the step and centre of an int8 row, and the row's values.
-    Stock ops wait for each read of memory in turn, so one read is to bring all of those. Variables
-    are saved beside the graph and not in it, so they escape its limit of 2 GB.
+    A record is a row of int32 words: the key, the step and centre of an int8 row, and the row's
+    values. Stock ops wait for each read of memory in turn, so the record lets one read fetch them
+    all. The records are a variable, which is saved beside the graph and so escapes its limit of 2
+    GB.
     """
 
     is_frozen = True
 
     def __init__(self, config: TableConfig, keys: list[np.ndarray], quantize: str | None) -> None:
-        """`keys` is emptied, to make room. `put` must give each of those its row."""
+        """Creates empty records, and clears `keys` to free memory. `put` must then add each row."""
         self.config, self._quantize, self._finite = config, quantize, True
         self.rowless = np.unique(np.array(config.padding.padding_keys, np.int64))
         for piece in keys:
@@ -41,12 +42,13 @@ class FrozenTable:
             self._records = tf.Variable(
                 tf.zeros([self._hash.slots, words], tf.int32), False, name="records"
             )
-        # A spare slot holds the key 0, so the slot of that key gets one that does not lead there.
+        # An unused slot holds the key 0, so a lookup of 0 could find a false match. Its slot
+        # therefore starts with another key, which hashes to a different slot.
         first = self._hash.slots_of(np.zeros(1, np.int64))
         self._write(first, np.array([[len(self._hash.offsets)]], np.int64))
 
     def put(self, keys: np.ndarray, rows: np.ndarray) -> None:
-        """The padding keys that are `rowless` need the values that they read, too."""
+        """Stores the keys' rows. Call it also for the `rowless` padding keys, with their values."""
         if not len(keys):
             return
         parts = [keys[:, None]]
@@ -77,7 +79,7 @@ class FrozenTable:
             )
 
     def _find(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """For 1-D keys: a record for each, and whether it is the key's own."""
+        """Returns the record in the slot of each of the 1-D keys, and whether it holds that key."""
         count = self._hash.slots
         offsets = tf.gather(self._offsets, keys % self._offsets.shape[0])
         records = tf.gather(self._records, (keys % count + tf.cast(offsets, tf.int64)) % count)
@@ -92,7 +94,7 @@ class FrozenTable:
         return [each.table._reduce(each, own) for each, own in zip(features, keys, strict=True)]
 
     def _reduce(self, feature: Feature, keys: tf.Tensor) -> tf.Tensor:
-        """Whole records are reduced, since cutting the rows out afterwards copies less."""
+        """Looks up one feature. It reduces whole records and then slices, which copies less."""
         config, keys, kept = self.config, tf.reshape(keys, [-1]), None
         records, present = self._find(keys)
         first = self._first_word * 4 // self._dtype.size
@@ -102,7 +104,7 @@ class FrozenTable:
             step, centre = (tf.bitcast(records[:, i : i + 1], tf.float32) for i in (2, 3))
             rows = rows * step + centre
         default = feature.default_row()
-        # Zero times what is not finite would not be zero.
+        # A missing row can be zeroed by multiplying it by 0, but only if every value is finite.
         finite = self._finite and not tf.is_tensor(default) and np.isfinite(default).all()
         if not finite or default.any():
             default = tf.pad(default, [[first, columns - first - config.dim]])
@@ -118,7 +120,7 @@ class FrozenTable:
 
 
 class StockKernels(Kernels):
-    """What an export swaps in while it traces. They use no op of mxrec's."""
+    """The kernels that an export uses while it traces. They use only stock TensorFlow ops."""
 
     sparse_bags = staticmethod(stock_ops.sparse_bags)
     reduce_matrix = staticmethod(stock_ops.reduce_matrix)
@@ -136,7 +138,7 @@ class StockKernels(Kernels):
 
 
 def _to_int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Spreads each row over -127 to 127. Returns that, and each row's step and centre."""
+    """Maps each row to -127..127. Returns those levels, and each row's step and centre."""
     low, high = rows.min(1, keepdims=True) / 2, rows.max(1, keepdims=True) / 2
     centre, step = low + high, (high - low) / 127
     levels = np.divide(rows - centre, step, out=np.zeros_like(rows), where=step > 0)

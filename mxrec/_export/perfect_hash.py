@@ -1,8 +1,8 @@
 """Gives each key of a fixed set a slot of its own, which one probe of ordinary ops finds.
 
-A key's slot is `(key % slots + offsets[key % buckets]) % slots`. Buckets of several keys try
-offsets until all of their keys land in free slots, and buckets of one then take those that are
-left. This is the scheme known as hash and displace. Both moduli are primes, so that ids in a
+A key's slot is `(key % slots + offsets[key % buckets]) % slots`. Each bucket of several keys tries
+offsets until all of its keys land in free slots. The buckets of one key then take the slots that
+are left. This is the scheme known as hash and displace. Both moduli are primes, so that ids in a
 pattern spread out, and no step can overflow.
 """
 
@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-# With fewer buckets, or more keys in shared ones, the last of those find no room.
+# With fewer buckets, or with a larger fraction of the keys in shared buckets, the last shared
+# buckets find no free slots.
 _BUCKETS_A_KEY = 1.5, 2.0
 _MOST_SHARED = 0.6
 _MOST_TRIES = 256
@@ -29,7 +30,7 @@ class PerfectHash:
 
 
 def build(keys: np.ndarray) -> PerfectHash:
-    """The keys must be distinct. The result depends on their set alone."""
+    """Builds the hash of distinct keys. The result does not depend on their order."""
     rng, slots, count = np.random.default_rng(0), len(keys) - 1, len(keys)
     while True:  # Two tries in three succeed.
         slots = _prime_after(slots)
@@ -44,7 +45,7 @@ def _prime_after(number: int) -> int:
 
 
 def _place(keys: np.ndarray, slots: int, buckets: int, rng: np.random.Generator) -> Any:
-    """The offsets, or None if these moduli will not do."""
+    """Returns each bucket's offset, or None if the keys cannot be placed with these moduli."""
     index: Any = np.int32 if buckets < 2**31 else np.int64
     pairs = (keys % buckets).view(np.uint64)
     pairs *= np.uint64(slots)
@@ -80,7 +81,7 @@ def _place(keys: np.ndarray, slots: int, buckets: int, rng: np.random.Generator)
 
 
 def _take_slots(owners: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Each row of `wanted` takes all of its slots or none. Returns which did."""
+    """Gives each row of `wanted` all of its slots or none. Returns which rows got theirs."""
     rows = np.flatnonzero((owners[wanted] < 0).all(1))
     asked = wanted[rows]
     owners[asked] = rows[:, None]

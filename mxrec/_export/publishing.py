@@ -1,18 +1,18 @@
 """Puts a SavedModel in the place of an earlier one, and leaves the folder's other files alone.
 
 A SavedModel is several files with fixed names, and no file system replaces several at once. So the
-new ones are written to a stage inside the folder, and then one of two things is done.
+new files are written to a staging folder inside the target, and then published in one of two ways.
 
-With links, each name becomes a link that leads through `current` to its old file. One rename turns
-`current` to the new files, which then take the links' places. At every moment the folder loads, as
-the old model or the new.
+Where the file system has links, each name becomes a link that leads through `current` to its old
+file. One rename points `current` to the new files, which then replace the links. At every moment
+the folder loads, as either the old model or the new.
 
-Without them, the old files move to the stage and the new ones out of it. `saved_model.pb` leaves
-first and comes last, so that a mixture never loads.
+Without links, the old files move into the staging folder and the new ones out of it. The old
+`saved_model.pb` leaves first and the new one arrives last, so that a mixture never loads.
 
-A numbered version is a new folder, so locally one rename of the stage puts it there whole.
+A numbered version is a new folder, so on a local disk one rename publishes all of it.
 
-`_settle` brings any state of these to an end, after success, failure or an earlier crash.
+`_settle` finishes or undoes any of these, after success, failure or an earlier crash.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _NO_LINKS = errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP
 
 
 def published(folder: str, version: int | None) -> contextlib.AbstractContextManager[str]:
-    """A local folder to write a SavedModel to. It is in its place when the block ends."""
+    """Yields a local folder to write a SavedModel to, and publishes it when the block ends."""
     if version is None:
         return _replacing(folder)
     if files.local(folder) is None:
@@ -66,7 +66,7 @@ def _adding(folder: str, version: int) -> Iterator[str]:
             os.rename(new, f"{folder}/{version}")
             files.make_durable(folder)
         except BaseException:
-            # Whatever is left, the next export clears away.
+            # If this cleanup fails too, the next export removes what is left.
             with contextlib.suppress(OSError, tf.errors.OpError):
                 _settle(folder)
             raise
@@ -116,7 +116,7 @@ def _upload(path: str, target: str) -> None:
 
 @contextlib.contextmanager
 def _unmade_if_empty(folder: str) -> Iterator[None]:
-    """A server would take the folder of a failed export for a new version."""
+    """Removes a new, empty folder if the export fails. A server would take it for a version."""
     is_new = files.status(folder) is None
     try:
         yield
@@ -127,14 +127,17 @@ def _unmade_if_empty(folder: str) -> Iterator[None]:
 
 
 def _is_folder(path: str) -> bool:
-    """For a listed path. An object store may list an empty folder and have no object for it."""
+    """Returns whether a path from a listing is a folder.
+
+    An object store may list an empty folder although it has no object for it.
+    """
     if files.local(path):
         return not files.is_link(path) and files.required(path).is_folder
     return (found := files.status(path)) is None or found.is_folder
 
 
 def _files_in(folder: str) -> list[str]:
-    """At any depth, with the graph last. A link counts as a file."""
+    """Returns the files at any depth, with `saved_model.pb` last. A link counts as a file."""
     names = []
     for name in files.entries(folder):
         path = f"{folder}/{name}"
@@ -146,7 +149,7 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _present(folder: str, names: Iterable[str]) -> list[str]:
-    """By listing, which unlike `stat` is never taken at its word that nothing is there."""
+    """Returns the names that exist. It lists folders, since `stat` can wrongly say no."""
     entries = functools.cache(files.entries)
     paths = {name: posixpath.split(f"{folder}/{name}") for name in names}
     return [name for name, (parent, entry) in paths.items() if entry in entries(parent)]
@@ -168,7 +171,10 @@ def _through_current(name: str) -> str:
 
 
 def _switch_links(folder: str, names: list[str]) -> bool:
-    """False, with the folder unchanged, if it is the first export or links will not do."""
+    """Switches the folder to the new files through links, and returns whether it did.
+
+    It leaves the folder unchanged if this is the first export, or if links cannot be used.
+    """
     stage, parents = f"{folder}/{STAGE}", set(map(posixpath.dirname, names))
     present = _present(folder, names)
     paths = [f"{folder}/{name}" for name in {*present, *parents} - {""}]
@@ -199,7 +205,7 @@ def _switch_links(folder: str, names: list[str]) -> bool:
 
 
 def _settle(folder: str) -> None:
-    """Leaves one export or none in ordinary files, and then removes the stage."""
+    """Leaves the folder with one whole export in plain files, or none, and removes the stage."""
     stage = f"{folder}/{STAGE}"
     if STAGE not in (entries := files.entries(folder)):
         return
@@ -220,7 +226,7 @@ def _settle(folder: str) -> None:
                     os.unlink(path)
     elif _GRAPH in under("old") and _GRAPH not in entries:
         _move(f"{stage}/old", folder, under("old"))
-    # The files must be in their places on the disk before their other names go.
+    # The renames must reach the disk before the staging folder's names for these files are removed.
     for parent in {"", *map(posixpath.dirname, under("new"))}:
         if files.status(f"{folder}/{parent}"):
             files.make_durable(f"{folder}/{parent}")

@@ -11,7 +11,7 @@ _SPARSE = tf.SparseTensor | tf.SparseTensorSpec
 
 
 def flat(function: Callable[..., Any], specs: list[Any]) -> Any:
-    """A ragged or sparse tensor is the tensors that TensorFlow makes it of."""
+    """Returns a signature in which each ragged or sparse tensor is split into its components."""
 
     def signature(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         outputs = function(*tf.nest.pack_sequence_as(specs, list(tensors), expand_composites=True))
@@ -23,9 +23,11 @@ def flat(function: Callable[..., Any], specs: list[Any]) -> Any:
 
 
 def batchable(function: Any, specs: list[Any]) -> Any:
-    """Every tensor has the batch first, so ragged and sparse ones are padded and have lengths.
+    """Returns a signature in which every tensor has the batch as its first axis.
 
-    It is None if an input or output of the tf.function has no first axis of a free size.
+    Ragged and sparse tensors are padded, and come with their lengths.
+
+    Returns None if any input or output of the tf.function lacks a first axis of variable size.
     """
     given = tf.nest.flatten(function.get_concrete_function().structured_outputs)
     leaves = tf.nest.flatten(specs)
@@ -57,7 +59,7 @@ def _has_batch(leaf: Any) -> bool:
 
 
 def _leaves(structure: Any, keys: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Any]]:
-    """Each leaf with the dict keys above it. Like `tf.nest`, it sorts even an OrderedDict."""
+    """Returns each leaf with the dict keys above it. Like `tf.nest`, it sorts an OrderedDict."""
     if isinstance(structure, Mapping):
         return [x for key in sorted(structure) for x in _leaves(structure[key], (*keys, str(key)))]
     if isinstance(structure, list | tuple):
@@ -66,7 +68,7 @@ def _leaves(structure: Any, keys: tuple[str, ...] = ()) -> list[tuple[tuple[str,
 
 
 def _names(structure: Any, stem: str, parts: Callable[[Any], list[str]]) -> list[str]:
-    """A name for each part of each leaf of a structure, in the order of `tf.nest.flatten`."""
+    """Returns a name for each part of each leaf, in the order of `tf.nest.flatten`."""
     names = []
     for place, (keys, leaf) in enumerate(_leaves(structure)):
         given = getattr(leaf, "name", None) if isinstance(leaf, tf.TensorSpec) else None
@@ -121,7 +123,7 @@ def _padded(leaf: Any) -> list[tf.Tensor]:
 
 
 def _unpadded(spec: Any, name: str, tensors: Iterator[tf.Tensor]) -> list[tf.Tensor]:
-    """Takes one input's padded parts, and gives its flat ones."""
+    """Takes one input's padded tensors from `tensors`, and returns its flat components."""
     values = next(tensors)
     if isinstance(spec, tf.SparseTensorSpec):
         lengths, indices, shapes = next(tensors), next(tensors), next(tensors)
@@ -141,7 +143,7 @@ def _unpadded(spec: Any, name: str, tensors: Iterator[tf.Tensor]) -> list[tf.Ten
 
 
 def _filled(name: str, values: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The row and column of each entry that is not padding, and the lengths once checked."""
+    """Checks `lengths`. Returns the row and column of each real entry, and the checked lengths."""
     shape = tf.shape(values, tf.int64)
     fit = tf.reduce_all((lengths >= 0) & (lengths <= shape[1]))
     fit &= tf.equal(tf.size(lengths, tf.int64), shape[0])

@@ -25,9 +25,10 @@ def reduce_matrix(reduction: Reduction) -> tf.Tensor:
 def reduce_rows(
     rows: tf.Tensor, bags: Bags, mode: str, kept: Any = None, present: Any = None
 ) -> tf.Tensor:
-    """`rows` is [ids, dim]. Those not `kept` are left out, and those not `present` read zeros.
+    """Reduces `rows`, which is [ids, dim], to one row for each bag.
 
-    Both kinds must be finite. None stands for all ids.
+    Ids that are not `kept` are left out, and ids that are not `present` read zeros. The rows of
+    both must still be finite. A mask of None selects all ids.
     """
     group = _Grid(bags) if bags.offsets is None else _Segments(bags, kept)
     weights = tf.ones(tf.shape(rows, tf.int64)[:1], rows.dtype)
@@ -53,7 +54,7 @@ def reduce_rows(
 
 
 class _Grid:
-    """Bags of one width. Both reductions take [ids, n] and give [bags, n]."""
+    """Reduces bags that all have one width. `max` and `sum` take [ids, n] and give [bags, n]."""
 
     def __init__(self, bags: Bags) -> None:
         self.shape, self.static = tf.shape(bags.ids, tf.int64), bags.ids.shape
@@ -73,7 +74,7 @@ class _Grid:
         return tf.reduce_max(self._by_bag(terms), 1)
 
     def sum(self, terms: tf.Tensor, factors: Any = None) -> tf.Tensor:
-        """Each row is multiplied by its factor. A long bag's blocks are added in float64."""
+        """Sums each bag's rows times their factors. A long bag's blocks are added in float64."""
         width, is_known = self._width, not tf.is_tensor(self._width)
         if is_known and width == 1:
             return terms if factors is None else terms * factors[:, None]
@@ -101,7 +102,7 @@ class _Grid:
 
 
 class _Segments:
-    """The same for bags that have offsets."""
+    """Reduces bags that are given by offsets. It has the same methods as `_Grid`."""
 
     def __init__(self, bags: Bags, kept: tf.Tensor | None) -> None:
         ids, splits = tf.reshape(bags.ids, [-1]), tf.cast(bags.offsets, tf.int64)
@@ -121,9 +122,11 @@ class _Segments:
 
 
 def _in_blocks(bag_of: tf.Tensor, count: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Sums by bag: a long one in blocks that are added in float64, and a short one as one block.
+    """Returns a function that sums rows by bag.
 
-    `bag_of` never falls, but for the -1 of an id that is left out.
+    It sums a long bag in blocks, which it adds in float64, and a short bag as one block.
+
+    `bag_of` must be sorted, except for the -1 of an id that is left out.
     """
     kept = bag_of >= 0
     sizes = tf.math.unsorted_segment_sum(tf.ones_like(bag_of), bag_of, tf.maximum(count, 1))
@@ -131,7 +134,7 @@ def _in_blocks(bag_of: tf.Tensor, count: tf.Tensor) -> Callable[[tf.Tensor], tf.
     cuts = tf.cumsum(tf.cast(is_long, tf.int64)) // _SUM_BLOCK
     block_of = tf.where(kept, bag_of + cuts, -1)
     blocks = count + tf.reduce_sum(cuts[-1:])
-    # An empty block gets the lowest integer, so it is dropped too.
+    # An empty block's maximum is the lowest integer, so the segment sum drops that block too.
     bag_of_block = tf.math.unsorted_segment_max(bag_of, block_of, blocks)
 
     def add_up(terms: tf.Tensor) -> tf.Tensor:
@@ -142,7 +145,7 @@ def _in_blocks(bag_of: tf.Tensor, count: tf.Tensor) -> Callable[[tf.Tensor], tf.
 
 
 def sparse_bags(indices: tf.Tensor, shape: tf.Tensor, bag_axes: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The twin of MxrecSparseBags."""
+    """Computes what MxrecSparseBags does, with stock ops."""
     message = "The sparse ids have indices outside their dense_shape."
     inside = tf.debugging.Assert(tf.reduce_all((indices >= 0) & (indices < shape)), [message])
     with tf.control_dependencies([inside]):

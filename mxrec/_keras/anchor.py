@@ -1,7 +1,7 @@
 """The variable that stands for a table among a model's weights.
 
-Whatever copies an anchor either takes the table along or is noticed: by `Anchor.assign` or, if it
-goes past that, by the table's next op (see cc/ops/anchor_watch.h).
+Code that copies an anchor either copies the table too, or gets an error. `Anchor.assign` raises it
+or, if the code bypasses that method, the table's next op does (see cc/ops/anchor_watch.h).
 """
 
 import types
@@ -28,10 +28,10 @@ from mxrec._tf.library import ops
 
 
 class Anchor(keras.Variable):
-    """A vector that stays zero, and whose gradients are tickets (see cc/core/training/ledger.h).
+    """A vector that stays zero, and whose gradients are tickets (see cc/core/training/ticket.h).
 
-    `stepping.step` takes them from an optimizer. `overwrite_with_gradient` keeps Keras from making
-    slots for an anchor, and a loss scale from dividing its tickets.
+    `stepping.step` takes the tickets out of an optimizer's `apply`. `overwrite_with_gradient` keeps
+    Keras from creating slots for an anchor, and a loss scale from dividing its tickets.
     """
 
     def __init__(self, table: TableCore, trainable: bool) -> None:
@@ -72,7 +72,8 @@ class Anchor(keras.Variable):
     def __getitem__(self, _place: Any) -> NoReturn:
         refuse_index(self.table.name)
 
-    # Keras's operators read `value` directly. These are the ones that a penalty starts with.
+    # Keras's operators read `value` directly, which skips the check in `__tf_tensor__`. A penalty
+    # on a weight starts with one of these operators, so they go through that check.
 
     def __abs__(self) -> Any:
         return tf.abs(self.__tf_tensor__())
@@ -86,7 +87,7 @@ class Anchor(keras.Variable):
         return keras.ops.power(self.__tf_tensor__(), other)
 
     def numpy(self) -> np.ndarray:
-        """What `get_weights` returns. It carries a copy of the table, for `set_weights`."""
+        """Returns the array that `get_weights` gives. It carries the table, for `set_weights`."""
         table = self.table
         return TableWeights.of(table_state.save(table), table.shard(), table.name)
 
@@ -97,7 +98,11 @@ class Anchor(keras.Variable):
 
     @do_not_convert
     def set(self, value: Any, with_optimizer: bool = False) -> None:
-        """Setting a dense weight leaves its slots alone, and so by default does this."""
+        """Copies another anchor's table, or one from `get_weights`, into this table.
+
+        Setting a dense weight leaves its slots alone, so by default a table that follows the
+        model's optimizer keeps its optimizer state too.
+        """
         table, name = self.table, self.table.name
         if keras_internals.stateless_scope() is not None:
             raise ValueError(f"Table '{name}' cannot be set in a StatelessScope. Set it outside.")
@@ -144,7 +149,7 @@ class Anchor(keras.Variable):
         copied._path = self._path
         return copied
 
-    # The rest makes tf.train.Checkpoint and Keras's export find the table wherever they find this.
+    # The methods below let tf.train.Checkpoint and Keras's export reach the table from its anchor.
 
     def _trackable_children(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         children = super()._trackable_children(*arguments, **keywords)
@@ -152,7 +157,10 @@ class Anchor(keras.Variable):
         return children if tf_internals.is_exporting() else {**children, self._edge(): self.public}
 
     def _edge(self) -> str:
-        """Optimizers and models list their parts by position. This tells the tables apart."""
+        """Returns the name of the checkpoint edge from this anchor to its table.
+
+        Optimizers and models list their parts by position, so only this name tells tables apart.
+        """
         labels = self.table.labels
         return f"table {min(labels['name'] or labels['features'], default='')}"
 
@@ -170,19 +178,19 @@ class Anchor(keras.Variable):
             )
         if not self.table.config.is_save or tf_internals.is_being_restored(self.public):
             return None
-        # The table's next op reports this write, unless it is one that loads the rows.
+        # This writes to the anchor. The table's next op then raises, unless it loads the rows.
         return super()._restore_from_tensors(restored_tensors)
 
 
 def table_of(variable: Any) -> TableCore | None:
-    """The table of an anchor, or of the tf.Variable behind one."""
+    """Returns the table of an anchor or of the tf.Variable behind one, and otherwise None."""
     if isinstance(variable, Anchor):
         return variable.table
     return getattr(variable, "_mxrec_table", None)
 
 
 def tables_of(model: keras.Layer) -> list[TableCore]:
-    """Each table of a model or layer once, in the order of its variables."""
+    """Returns each table of a model or layer once, in the order of its variables."""
     return [variable.table for variable in model.variables if isinstance(variable, Anchor)]
 
 

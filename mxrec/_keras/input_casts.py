@@ -16,14 +16,17 @@ _readers: "weakref.WeakKeyDictionary[Any, dict[int, str]]" = weakref.WeakKeyDict
 
 
 def convert_inputs(stock: Callable[..., Any], model: Any, values: list[Any]) -> list[Any]:
-    """A functional model casts each input to the type of its `Input`, before any table sees it."""
+    """Checks ids before a functional model casts each input to the type of its `Input`.
+
+    A table cannot check them itself, since it sees them only after the cast.
+    """
     if not keras_internals.is_cast_to(model.inputs[0]):
         return [keras.ops.convert_to_tensor(value, sparse=False) for value in values]
     return stock(model, values if keras_internals.is_symbolic() else _checked(model, values))
 
 
 def _checked(model: Any, values: list[Any]) -> list[Any]:
-    """Integers that have their input's type already are returned as they are, at no cost."""
+    """Adds a check to each input that carries ids. Integers of the right type need none."""
     if model not in _readers:
         _readers[model] = _tables_by_tensor(model)
     if not (readers := _readers[model]):
@@ -48,9 +51,10 @@ def _may_change(value: Any, given: keras.KerasTensor) -> bool:
 
 
 def _tables_by_tensor(model: Any) -> dict[int, str]:
-    """By the `id` of each tensor that may carry a table's ids, that table's name.
+    """Maps the `id` of each tensor that may carry a table's ids to that table's name.
 
-    Floats carry ids only into a cast. Any others are weights, or measurements to be put in bins.
+    A float tensor counts only if it is cast to integers. Any other holds weights, or measurements
+    that will be put in bins.
     """
     readers: dict[int, str] = {}
     for call in reversed(keras_internals.calls_in(model)):
@@ -66,12 +70,12 @@ def _tables_by_tensor(model: Any) -> dict[int, str]:
 
 
 def _holds_exactly(floats: tf.Tensor) -> tf.Tensor:
-    """From here on, neighbouring ids may have been rounded to one float."""
+    """Returns where the floats are so small that no two ids can have been rounded to one."""
     return tf.abs(floats) < 2.0 ** (ml_dtypes.finfo(floats.dtype.as_numpy_dtype).nmant + 1)
 
 
 def _if_exact(value: Any, given: keras.KerasTensor, table_name: str) -> Any:
-    """`value`, readable only once it has proved to survive the cast."""
+    """Returns `value`, behind an assertion that the cast to the input's type changes no id."""
     flat = (
         value.flat_values if isinstance(value, tf.RaggedTensor) else getattr(value, "values", value)
     )

@@ -1,10 +1,10 @@
-"""What `get_weights` gives for a table."""
+"""The array that `get_weights` returns for a table."""
 
 from typing import Any, NoReturn
 
 import numpy as np
 
-TICKET_SIZE = 4096  # Ledger::kTicketSize
+TICKET_SIZE = 4096  # kTicketSize in cc/core/training/ticket.h
 
 HOW_TO_COPY = (
     "To copy a table, pass the unchanged result of get_weights() to set_weights(). To store it, "
@@ -26,14 +26,14 @@ def refuse_index(table_name: str) -> NoReturn:
 class TableWeights(np.ndarray):
     """An array of the anchor's shape, with a table's state attached.
 
-    An array computed from it has lost the state, and `Anchor.assign` refuses it. Its first entry is
-    the number of keys.
+    Its first entry is the number of keys. An array that is computed from it has no state, so
+    `Anchor.assign` refuses that array.
     """
 
-    __module__ = "mxrec._anchor"  # as pickles have it; see mxrec/_moved.py
+    __module__ = "mxrec._anchor"  # the name in stored pickles; see mxrec/_moved.py
 
     state: dict[str, Any] | None = None
-    shard: tuple[int, int]  # which one, and of how many
+    shard: tuple[int, int]  # the number of the shard, and how many shards there are
     table_name: str
 
     @classmethod
@@ -46,7 +46,7 @@ class TableWeights(np.ndarray):
         return weights
 
     def is_intact(self) -> bool:
-        """False once it has lost its state, or been changed in place."""
+        """Returns False if the array has lost its state, or has been changed in place."""
         if self.state is None:
             return False
         return np.array_equal(self, TableWeights.of(self.state, self.shard))
@@ -63,7 +63,7 @@ class TableWeights(np.ndarray):
         return getattr(ufunc, method)(*map(plain, inputs), **keywords)
 
     def __getitem__(self, place: Any) -> Any:
-        # NumPy's own comparisons index by masks and by `...`.
+        # Masks and `...` stay allowed, because NumPy's own comparisons index by them.
         first = place[0] if isinstance(place, tuple) and place else place
         if self.state and (isinstance(first, slice) or np.asarray(first).dtype.kind in "iu"):
             refuse_index(self.table_name)

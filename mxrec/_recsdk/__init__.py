@@ -1,1 +1,1 @@
-"""What code written for Ascend RecSDK calls."""
+"""The calls and files of Ascend RecSDK, for code that was written for it."""

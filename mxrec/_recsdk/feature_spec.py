@@ -17,9 +17,9 @@ class FeatureSpec:
         access_threshold: As in `SparseEmbedding`, or -1 for none. The table takes on the thresholds
             when the spec is first looked up in it.
         eviction_threshold: In seconds, or -1 for none. Training then needs timestamps.
-        is_timestamp: If True, the feature is no ids but a timestamp for each sample, or one for the
-            batch. It serves the table `table_name`, or else all. `sparse_lookup` uses the newest
-            such spec.
+        is_timestamp: If True, the feature holds no ids but a timestamp for each sample, or one for
+            the batch. They apply to the table `table_name`, or else to all tables. `sparse_lookup`
+            uses the newest such spec.
         batch_size: Has no effect: a lookup takes the shape of its ids, as in RecSDK.
         faae_coefficient: What each occurrence adds to a key's count towards `access_threshold`.
 

@@ -12,7 +12,7 @@ from mxrec._config import initializer_spec
 
 _V1 = tf.compat.v1
 _MAX_INIT_PARAM = 10
-# That of a standard normal which is cut off at two deviations.
+# The standard deviation of a standard normal distribution that is truncated at -2 and 2.
 _TRUNCATED_DEVIATION = 0.87962566103423978
 
 
@@ -46,7 +46,10 @@ _VARIANCE_SCALING = _V1.variance_scaling_initializer.__call__, initializers.Vari
 
 
 def as_keras(given: Any, init_param: Any, shape: Callable[[], tuple[int, int] | None]) -> Any:
-    """`shape` gives that of the matrix which RecSDK would fill, or None if there is none."""
+    """Returns the Keras initializer that equals `given` times `init_param`.
+
+    `shape` returns the shape of the matrix that RecSDK would fill, or None if there is none.
+    """
     is_number = isinstance(init_param, numbers.Real) and not isinstance(init_param, bool)
     if not (is_number and abs(init_param) <= _MAX_INIT_PARAM):
         raise ValueError(
@@ -74,7 +77,7 @@ def as_keras(given: Any, init_param: Any, shape: Callable[[], tuple[int, int] | 
 
 
 def _without_shape(given: Any, shape: tuple[int, int] | None) -> initializers.Initializer:
-    """What a variance scaling comes to for a matrix of this shape."""
+    """Returns the plain initializer that a variance scaling equals for a matrix of this shape."""
     if shape is None:
         raise ValueError(
             f"emb_initializer={type(given).__name__} scales by the shape of a fixed matrix, which "
@@ -94,7 +97,7 @@ def _without_shape(given: Any, shape: tuple[int, int] | None) -> initializers.In
 
 
 def _times(spec: initializer_spec.InitializerSpec, factor: float) -> initializers.Initializer:
-    """A negative factor gives a negative scale, with which a table mirrors each value."""
+    """Scales an initializer. A negative factor gives a negative scale, which mirrors each value."""
     offset, scale = factor * spec.offset, factor * spec.scale
     if spec.kind == "constant":
         return initializers.Constant(offset)

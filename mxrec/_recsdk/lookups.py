@@ -87,7 +87,10 @@ def sparse_lookup(
 
 
 def _trains(is_train: Any, ids: Any, batch: Any) -> bool:
-    """A functional model is built once for both modes, so it needs all that training needs."""
+    """Returns whether the lookup is for training.
+
+    A functional model is built once for both modes, so its lookups count as training.
+    """
     given = keras_internals.training_of_call() if is_train is None else is_train
     if given is not None:
         return bool(given)
@@ -99,7 +102,7 @@ def _trains(is_train: Any, ids: Any, batch: Any) -> bool:
 def _take_on(
     wanted: dict[str, Thresholds], layer: SparseEmbedding, ids: Any, send_count: Any, training: bool
 ) -> None:
-    """Gives the table the thresholds of each source, unless the lookup is to be refused."""
+    """Adds each source's thresholds to the table's. A lookup that is invalid changes nothing."""
     config = core_of(layer.table).config
     thresholds = config.admission
     for source, theirs in wanted.items():
@@ -143,7 +146,7 @@ def _timestamps(layer: SparseEmbedding, ids: Any, batch: Any) -> Any:
 
 
 def _for_each_sample(timestamps: Any, ids: Any) -> Any:
-    """A batch of RecSDK's has one timestamp in all."""
+    """Repeats a single timestamp for every sample, since RecSDK gives one for the whole batch."""
     if not isinstance(timestamps, tf.Tensor) or isinstance(ids, keras.KerasTensor):
         return timestamps
     if timestamps.shape.num_elements() not in (1, None):
@@ -165,7 +168,7 @@ def _refuse_seconds(wanted: dict[str, Thresholds], layer: SparseEmbedding) -> No
 
 
 def _as_row(value: Any) -> Any:
-    """RecSDK broadcasts it over a matrix of rows, so it may be a matrix of one."""
+    """Unwraps a default value that is a matrix of one row, which RecSDK accepts and broadcasts."""
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
     return value[0] if shape[:1] == (1,) and len(shape) == 2 else value
 

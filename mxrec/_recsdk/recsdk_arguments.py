@@ -1,4 +1,4 @@
-"""The arguments of Ascend RecSDK's calls that nothing here acts on: each is checked, or refused.
+"""Checks or refuses the arguments of Ascend RecSDK's calls that have no effect in mxrec.
 
 docs/from-recsdk.md lists them with the reasons, and a test keeps that list complete.
 """
@@ -19,7 +19,7 @@ Rule = Callable[[str, Any], object]
 
 @dataclasses.dataclass(frozen=True)
 class Refused:
-    """The rule of an argument that would change results, unless it has a harmless value."""
+    """A rule that refuses an argument which would change results, unless its value is harmless."""
 
     why: str
     is_harmless: Callable[[Any], Any] = lambda _: False
@@ -34,7 +34,7 @@ def _at_least(low: int) -> Rule:
 
 
 def _anything(_name: str, _value: Any) -> None:
-    """For an argument that RecSDK itself neither checks nor reads."""
+    """Accepts any value, for an argument that RecSDK itself neither checks nor reads."""
 
 
 def _is_own_rank(value: Any) -> bool:
@@ -118,7 +118,7 @@ RULES: dict[str, dict[str, Rule]] = {
 
 
 def sift(call: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Runs the rules of a call, where None stands for leaving out. Returns all other arguments."""
+    """Checks the arguments that have a rule and are not None. Returns those that have no rule."""
     rules = RULES[call]
     for name, value in given.items():
         if name in rules and value is not None:
@@ -127,7 +127,7 @@ def sift(call: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
-    """As `sift`, for a function that takes no others. RecSDK would pass over a misspelt one."""
+    """Runs `sift`, and refuses any argument with no rule. RecSDK would ignore a misspelt one."""
     call = function.__name__
     for name, value in sift(call, given).items():
         known = [*inspect.signature(function).parameters, *RULES[call]]
@@ -140,7 +140,7 @@ _THRESHOLDS = "access_threshold", "eviction_threshold", "faae_coefficient"
 
 
 def thresholds(access: Any, eviction: Any, coefficient: Any) -> Thresholds:
-    """In RecSDK, -1 turns a threshold off, and a coefficient needs no threshold to weigh."""
+    """Converts RecSDK's thresholds, where -1 means none and a coefficient may come without one."""
     limits = [None if arguments.is_integer(x) and x == -1 else x for x in (access, eviction)]
     values = *limits, 1 if coefficient is None else coefficient
     return Thresholds.of(dict(zip(_THRESHOLDS, values, strict=True)))
@@ -160,9 +160,9 @@ def thresholds_in(config: Any) -> Thresholds:
 def joined_thresholds(
     own: Thresholds, theirs: Thresholds, source: str, table_name: str
 ) -> Thresholds:
-    """A table's thresholds, with those that it lacks taken from a lookup's `source`."""
+    """Returns a table's thresholds, with those that it lacks taken from a lookup's `source`."""
     if theirs.access_threshold is None and theirs.faae_coefficient != 1:
-        # It would weigh counts towards the table's threshold, if there is one.
+        # A coefficient alone applies to the table's access threshold, and is ignored without one.
         weight = 1 if own.access_threshold is None else theirs.faae_coefficient
         theirs = Thresholds(own.access_threshold, theirs.eviction_threshold, weight)
     result = own

@@ -110,5 +110,5 @@ def create_table(
     )
     table = core_of(layer.table)
     if table.config.padding.integer_key == -1 and "padding_idx" not in layer_arguments:
-        table.config = table.config.with_lenient_padding()  # Nobody asked to pad strings with -1.
+        table.config = table.config.with_lenient_padding()  # The default -1 allows string ids.
     return layer

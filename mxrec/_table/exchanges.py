@@ -51,6 +51,6 @@ def _send_strings(op: str, strings: np.ndarray, chosen: Sequence[Any]) -> np.nda
 
 
 def gather_rows(table_name: str, *arrays: np.ndarray) -> list[np.ndarray]:
-    """Rank 0 gets every rank's rows of each array, and the others none."""
+    """Sends every rank's rows of each array to rank 0. The other ranks get empty arrays."""
     chosen = [slice(None if rank == 0 else 0) for rank in range(joined_world().size)]
     return [send_rows(f"export: {table_name}", array, chosen) for array in arrays]

@@ -16,7 +16,7 @@ class Feature:
     bags: Bags
     combiner: str | None = None
     dtype: Any = tf.float32
-    default_value: Any = None  # in place of the table's
+    default_value: Any = None  # overrides the table's default value
     anchor: Any = None  # the variable or value that takes the table's gradient, if it has one
     times: tuple[tf.Tensor, tf.Tensor] | None = None
     send_count: int = 0
@@ -31,7 +31,7 @@ class Feature:
 def look_up(features: Sequence[Feature], training: Any = False, join: bool = False) -> list[Any]:
     """Returns each feature's output or, with `join`, one output that has them all side by side.
 
-    `training=None` stands for whether the lookup's gradient is taken.
+    `training=None` means True if the lookup's gradient is taken.
     """
     keys = [as_keys(feature.bags.ids) for feature in features]
     joined = join and all(feature.bags.reshape is None for feature in features)

@@ -79,7 +79,7 @@ def _shared_arguments(features: Sequence[Feature], training: Any) -> dict[str, A
 
 
 def _fetch(features: Sequence[Feature], keys: list[Any], training: Any, keeps: bool) -> Any:
-    """Gets the rows of sharded tables from their owners. Returns the replies and key places."""
+    """Gets sharded tables' rows from their owners. Returns the replies and each key's place."""
     anchored = [feature.anchor is not None for feature in features]
     return in_turn(
         ops.mxrec_table_fetch,
@@ -179,7 +179,10 @@ def _gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
 
 
 def _refuse_unseen_tape(op: tf.Operation) -> None:
-    """Rows are fetched from their owners before the kernel can tell that a tape records."""
+    """Raises for the gradient of a sharded lookup that could not know that it was training.
+
+    Rows are fetched from their owners before the kernel can tell that a tape is recording.
+    """
     if any(op.get_attr("remote")) and op.get_attr("training_if_recorded"):
         raise ValueError(
             "A gradient is taken of a sharded lookup that was traced apart from its tape, so keys "

@@ -1,1 +1,1 @@
-"""The seam to TensorFlow and Keras: the op library, its gradients, files and private names."""
+"""The interface to TensorFlow and Keras: the op library, its gradients, files and private names."""

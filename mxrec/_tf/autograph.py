@@ -1,4 +1,4 @@
-"""AutoGraph's decorator, with a type. Under TensorFlow's own, mypy takes a function for Any."""
+"""A typed `do_not_convert`. With TensorFlow's own, mypy treats the decorated function as Any."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

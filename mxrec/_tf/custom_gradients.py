@@ -1,8 +1,9 @@
 """Keeps TensorFlow's registry of gradients from holding tables for ever.
 
-It keeps each traced `tf.custom_gradient`, and through it the graph and every table in that. Keras's
-optimizers trace one. So a graph that uses a table owns its gradients instead. Those of any other
-graph stay in the registry, where a copy of the graph may need them later.
+The registry keeps each traced `tf.custom_gradient`, and through it the graph and every table in
+that graph. Keras's optimizers trace such a gradient. So a graph that uses a table owns its gradient
+functions, and the registry refers to them weakly. The gradients of any other graph stay in the
+registry, where a copy of the graph may need them later.
 """
 
 import weakref
@@ -13,7 +14,7 @@ from mxrec._tf import tf_internals
 
 
 class _Entry:
-    """What the registry holds in a gradient's place."""
+    """Stands in the registry for a gradient function, and keeps it alive while `kept` is set."""
 
     def __init__(self, gradient: Callable[..., Any]) -> None:
         self.kept: Any = gradient
@@ -35,7 +36,7 @@ def entry_for(gradient: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def note_table() -> None:
-    """Call it wherever a graph may come to use a table."""
+    """Marks the graphs being traced as using a table. Call it wherever one may start to."""
     for graph in tf_internals.enclosing_graphs():
         graph._mxrec_uses_table = True
         for entry, _ in getattr(graph, "_mxrec_gradients", ()):

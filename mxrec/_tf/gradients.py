@@ -10,7 +10,7 @@ from mxrec._tf.library import ops
 
 
 def is_wanted(op: tf.Operation, index: int) -> bool:
-    """A tape says which inputs lead to no source; `tf.gradients` does not."""
+    """Returns False if a tape needs no gradient for this input. `tf.gradients` never says so."""
     return index not in (getattr(op, "skip_input_indices", None) or ())
 
 
@@ -25,7 +25,7 @@ def _bag_gradient(op: tf.Operation, upstream: Any, *_: Any) -> list[Any]:
     }
     gradient = None
     if is_wanted(op, 0):
-        # Copied into the backward graph, which cannot return a tensor of the forward one.
+        # Copies the shape into the backward graph, which cannot return a tensor of the forward one.
         shape = tf.identity(op.outputs[4])
         indices, values = ops.mxrec_bag_gradient(
             winners=op.outputs[2],

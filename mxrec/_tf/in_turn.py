@@ -28,9 +28,9 @@ def _connected(world: World) -> Transport:
 def in_turn(op: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Calls an op that talks to other ranks.
 
-    Each such op comes between a read and a write of one variable. TensorFlow keeps a variable's
-    accesses in program order, through nested functions and control flow too, so every rank has one
-    order of exchanges however its threads are scheduled.
+    Each such op runs between a read and a write of one variable. TensorFlow keeps a variable's
+    accesses in program order, through nested functions and control flow too. So every rank runs its
+    exchanges in the same order, however its threads are scheduled.
     """
     _connected(joined_world())
     with tf.device("CPU"):
@@ -47,5 +47,5 @@ def in_turn(op: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
 def numpy_in_turn(
     function: Callable[..., Sequence[Any]], inputs: list[Any], dtypes: list[Any]
 ) -> list[Any]:
-    """The same for a NumPy function."""
+    """Calls a NumPy function that talks to other ranks, in the order that `in_turn` keeps."""
     return tf.nest.flatten(in_turn(tf.numpy_function, function, inputs, dtypes))

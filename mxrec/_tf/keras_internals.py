@@ -1,6 +1,6 @@
-"""Every use of a private part or habit of Keras, but for those of its optimizers' steps.
+"""Every use of Keras's private names and undocumented behaviour, except in an optimizer's step.
 
-None has a public twin.
+None of these has a public equivalent.
 """
 
 import contextlib
@@ -25,12 +25,12 @@ from keras.src.utils import summary_utils as summary_utils
 from mxrec._base import stack
 
 losses = loss
-# Unlike TensorFlow's optimizers, it does not place the slot beside its variable.
+# Creates a slot without placing it beside its variable, as the TensorFlow backend's method would.
 add_slot_anywhere = BaseOptimizer.add_variable_from_reference
 
 
 def is_symbolic() -> bool:
-    """Whether Keras is tracing a layer only to learn its output shapes."""
+    """Returns whether Keras is tracing a layer only to learn its output shapes."""
     return in_symbolic_scope()
 
 
@@ -39,9 +39,9 @@ def stateless_scope() -> keras.StatelessScope | None:
 
 
 def is_tracing_spare_signature() -> bool:
-    """Whether Keras is tracing a model's default signature for an export that has others.
+    """Returns whether Keras is tracing the default signature for an export that has others.
 
-    It does so for every model, and guesses that a subclassed one takes floats.
+    Keras traces it for every model, and guesses that a subclassed model takes floats.
     """
     modules, functions = zip(*stack.callers(), strict=True)
     is_default = "keras.src.backend.tensorflow.layer" in modules
@@ -58,14 +58,14 @@ def is_model_input(tensor: keras.KerasTensor) -> bool:
 
 
 def calls_in(model: Functional) -> list[Any]:
-    """The nodes of its graph, each after those that it reads."""
+    """Returns the nodes of the model's graph, each after the nodes that it reads."""
     return [
         node for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True) for node in nodes
     ]
 
 
 def graph_of(layer: Any) -> Functional | None:
-    """That of a functional model, or of a Sequential one that is built."""
+    """Returns the graph of a functional or a built Sequential model, and otherwise None."""
     graph = layer._functional if isinstance(layer, keras.Sequential) else layer
     return graph if isinstance(graph, Functional) else None
 
@@ -75,7 +75,7 @@ def operation_of(tensor: keras.KerasTensor) -> Any:
 
 
 def is_stand_in(layer: Any) -> bool:
-    """Whether this is an input that Keras has named after a tensor."""
+    """Returns whether this is an input layer that Keras has named after a tensor."""
     return bool(re.fullmatch(r"keras_tensor(_\d+)?(CLONE|_clone)*", layer.name))
 
 
@@ -84,12 +84,15 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """Less those of its sublayers, in the order of Keras's files."""
+    """Returns a layer's variables without its sublayers', in the order of Keras's files."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def user_attributes(layer: keras.Layer) -> dict[str, Any]:
-    """Those of a user's subclass that may hold layers or variables. A graph has its own list."""
+    """Returns the attributes of a user's subclass, which may hold layers or variables.
+
+    Functional and Sequential models give none, since their graph lists their layers.
+    """
     if type(layer).__module__.startswith(("keras.", "mxrec.")) or isinstance(
         layer, Functional | keras.Sequential
     ):
@@ -107,23 +110,23 @@ def first_word_number(lookup: keras.Layer) -> int:
 
 
 def training_of_call() -> bool | None:
-    """The `training` of the layer that is being called, if there is one and it has any."""
+    """Returns the `training` argument of the layer call that is under way, or None."""
     context = global_state.get_global_attribute("current_call_ctx")
     return None if context is None else context.get_value("training")
 
 
 def is_cast(operation: Any) -> bool:
-    """Whether this is what `keras.ops.cast` puts into a model."""
+    """Returns whether this is the operation that `keras.ops.cast` puts into a model."""
     return type(operation).__name__ == "Cast"
 
 
 def is_cast_to(tensor: keras.KerasTensor) -> bool:
-    """Whether a model casts the values of this input to its type."""
+    """Returns whether a model casts the values of this input to the input's type."""
     return not hasattr(tensor, "_mxrec_uncast")
 
 
 def declare_without_cast(model: keras.Sequential, dtype: str | None) -> None:
-    """Gives a model's input another type, unless that is None, and lets values of any type in."""
+    """Stops a model from casting its input, and sets the input's type unless `dtype` is None."""
     layer = model._layers[0]
     layer._dtype = layer.output._dtype = dtype or layer.dtype
     layer.output._mxrec_uncast = True
@@ -148,7 +151,7 @@ def creating_state() -> Iterator[None]:
 
 
 def uncast_value(variable: keras.Variable) -> Any:
-    """A Keras variable's storage. Under mixed precision its `value` is a full, cast copy."""
+    """Returns a Keras variable's storage. Under mixed precision `value` is a full, cast copy."""
     with _without_keras_scope("autocast_scope"):
         return variable.value
 
@@ -156,24 +159,24 @@ def uncast_value(variable: keras.Variable) -> Any:
 def excludes_from_weight_decay(
     optimizer: keras.optimizers.Optimizer, variable: Any, names: Sequence[str]
 ) -> bool:
-    """Whether `exclude_from_weight_decay` was given the variable, or a part of one of its names."""
+    """Returns whether `exclude_from_weight_decay` matches the variable or one of `names`."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     listed = optimizer._var_key(variable) in getattr(optimizer, "_exclude_from_weight_decay", ())
     return listed or (pattern is not None and any(map(pattern.search, names)))
 
 
 def learning_rate_source(optimizer: keras.optimizers.Optimizer) -> Any:
-    """The variable, schedule or callable behind an optimizer's `learning_rate`."""
+    """Returns the variable, schedule or callable behind an optimizer's `learning_rate`."""
     return optimizer._learning_rate
 
 
 def variables_trained_by(optimizer: Any) -> list[Any]:
-    """Those that it was built for, in the order of their slots."""
+    """Returns the variables that the optimizer was built for, in the order of their slots."""
     return list(optimizer._trainable_variables)
 
 
 def slot_owners(optimizer: Any) -> dict[int, Any]:
-    """By the `id` of each slot, the variable that it belongs to.
+    """Maps the `id` of each slot to the variable that it belongs to.
 
     An optimizer keeps its slots in lists that have an entry for each variable.
     """
@@ -190,7 +193,7 @@ def slot_owners(optimizer: Any) -> dict[int, Any]:
 
 
 def is_accumulating(optimizer: Any) -> bool:
-    """Whether a model's optimizer, if it has one, holds gradients that it has yet to apply."""
+    """Returns whether the optimizer, which may be None, has accumulated unapplied gradients."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     steps = getattr(inner, "gradient_accumulation_steps", None)
     return bool(steps and int(inner._iterations.numpy()) % steps)
@@ -205,7 +208,7 @@ def drop_accumulation(optimizer: Any) -> None:
 
 
 def is_automatic(name: str, kind: type) -> bool:
-    """Whether Keras made this name up from the class. Its numbers differ between builds."""
+    """Returns whether Keras made the name from the class. Its number differs between builds."""
     stem = re.sub(r"_\d+$", "", name)
     return stem.replace("_", "") == re.sub(r"[\W_]", "", kind.__name__).lower()
 
@@ -215,7 +218,10 @@ def automatic_stem(kind: type) -> str:
 
 
 def forgo_rematerialization(layer: keras.Layer) -> None:
-    """Under a RematScope. A lookup keeps little for its gradient, and Keras could not redo it."""
+    """Exempts a layer from a RematScope.
+
+    A lookup keeps little for its gradient, and Keras could not recompute it.
+    """
     layer._remat_mode = None
 
 
@@ -224,9 +230,11 @@ def layers_of(model: keras.Layer, kind: type | tuple[type, ...]) -> list[Any]:
 
 
 def refresh_constants(model: keras.Layer) -> bool:
-    """After variables are assigned: a Normalization layer reads copies of its own.
+    """Updates the copies that Normalization layers keep of their variables.
 
-    Returns whether any of those changed.
+    Call it after assigning the variables.
+
+    Returns whether any copy changed.
     """
     layers = [layer for layer in layers_of(model, keras.layers.Normalization) if layer.built]
 
@@ -240,25 +248,25 @@ def refresh_constants(model: keras.Layer) -> bool:
 
 
 def serialize_as_shared(part: Any) -> dict[str, Any]:
-    """A config that loads as one object, however many parts of a saved model hold it."""
+    """Returns a config that loads as one object, however many parts of a model refer to it."""
     # Keras marks an object as shared from its second serialisation on.
     keras.saving.serialize_keras_object(part)
     return keras.saving.serialize_keras_object(part)
 
 
 def h5_group(store: Any) -> Any:
-    """The HDF5 group behind what Keras gives `save_own_variables` or its twin, if there is one."""
+    """Returns the HDF5 group behind the store of `save_own_variables` or a load, if it has one."""
     group = getattr(store, "_h5_entry_group", None)
     return group if hasattr(group, "attrs") else None
 
 
 def is_sharded(store: Any) -> bool:
-    """Whether Keras spreads this store over several files, and so must see every write."""
+    """Returns whether Keras spreads this store over several files, and must see every write."""
     return hasattr(store, "max_shard_size")
 
 
 def optimizers_inside(optimizer: Any) -> list[Any]:
-    """Those that a LossScaleOptimizer or a MultiOptimizer passes its gradients to."""
+    """Returns the optimizers that a LossScaleOptimizer or a MultiOptimizer passes gradients to."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return [optimizer.inner_optimizer]
     return list(getattr(optimizer, "_inner_optimizers", ()))

@@ -29,7 +29,7 @@ def is_recorded(tensors: list[tf.Tensor]) -> bool | None:
     """Returns whether a tape records an op on these tensors, or None if only the kernel can tell.
 
     A function that is traced under a tape may be called later without one, and the other way round.
-    So only a tape that was entered inside the function settles it.
+    So in a graph, only a tape that was entered inside the function gives a sure answer.
     """
     recorded = tf_internals.is_recorded(tensors)
     # tf.vectorized_map traces anew for each call, and hides from a kernel which outputs are read.
@@ -41,7 +41,7 @@ def is_recorded(tensors: list[tf.Tensor]) -> bool | None:
 
 
 def read_all(values: Sequence[Any]) -> list[Any]:
-    """Reads those that are variables, with one op for all that are float32 and on the host.
+    """Replaces each variable by its value. One op reads all float32 variables on the host.
 
     `is_discarded` can trace each result back to its variable.
     """
@@ -66,7 +66,7 @@ def _is_plain(value: tf.Variable) -> bool:
 
 
 def read_through(passed_on: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """Lets `is_discarded` trace the output of an op that passes on a result of `read_all`."""
+    """Marks `passed_on` as a copy of `value` from `read_all`, so `is_discarded` can trace it."""
     passed_on._mxrec_handle = getattr(value, "_mxrec_handle", None)
     return passed_on
 
@@ -74,7 +74,8 @@ def read_through(passed_on: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
 def is_discarded(value: tf.Tensor) -> bool:
     """In a gradient function, returns whether the tape is sure to discard this value's gradient.
 
-    The backward pass of an inner `tf.function` is kept for later calls, which may want it.
+    Inside an inner `tf.function` the answer is False, because its backward pass is reused by later
+    calls, which may want the gradient.
     """
     graph, handles = discarding.get()
     is_listed = id(getattr(value, "_mxrec_handle", None)) in handles

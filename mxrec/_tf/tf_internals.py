@@ -1,4 +1,4 @@
-"""Every use of a private part of TensorFlow. None has a public twin."""
+"""Every use of a private part of TensorFlow. None of these has a public equivalent."""
 
 import contextlib
 import contextvars
@@ -28,7 +28,8 @@ Trackable = tf.__internal__.tracking.Trackable
 ConcreteFunction = concrete_function.ConcreteFunction
 CheckpointPosition = restore.CheckpointPosition
 RestoreCoordinator = checkpoints._CheckpointRestoreCoordinator
-# The one of those last two that is restoring an object now. mxrec/_keras/wrappers.py sets it.
+# The CheckpointPosition or RestoreCoordinator that is restoring an object now. It is set by
+# mxrec/_keras/wrappers.py.
 restoring: contextvars.ContextVar[Any] = contextvars.ContextVar("restoring", default=None)
 
 
@@ -41,7 +42,7 @@ def enclosing_graphs() -> Iterator[Any]:
 
 
 def current_function() -> Any:
-    """Returns the graph of the `tf.function` that is being traced. Branches and loops are in it."""
+    """Returns the graph of the `tf.function` being traced, and not that of a branch or a loop."""
     return next((graph for graph in enclosing_graphs() if not graph.is_control_flow_graph), None)
 
 
@@ -61,25 +62,28 @@ def is_recording(tape: tf.GradientTape) -> bool:
 
 
 def watched_handle(variable: tf.Variable) -> tf.Tensor:
-    """A variable's handle, with tapes told of the access as they are by a read."""
+    """Returns a variable's handle, and tells the tapes of the access as a read would."""
     resource_variable_ops.variable_accessed(variable)
     return variable.handle
 
 
 def has_one_handle(variable: tf.Variable) -> bool:
-    """A strategy's variables have one for each replica."""
+    """Returns False for a strategy's variables, which have a handle for each replica."""
     is_resource = isinstance(variable, resource_variable_ops.BaseResourceVariable)
     return is_resource and not isinstance(variable, tf.distribute.DistributedValues)
 
 
 def declare_read_only(op: str) -> None:
-    """In a function, such an op waits for writes to its variables, and not for other reads."""
+    """Makes an op in a function wait only for writes to its variables, and not for reads."""
     auto_control_deps_utils.register_read_only_resource_op(op)
 
 
 def declare_prunable(op_type: str) -> None:
-    """A write waits for the reads before it, which keeps them in a graph. This op it waits for
-    only if something uses the op's results."""
+    """Lets a graph prune an op of this type if nothing uses its results.
+
+    A write to a resource normally waits for every earlier read, which keeps those reads in the
+    graph.
+    """
 
     def forget_unused(op: tf.Operation, reads: Any, _writes: Any) -> bool:
         if op.type != op_type or not reads or any(output.consumers() for output in op.outputs):
@@ -96,9 +100,9 @@ def has_gpu_kernel(op: str) -> bool:
 
 
 def may_take_gradient(tensor: tf.Tensor | None = None) -> bool:
-    """Whether the next op could be differentiated (with respect to `tensor`, if given).
+    """Returns whether the next op could be differentiated (with respect to `tensor`, if given).
 
-    Any graph could be; there the kernel skips the outputs that nothing reads.
+    In a graph the answer is always True, and the kernel skips the outputs that nothing reads.
     """
     if not tf.executing_eagerly():
         return True
@@ -112,7 +116,7 @@ def is_any_tape_recording() -> bool:
 
 
 def is_recorded(tensors: list[tf.Tensor]) -> bool:
-    """Whether a tape is recording what is computed from any of these, or is going to.
+    """Returns whether a tape records, or is going to record, what is computed from these tensors.
 
     `tf.recompute_grad` pauses the tapes for its first pass, and takes the gradient in a second.
     """
@@ -141,7 +145,7 @@ def is_being_restored(part: Any) -> bool:
 
 
 def is_misplaced(edge: str, part: Any) -> bool:
-    """Returns whether that file has an edge of this name, which leads to another object."""
+    """Returns whether the file being restored has this edge, and it leads to another object."""
     if not isinstance(restore := restoring.get(), RestoreCoordinator):
         return False
     edges = (each for node in restore.object_graph_proto.nodes for each in node.children)
@@ -157,7 +161,10 @@ def names_being_restored() -> set[str] | None:
 
 
 def objects_in_checkpoint(path: Any) -> Any:
-    """The nodes of its graph of objects. If it cannot be read, the restore itself will say why."""
+    """Returns the nodes of a checkpoint's object graph.
+
+    An unreadable file gives no nodes, and the restore itself then reports why.
+    """
     graph = trackable_object_graph_pb2.TrackableObjectGraph()
     if isinstance(path, str | os.PathLike):
         with contextlib.suppress(tf.errors.OpError, RuntimeError, ValueError):
@@ -167,24 +174,24 @@ def objects_in_checkpoint(path: Any) -> Any:
 
 
 def root_of(checkpoint: tf.train.Checkpoint) -> Any:
-    """The object that was given as its `root`, or else the checkpoint itself."""
+    """Returns the object that was given as the checkpoint's `root`, or else the checkpoint."""
     return checkpoint._saver._graph_view.root
 
 
 def is_exporting() -> bool:
-    """Whether TensorFlow is writing a SavedModel."""
+    """Returns whether TensorFlow is writing a SavedModel."""
     return save_context.in_save_context()
 
 
 def op_types(graph: tf.Graph) -> set[str]:
-    """Those of a graph and of the functions that it calls."""
+    """Returns the types of the ops in a graph and in the functions that it calls."""
     definition = graph.as_graph_def()
     bodies = [definition.node, *(function.node_def for function in definition.library.function)]
     return {node.op for body in bodies for node in body}
 
 
 def unreplicated() -> Any:
-    """A scope whose variables are plain ones, which all replicas of a strategy share."""
+    """Returns a scope that creates plain variables, which all replicas of a strategy share."""
     if not tf.distribute.has_strategy():
         return contextlib.nullcontext()
     create = resource_variable_ops.default_variable_creator_v2

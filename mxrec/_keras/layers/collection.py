@@ -19,7 +19,7 @@ from mxrec._tf.autograph import do_not_convert
 
 @keras.saving.register_keras_serializable(package="mxrec")
 class SparseEmbeddingCollection(LookupLayer):
-    """Looks many features up with one op, and gives what calling each layer would.
+    """Looks up many features with one op, and returns what calling each layer would.
 
     >>> items = mxrec.SparseEmbedding(4, combiner="mean")
     >>> features = {"user": mxrec.SparseEmbedding(2), "item": items, "history": items}
@@ -67,14 +67,14 @@ class SparseEmbeddingCollection(LookupLayer):
         for feature, layer in layers.items():
             layer._core.labels["features"].add(feature)
         if not layer_kwargs.get("trainable", True):
-            self.trainable = False  # reaches the members
+            self.trainable = False  # The setter also freezes the member layers.
         self.supports_masking = any(layer.supports_masking for layer in self._members)
         self.built = True
 
     @property
     def features(self) -> Mapping[str, SparseEmbedding]:
         """Each feature's layer."""
-        # Not a dict, which Keras would search for layers to save.
+        # Keras would search a plain dict for layers to save, so this is a read-only view.
         members = (self._members[place] for place in self._places)
         return types.MappingProxyType(dict(zip(self._names, members, strict=True)))
 
@@ -115,7 +115,7 @@ class SparseEmbeddingCollection(LookupLayer):
         )
 
     def _as_stacked(self, ids: Any) -> Any:
-        # A list of tensors, one for each feature, would be stacked the other way round.
+        # A list with a tensor for each feature is refused: it would stack as [features, batch].
         if not isinstance(ids, tf.Tensor | np.ndarray | keras.KerasTensor) or any(
             getattr(ids, kind, False) for kind in ("ragged", "sparse")
         ):
@@ -132,13 +132,13 @@ class SparseEmbeddingCollection(LookupLayer):
             return ids
         if isinstance(ids, keras.KerasTensor):
             return {name: ids[:, i] for i, name in enumerate(self._names)}
-        # Each feature's ids then lie together, and unstacking copies none.
+        # After the transpose each feature's ids are contiguous, so unstacking copies nothing.
         ids = tf.ensure_shape(ids, [None, len(self._names), *ids.shape[2:]])
         by_feature = tf.transpose(ids, [1, 0, *range(2, ids.shape.rank)])
         return dict(zip(self._names, tf.unstack(by_feature), strict=True))
 
     def _poolings(self, combiner: Any) -> dict[str, str | None]:
-        """What the `combiner` of a call comes to, for each feature."""
+        """Returns each feature's combiner, given the `combiner` argument of a call."""
         chosen = combiner if isinstance(combiner, Mapping) else dict.fromkeys(self._names, combiner)
         if chosen.keys() - set(self._names):
             raise ValueError(
@@ -195,13 +195,13 @@ class SparseEmbeddingCollection(LookupLayer):
         }
         if not self._concatenate:
             return masks
-        # As in Keras's Concatenate, a place is masked only if it is in every feature.
+        # As in Keras's Concatenate, a position is masked only if every feature masks it.
         if any(mask is None for mask in masks.values()):
             return None
         return functools.reduce(keras.ops.logical_or, masks.values())
 
     def _trackable_children(self, *positional: Any, **keywords: Any) -> dict[str, Any]:
-        """tf.train.Checkpoint passes over Keras's lists, and finds members here by feature."""
+        """Lists the member layers by feature, because tf.train.Checkpoint skips Keras's lists."""
         members = {f"feature {name}": layer for name, layer in self.features.items()}
         return {**super()._trackable_children(*positional, **keywords), **members}
 

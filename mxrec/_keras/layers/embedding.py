@@ -34,7 +34,10 @@ def _is_one_id_a_sample(ids: Any) -> bool:
 
 
 class _Setting:
-    """Shows an argument of the table. A subclass may use the name for something of its own."""
+    """A read-only attribute that shows one of the table's arguments.
+
+    A subclass may assign to it, since it may use the name for something of its own.
+    """
 
     def __init__(self, read: Callable[[TableConfig], Any]) -> None:
         self._read = read
@@ -66,7 +69,7 @@ class SparseEmbedding(LookupLayer):
 
     Args:
         dim: The width of a row, 1 to 8192.
-        *sizes: Are refused. Keras's `Embedding(1000, 16)` becomes `SparseEmbedding(16)`.
+        *sizes: Must be empty. Keras's `Embedding(1000, 16)` becomes `SparseEmbedding(16)`.
         combiner: None gives a row for each id. `"sum"`, `"mean"`, `"max"` or `"sqrtn"` reduces
             the ids' last axis; 1-D ids are then one id a sample.
         optimizer: None follows the model's optimizer. To give the table its own, pass `"sgd"`,
@@ -117,8 +120,8 @@ class SparseEmbedding(LookupLayer):
         weights: With a combiner other than `"max"`, a weight for each id, in the same structure.
         timestamps: An integer for each sample: when it happened.
         training: If True, a key without a row reads its initial value, not `default_value`,
-            if the table is trainable. None stands for whether a tape takes the lookup's gradient.
-        combiner: The pooling of this call, or None for none, in place of the layer's.
+            if the table is trainable. None means True if a tape records the lookup.
+        combiner: Replaces the layer's combiner for this call. None turns pooling off.
 
     Attributes:
         table: Direct access to the rows.
@@ -198,7 +201,7 @@ class SparseEmbedding(LookupLayer):
     def from_embedding(
         cls, layer: keras.layers.Embedding, keys: Any = None, **overrides: Any
     ) -> "SparseEmbedding":
-        """A new layer that starts with the rows and the settings of a Keras `Embedding`.
+        """Returns a new layer that starts with the rows and settings of a Keras `Embedding`.
 
         >>> trained = keras.layers.Embedding(2, 1, weights=[np.array([[0.5], [2.0]])])
         >>> mxrec.SparseEmbedding.from_embedding(trained, ["a", "b"])(["b"]).numpy().tolist()
@@ -212,7 +215,7 @@ class SparseEmbedding(LookupLayer):
                 Defaults to the rows' numbers. If row 0 is masked and gets another id than 0, that
                 id becomes the `padding_idx`. A vocabulary's row for unknown ids, that of `"[UNK]"`
                 or -1, becomes the `default_value`.
-            **overrides: Arguments of `SparseEmbedding`, which come before those of `layer`.
+            **overrides: Arguments of `SparseEmbedding`, which override the settings of `layer`.
         """
         source = WarmStart(layer, keys)
         created = cls(**source.layer_arguments() | overrides)
@@ -270,7 +273,7 @@ class SparseEmbedding(LookupLayer):
         return look_up([feature], training)[0]
 
     def _pooling(self, combiner: Any) -> str | None:
-        """What the `combiner` of a call comes to."""
+        """Returns the combiner to use, given the `combiner` argument of a call."""
         if combiner == OWN:
             return self._combiner
         return None if combiner is None else arguments.mode("combiner", combiner)
@@ -368,7 +371,8 @@ class SparseEmbedding(LookupLayer):
         if self._pooling(combiner) is not None:
             return None
         ids, config = self._core.as_ids(ids), self._core.config
-        # With one id a sample, a mask would drop the sample from the loss. Keras's mask_zero does.
+        # With one id for each sample, a mask would drop the sample from the loss. Only mask_zero
+        # masks such ids, because Keras's mask_zero does.
         padding = (
             [0] * config.padding.mask_zero if _is_one_id_a_sample(ids) else config.padding.keys
         )
@@ -384,7 +388,8 @@ class SparseEmbedding(LookupLayer):
 
     def load_own_variables(self, store: Any) -> None:
         dense = self._dense_variables()
-        # Release 0.1 left them out, and 0.2 wrote version 1 too for a table with no extras.
+        # A file of version 1 may lack all of a subclass's dense variables, because release 0.1 did
+        # not save them. Release 0.2 also wrote version 1, for a table with no extras.
         lacking = [variable.path for name, variable in dense.items() if name not in store]
         if lacking and (
             len(lacking) < len(dense)
@@ -401,14 +406,14 @@ class SparseEmbedding(LookupLayer):
             warnings.warn(f"The file has no '{lacking[0]}', which stays as it is.", stacklevel=2)
 
     def _dense_variables(self) -> dict[str, keras.Variable]:
-        """Those that a subclass has added, by their names in a file."""
+        """Returns the dense variables that a subclass has added, by their names in a file."""
         own = dense_variables(keras_internals.own_variables(self))
         return {f"dense_{number}": variable for number, variable in enumerate(own)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
-        # A model that release 0.2 stored goes on training as it did. Release 0.1 also stored models
-        # that pad strings with an integer.
+        # A model that release 0.2 stored keeps its behaviour: absent rows do not decay. A model
+        # that release 0.1 stored may also pad string ids with an integer, so that is accepted.
         is_old, config = "is_save" in config and "decay_absent_rows" not in config, dict(config)
         is_lenient = config.pop("lenient_padding", is_old)
         layer = super().from_config(config | ({"decay_absent_rows": False} if is_old else {}))

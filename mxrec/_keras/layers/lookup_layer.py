@@ -1,4 +1,4 @@
-"""What a table's layer and a collection have in common."""
+"""The base class of `SparseEmbedding` and `SparseEmbeddingCollection`."""
 
 import contextvars
 from typing import Any
@@ -10,17 +10,18 @@ from mxrec._bags.ids import as_tensor
 from mxrec._base.runtime import set_to
 from mxrec._tf import keras_internals
 
-# As the `combiner` of a call: the layer's own. None would mean no pooling.
+# The default `combiner` of a call, which selects the layer's own. None would mean no pooling.
 OWN = "default"
 
-# Keras gives `compute_mask` no call arguments, so the call that has a combiner is noted here.
+# Keras gives `compute_mask` no call arguments, so a call that overrides the combiner records it
+# here.
 _call: contextvars.ContextVar[tuple[Any, Any]] = contextvars.ContextVar(
     "layer and combiner", default=(None, OWN)
 )
 
 
 class _GrowingCount(int):
-    """Keeps `model.summary()` from showing a young table as a small one."""
+    """A count that `model.summary()` prints with "(grows)", since a new table is still small."""
 
     def __format__(self, spec: str) -> str:
         return super().__format__(spec) + (" (grows)" if spec == "," else "")
@@ -41,7 +42,7 @@ class LookupLayer(keras.layers.Layer):
         combiner: Any,
         kwargs: dict[str, Any],
     ) -> Any:
-        """Calls the layer with only those arguments that were given, which a subclass may lack."""
+        """Calls the layer with only the arguments that were given: a subclass may lack others."""
         if timestamps is not None:
             kwargs["timestamps"] = as_tensor(timestamps, tf.int64)
         if training is not None:
@@ -68,5 +69,5 @@ class LookupLayer(keras.layers.Layer):
         self._supports_masking = value
 
     def count_params(self) -> int:
-        """The values in the rows so far, and in any dense weights."""
+        """Returns the number of values in the table's current rows and in any dense weights."""
         return _GrowingCount(super().count_params())

@@ -45,13 +45,16 @@ def summary(model: keras.Layer, print_fn: Callable[[str], Any] = print) -> None:
 
 
 def _optimizer_of(table: TableCore, stats: dict[str, Any]) -> str:
-    """A table that follows the model's has none before its first step."""
+    """Returns the name of the table's update rule, or "-" if it has none yet.
+
+    A table that follows the model's optimizer gets its rule at its first step.
+    """
     rule = table_state.rule_of(table)
     return "-" if table.config.optimizer.follows and rule == "sgd" and not stats["steps"] else rule
 
 
 def _figures(stats: list[dict[str, Any]]) -> list[Any]:
-    """Of some tables together."""
+    """Returns the columns of counts for one line, summed over the given tables."""
     *counts, missed, looked_up = (
         sum(each[name] for each in stats) for name in (*_COUNTS, "missed", "looked_up")
     )

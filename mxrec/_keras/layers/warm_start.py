@@ -1,4 +1,4 @@
-"""What a `SparseEmbedding` takes over from a trained `keras.layers.Embedding`."""
+"""Copies the rows and settings of a trained `keras.layers.Embedding` to a `SparseEmbedding`."""
 
 from typing import Any
 
@@ -45,7 +45,8 @@ class WarmStart:
         try:
             initializer_spec.parse("embeddings_initializer", initializer)
         except ValueError:
-            # One that needs the matrix's shape has done its work, and says nothing of new keys.
+            # An initializer that needs the matrix's shape cannot initialise new keys. The existing
+            # rows are copied, so they do not need it.
             initializer = "uniform"
         return {
             "dim": layer.output_dim,
@@ -62,7 +63,10 @@ class WarmStart:
         }
 
     def _unknown_row(self) -> Any:
-        """A lookup layer's vocabulary has its token for unknown ids first, or after the mask's."""
+        """Returns the row of the vocabulary's token for unknown ids, or 0 if it has none.
+
+        A lookup layer puts that token first, or right after the mask token.
+        """
         token = b"[UNK]" if self._keys.dtype == tf.string else -1
         first = self._keys[:2].numpy().tolist()
         if token not in first:
@@ -70,7 +74,7 @@ class WarmStart:
         return tf.cast(self._rows(tf.constant([first.index(token)]))[0], tf.float32).numpy()
 
     def _rows(self, places: tf.Tensor) -> tf.Tensor:
-        # A call undoes quantization, but under mixed precision it would round the rows.
+        # Only a quantized layer is called, to dequantize. A call under mixed precision would round.
         layer = self._layer
         return layer(places) if layer.quantization_mode else tf.gather(layer.embeddings, places)
 

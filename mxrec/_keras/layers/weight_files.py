@@ -1,4 +1,4 @@
-"""A table in Keras's weight files: .keras, .weights.h5 and pickles."""
+"""Saves and loads a table in Keras's weight files: .keras, .weights.h5 and pickles."""
 
 import json
 import re
@@ -30,7 +30,7 @@ def save(table: TableCore, store: Any) -> None:
 
 
 def _write_in_pieces(table: TableCore, group: h5py.Group) -> None:
-    """Through the store, the table would be copied whole, and then once more."""
+    """Writes the table straight to HDF5. Keras's store would make two whole copies of it."""
     stats, written = table.stats(), 0
     names = ["pending", *arrays.STRING_FIELDS] if table.config.storage.keep_strings else ["pending"]
     lists: dict[str, list[np.ndarray]] = {name: [] for name in names}
@@ -43,7 +43,7 @@ def _write_in_pieces(table: TableCore, group: h5py.Group) -> None:
         written += len(last["keys"])
         for name, parts in lists.items():
             parts.append(last[name])
-    # The last piece has all the other arrays. A rule may have no state at all.
+    # The remaining arrays come from the last piece. An update rule may have no state at all.
     last |= {name: np.concatenate(parts) for name, parts in lists.items()}
     if not last["optimizer_state"].shape[1]:
         last["optimizer_state"] = np.zeros((written, 0), np.float32)
@@ -60,7 +60,10 @@ def load(table: TableCore, store: Any, layer_class: type) -> None:
 
 
 def _check_place(table: TableCore, group: h5py.Group, layer_class: type) -> None:
-    """For a file from before release 0.3, which describes no model: see by_position.py."""
+    """Raises if the file has another table in this one's place, judging by name and features.
+
+    This is for files from before release 0.3, which lack the description that by_position.py uses.
+    """
     saved = _labels_in(group)
     saved["name"] = {n for n in saved["name"] if not keras_internals.is_automatic(n, layer_class)}
     for kind, ours in table.labels.items():

@@ -1,1 +1,1 @@
-"""Which saved weight belongs to which part of a model, for every kind of file."""
+"""Decides which saved weight belongs to which part of a model, for every kind of file."""

@@ -1,7 +1,8 @@
-"""Keras's and TensorFlow's files go by position. This checks that each part gets its own weights.
+"""Checks that each part of a model gets its own weights from a file that matches by position.
 
-A file carries a description of the model that wrote it, with each part's position. Before a load
-changes anything, the matcher says where each part of this model should be, and the two must agree.
+Keras's and TensorFlow's files match by position. So mxrec adds a description of the model that
+wrote the file, with each part's position. Before a load changes anything, the matcher finds each
+part of the loading model in that description, and the two positions must agree.
 """
 
 import json
@@ -31,7 +32,10 @@ def _parts(model: keras.Layer, names: Names) -> list[tuple[Any, Part]]:
 
 
 def describe(model: keras.Layer, positions: Mapping[int, Any]) -> str:
-    """`positions` has the place in the file of each variable that is there, by its `id`."""
+    """Returns the model's description, as JSON.
+
+    `positions` maps the `id` of each saved variable to its position in the file.
+    """
     names = Names(model)
     parts = [
         [positions[id(v)], vars(part)] for v, part in _parts(model, names) if id(v) in positions
@@ -50,7 +54,7 @@ def misplaced(
     description: str,
     resolve: Callable[[Any], Hashable] = str,
 ) -> list[tuple[Any, str]]:
-    """Each variable that would get another's weights, with a sentence that says whose.
+    """Returns each variable that would get another's weights, with a sentence that says whose.
 
     `resolve` turns a position of the description into one of `positions`.
     """

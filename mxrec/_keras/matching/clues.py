@@ -1,4 +1,4 @@
-"""Reads from a model's structure what tells its layers apart where they have no names."""
+"""Finds clues in a model's structure that tell its unnamed layers apart."""
 
 import collections
 import zlib
@@ -11,12 +11,12 @@ from mxrec._checkpoint.matcher import Clues
 from mxrec._keras.anchor import Anchor
 from mxrec._tf import keras_internals
 
-# A layer that hundreds of inputs feed is known by a sample of them, the same one in every build.
+# If more inputs than this feed a layer, its clues are a sample of them, the same in every build.
 _MOST_CLUES = 16
 
 
 def is_unnamed(part: Any) -> bool:
-    """Whether a layer or variable has the name that Keras makes from its class."""
+    """Returns whether a layer or variable has the name that Keras makes from its class."""
     return keras_internals.is_automatic(part.name, type(part))
 
 
@@ -44,16 +44,23 @@ class Structure:
         }
 
     def holds_all(self, layer: keras.Layer) -> bool:
-        """Such a layer identifies nothing, so a model may be wrapped in another."""
+        """Returns whether the layer holds all of the model's variables.
+
+        Such a layer's name is no clue, so a model still matches after it is wrapped in another.
+        """
         return self.sizes[id(layer)] == self._whole
 
     def _follow_inputs(self, layer: Any, given: list[set[str]]) -> set[str]:
-        """`given` has the names that feed each argument. Returns those that feed its result."""
+        """Records which named inputs and layers feed a layer, and returns those of its output.
+
+        `given` has the names that feed each of the layer's arguments.
+        """
         fed: set[str] = set().union(*given)
         if (graph := keras_internals.graph_of(layer)) is not None:
             fed = self._follow_graph(graph, given, self.holds_all(layer))
         elif isinstance(layer, keras.Layer):
-            # A table's other arguments are weights and times, which many tables may share.
+            # Only a table's ids count. Its other arguments, weights and timestamps, are often
+            # shared by many tables.
             is_table = any(isinstance(v, Anchor) for v in keras_internals.own_variables(layer))
             for inner in keras_internals.layers_of(layer, keras.Layer):
                 self._found[id(inner)]["input"].update(*(given[:1] if is_table else given))
@@ -102,7 +109,7 @@ class Structure:
 
 
 def _layers_in(value: Any, name: str) -> Iterator[tuple[str, keras.Layer]]:
-    """The keys of dicts count as names, and the places in lists do not."""
+    """Yields each layer in `value` with its path, which has dict keys but no list indices."""
     if isinstance(value, keras.Layer):
         yield name, value
     elif isinstance(value, Mapping):
@@ -114,7 +121,7 @@ def _layers_in(value: Any, name: str) -> Iterator[tuple[str, keras.Layer]]:
 
 
 def _named(tensors: Any) -> list[tuple[Any, set[str]]]:
-    """A model's inputs or outputs, each with the name that the user gave it, if any."""
+    """Returns a model's inputs or outputs, each with the name that the user gave it, if any."""
     named = []
     for path, tensor in keras.tree.flatten_with_path(tensors):
         keys = [key for key in path if isinstance(key, str)]

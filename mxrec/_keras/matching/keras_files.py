@@ -1,4 +1,4 @@
-"""Keras's weight files, as a whole model goes into them and comes out. See by_position.py."""
+"""Describes a model in Keras's weight files, and checks that on load. See by_position.py."""
 
 import contextvars
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from mxrec._tf import keras_internals
 # The attribute of the HDF5 file that describes the model.
 ATTRIBUTE = "mxrec_parts"
 
-# While Keras walks a model with no file to write: each object that it reaches, with its group.
+# While `_groups` has Keras walk a model without a file, this collects each object that Keras
+# reaches, with the path of its HDF5 group.
 _walk: contextvars.ContextVar[list[tuple[Any, str]] | None] = contextvars.ContextVar(
     "walk", default=None
 )
@@ -49,7 +50,10 @@ def describe_model(
     inner_path: str,
     visited_saveables: set[int],
 ) -> None:
-    """Keras's weight files do not say which inputs, features or towers a layer had."""
+    """Adds the model's description to the file that Keras is writing.
+
+    Keras's weight files do not say which inputs, features or towers a layer had.
+    """
     if (walk := _walk.get()) is not None:
         walk += [] if id(saveable) in visited_saveables else [(saveable, inner_path)]
     elif _is_model_with_tables(saveable, weights_store, inner_path):
@@ -66,7 +70,11 @@ def check_model(
     inner_path: str,
     **state: Any,
 ) -> None:
-    """Keras matches layers by order, and cannot tell a table whether its optimizer is restored."""
+    """Checks the file's description against the model, and then lets Keras load the weights.
+
+    Keras matches layers by order alone. Nor does it tell a table whether the model's optimizer was
+    restored, so this function restores the tables' learning rates if it was.
+    """
     if not _is_model_with_tables(saveable, weights_store, inner_path):
         return stock(saveable, weights_store, assets_store, inner_path, **state)
     skipped, groups = set(state["visited_saveables"] or ()), _groups(saveable)
@@ -94,7 +102,7 @@ def check_model(
 def _skip(
     faults: list[tuple[Any, str]], groups: list[tuple[Any, str]], state: dict[str, Any]
 ) -> None:
-    """Keras passes over the layers that it has visited, and names those that have failed."""
+    """Marks misplaced layers as visited and failed, so that Keras skips and reports them."""
     by_variable = {id(variable): (variable, fault) for variable, fault in faults}
     for layer in (layer for layer, _ in groups if isinstance(layer, keras.Layer)):
         own = map(id, keras_internals.own_variables(layer))

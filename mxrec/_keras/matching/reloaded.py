@@ -1,4 +1,4 @@
-"""`keras.layers.TFSMLayer`, which has a table's anchor among its weights, but not its rows."""
+"""Guards `keras.layers.TFSMLayer`, whose weights include a table's anchor but not its rows."""
 
 import hashlib
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from mxrec._keras.table_weights import TICKET_SIZE
 
 
 class _ExportedAnchor(keras.Variable):
-    """Reads as a digest of its export, to tell the weights of another export from its own."""
+    """An anchor that reads as a digest of its export, so it can refuse another export's weights."""
 
     digest: np.ndarray
 
@@ -32,7 +32,10 @@ class _ExportedAnchor(keras.Variable):
 
 
 def mark_anchors(stock: Callable[..., Any], self: Any, *arguments: Any, **keywords: Any) -> None:
-    """`set_weights` from another such layer would change the dense weights and leave the rows."""
+    """Turns a new TFSMLayer's anchors into `_ExportedAnchor`s.
+
+    Otherwise `set_weights` from another export would change the dense weights but not the rows.
+    """
     stock(self, *arguments, **keywords)
     for weight in self.weights:
         if weight.name.endswith("anchor:0") and tuple(weight.shape) == (TICKET_SIZE,):

@@ -1,7 +1,7 @@
-"""`tf.train.Checkpoint`, as a whole model goes into it and comes out. See by_position.py.
+"""Describes a model in a `tf.train.Checkpoint`, and checks that on restore. See by_position.py.
 
-The model's description is the name of an edge in the file's graph of objects. The edge leads to no
-value, so files with and without it pass the same assertions.
+The description is stored as the name of an edge in the file's graph of objects. The edge leads to
+no value, so files with and without it pass the same assertions.
 """
 
 import collections
@@ -78,7 +78,7 @@ def _paths(model: keras.Layer) -> dict[int, list[str]]:
 
 
 def _by_variable(model: keras.Layer, places: Mapping[int, Any]) -> dict[int, Any]:
-    """An anchor gets the place of its table. Where the anchor itself lies does not matter."""
+    """Maps each variable's `id` to its place. An anchor gets the place of its table."""
     parts = {id(v): id(v.public if isinstance(v, Anchor) else v) for v in model.variables}
     return {variable: places[part] for variable, part in parts.items() if part in places}
 
@@ -86,13 +86,16 @@ def _by_variable(model: keras.Layer, places: Mapping[int, Any]) -> dict[int, Any
 def show_all_layers(
     stock: Callable[..., Any], self: Any, save_type: Any = "checkpoint", **keywords: Any
 ) -> Any:
-    """TensorFlow would miss a table in a list or a dict, and would not know what each layer is."""
+    """Adds a layer's lists and dicts, and its description, to the children that it checkpoints.
+
+    TensorFlow would otherwise miss a table in a list or a dict, and not record what each layer is.
+    """
     found = stock(self, save_type, **keywords)
     is_plain = save_type != "checkpoint" or not keras_internals.sublayers(self)
     if is_plain or not saved_tables_of(self):
         return found
     attributes = keras_internals.user_attributes(self).items()
-    # Set past Keras and TensorFlow, which would both track it.
+    # This bypasses `__setattr__`, in which Keras and TensorFlow would both track the holder.
     holder = vars(self).setdefault("_self_mxrec_holder", _Holder())
     found = {**found, **holder.update(item for item in attributes if item[0] not in found)}
     if not _is_walking.get():
@@ -104,10 +107,14 @@ def show_all_layers(
 def check_models(
     stock: Callable[..., Any], self: Any, save_path: Any, *arguments: Any, **keywords: Any
 ) -> Any:
-    """TensorFlow matches layers by order, and tells no table whether the optimizer is restored."""
+    """Checks the file's descriptions against the models, and then lets TensorFlow restore them.
+
+    TensorFlow matches layers by order alone. Nor does it tell a table whether the optimizer was
+    restored, so this function restores the tables' learning rates if it was.
+    """
     if not _may_have_table(self):
         return stock(self, save_path, *arguments, **keywords)
-    self.sync()  # It may still be writing that file.
+    self.sync()  # An asynchronous checkpoint may still be writing that file.
     nodes = tf_internals.objects_in_checkpoint(save_path)
     bound = _bound(self, nodes) if nodes else []
     places = {id(part): node for node, part in bound}
@@ -137,7 +144,10 @@ def check_models(
 def _require_containers(
     model: keras.Layer, description: str, nodes: Any, node: int, bound: set[int]
 ) -> None:
-    """TensorFlow restores a layer that is made later only if it is put into an attribute."""
+    """Raises if an unbuilt model has yet to create a table that was saved in a list or a dict.
+
+    TensorFlow restores a layer that is created later only if it is assigned to an attribute.
+    """
     for path in by_position.positions_of_tables(description) if not model.built else ():
         steps = [_follow(nodes, node, path[:length]) for length in range(1, len(path))]
         is_container = (any(e.local_name == _CONTAINER for e in nodes[n].children) for n in steps)
@@ -149,7 +159,10 @@ def _require_containers(
 
 
 def _may_have_table(checkpoint: tf.train.Checkpoint) -> bool:
-    """It stops at layers, whose children take longer to list than their tables."""
+    """Returns whether the checkpoint's objects include a table, or a layer that is not built.
+
+    The search does not descend into layers, whose children take longer to list than their tables.
+    """
     reached, seen = [tf_internals.root_of(checkpoint), checkpoint], set()
     for part in reached:
         if isinstance(part, Table) or (
@@ -163,7 +176,7 @@ def _may_have_table(checkpoint: tf.train.Checkpoint) -> bool:
 
 
 def _bound(checkpoint: tf.train.Checkpoint, nodes: Any) -> list[tuple[int, Any]]:
-    """Each node of the file with the object that TensorFlow will give it to, breadth first."""
+    """Pairs each node of the file with the object that TensorFlow restores it to, breadth first."""
     root = tf_internals.root_of(checkpoint)
     bound, waiting = {0: root}, collections.deque([0])
     while waiting:

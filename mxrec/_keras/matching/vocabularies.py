@@ -1,4 +1,4 @@
-"""What a model's preprocessing layers know, which decides the row that an input reads."""
+"""Saves and checks the vocabularies of preprocessing layers, which decide an input's row."""
 
 import json
 import weakref
@@ -26,7 +26,11 @@ def encode(entries: list[Any]) -> bytes:
 
 
 def entries_of(layer: keras.Layer) -> list[Any]:
-    """A vocabulary starts with the number of its first word. It is empty until it is adapted."""
+    """Returns a layer's vocabulary, bin boundaries or hash settings, as a list.
+
+    A vocabulary starts with the index of its first word. The list is empty if the layer has not
+    been adapted.
+    """
     if isinstance(layer, layers.Hashing):
         return [json.dumps([layer.num_bins, layer.salt, layer.mask_value], default=str)]
     if isinstance(layer, layers.Discretization):
@@ -60,7 +64,7 @@ def describe(model: keras.Layer, names: Names) -> list[tuple[Vocabulary, bytes]]
 
 
 def _agrees(layer: keras.Layer, saved: Vocabulary) -> bool:
-    """Words that were added at the end leave the others their numbers."""
+    """Returns whether the layer agrees with the saved one. It may have more words at the end."""
     entries = entries_of(layer)
     shared = entries[: saved.size] if isinstance(layer, _LOOKUPS) else entries
     return zlib.crc32(encode(shared)) == saved.crc32
@@ -69,11 +73,12 @@ def _agrees(layer: keras.Layer, saved: Vocabulary) -> bool:
 def check(
     model: keras.Layer, names: Names, saved: Sequence[Vocabulary], way_out: str, is_same_model: bool
 ) -> tuple[list[tuple[keras.Layer, int]], list[Vocabulary]]:
-    """Raises if a layer would give its inputs other numbers than the saved one did.
+    """Raises if a layer would map its inputs to other indices than the saved one did.
 
-    If all weights fit, as `is_same_model` says, a layer that has been renamed must agree too.
+    `is_same_model` says that all weights fit. A layer that has been renamed must then agree too.
 
-    Returns each layer that is not adapted, with its place in `saved`; and those that no layer has.
+    Returns two lists: each layer that is not adapted, with its place in `saved`; and the saved
+    vocabularies that no layer has.
     """
     own = _layers_of(model) if saved else []
     places = names.match([names.layer(layer) for layer in own], [each.part for each in saved])
@@ -98,7 +103,10 @@ def check(
 
 
 def can_fill(layer: keras.Layer, entries: list[Any]) -> bool:
-    """The weights of TF-IDF are not kept."""
+    """Returns whether `fill` can restore the layer.
+
+    It cannot under TF-IDF, whose weights are not saved, or if the first word has another index.
+    """
     if not isinstance(layer, _LOOKUPS):
         return True
     return layer.output_mode != "tf_idf" and entries[0] == keras_internals.first_word_number(layer)

@@ -1,1 +1,1 @@
-"""Checkpoints and exports. The formats are described in docs/saving.md."""
+"""Saves and restores a model's checkpoints. The formats are described in docs/formats.md."""

@@ -1,8 +1,8 @@
 """Notices another thread that trains a model while it is saved, exported or restored.
 
 A step changes tables, dense weights and counters one after another, under no common lock, and may
-stall between them for any time. So values alone cannot show that they are of one step. They are
-if no thread was inside a step at the start or at the end, and no whole step came between.
+stall between them for any time. So their values alone cannot show that they all belong to one step.
+They do if no thread was inside a step at the start or at the end, and no whole step ran in between.
 """
 
 import zlib
@@ -16,7 +16,7 @@ from mxrec._keras.training.step_guard import is_stepping
 
 
 class Watch:
-    """Raises FailedPreconditionError, when made or checked, unless the model has stood still."""
+    """Raises FailedPreconditionError, when created or checked, if the model is being trained."""
 
     def __init__(self, model: keras.Layer, doing: str) -> None:
         self._model, self._doing = model, doing
@@ -50,7 +50,7 @@ class Watch:
 
 
 def fingerprint(tables: list[Any], variables: list[Any]) -> list[int]:
-    """It changes whenever any of them does."""
+    """Returns numbers that change whenever any of the tables or variables does."""
     return [
         *(int(table.stats().version) for table in tables),
         *(zlib.crc32(variable.numpy().tobytes()) for variable in variables),

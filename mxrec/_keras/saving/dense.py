@@ -32,7 +32,10 @@ def build_optimizer(model: keras.Layer) -> None:
 def optimizer_variables(
     model: keras.Layer, tables: Sequence[TableCore]
 ) -> list[tuple[SavedVariable, Any]]:
-    """A slot's owner is numbered among the model's dense variables and then `tables`."""
+    """Returns each of the optimizer's variables, with its description for the manifest.
+
+    A slot names its owner by an index into the model's dense variables followed by `tables`.
+    """
     parts = [*dense_variables(model.variables), *tables]
     numbers = {id(part): number for number, part in enumerate(parts)}
     owners, named = keras_internals.slot_owners(model.optimizer), []
@@ -40,7 +43,7 @@ def optimizer_variables(
         owner: Any = owners.get(id(slot))
         number = numbers.get(id(owner.table if isinstance(owner, Anchor) else owner))
         if number is None and isinstance(owner, Anchor):
-            continue  # An unsaved table has no gradients to go on from.
+            continue  # The table is not saved, so its accumulated tickets would be of no use.
         # Keras starts a slot's name with its variable's path, which differs between builds.
         prefix = "" if number is None else owner.path.replace("/", "_") + "_"
         name = re.sub(r"_\d+(?![^\W_])", "", slot.name.removeprefix(prefix))
@@ -49,12 +52,16 @@ def optimizer_variables(
 
 
 def kind_of(optimizer: Iterable[SavedVariable]) -> set[tuple[str, bool]]:
-    """What two optimizers share if each could take the other's variables."""
+    """Returns a value that is equal for two optimizers if each can take the other's variables."""
     return {(each.name, each.slot_of is None) for each in optimizer}
 
 
 def is_finite(model: keras.Layer) -> bool:
-    """Tables keep themselves finite. A weight that is not trained may be an infinite mask."""
+    """Returns whether the dense weights and the optimizer's variables are finite.
+
+    Tables keep themselves finite. A weight that is not trained is checked only for NaN, since it
+    may be a mask of infinities.
+    """
     slots = getattr(optimizer_of(model), "variables", [])
     strict = {id(variable) for variable in (*model.trainable_variables, *slots)}
     for variable in (*dense_variables(model.variables), *slots):
@@ -68,7 +75,7 @@ def is_finite(model: keras.Layer) -> bool:
 def write(
     folder: str, model: keras.Layer, names: Names, optimizer: list[tuple[SavedVariable, Any]]
 ) -> dict[str, Any]:
-    """Returns the manifest's fields that describe the file."""
+    """Writes the file, and returns the manifest's fields that describe it."""
     own = [(SavedVariable(part.name, None, part.clues), v) for v, part in names.variables()]
     lookups = vocabularies.describe(model, names)
 

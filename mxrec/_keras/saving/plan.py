@@ -1,4 +1,4 @@
-"""Decides what each part of a model gets of a checkpoint, and what fits nowhere."""
+"""Decides which saved value each part of a model gets, and reports what does not fit."""
 
 import collections
 import dataclasses
@@ -31,17 +31,17 @@ _OTHER_OPTIMIZER = (
 
 
 class RestorePlan:
-    """Making one changes nothing but that it builds the optimizer.
+    """What a restore will assign. Creating a plan changes nothing, except to build the optimizer.
 
-    Unless `partly`, it raises for whatever does not fit.
+    Unless `partly` is set, the constructor raises if anything does not fit.
 
     Attributes:
         tables: Each table to restore, with its number in the checkpoint.
         values: Each dense variable to restore, with its value.
-        vocabularies: Each lookup layer that is yet to be adapted, with what it is to hold.
+        vocabularies: Each lookup layer that is not adapted yet, with its saved vocabulary.
         has_optimizer: Whether the model's optimizer is among the values.
-        spare_optimizer: The saved optimizer of a model that has none, as this model would save it.
-        lost: Whatever else only the checkpoint has, in words.
+        spare_optimizer: If the model has no optimizer, the saved one's variables for its next save.
+        lost: A description of everything else that the checkpoint has and the model cannot take.
     """
 
     def __init__(
@@ -122,7 +122,10 @@ class RestorePlan:
         self.lost += [f"the vocabulary of {each.part.title}" for each in unused]
 
     def _fit_variables(self, values: list[np.ndarray]) -> dict[int, int]:
-        """Returns the saved number of each variable and table, as slots name their owners."""
+        """Matches the dense variables, and maps the model's slot owners to the saved ones.
+
+        Owners are numbered as in `dense.optimizer_variables`: dense variables, and then tables.
+        """
         named = self._names.variables()
         variables, own = [variable for variable, _ in named], [part for _, part in named]
         described = self._saved.variables or [SavedVariable("", None, {})] * len(values)
@@ -238,7 +241,10 @@ def _require_all(own: list[Part], saved: list[Part], places: dict[int, int], wha
 def _slots(
     own: list[SavedVariable], saved: list[SavedVariable], owners: dict[int, int]
 ) -> dict[int, int]:
-    """A slot follows its owner. None fits an optimizer of another kind, whatever its name."""
+    """Maps the optimizer's variables to the saved ones, by their names and their owners.
+
+    Nothing matches if the saved optimizer is of another kind, even where the names agree.
+    """
     if dense.kind_of(own) != dense.kind_of(saved):
         return {}
     groups: dict[Hashable, tuple[list[int], list[int]]] = collections.defaultdict(lambda: ([], []))
@@ -255,7 +261,7 @@ def _slots(
 
 
 def _warn_of_order(folder: str, parts: list[Part]) -> None:
-    """Format 1 has no names, so only their shapes show that two layers have changed places."""
+    """Warns of variables that format 1, which has no names, cannot tell apart by their shapes."""
     alike: dict[Hashable, dict[str, Part]] = collections.defaultdict(dict)
     for part in parts:
         alike[tuple(part.shape), part.name.rpartition("/")[2]][part.name] = part

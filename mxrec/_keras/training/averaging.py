@@ -64,28 +64,32 @@ def _is_averaged(variable: Any) -> bool:
 
 
 class Call:
-    """One call of a DistributedOptimizer, as the tables' step in it sees it."""
+    """The state that one call of a DistributedOptimizer shares with the tables' step."""
 
     def __init__(self, scope: contextlib.ExitStack) -> None:
         self._scope = scope
-        self.messages: Any = None  # what came back, if the tables' gradients have been exchanged
+        self.messages: Any = None  # the messages received, once table gradients are exchanged
 
     def go_on_after(self, step: Any) -> None:
-        """If the tables' step fails, as it then does everywhere, no rank's dense weights move."""
+        """Makes the dense update wait for the tables' step.
+
+        A table's step that fails does so on every rank, and then no rank's dense weights change.
+        """
         if not tf.executing_eagerly():
             self._scope.enter_context(tf.control_dependencies([step]))
 
 
-# The outermost, if one DistributedOptimizer wraps another.
+# The call that is under way. If one DistributedOptimizer wraps another, it is the outermost one's.
 current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
 
 
 class Averaging:
-    """Stands in for one optimizer's `apply`."""
+    """Replaces one optimizer's `apply`, and first averages the gradients over the ranks."""
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         self._optimizer = optimizer
-        # The class's own is looked up at each call, since the first table wraps it.
+        # This is None unless the instance has an `apply` of its own. The class's `apply` is looked
+        # up at each call, because creating the first table wraps it.
         self._replaced = vars(optimizer).get("apply")
         # Runs before the first step, by when a lazily built model has its weights.
         self.prepare: Callable[[Sequence[Any]], None] = check_alike
@@ -125,8 +129,8 @@ class Averaging:
                 grads[i] = _mean_by_rows(grads[i])
             else:
                 dense.append(i)
-        # A loss scale skips a step if any gradient is not finite. Zero times the tables' tickets
-        # tells every rank whether theirs were.
+        # A loss scale skips a step if any gradient is not finite, and all ranks must skip together.
+        # So each adds zero times its tickets to the sum, which is NaN if any ticket is not finite.
         voters = others if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer) else []
         terms = [tf.convert_to_tensor(grads[i]) for i in dense]
         terms += [0 * tf.reduce_sum(grads[i]) for i in voters]
@@ -149,14 +153,18 @@ class Averaging:
         return grads
 
     def _known_scaling(self) -> Scaling | None:
-        """If the tables are sure to step by the gradients as given, those can travel early."""
+        """Returns the scaling if the tables are sure to step by the gradients as given, else None.
+
+        With it, their gradients can be sent while the dense ones are being averaged.
+        """
         is_stock = type(self._optimizer).apply is keras.optimizers.Optimizer.apply
         if self._replaced or not is_stock or self._optimizer.gradient_accumulation_steps:
             return None
         return Scaling(tf.cast(self._optimizer.loss_scale_factor or 1.0, tf.float32))
 
 
-# A smaller weight's whole gradient costs less than the two more exchanges of its rows.
+# A sparse gradient is averaged by rows only if its weight has this many values. For a smaller
+# weight, sending the whole gradient costs less than the two extra exchanges that rows need.
 _LEAST_BY_ROWS = 2**16
 
 
@@ -166,7 +174,7 @@ def _sum_over_ranks(flat: tf.Tensor) -> tf.Tensor:
 
 
 def _means(tensors: list[tf.Tensor], add: Callable[[tf.Tensor], tf.Tensor]) -> list[tf.Tensor]:
-    """They travel as one vector, which `add` sums over the ranks."""
+    """Averages tensors over the ranks. They are joined into one vector, which `add` sums."""
     if not tensors:
         return []
     dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
@@ -183,7 +191,10 @@ def _goes_by_rows(gradient: Any, variable: Any) -> bool:
 
 
 def _mean_by_rows(gradient: tf.IndexedSlices) -> tf.Tensor:
-    """Only the rows that some rank has touched travel. Not every optimizer would take slices."""
+    """Averages a sparse gradient over the ranks, and sends only the rows that it touches.
+
+    The result is dense, because not every optimizer accepts slices.
+    """
     ranks = joined_world().size
 
     def gather(*arrays: np.ndarray) -> list[np.ndarray]:

@@ -15,7 +15,7 @@ from mxrec._table.core import TableCore
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """What clips each of a step's tables. A limit of 0 is none."""
+    """The clipping limits of each table in a step. A limit of 0 means no clipping."""
 
     values: list[float]
     norms: list[float]
@@ -24,7 +24,7 @@ class Limits:
 
     @classmethod
     def of(cls, tables: Sequence[TableCore], optimizer: Any = None) -> "Limits":
-        """A table is clipped as the model's `optimizer` says, unless its own optimizer clips."""
+        """Uses each table's own clipping if it has any, and otherwise that of `optimizer`."""
         of_model = {option: _limit(optimizer, option) for option in CLIPPING}
         each, shared = [], {}
         for table in tables:
@@ -54,7 +54,7 @@ class Limits:
         return dataclasses.replace(self, shares=[False] * len(self.shares), shared=0)
 
     def factor_for(self, parts: Sequence[Any]) -> tf.Tensor:
-        """What the global norm of these tensors comes to. It is NaN if that is not finite."""
+        """Returns the factor that clips these tensors' global norm, or NaN if it is not finite."""
         norm = tf.linalg.global_norm(parts)
         return self.shared / tf.maximum(norm, self.shared) + (norm - norm)
 
@@ -75,7 +75,7 @@ def _require_stock_clipping(optimizer: Any, table_name: str) -> None:
 
 
 class Clipping:
-    """Measures the gradients of a step that need it, and then takes the step."""
+    """Computes the gradient norms that the limits need, and then takes the clipped step."""
 
     def __init__(self, step: TableStep, limits: Limits) -> None:
         self._step, self._limits = step, limits
@@ -84,14 +84,14 @@ class Clipping:
         self._squares = step.squared_norms(measured.tolist()) if measured.any() else None
 
     def shared_norm(self) -> tf.Tensor:
-        """Of the tables that are part of the global norm, together."""
+        """Returns the joint gradient norm of the tables that are part of the global norm."""
         if not self._sharing.any():
             return tf.zeros(())
         squares = tf.where(self._sharing, self._squares, tf.constant(0, tf.float64))
         return tf.cast(tf.sqrt(tf.reduce_sum(squares)), tf.float32)
 
     def apply(self, shared_factor: Any = None) -> Any:
-        """`shared_factor` is what the global norm has come to, if any table shares it."""
+        """Takes the step. `shared_factor` scales the tables that are part of the global norm."""
         scales: Any = np.ones(len(self._own), np.float32)
         if self._own.any():
             own = self._own / tf.maximum(tf.sqrt(self._squares), self._own)

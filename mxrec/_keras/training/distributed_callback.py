@@ -62,7 +62,7 @@ class Distributed(keras.callbacks.Callback):
         for weight in dense_variables(self.model.non_trainable_weights):
             own = weight.numpy()
             if keras.backend.is_float_dtype(weight.dtype):
-                # As a difference from rank 0's, so that equal weights stay exactly as they are.
+                # Averages the differences from rank 0, so that equal weights stay exactly equal.
                 first = world.broadcast("dense weights", np.asarray(own))
                 difference = np.where(own == first, 0, share * (own - first)).astype(first.dtype)
                 weight.assign(first + world.all_reduce("dense weights", difference))
@@ -80,7 +80,10 @@ class Distributed(keras.callbacks.Callback):
         }
 
     def _share_of_samples(self) -> float:
-        """This rank's, in this epoch. Shares are equal if a custom step has counted none."""
+        """Returns this rank's fraction of the epoch's samples.
+
+        If a custom training step has counted no samples, all ranks get the same fraction.
+        """
         trackers = (m for m in self.model.metrics if m.name == "loss" and hasattr(m, "count"))
         own = sum(float(tracker.count.numpy()) for tracker in trackers)
         counts = joined_world().all_gather("dense weights", own)

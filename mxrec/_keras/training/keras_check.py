@@ -1,4 +1,4 @@
-"""Tries what `keras_step` assumes on a Keras that the tests have not seen."""
+"""Checks the assumptions of keras_step.py with trial steps, on an untested version of Keras."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ def require_known_habits(table_name: str) -> None:
 
 @functools.cache
 def _fault() -> str | None:
-    # A new thread is eager, and is inside no loss scale.
+    # A new thread executes eagerly, and is outside any LossScaleOptimizer's step.
     with ThreadPoolExecutor(1) as pool:
         try:
             return pool.submit(_try_each).result()
@@ -69,7 +69,7 @@ def _try_each() -> str | None:
 
 
 class _Row(keras.Variable):
-    """An anchor, and a table of one number, in plain Python."""
+    """Stands in for an anchor and its table, which holds one number, in plain Python."""
 
     def __init__(self) -> None:
         super().__init__("zeros", (len(_GRADIENTS),), "float32")

@@ -1,7 +1,7 @@
-"""What a Keras optimizer does to a dense weight's gradient before its rule sees it.
+"""Treats a table's gradient as a Keras optimizer treats a dense one before the update rule.
 
-It divides by the loss scale, and it averages an accumulation. A table must get exactly the same, so
-an optimizer that may do these in a way of its own is refused.
+Keras divides the gradient by the loss scale, and averages accumulated gradients. A table must get
+exactly the same, so an optimizer that overrides either of these is refused.
 """
 
 import contextvars
@@ -28,34 +28,37 @@ _STOCK_METHODS = {
     LossScaleOptimizer: ("scale_loss", "_stateful_handle_finite_grads", "_unscale_grads"),
 }
 
-# The loss scales around the optimizer that is stepping, innermost first. Keras has no argument
-# through which they could reach it.
+# The LossScaleOptimizers around the optimizer that is stepping, innermost first. Keras passes the
+# inner optimizer no argument that names them.
 scalers: contextvars.ContextVar[tuple[Optimizer, ...]] = contextvars.ContextVar(
     "scalers", default=()
 )
 
 
 def has_own(optimizer: Optimizer, method: str, stock: type = Optimizer) -> bool:
-    """Whether the optimizer or its class has replaced this method of `stock`."""
+    """Returns whether the optimizer or its class has replaced this method of `stock`."""
     inherited = getattr(type(optimizer), method, None) is getattr(stock, method, None)
     return method in vars(optimizer) or not inherited
 
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """See StepContext in cc/core/training/ledger.h."""
+    """How a step's gradients were scaled and accumulated.
+
+    See StepContext in cc/core/training/ledger.h.
+    """
 
     loss_scale: Any = 1.0
     accumulation_steps: int = 1
     dynamic_scaler: int = 0
 
     def iteration(self, steps_taken: Any) -> Any:
-        """What Keras gives a schedule at the next update: it counts accumulated gradients."""
+        """Returns the step that Keras gives a schedule next. Keras counts accumulated steps too."""
         return (steps_taken + 1) * self.accumulation_steps - 1
 
 
 class KerasStep:
-    """One call of an optimizer's `apply`. Making one builds the optimizer, as that call would."""
+    """One call of an optimizer's `apply`. The constructor builds the optimizer, as `apply` does."""
 
     def __init__(self, optimizer: Optimizer, variables: list[Any], table_name: str) -> None:
         self._optimizer, outer = optimizer, scalers.get()
@@ -81,19 +84,22 @@ class KerasStep:
         self.scaling = Scaling(loss_scale, steps, id(outer[-1]) if outer and steps > 1 else 0)
 
     def due(self, ticket: tf.Tensor, anchor: Any) -> tf.Tensor:
-        """What a table steps by now. In an accumulation, that is zeros and at last the sum."""
+        """Returns the ticket that the table steps by now.
+
+        During a gradient accumulation it is zeros, and at the last step the sum of the tickets.
+        """
         if self._steps == 1:
             return ticket
         return tf.where(self._updates, self._accumulator(anchor).value + ticket, 0.0)
 
     def carry_over(self, ticket: tf.Tensor, anchor: Any) -> None:
-        """Call it once the table has stepped."""
+        """Adds the ticket to the accumulator, or clears that. Call it after the table's step."""
         if self._steps > 1:
             total = self._accumulator(anchor)
             total.assign(tf.where(self._updates, 0.0, total.value + ticket))
 
     def dense_norm(self, pairs: Sequence[Pair]) -> tf.Tensor:
-        """The global norm that Keras would take of these gradients, if it updated now."""
+        """Returns the global norm that Keras would take of these gradients, if it updated now."""
         squares = [tf.zeros(())]
         for gradient, variable in filter(_is_clipped, pairs):
             if (scale := self._optimizer.loss_scale_factor) is not None:
@@ -105,7 +111,7 @@ class KerasStep:
         return tf.sqrt(tf.add_n(squares))
 
     def clip_dense(self, pairs: Sequence[Pair], factor: tf.Tensor) -> list[Pair]:
-        """Scales what Keras is about to apply, whose own clipping then finds nothing to do."""
+        """Scales the dense gradients and accumulators, so that Keras has nothing left to clip."""
         factor = tf.where(self._updates, factor, 1.0)
         clipped = []
         for gradient, variable in pairs:
@@ -118,7 +124,7 @@ class KerasStep:
         return clipped
 
     def count(self) -> None:
-        """Keras does not count a step that has no gradient left for it."""
+        """Advances `iterations`, which Keras does not do if only tables have gradients."""
         self._optimizer._iterations.assign_add(1)
 
     def _accumulator(self, variable: Any) -> Any:
@@ -140,7 +146,7 @@ def _require_stock_scaling(optimizer: Optimizer, table_name: str) -> None:
 
 
 def holds_own_apply(optimizer: Optimizer) -> bool:
-    """Whether an optimizer inside this one gets its gradients in an `apply` that is not Keras's."""
+    """Returns whether any optimizer inside this one has a custom `apply`."""
     return any(
         "apply" in vars(each) or has_own_apply(each)
         for each in keras_internals.optimizers_inside(optimizer)
@@ -148,5 +154,5 @@ def holds_own_apply(optimizer: Optimizer) -> bool:
 
 
 def has_own_apply(optimizer: Optimizer) -> bool:
-    """The same, or whether its class has such an `apply`."""
+    """Returns whether this optimizer's class, or any optimizer inside it, has a custom `apply`."""
     return not type(optimizer).apply.__module__.startswith("keras.") or holds_own_apply(optimizer)

@@ -13,7 +13,10 @@ from mxrec._tf.autograph import do_not_convert
 
 
 def check_strategy(table_name: str) -> None:
-    """Other strategies run replicas in other processes, or where no op of mxrec's can run."""
+    """Raises unless there is no strategy, a OneDeviceStrategy or a MirroredStrategy.
+
+    Other strategies run replicas in other processes, or where mxrec's ops cannot run.
+    """
     strategy = tf.distribute.get_strategy()
     if not tf.distribute.has_strategy() or isinstance(strategy, tf.distribute.OneDeviceStrategy):
         return
@@ -27,7 +30,7 @@ def check_strategy(table_name: str) -> None:
 
 
 def are_several() -> bool:
-    """Whether this is one of several replicas, each in a thread of its own."""
+    """Returns whether this code runs in one of several replicas, each in a thread of its own."""
     context = tf.distribute.get_replica_context()
     return context is not None and context.num_replicas_in_sync > 1
 
@@ -40,7 +43,7 @@ def refuse(table_name: str, option: str, way_out: str) -> None:
 
 
 def step_once(updates: Sequence[TableUpdate], step: Callable[[Sequence[TableUpdate]], Any]) -> None:
-    """Every replica calls it. One of them steps, by the sum of their gradients."""
+    """Calls `step` once, with the sum of all replicas' gradients. Every replica must call it."""
     check_strategy(updates[0].table.name)
     if not are_several():
         step(updates)

@@ -1,7 +1,7 @@
 """Weighs each rank's gradients by its share of a step's samples.
 
-A loss is a mean over one rank's batch. The plain mean of those is the loss of the joined batch only
-if all batches are of one size, which the last ones of an epoch seldom are.
+A loss is a mean over one rank's batch. The plain mean of the ranks' losses equals the loss of the
+joined batch only if all batches have the same size, which the last ones of an epoch seldom do.
 """
 
 import contextvars
@@ -19,7 +19,8 @@ from mxrec._keras.anchor import table_of
 from mxrec._tf import tf_internals
 from mxrec._tf.in_turn import numpy_in_turn
 
-# The samples of the last loss that a tape recorded. A graph's count is kept by that graph.
+# The number of samples in the last loss that a tape recorded. In eager mode `_eager` holds it. For
+# a graph, `_traced` holds the name of the tensor that has it.
 _eager: contextvars.ContextVar[tf.Tensor | None] = contextvars.ContextVar("samples", default=None)
 _traced: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 
@@ -51,7 +52,9 @@ def _count(last: bool) -> tf.Tensor | None:
 
 
 def weighed(gradients: Sequence[Any], variables: Sequence[Any], last: bool = True) -> list[Any]:
-    """They stay as they are unless they come from one of Keras's losses, under mpirun.
+    """Scales the gradients by this rank's share of the step's samples.
+
+    They are scaled only under mpirun, and only if they come from one of Keras's losses.
 
     `last` says that no more gradients of that loss will follow.
     """

@@ -19,7 +19,7 @@ _under_way: dict[object, tuple[int, frozenset[int]]] = {}
 
 @contextlib.contextmanager
 def counted(trained: Iterable[int]) -> Iterator[None]:
-    """Counts a step as under way. A step that is only traced marks its function instead."""
+    """Records that a step is under way. While a step is traced, this marks its graph instead."""
     key, ids = object(), frozenset(trained)
     for graph in tf_internals.enclosing_graphs():
         graph._mxrec_trained = ids | trained_by(graph)
@@ -44,7 +44,7 @@ def is_stepping(model: keras.Layer) -> bool:
 
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Runs Python's signal handlers only after an eager step, as they run after a traced one.
+    """Delays Python's signal handlers until an eager step ends, as a traced step does.
 
     A handler that saves, or a KeyboardInterrupt, would otherwise find the tables one step ahead of
     the dense weights.

@@ -20,7 +20,7 @@ def step(
     pairs: Sequence[Pair],
     apply_rest: Callable[[list[Any], list[Any]], Any],
 ) -> None:
-    """Steps the tables among the pairs, of which one at least has a gradient.
+    """Steps the tables among the pairs. At least one table must have a gradient.
 
     `apply_rest` is Keras's own `apply`, which then gets the other gradients and variables.
     """
@@ -78,7 +78,7 @@ def step(
 def _clip_on_this_replica(
     updates: list[TableUpdate], limits: clipping.Limits, call: KerasStep, rest: list[Pair]
 ) -> tuple[list[TableUpdate], tf.Tensor]:
-    """Keras takes a global norm on each replica apart, before it adds their gradients up."""
+    """Clips by this replica's global norm, as Keras does before it adds up the replicas."""
     sharing = [update for update, shares in zip(updates, limits.shares, strict=True) if shares]
     with_norms = tickets.measured([u.table for u in sharing], [u.ticket for u in sharing])
     norm = tf.linalg.global_norm(with_norms) / call.scaling.loss_scale

@@ -20,7 +20,8 @@ from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
 from mxrec.optimizers import ModelLearningRate
 
-# What steps such a table where no Keras optimizer does: Adam, with Keras's defaults.
+# A table with no optimizer of its own uses these when no Keras optimizer takes the step. They are
+# Keras's defaults for Adam.
 _DEFAULT_RATE = 0.001
 _DEFAULT_RULE = "adam", {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "weight_decay": 0.0}
 _DEFAULT_ID = 0
@@ -31,7 +32,10 @@ _unused_ids = itertools.count(_DEFAULT_ID + 1)
 
 
 def _follow(tables: Sequence[TableCore], optimizer: keras.optimizers.Optimizer | None) -> None:
-    """Call it before each step. See Table::Follow in cc/core/table/table.h."""
+    """Gives the tables the optimizer's rule and settings. Call it before each step.
+
+    See Table::Follow in cc/core/table/table.h.
+    """
     steps: Any = np.zeros(0, np.int64)
     (rule, settings), leader = _DEFAULT_RULE, _DEFAULT_ID
     if optimizer is not None:
@@ -70,7 +74,7 @@ class TableUpdate:
 def exchange(
     updates: Sequence[TableUpdate], scaling: Scaling, dense: Any = ()
 ) -> tuple[Any, tf.Tensor]:
-    """Sends gradients to their rows' owners, and adds up all ranks' `dense` while they travel.
+    """Sends gradients to the ranks that own their rows, and meanwhile sums `dense` over all ranks.
 
     Returns the messages that have arrived, and that sum.
     """
@@ -88,15 +92,19 @@ def exchange(
 
 
 def _ticket_to_send(update: TableUpdate) -> tf.Tensor:
-    """An owner divides by the number of ranks, which a table that wants their sum undoes."""
+    """Scales the ticket of a table that wants the ranks' sum, since the owner takes their mean."""
     sums = update.table.config.all2all_gradients_op == SUM_OF_RANKS
     return update.ticket * joined_world().size if sums else update.ticket
 
 
 class TableStep:
-    """Under mpirun, making one exchanges the gradients, unless it is given their `messages`.
+    """One step of some tables.
 
-    `optimizers` are the model's, innermost first. Without any, `model_rate` stands for their rate.
+    Under mpirun the constructor exchanges the gradients, unless it is given the `messages` of an
+    earlier exchange.
+
+    `optimizers` are the model's, innermost first. If there are none, `model_rate` takes the place
+    of their learning rate.
     """
 
     def __init__(
@@ -134,11 +142,11 @@ class TableStep:
             self._gradients["messages"] = messages or exchange(updates, scaling)[0]
 
     def squared_norms(self, measured: list[bool]) -> tf.Tensor:
-        """Of each table's whole gradient, in float64, or 0 where it is not `measured`."""
+        """Returns each table's squared gradient norm in float64, or 0 if it is not `measured`."""
         if (world := self._world) is None:
             return ops.mxrec_table_gradient_norms(measured=measured, **self._gradients)
         own = in_turn(ops.mxrec_table_received_norms, measured=measured, **self._gradients)
-        # Shards add theirs, and replicas count once.
+        # Every shard adds its part. A replicated table counts only on rank 0.
         counted = [table.shards > 1 or world.rank == 0 for table in self.tables]
 
         def add_up(squares: np.ndarray) -> list[np.ndarray]:
@@ -147,7 +155,7 @@ class TableStep:
         return tf.ensure_shape(numpy_in_turn(add_up, [own], [tf.float64])[0], [len(measured)])
 
     def apply(self, scales: Any, clip_values: list[float]) -> Any:
-        """Steps all the tables with one op, and returns it. Each gradient is first clipped."""
+        """Clips the gradients and steps all the tables with one op. Returns that op."""
         arguments = {
             "scales": scales,
             "clip_values": clip_values,
@@ -182,13 +190,14 @@ def _own_rate(
         )
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     if is_schedule and own not in optimizers[:1]:
-        # Nothing advances that optimizer's own count, and other tables may share it.
+        # Uses the table's step count. Nothing advances the `iterations` of a table's own optimizer,
+        # and other tables may share that optimizer.
         return rate(scaling.iteration(table.stats().steps))
     return own.learning_rate
 
 
 def _decays(update: TableUpdate, optimizers: Sequence[Any]) -> bool:
-    # The second is what keras.layers.Embedding calls its weight.
+    # "embeddings" is what keras.layers.Embedding calls its weight, so users exclude that name.
     names = "anchor", "embeddings"
     own = (
         []

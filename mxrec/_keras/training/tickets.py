@@ -1,7 +1,8 @@
 """Gives a ticket the norm of the gradient that it names, at no cost unless something reads it.
 
-A tape's caller gets a copy of the ticket that has the norm. If that very copy reaches a step, the
-step takes the original instead, and a graph then prunes the op that would have computed the norm.
+A tape returns a copy of the ticket that is scaled to that norm. If the copy reaches a step
+unchanged, the step uses the original instead, and a graph then prunes the op that computes the
+norm.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ def _places(gradients: Sequence[Any], variables: Sequence[Any]) -> dict[int, Tab
 
 
 def with_norms(gradients: Any, sources: Any) -> Any:
-    """`gradients` has the structure of `sources`, and so has the result."""
+    """Gives each ticket among `gradients` its norm. The result has the structure of `sources`."""
     flat = tf.nest.flatten(gradients)
     if not (found := _places(flat, tf.nest.flatten(sources))):
         return gradients
@@ -43,7 +44,7 @@ def with_norms(gradients: Any, sources: Any) -> Any:
 def only_those_asked_for(
     gradient: Callable[[Any], Any], sources: Any, watched: Sequence[Any]
 ) -> Any:
-    """Calls `gradient` for the sources, and has every other table forget what that gave it.
+    """Calls `gradient` for the sources, and makes every other watched table discard its gradient.
 
     A `tf.function` computes the gradients of all its variables, whichever of them a tape wants.
     """
@@ -61,15 +62,16 @@ def only_those_asked_for(
 
 
 def without_norm(gradient: Any) -> Any:
-    """The original of a ticket that nothing has changed. Any other gradient stays as it is."""
+    """Returns the original of an unchanged ticket, and any other gradient as it is."""
     return getattr(gradient, "_mxrec_original", gradient)
 
 
 def passed_on(gradients: Sequence[Any], variables: Sequence[Any], may_clip: bool) -> list[Any]:
-    """What an optimizer that holds others goes on with.
+    """Returns the gradients that an outer optimizer passes to the optimizers inside it.
 
-    It unscales or averages the dense gradients but not the tickets, whose norms are then wrong. If
-    code inside it `may_clip`, the tickets get a norm with which any clipping is refused.
+    The outer optimizer unscales or averages the dense gradients but not the tickets, whose norms
+    are then wrong. So if an inner optimizer `may_clip`, the tickets are marked as having no known
+    norm, and the step refuses them if they have been clipped.
     """
     passed = list(map(without_norm, gradients))
     if may_clip and (found := _places(passed, variables)):
