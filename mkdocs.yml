@@ -8,27 +8,29 @@ validation:
 
 nav:
   - Home: index.md
-  - Start:
-      - Installing: install.md
+  - Guides:
+      - install.md
       - Tutorial: tutorial.md
-      - Examples: examples.md
-      - Troubleshooting: troubleshooting.md
-  - Moving to mxrec:
-      - From Keras: from-keras.md
-      - From TFRA: from-tfra.md
-      - From RecSDK: from-recsdk.md
-      - From an earlier mxrec: upgrading.md
-  - Manual:
-      - interface.md
-      - api.md
+      - examples.md
       - training.md
-      - keras.md
       - saving.md
       - sizing.md
       - ranks.md
       - profiler.md
-      - gpu.md
+      - Moving from Keras: from-keras.md
+      - from-tfra.md
+      - from-recsdk.md
+      - upgrading.md
+  - Reference:
+      - interface.md
+      - api.md
+      - keras.md
+      - troubleshooting.md
+      - failures.md
+      - formats.md
       - performance.md
+      - gpu.md
+      - glossary.md
   - Development:
       - architecture.md
       - contributing.md
