@@ -98,6 +98,11 @@ class Checkpoint(_Periodic):
     waits for the end of a gradient accumulation, and the last one drops any that is unfinished.
     """
 
+    # An instance that release 0.2 pickled lacks these.
+    _saved: list[int] | None = None  # the model's fingerprint at the last save
+    _is_fitting = _was_signalled = False
+    _next_handler: Any = None
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -111,9 +116,6 @@ class Checkpoint(_Periodic):
         self._directory = files.path_of(directory)
         self._delta = arguments.boolean("delta", delta)
         self._max_to_keep = check_max_to_keep(max_to_keep)
-        self._saved: list[int] | None = None  # the model's fingerprint at the last save
-        self._is_fitting = self._was_signalled = False
-        self._next_handler: Any = None
 
     def _fingerprint(self) -> list[int]:
         slots = getattr(optimizer_of(self.model), "variables", [])

@@ -123,7 +123,7 @@ class Directory:
         return list(self.ancestry(Checkpoint.at(self.folder(name))))[::-1]
 
     def begin(self, writer: int, alone: bool) -> tuple[str, dict[str, State]]:
-        """Claims a new folder. Returns its name, and the states of all older ones.
+        """Takes a new folder. Returns its name, and the states of all older ones.
 
         `alone` says that no other writer is at work, so that what is unfinished is a crash's.
         """

@@ -211,10 +211,10 @@ class TableConfig(Options):
     def capacity(self) -> tuple[int, str]:
         """The most rows that the table holds, or 0 if it grows, and the argument that says so."""
         host, ssd = self.storage.host_vocabulary_size, self.storage.ssd_vocabulary_size
+        if ssd:
+            return min(host + ssd, INT64_MAX), "host_vocabulary_size + ssd_vocabulary_size"
         if host:
-            return min(host + ssd, INT64_MAX), "host_vocabulary_size" + bool(
-                ssd
-            ) * " + ssd_vocabulary_size"
+            return host, "host_vocabulary_size"
         if self.storage.device_vocabulary_size and not self.settings.use_dynamic_expansion:
             return self.storage.device_vocabulary_size, "device_vocabulary_size"
         return 0, ""

@@ -118,7 +118,7 @@ def _gradient(stock: _Stock, self: Any, target: Any, sources: Any, *rest: Any, *
 
 
 def _graph_gradients(stock: _Stock, ys: Any, xs: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Tickets from `tf.gradients` need their norms too."""
+    """Tickets from `tf.gradients` need their norms too. All of its public names call this."""
     return tickets.with_norms(stock(ys, xs, *arguments, **keywords), xs)
 
 
@@ -152,7 +152,7 @@ def _evaluate(
 
 
 def _fit(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    """As `_evaluate`. Also, no callback is told that the others have ended or that `fit` raised."""
+    """`fit` needs joined metrics too, and work that runs after every callback or an exception."""
     with contextlib.ExitStack() as last_work, set_to(after_fit, last_work):
         return _evaluate(stock, self, *arguments, _trains=True, **keywords)
 
@@ -223,7 +223,7 @@ def _reduce_empty_loss(
 
 
 def _keep_moments(stock: _Stock, self: Any, inputs: tf.Tensor, mask: Any) -> list[tf.Tensor]:
-    """So are the moments of such a batch. The moving moments stand in for them, and do not move."""
+    """The moments of a batch with no samples are NaN. This uses the moving moments instead."""
     pairs = zip(stock(self, inputs, mask), (self.moving_mean, self.moving_variance), strict=True)
     return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
 
@@ -267,7 +267,7 @@ WRAPPERS: dict[str, list[tuple[Any, str, Any]]] = {
             "_get_state_tree",
             functools.partial(_refuse_tables, "An Orbax checkpoint"),
         ),
-        (tf, "gradients", _graph_gradients),
+        (tf_internals.gradients_util, "_GradientsHelper", _graph_gradients),
         (tf.GradientTape, "gradient", _gradient),
         (tf.RegisterGradient, "__call__", _register_gradient),
         (tf_internals.ConcreteFunction, "_call_flat", _count_traced_step),
@@ -275,7 +275,7 @@ WRAPPERS: dict[str, list[tuple[Any, str, Any]]] = {
         (tf_internals.CheckpointPosition, "_create_serialize_to_tensor_saveable", _note_restore),
     ],
     "join": [
-        (_private.losses, "reduce_values", _reduce_empty_loss),
+        (_private.loss, "reduce_values", _reduce_empty_loss),
         (keras.layers.BatchNormalization, "_moments", _keep_moments),
     ],
 }

@@ -58,6 +58,14 @@ tf_internals.declare_read_only("MxrecTicketsWithNorms")
 tf_internals.declare_prunable("MxrecTicketsWithNorms")
 
 
+@tf.RegisterGradient("MxrecTicketsWithNorms")
+def _refuse_second_order(*_: Any) -> None:
+    raise ValueError(
+        "A table's gradient cannot be differentiated again. Take the inner gradient of dense "
+        "weights or of the layer's output only."
+    )
+
+
 @tf.RegisterGradient("MxrecNoteUse")
 def _note_use_gradient(op: tf.Operation, upstream: Any) -> list[Any]:
     mark = np.zeros(op.get_attr("features"), np.float32)

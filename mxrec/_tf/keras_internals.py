@@ -15,7 +15,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.callbacks import orbax_checkpoint as orbax_checkpoint
 from keras.src.legacy.saving import legacy_h5_format as legacy_h5_format
-from keras.src.losses import loss
+from keras.src.losses import loss as loss
 from keras.src.models.functional import Functional as Functional
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_lib as saving_lib
@@ -24,7 +24,6 @@ from keras.src.utils import summary_utils as summary_utils
 
 from mxrec._base import stack
 
-losses = loss
 # Creates a slot without placing it beside its variable, as the TensorFlow backend's method would.
 add_slot_anywhere = BaseOptimizer.add_variable_from_reference
 

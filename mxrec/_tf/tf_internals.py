@@ -21,6 +21,7 @@ from tensorflow.python.framework import (
     kernels,
     op_def_registry,
 )
+from tensorflow.python.ops import gradients_util as gradients_util
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 

@@ -624,3 +624,12 @@ def test_a_tf_checkpoint_of_the_first_release_opens():
     assert_close(
         released.reads(model), json.loads((folder / "expected.json").read_text())["masked"]
     )
+
+
+def test_a_tf_checkpoint_restores_around_a_container_that_it_could_not_save(tmp_path):
+    saved, restored = tf.Module(), tf.Module()
+    saved.value, restored.value = tf.Variable(3.0), tf.Variable(0.0)
+    restored.heads = {1: tf.Variable(1.0)}
+    path = tf.train.Checkpoint(module=saved).write(str(tmp_path / "c"))
+    tf.train.Checkpoint(module=restored).read(path).expect_partial()
+    assert restored.value == 3

@@ -282,3 +282,27 @@ def test_settings_that_could_have_no_effect_are_refused():
     own = type("Own", (mxrec.SparseEmbedding,), {})(1)
     own.mask_zero = True
     assert own.mask_zero and not layer.mask_zero
+
+
+@pytest.mark.parametrize("gradients", [tf.gradients, tf.compat.v1.gradients], ids=["v2", "v1"])
+def test_each_name_of_graph_gradients_gives_the_true_norm(gradients):
+    layer, optimizer = sgd_layer(), keras.optimizers.SGD()
+    optimizer.build(layer.trainable_variables)
+
+    @tf.function
+    def train():
+        found = gradients(100 * layer([7], training=True), [layer.trainable_variables[0].value])
+        optimizer.apply(tf.clip_by_global_norm(found, 2.0)[0], layer.trainable_variables)
+
+    train()
+    assert_close(layer([7]), [[-2]])
+
+
+def test_a_gradient_of_a_tables_gradient_is_refused():
+    layer, weight = sgd_layer(), tf.Variable(2.0)
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            loss = weight * layer([7], training=True)
+        norm = tf.linalg.global_norm(inner.gradient(loss, [weight, *layer.trainable_variables]))
+    with pytest.raises(ValueError, match="cannot be differentiated again"):
+        outer.gradient(norm, weight)

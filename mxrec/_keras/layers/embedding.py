@@ -417,7 +417,7 @@ class SparseEmbedding(LookupLayer):
         is_old, config = "is_save" in config and "decay_absent_rows" not in config, dict(config)
         is_lenient = config.pop("lenient_padding", is_old)
         layer = super().from_config(config | ({"decay_absent_rows": False} if is_old else {}))
-        if is_lenient or layer._core.config.padding.integer_key == -1:  # create_table's default
+        if is_lenient:
             layer._core.config = layer._core.config.with_lenient_padding()
         return layer
 
@@ -426,7 +426,7 @@ class SparseEmbedding(LookupLayer):
         with tf.init_scope():
             seed = int(self._core.stats().table_seed)  # Loading weights replaces the table's seed.
         config = super().get_config() | options.arguments()
-        if options.padding.is_lenient and options.padding.integer_key not in (None, -1):
+        if options.padding.is_lenient and options.padding.integer_key is not None:
             config["lenient_padding"] = True
         optimizer = own and keras_internals.serialize_as_shared(own)
         return config | {"combiner": self._combiner, "optimizer": optimizer, "seed": seed}

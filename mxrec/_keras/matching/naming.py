@@ -45,8 +45,8 @@ class Names:
         self._named = sorted(named, key=lambda x: (-sizes[id(x)], _stem(x.name), x.name))
         self._paths = collections.defaultdict(list)
         for layer in self._named:
-            held = [*layer.variables, *keras_internals.layers_of(layer, keras.Layer)]
-            for key in set(map(id, held)):
+            inside = [*layer.variables, *keras_internals.layers_of(layer, keras.Layer)]
+            for key in set(map(id, inside)):
                 self._paths[key].append(layer.name)
         # Of layers that hold the same variables, the inner ones come later.
         outer_first = sorted(layers, key=lambda layer: -sizes[id(layer)])

@@ -5,6 +5,7 @@ no value, so files with and without it pass the same assertions.
 """
 
 import collections
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -61,8 +62,10 @@ _is_walking = contextvars.ContextVar("is walking", default=False)
 
 
 def _children(part: Any) -> dict[str, Any]:
-    with set_to(_is_walking, True):
+    # TensorFlow refuses to list a container that it could not save, though it can restore around it.
+    with set_to(_is_walking, True), contextlib.suppress(ValueError):
         return dict(tf.train.TrackableView.children(part))
+    return {}
 
 
 def _paths(model: keras.Layer) -> dict[int, list[str]]:

@@ -249,9 +249,8 @@ def _slots(
         return {}
     groups: dict[Hashable, tuple[list[int], list[int]]] = collections.defaultdict(lambda: ([], []))
     for i, each in enumerate(own):
-        groups[each.name, None if each.slot_of is None else owners.get(each.slot_of, -1)][0].append(
-            i
-        )
+        owner = None if each.slot_of is None else owners.get(each.slot_of, -1)
+        groups[each.name, owner][0].append(i)
     for place, each in enumerate(saved):
         groups[each.name, each.slot_of][1].append(place)
     alike = (

@@ -199,12 +199,8 @@ def _own_rate(
 def _decays(update: TableUpdate, optimizers: Sequence[Any]) -> bool:
     # "embeddings" is what keras.layers.Embedding calls its weight, so users exclude that name.
     names = "anchor", "embeddings"
-    own = (
-        []
-        if update.table.config.optimizer.source is None
-        else [update.table.config.optimizer.source]
-    )
+    own = update.table.config.optimizer.source
     return not any(
         keras_internals.excludes_from_weight_decay(optimizer, update.anchor, names)
-        for optimizer in (*own, *optimizers)
+        for optimizer in filter(None, (own, *optimizers))
     )
