@@ -1,7 +1,8 @@
 """Collision-free sparse embeddings for TensorFlow and Keras 3.
 
 The names below are the public interface. Modules that start with an underscore are private.
-`read_changes`, `errors` and `profiler` also work without TensorFlow, and under any Keras backend.
+`checkpoints`, `read_changes`, `errors` and `profiler` also work without TensorFlow, and under any
+Keras backend.
 """
 
 from typing import TYPE_CHECKING, NoReturn
@@ -10,7 +11,7 @@ from mxrec._base import install as _install
 
 _WHY_NO_LAYERS = _install.why_no_layers()
 
-from mxrec import errors, profiler  # noqa: E402
+from mxrec import checkpoints, errors, profiler  # noqa: E402
 from mxrec._checkpoint.changes import TableChanges, read_changes  # noqa: E402
 
 if _WHY_NO_LAYERS is None:
@@ -47,6 +48,7 @@ __all__ = [
     "TableChanges",
     "apply_table_gradients",
     "callbacks",
+    "checkpoints",
     "create_table",
     "distributed",
     "embedding_bag",

@@ -108,6 +108,32 @@ def test_tensorboards_histograms_show_the_rows(tmp_path):
     assert list(events(tmp_path, "users/anchor/image")[1][1][:2]) == [b"6", b"2"]
 
 
+def test_the_projector_shows_each_table_by_key_or_string(tmp_path):
+    from tensorboard.plugins import base_plugin
+    from tensorboard.plugins.projector.projector_plugin import ProjectorPlugin
+    from werkzeug.test import Client
+
+    inputs = [keras.Input((), dtype="int64"), keras.Input((), dtype="string")]
+    users, tags = sgd_layer(2, name="users"), sgd_layer(2, name="tags", keep_strings=True)
+    model = keras.Model(inputs, users(inputs[0]) + tags(inputs[1]))
+    model.compile("sgd", "mse")
+    data = [np.array([2**62 + 1, -7]), tf.constant(["jazz", "a\tb"])], np.eye(2) + 1
+    board = keras.callbacks.TensorBoard(tmp_path, embeddings_freq=1)
+    model.fit(*data, epochs=2, shuffle=False, verbose=0, callbacks=[board])
+
+    routes = ProjectorPlugin(base_plugin.TBContext(logdir=str(tmp_path))).get_plugin_apps()
+    assert len(Client(routes["/info"]).get("?run=.").json["embeddings"]) == 2
+    for layer, labels in (users, [str(2**62 + 1), "-7"]), (tags, ["jazz", "'a\\tb'"]):
+        tensor, metadata = (
+            Client(routes[route]).get(f"?run=.&name={layer.name}")
+            for route in ("/tensor", "/metadata")
+        )
+        assert metadata.text.splitlines() == labels
+        assert np.frombuffer(tensor.data, np.float32).reshape(2, 2).tolist() == [
+            *rows(layer).values()
+        ]
+
+
 @pytest.mark.parametrize("interval", [{"every_steps": 0}, {"every_seconds": -1}])
 def test_bad_intervals_are_named(interval):
     with pytest.raises(ValueError, match=next(iter(interval))):

@@ -13,7 +13,7 @@ from mxrec._keras import wrappers
 from tests.helpers import ROOT
 
 # Each uses only those before it. "" is `mxrec/__init__.py`.
-WITHOUT_TENSORFLOW = ["errors", "_base", "_comm", "profiler", "_checkpoint"]
+WITHOUT_TENSORFLOW = ["errors", "_base", "_comm", "profiler", "_checkpoint", "checkpoints"]
 ORDER = [
     *WITHOUT_TENSORFLOW,
     *("optimizers", "_config", "_tf", "_bags", "_table", "_keras", "_export", "_recsdk"),

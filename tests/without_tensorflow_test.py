@@ -76,6 +76,13 @@ def test_an_environment_with_only_the_wheel(saved, tmp_path):
     assert "tensorflow" not in run(programs / "pip", "list")
     assert run(programs / "mxrec", "inspect", saved[0]).count("checksums verified") == 2
     assert json.loads(run(programs / "mxrec", "profile", "--json", FIXTURES / "trace_v1"))
+    for flags in (
+        ["diff", "0", "0"],
+        ["rollback", "--step=0"],
+        ["erase", "--table=items", "--key=x"],
+    ):
+        assert run(programs / "mxrec", flags[0], saved[0], *flags[1:])
+    assert "-7\t[3]" in run(programs / "mxrec", "dump", saved[0], "--table=items")
     found, errors, refusal = run(programs / "python", "-c", READ, saved[0]).splitlines()
     assert (dict(json.loads(found)), errors) == (saved[1], "mxrec")
     assert "pip install 'tensorflow==" in refusal

@@ -5,7 +5,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ import ml_dtypes
 import msgspec
 import numpy as np
 
+from mxrec._base import progress
 from mxrec._checkpoint import files
 
 _WORD = struct.Struct("<I")
@@ -82,32 +83,46 @@ def verify(folder: str, described: File) -> None:
 
 
 def read(folder: str, described: File) -> Iterator[dict[str, np.ndarray]]:
-    """Gives each block once it has proved sound. Raises DataLossError at any that is not."""
+    """Yields each block once it has proved sound. Raises DataLossError at any that is not."""
+    return scan(folder, described, None)
+
+
+def scan(
+    folder: str, described: File, names: Container[str] | None
+) -> Iterator[dict[str, np.ndarray]]:
+    """With `names`, it seeks past all other arrays, and so cannot verify any checksum."""
     check_size(folder, described)
     path, left, checksum = f"{folder}/{described.name}", described.bytes, 0
 
-    def take(count: int) -> bytes:
+    def take(count: int, is_wanted: bool = True) -> bytes:
         nonlocal left
-        data = file.read(count) if 0 < count <= left else b""
-        if len(data) != count:
+        data = file.read(count) if is_wanted and 0 < count <= left else b""
+        if count > left or (is_wanted and len(data) != count):
             raise files.damaged(path, f"is damaged: a block needs {count:,} bytes of {left:,} left")
         left -= count
+        if count and not is_wanted:
+            file.seek(described.bytes - left)
         return data
 
     with files.reading(path) as file:
-        while left:
+        while before := left:
             length = take(_WORD.size)
             header = take(min(*_WORD.unpack(length), _MOST_HEADER_BYTES))
             layout = _layout(path, header)
-            data = [take(dtype.itemsize * math.prod(shape)) for dtype, shape in layout.values()]
-            checksum = _checksum([length, header, *data], checksum)
-            if take(_WORD.size) != _WORD.pack(checksum) or (
-                not left and checksum != described.crc32
-            ):
-                raise files.damaged(path, "is damaged: its checksum is wrong")
+            data = {
+                name: take(dtype.itemsize * math.prod(shape), names is None or name in names)
+                for name, (dtype, shape) in layout.items()
+            }
+            stored = take(_WORD.size)
+            if names is None:
+                checksum = _checksum([length, header, *data.values()], checksum)
+                if stored != _WORD.pack(checksum) or (not left and checksum != described.crc32):
+                    raise files.damaged(path, "is damaged: its checksum is wrong")
+                progress.advance(before - left, "bytes")
             yield {
-                name: np.frombuffer(raw, dtype).reshape(shape)
-                for (name, (dtype, shape)), raw in zip(layout.items(), data, strict=True)
+                name: np.frombuffer(data[name], dtype).reshape(shape)
+                for name, (dtype, shape) in layout.items()
+                if names is None or name in names
             }
 
 

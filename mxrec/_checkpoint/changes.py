@@ -11,7 +11,7 @@ import numpy as np
 
 from mxrec import errors
 from mxrec._base import arguments
-from mxrec._checkpoint import arrays, choosing, files, manifest
+from mxrec._checkpoint import arrays, choosing, erasures, files, manifest
 from mxrec._checkpoint.directory import Checkpoint, Directory
 
 _NO_KEYS = np.zeros(0, np.int64)
@@ -104,6 +104,8 @@ def _with_cursors(batches: Iterator[TableChanges], start: str) -> Iterator[Table
 class _Chain:
     newest: Checkpoint
     unread: list[Checkpoint]  # newest first
+    # The erasures that came after the copy's checkpoint was saved.
+    erased: Sequence[erasures.Erasure] = ()
 
 
 def _plan(path: str, since: int | str | None, step: int | None) -> tuple[_Chain, list[_Chain], str]:
@@ -122,10 +124,12 @@ def _plan(path: str, since: int | str | None, step: int | None) -> tuple[_Chain,
     starts = {each.id: name for name, each in found.items()}
     ends = found[min(found)], found[max(found)], newest.manifest
     start = "+".join(dict.fromkeys([*places[:is_partly], *map(_cursor, ends)]))
+    known = set.intersection(*(set(each.erasures) for each in found.values()))
+    erased = erasures.read_all(store.path, known)
     unread: list[Checkpoint] = []
     for checkpoint in store.ancestry(newest):
         if starts.pop(checkpoint.manifest.id, None) and not starts and not is_partly:
-            return _Chain(newest, unread), [], start
+            return _Chain(newest, unread, erased), [], start
         unread.append(checkpoint)
     # A chain names every key that any of its checkpoints has had.
     for name in list(starts.values()):
@@ -137,7 +141,7 @@ def _plan(path: str, since: int | str | None, step: int | None) -> tuple[_Chain,
                 f"{chain[0].folder} has the tables {theirs}, but {newest.folder} has {ours}. Read "
                 "every row with since=None, into an empty copy."
             )
-    return _Chain(newest, unread), [_Chain(chain[0], chain) for chain in left], start
+    return _Chain(newest, unread, erased), [_Chain(chain[0], chain) for chain in left], start
 
 
 def _cursor(described: manifest.Manifest) -> str:
@@ -201,9 +205,7 @@ class _KeySet:
         self._sorted.sort()
 
     def lacks(self, keys: np.ndarray) -> np.ndarray:
-        if not len(self._sorted):
-            return np.ones(len(keys), bool)
-        return self._sorted.take(np.searchsorted(self._sorted, keys), mode="clip") != keys
+        return ~arrays.is_among(keys, self._sorted)
 
 
 # A piece, which of its rows are given, and the keys that are removed.
@@ -227,11 +229,17 @@ def _last_words(chain: _Chain, number: int, seen: _KeySet, remember_all: bool) -
 
 def _changes(chain: _Chain, left: list[_Chain], number: int) -> Iterator[_Part]:
     seen = _KeySet()
-    yield from _last_words(chain, number, seen, remember_all=bool(left))
+    yield from _last_words(chain, number, seen, remember_all=bool(left or chain.erased))
     # A whole chain has now been given, so whatever else the copy may have is gone.
     for other in left:
         for piece, fresh, removed in _last_words(other, number, seen, remember_all=True):
             yield piece, np.zeros_like(fresh), np.concatenate([piece["keys"][fresh], removed])
+    # An erased key that has been trained again since is among those that were given.
+    for erasure in chain.erased:
+        if number in erasure.places_in(chain.newest.manifest.tables):
+            seen.settle()
+            seen.add(removed := (keys := erasure.sorted_keys())[seen.lacks(keys)])
+            yield {}, np.zeros(0, bool), removed
 
 
 def _batched(
@@ -241,7 +249,7 @@ def _batched(
     nothing = TableChanges(name, newest.step, _cursor(newest), _NO_KEYS, no_rows, None, _NO_KEYS)
     gave_any = False
     for piece, fresh, removed in parts:
-        places, strings = np.flatnonzero(fresh), _strings(piece)
+        places, strings = np.flatnonzero(fresh), arrays.strings_of(piece)
         if strings is not None:
             nothing = dataclasses.replace(nothing, strings=np.zeros(0, object))
         for start in range(0, len(removed), size):
@@ -257,11 +265,3 @@ def _batched(
         gave_any |= bool(len(removed) or len(places))
     if not gave_any:
         yield nothing
-
-
-def _strings(piece: dict[str, Any]) -> dict[int, bytes] | None:
-    if "string_keys" not in piece:
-        return None
-    text, ends = piece["string_bytes"].tobytes(), np.cumsum(piece["string_lengths"]).tolist()
-    texts = (text[start:end] for start, end in itertools.pairwise([0, *ends]))
-    return dict(zip(piece["string_keys"].tolist(), texts, strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from mxrec import errors
-from mxrec._checkpoint import files, manifest
+from mxrec._checkpoint import erasures, files, manifest
 from mxrec._checkpoint.directory import Directory, State, locate
 from mxrec._comm import together
 
@@ -41,14 +41,16 @@ def choose(path: str, step: int | None) -> tuple[Directory, str]:
 
 
 def keeping_up(path: str, step: int | None, read: Callable[[], T]) -> T:
-    """Runs `read` again if the newest checkpoint, which it wants, was replaced while it ran."""
-    store, only = locate(path)
-    if only is None and step is None and together.rank_and_size()[1] == 1:
-        for _ in range(_MOST_TRIES - 1):
-            newest = next(store.finished(), None)
-            try:
-                return read()
-            except (errors.DataLossError, errors.NotFoundError):
-                if next(store.finished(), None) == newest:
-                    raise
+    """Runs `read` again if a file that it needed was replaced meanwhile, by a save or an erase."""
+    (store, only), last_failure = locate(path), ""
+    for _ in range(_MOST_TRIES - 1) if together.rank_and_size()[1] == 1 else ():
+        wants_newest = only is None and step is None
+        newest = wants_newest and next(store.finished(), None)
+        try:
+            return read()
+        except (errors.DataLossError, errors.NotFoundError) as error:
+            is_replaced = wants_newest and next(store.finished(), None) != newest
+            if not (is_replaced or (error.message != last_failure and erasures.ids_in(store.path))):
+                raise
+            last_failure = error.message
     return read()

@@ -9,11 +9,12 @@ number belongs to one writer. A delta follows only the folder just before its ow
 only what is older than a checkpoint that it has committed, and that no other builds on.
 """
 
+import contextlib
 import dataclasses
 import enum
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from mxrec import errors
@@ -25,11 +26,12 @@ DENSE = "dense.bin"
 _FOLDER = re.compile(r"checkpoint-(\d{6,18})")
 # With the manifest, these are all the files that a save writes, and all that are ever deleted.
 _UNFINISHED = re.compile(r"unfinished(-\d+)?")
-_DATA = re.compile(r"dense\.bin|table-\d+-shard-\d+\.bin")
+_DATA = re.compile(r"dense\.bin|table-\d+-shard-\d+(-\d+)?\.bin")
 
 
-def shard_name(table: int, rank: int) -> str:
-    return f"table-{table}-shard-{rank}.bin"
+def shard_name(table: int, rank: int, revision: str = "") -> str:
+    """An erase writes a new revision of a shard beside the old one."""
+    return f"table-{table}-shard-{rank}{revision and '-'}{revision}.bin"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +157,7 @@ class Directory:
         # Other ranks wrote some of them, and a newer save may have cleared them away.
         for file in described.files():
             blocks.check_size(folder, file)
-        marker = self._mark(name, described.id, manifest.encode(described))
+        marker = self._mark(name, described.id, manifest.FORMAT.encode(described))
         files.rename(marker, f"{folder}/{manifest.NAME}")
         for each in (folder, self.path):
             files.make_durable(each)
@@ -174,6 +176,44 @@ class Directory:
             for entry in sorted(filter(kind.fullmatch, found)):
                 files.remove(f"{folder}/{entry}")
         files.remove_empty_folder(folder)
+
+    def remove_files(self, name: str, is_spare: Callable[[str], bool]) -> None:
+        """Removes those of a checkpoint's own files that are spare. Other files always stay."""
+        for entry in files.entries(folder := self.folder(name)):
+            if (_DATA.fullmatch(entry) or _UNFINISHED.fullmatch(entry)) and is_spare(entry):
+                files.remove(f"{folder}/{entry}")
+
+    def remove_unlisted(self, name: str) -> None:
+        """Removes the data files that an erase has replaced, or left behind when it crashed."""
+        if not files.is_link(folder := self.folder(name)):
+            # This checks that the listed files are there before any other goes.
+            listed = {file.name for file in Checkpoint.at(folder).manifest.files()}
+            self.remove_files(name, lambda entry: entry not in listed)
+            files.make_durable(folder)
+
+    def foreign_files(self) -> list[str]:
+        """Returns what the directory and its checkpoints' folders hold that no save wrote."""
+        found = [
+            x
+            for x in files.entries(self.path)
+            if not (_FOLDER.fullmatch(x) or x.startswith(".mxrec-"))
+        ]
+        for name in self.names():
+            for entry in files.entries(self.folder(name)):
+                is_own = (
+                    entry == manifest.NAME or _DATA.fullmatch(entry) or _UNFINISHED.fullmatch(entry)
+                )
+                found += [] if is_own else [f"{name}/{entry}"]
+        return sorted(found)
+
+    def predecessors(self, older: dict[str, State]) -> dict[str, Any]:
+        """Returns the fields by which a reader of changes notices a pruned checkpoint."""
+        for name in (name for name, state in older.items() if state is State.FINISHED):
+            with contextlib.suppress(errors.DataLossError):
+                newest = manifest.read(self.folder(name))
+                highest = max(newest.step, newest.highest_step or 0)
+                return {"previous_id": newest.id, "highest_step": highest}
+        return {"previous_id": None, "highest_step": None}
 
     def clear_unfinished(self, names: Iterable[str]) -> None:
         for name in names:

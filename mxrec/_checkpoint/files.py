@@ -126,13 +126,16 @@ def status(path: str) -> Status | None:
 
 
 def _confirm_absent(path: str) -> None:
-    """Asks the folder above. "Not found" may mean a mistyped bucket or, from tensorflow-io, nearly
-    any failure."""
+    """Checks a "not found", which may mean a mistyped bucket or, from tensorflow-io, any failure."""
     folder, _, name = path.rpartition("/")
     if folder.endswith("/"):
         message = f"{path} does not answer. It does not exist, refuses this client, or is down."
         raise errors.UnavailableError(None, None, message)
-    if name in entries(folder):
+    if _is_object_store(driver(path)):
+        # A bucket that refuses to describe itself exists.
+        with contextlib.suppress(errors.PermissionDeniedError):
+            status("/".join(path.split("/")[:3]))
+    elif name in entries(folder):
         raise _inconsistent(path)
 
 
@@ -190,12 +193,12 @@ def reading(path: str) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[Any]:
-    """The file is on its disk when the block ends."""
+def writing(path: str, durable: bool = True) -> Iterator[Any]:
+    """If `durable`, the file is on its disk when the block ends."""
     with _opened(path, "wb") as file:
         file.write(b"")  # TensorFlow creates a file at the first write.
         yield file
-        if local(path):
+        if durable and local(path):
             file.flush()
             _sync(file.fileno())
 
@@ -254,5 +257,7 @@ def remove_empty_folder(path: str) -> None:
     with contextlib.suppress(OSError, errors.OpError):
         if name := local(path):
             os.rmdir(name)
-        elif not (_is_object_store(driver(path)) or entries(path)):
-            driver(path).rmdir(path)
+        elif not entries(path):
+            with _reaching(path) as (_, remote):
+                # An object store may have an object that stands for the folder.
+                remote.rm_file(f"{path}/") if _is_object_store(remote) else remote.rmdir(path)

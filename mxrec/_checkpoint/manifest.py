@@ -1,7 +1,11 @@
 """The file that describes a checkpoint, and whose arrival makes it complete."""
 
+import dataclasses
 import json
+import re
+import secrets
 import zlib
+from collections.abc import Container
 from typing import Annotated, Any
 
 import msgspec
@@ -11,12 +15,18 @@ from mxrec._checkpoint import files
 from mxrec._checkpoint.blocks import File, Name
 from mxrec._checkpoint.matcher import Clues, Part
 
-FORMAT = "mxrec checkpoint"
-FORMAT_VERSION = 3
 NAME = "manifest.json"
 
 # Room for 250,000 shards, such as those of 1,000 tables on 250 ranks, and as many variables.
 _MOST_BYTES, _MOST_CONTAINERS, _MOST_VALUES = 128 << 20, 1_500_000, 6_000_000
+
+
+Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+def new_id() -> int:
+    """It is never 0, and a program that reads JSON numbers as floats gets it exactly."""
+    return 1 + secrets.randbits(52)
 
 
 class Shard(msgspec.Struct, frozen=True):
@@ -25,17 +35,34 @@ class Shard(msgspec.Struct, frozen=True):
     pending_keys: int
 
 
-class SavedTable(msgspec.Struct, frozen=True):
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
+    """What tells a table from the others. Version 1 has no path, and version 2 no clues."""
+
     name: str
     dim: int
+    path: str | None = None  # the names of the layers that hold it, joined by "/"
+    features: list[str] = []  # in collections
+    clues: Clues = {}
+
+    def identity(self) -> "Identity":
+        return Identity(**{name: getattr(self, name) for name in Identity.__struct_fields__})
+
+    def part(self, automatic_names: Container[str] = ("sparse_embedding",)) -> Part:
+        """`automatic_names` are those that Keras makes up, without their numbers."""
+        features = self.features
+        towers = set((self.path or "").split("/")) - {"", self.name, *"/".join(features).split("/")}
+        # A collection's features say which of its inputs feeds which table.
+        clues = {"feature": features} if features else self.clues
+        clues = clues | ({"tower": sorted(towers)} if towers else {})
+        is_named = re.sub(r"_\d+$", "", self.name) not in automatic_names
+        return Part(self.name * is_named, clues, [self.dim], f"table '{self.name}'", is_table=True)
+
+
+class SavedTable(Identity, frozen=True, kw_only=True):
     optimizer: str
     learning_rate: float | None
     steps: int
     shards: Annotated[list[Shard], msgspec.Meta(min_length=1)]
-    # These identify it: see matcher.py. Version 1 has no path, and version 2 no clues.
-    path: str | None = None
-    features: list[str] = []
-    clues: Clues = {}
 
 
 class SavedVariable(msgspec.Struct, frozen=True):
@@ -77,6 +104,17 @@ class Manifest(msgspec.Struct, frozen=True):
     lineage: list[Run] = []
     previous_id: int | None = None  # of the directory's newest checkpoint before this one
     highest_step: int | None = None  # of all that the directory has had before this one
+    # The ids of the directory's erasures when this was saved, and of those its files reflect now.
+    erasures: list[int] = []
+    erased: list[int] = []
+
+    def __post_init__(self) -> None:
+        # A block takes at least 8 bytes.
+        if not 0 <= self.model_variables <= (len(self.variables) or self.dense.bytes // 8):
+            raise ValueError(f"it cannot have {self.model_variables:,} variables of the model")
+        owners = range(self.model_variables + len(self.tables))
+        if any(each.slot_of is not None and each.slot_of not in owners for each in self.variables):
+            raise ValueError("it has a slot of no variable")
 
     def files(self) -> list[File]:
         return [self.dense, *(shard.file for table in self.tables for shard in table.shards)]
@@ -86,63 +124,61 @@ def _checksum(content: Any) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def encode(manifest: Manifest) -> str:
-    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **msgspec.to_builtins(manifest)}
-    text = json.dumps({**content, "crc32": _checksum(content)}, indent=1) + "\n"
-    try:
-        _bounded(text.encode())
-    except bounded_json.TooLarge as error:
-        raise ValueError(
-            f"The model is too large for one manifest: {error}. Save it in parts."
-        ) from None
-    return text
-
-
 def _bounded(text: bytes) -> Any:
     if len(text) > _MOST_BYTES:
         raise bounded_json.TooLarge(f"it has more than the limit of {_MOST_BYTES:,} bytes")
     return bounded_json.loads(text, _MOST_CONTAINERS, _MOST_VALUES)
 
 
-def read(folder: str) -> Manifest:
-    path = f"{folder}/{NAME}"
-    if (size := files.required(path).bytes) > _MOST_BYTES:
-        raise files.damaged(path, f"has {size:,} bytes, but a manifest has at most {_MOST_BYTES:,}")
-    with files.reading(path) as file:
-        text = file.read()
-    try:
-        content = _bounded(text)
-        if content["format"] != FORMAT:
-            raise ValueError("it is of another format")
-        if (version := content["format_version"]) not in range(1, FORMAT_VERSION + 1):
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A JSON file with the name and the version of its format, and a checksum."""
+
+    name: str
+    version: int
+
+    def encode(self, value: msgspec.Struct) -> str:
+        content = {
+            "format": self.name,
+            "format_version": self.version,
+            **msgspec.to_builtins(value),
+        }
+        text = json.dumps({**content, "crc32": _checksum(content)}, indent=1) + "\n"
+        try:
+            _bounded(text.encode())
+        except bounded_json.TooLarge as error:
+            raise ValueError(f"This is too large for one {self.name}: {error}. Split it.") from None
+        return text
+
+    def read(self, path: str, kind: Any) -> Any:
+        if (size := files.required(path).bytes) > _MOST_BYTES:
             raise files.damaged(
-                path,
-                f"has format version {version!r}, but this mxrec reads versions 1 to "
-                f"{FORMAT_VERSION}. Upgrade mxrec",
+                path, f"has {size:,} bytes, but a manifest has at most {_MOST_BYTES:,}"
             )
-        if content.pop("crc32") != _checksum(content):
-            raise ValueError("its checksum is wrong")
-        manifest = msgspec.convert(content, Manifest)
-        _check(manifest)
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        RecursionError,
-        msgspec.DecodeError,
-    ) as error:
-        raise files.damaged(path, f"is damaged: {error}") from error
-    return manifest
+        with files.reading(path) as file:
+            text = file.read()
+        try:
+            content = _bounded(text)
+            if content["format"] != self.name:
+                raise ValueError("it is of another format")
+            if (version := content["format_version"]) not in range(1, self.version + 1):
+                raise files.damaged(
+                    path,
+                    f"has format version {version!r}, but this mxrec reads versions 1 to "
+                    f"{self.version}. Upgrade mxrec",
+                )
+            if content.pop("crc32") != _checksum(content):
+                raise ValueError("its checksum is wrong")
+            return msgspec.convert(content, kind)
+        except (ValueError, TypeError, LookupError, RecursionError, msgspec.DecodeError) as error:
+            raise files.damaged(path, f"is damaged: {error}") from error
 
 
-def _check(manifest: Manifest) -> None:
-    # A block takes at least 8 bytes.
-    if not 0 <= manifest.model_variables <= (len(manifest.variables) or manifest.dense.bytes // 8):
-        raise ValueError(f"it cannot have {manifest.model_variables:,} variables of the model")
-    owners = range(manifest.model_variables + len(manifest.tables))
-    if any(each.slot_of is not None and each.slot_of not in owners for each in manifest.variables):
-        raise ValueError("it has a slot of no variable")
+FORMAT = Format("mxrec checkpoint", 3)
+
+
+def read(folder: str) -> Manifest:
+    return FORMAT.read(f"{folder}/{NAME}", Manifest)
 
 
 def lineage_of(name: str, saved: Manifest) -> list[Run]:

@@ -2,30 +2,18 @@
 
 import argparse
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mxrec._cli import flags
 from mxrec._cli.errors import InputError
 from mxrec._comm import together
 
 SUMMARY = "Train a small click model, and score it on a held-out fifth of the samples."
 
 _BATCH_SIZE = 512
-
-
-def _integer(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            if least <= (value := int(text)) <= most:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
-
-    return parse
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,14 +26,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--epochs",
-        type=_integer(1, 10_000),
+        type=flags.integer(1, 10_000),
         default=8,
         metavar="N",
         help="passes over the training samples (default: %(default)s)",
     )
     parser.add_argument(
         "--seed",
-        type=_integer(0, 2**32 - 1),
+        type=flags.integer(0, 2**32 - 1),
         default=0,
         metavar="N",
         help="fixes the generated clicks, the split and the training (default: %(default)s)",
@@ -76,7 +64,7 @@ def run(movielens: Path | None, epochs: int, seed: int) -> None:
     tables = model.tables_of(built)
     keys = sum(together.all_gather("demo", sum(int(table.size()) for table in tables)))
     if rank == 0:
-        print(f"Baseline-out AUC:     {auc:.4f}")
+        print(f"Held-out AUC:     {auc:.4f}")
         print(f"Keys stored:      {keys:,} in {len(tables)} tables")
         print(
             f"Samples a second: {len(training) * epochs / seconds:,.0f} "

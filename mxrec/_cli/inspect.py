@@ -3,10 +3,12 @@
 import argparse
 
 from mxrec import errors
+from mxrec._base import progress
 from mxrec._base.columns import aligned
 from mxrec._checkpoint import blocks, files, manifest
 from mxrec._checkpoint.directory import Checkpoint, Directory, State, locate
-from mxrec._cli.errors import InputError
+from mxrec._checkpoint.tools.rows import table_names
+from mxrec._cli.errors import InputError, input_errors
 
 SUMMARY = "List the tables, steps and sizes of checkpoints, and verify their checksums."
 
@@ -18,12 +20,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(path: str) -> None:
-    try:
+    with input_errors():
         store, states = _find(files.path_of(path))
         verified: dict[str, str | None] = {}
         faults = [fault for name in states if (fault := _inspect(store, name, states, verified))]
-    except (ValueError, errors.OpError) as error:
-        raise InputError(getattr(error, "message", error)) from error
     if faults:
         raise InputError(faults[0])
 
@@ -47,8 +47,10 @@ def _verify(store: Directory, newest: Checkpoint, verified: dict[str, str | None
         for checkpoint in store.ancestry(newest):
             if checkpoint.folder in verified:
                 return verified[checkpoint.folder]
-            for file in checkpoint.manifest.files():
-                blocks.verify(checkpoint.folder, file)
+            with progress.shown("Verifying", "bytes"):
+                progress.expect(sum(file.bytes for file in checkpoint.manifest.files()), "bytes")
+                for file in checkpoint.manifest.files():
+                    blocks.verify(checkpoint.folder, file)
     except errors.DataLossError as error:
         return error.message
     return None
@@ -75,13 +77,13 @@ def _inspect(
     size = sum(file.bytes for file in described.files())
     print(f"{name}: step {described.step}, {kind}, {size:,} bytes, checksums verified")
     header = "Table", "Dim", "Optimizer", "Steps", "Keys", "Pending keys", "Shards", "Bytes"
-    print(aligned([header, *map(_row, described.tables)]) + "\n")
+    print(aligned([header, *map(_row, table_names(described), described.tables)]) + "\n")
     return None
 
 
-def _row(table: manifest.SavedTable) -> list[object]:
+def _row(name: str, table: manifest.SavedTable) -> list[object]:
     # A name from a file must not drive the terminal.
-    name, optimizer = (repr(text)[1:-1] for text in (table.name, table.optimizer))
+    name, optimizer = (repr(text)[1:-1] for text in (name, table.optimizer))
     keys, pending, size = (
         sum(column)
         for column in zip(

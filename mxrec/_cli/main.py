@@ -10,11 +10,19 @@ from typing import Any, NoReturn
 from absl.flags import argparse_flags
 
 import mxrec
-from mxrec._cli import demo, inspect, profile
+from mxrec._cli import demo, diff, dump, erase, inspect, profile, rollback
 from mxrec._cli.errors import InputError
 
 # Each has a SUMMARY, `add_flags`, and a `run` that takes the flags as keyword arguments.
-_SUBCOMMANDS = {"demo": demo, "inspect": inspect, "profile": profile}
+_SUBCOMMANDS = {
+    "demo": demo,
+    "inspect": inspect,
+    "dump": dump,
+    "diff": diff,
+    "erase": erase,
+    "rollback": rollback,
+    "profile": profile,
+}
 
 
 class _Parser(argparse_flags.ArgumentParser):

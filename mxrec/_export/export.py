@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._bags import kernels
-from mxrec._base import arguments
+from mxrec._base import arguments, progress
 from mxrec._base.runtime import set_to
 from mxrec._checkpoint import arrays, files
 from mxrec._comm import together
@@ -77,7 +77,9 @@ def export_model(
     )
     averaging.check_model(model)
     own = dict.fromkeys(table for layer in layers for table in tables_of(layer))
-    tables = {table: _frozen(table, quantize) for table in own}
+    with progress.shown("Exporting", "rows"):
+        progress.expect(2 * sum(int(table.stats().keys) for table in own), "rows")
+        tables = {table: _frozen(table, quantize) for table in own}
 
     def write() -> None:
         module, named = _trace(layers, served, tables)

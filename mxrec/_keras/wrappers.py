@@ -18,7 +18,7 @@ import tensorflow as tf
 from mxrec._bags import id_types
 from mxrec._base.runtime import set_to
 from mxrec._comm.world import current_world
-from mxrec._keras import input_casts
+from mxrec._keras import input_casts, projector
 from mxrec._keras.anchor import Anchor, table_of, tables_of
 from mxrec._keras.matching import keras_files, reloaded, tensorflow_files
 from mxrec._keras.table_weights import refuse_plain
@@ -251,6 +251,7 @@ WRAPPERS: dict[str, list[tuple[Any, str, Any]]] = {
         (keras.Model, "set_state_tree", _set_state_tree),
         (keras.Layer, "_trackable_children", tensorflow_files.show_all_layers),
         (keras.callbacks.TensorBoard, "_log_weights", _draw_rows),
+        (keras.callbacks.TensorBoard, "_log_embeddings", projector.log_embeddings),
         (_private.Functional, "_convert_inputs_to_tensors", input_casts.convert_inputs),
         (_private.saving_lib, "_save_state", keras_files.describe_model),
         (_private.saving_lib, "_load_state", keras_files.check_model),

@@ -16,7 +16,6 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._base import arguments
-from mxrec._base.arguments import INT64_MAX
 from mxrec._checkpoint import files
 from mxrec._config.table_config import TableConfig
 from mxrec._table import table_state
@@ -130,11 +129,11 @@ class _SavedTable:
                 own = own[keys[own] != config.padding.padding_idx]
                 ops.mxrec_table_assign(table.handle, keys[own], values[own])
                 if vectors:
-                    _set_state(table, self._rule, keys[own], values[own], np.hstack(vectors)[own])
+                    rows = {"keys": keys[own], "values": values[own]}
+                    state = np.hstack(vectors)[own]
+                    table_state.set_rows(table, self._rule, None, **rows, optimizer_state=state)
         if self._step is not None and len(self._slices[0].matrices) > 1:
-            piece = table_state.piece_at(table, INT64_MAX, 1)[0]
-            counters = np.concatenate([[self._step], piece["counters"][1:]])
-            table_state.merge(table, piece | {"counters": counters}, "delta")
+            table_state.set_rows(table, table_state.rule_of(table), self._step)
 
 
 def _slice(folder: str, kinds: list[str], name: str, table_name: str, dim: int) -> _Slice:
@@ -196,16 +195,6 @@ def _chunks(part: _Slice, dim: int) -> Iterator[list[np.ndarray]]:
                     for f in matrices
                 ),
             ]
-
-
-def _set_state(
-    table: TableCore, rule: str, keys: np.ndarray, values: np.ndarray, state: np.ndarray
-) -> None:
-    # The piece past the table's end has no rows, and brings the counters back unchanged.
-    piece = table_state.piece_at(table, INT64_MAX, 1)[0]
-    rows = {"keys": keys, "values": values, "optimizer_state": state}
-    rows["optimizer"] = np.frombuffer(rule.encode(), np.uint8)
-    table_state.merge(table, piece | rows, "delta")
 
 
 def _absolute(folder: str) -> str:

@@ -41,6 +41,8 @@ class TableCore(TableResource):
         # What the user calls it: a name that Keras did not make up, and its features.
         self.labels: dict[str, set[str]] = {"name": set(), "features": set()}
         self.baseline: Baseline | None = None
+        # The ids of the erasures that its contents are known to reflect.
+        self.erased: frozenset[int] = frozenset()
         # Whether it has taken an eager step that the rest of its model has not.
         self.is_mid_step = False
         # Whether the Keras file that is being loaded is known to have this table in its place.
@@ -66,6 +68,10 @@ class TableCore(TableResource):
 
     def remove(self, keys: tf.Tensor) -> None:
         ops.mxrec_table_remove(self.handle, keys)
+
+    def to_owners(self, what: str, keys: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the keys that belong on this rank, flat, with their rows of the other tensors."""
+        return [tf.reshape(keys, [-1]), *more]
 
     def owns(self, keys: Any) -> Any:
         """Returns an index that selects the keys which belong on this rank."""
@@ -108,6 +114,7 @@ class TableCore(TableResource):
         if tf.executing_eagerly():
             state = table_state.checked(self.config, state)
         table_state.merge(self, state if is_own else self.own_part(state), "whole", keeps_state)
+        self.erased = frozenset()  # These rows may be older than any erasure.
         if tf.executing_eagerly():
             self.saved_rate, self.is_mid_step = float(np.asarray(state["learning_rate"])), False
             self.warn_of_left_out(self.left_out())

@@ -92,10 +92,10 @@ class DistributedTable(TableCore):
                 own[name] = tf.gather(state[name], places[: tf.shape(state[name], tf.int64)[0]])
         return own
 
-    def _to_owners(self, op: str, keys: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
+    def to_owners(self, what: str, keys: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
         def send(owners: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
             chosen = [owners == rank % self.shards for rank in range(joined_world().size)]
-            name = f"{op}: {self.name}"
+            name = f"{what}: {self.name}"
             return [exchanges.send_rows(name, array, chosen) for array in arrays]
 
         tensors = [tf.reshape(keys, [-1]), *more]
@@ -110,11 +110,11 @@ class DistributedTable(TableCore):
             [tf.debugging.assert_equal(tf.shape(values), expected, message)]
         ):
             rows = tf.reshape(values, [-1, dim])
-        own = self._to_owners("assign", keys, rows, *(tf.reshape(each, [-1]) for each in strings))
+        own = self.to_owners("assign", keys, rows, *(tf.reshape(each, [-1]) for each in strings))
         in_turn(super().assign, *own, with_ranks=True)
 
     def remove(self, keys: tf.Tensor) -> None:
-        super().remove(*self._to_owners("remove", keys))
+        super().remove(*self.to_owners("remove", keys))
 
     def check_whole(self) -> None:
         super().check_whole()

@@ -1,7 +1,7 @@
 """`layer.table`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
@@ -14,6 +14,7 @@ from mxrec._base import arguments
 from mxrec._table import table_state
 from mxrec._table.core import TableCore
 from mxrec._table.feature import Feature, look_up
+from mxrec._table.optimizer_state import assign_with_state
 from mxrec._tf import tf_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
@@ -82,16 +83,35 @@ class Table(tf.saved_model.experimental.TrackableResource):
         return map_ids(scores, self._core.as_ids(keys))
 
     @do_not_convert
-    def assign(self, keys: Any, values: Any) -> None:
-        """Sets rows. `values` has the shape of `keys` plus `[dim]`.
+    def assign(
+        self,
+        keys: Any,
+        values: Any,
+        optimizer_state: Sequence[Any] | None = None,
+        *,
+        optimizer: Any = None,
+        steps: int | None = None,
+    ) -> None:
+        """Sets rows. A repeated key takes its last values, and `padding_idx` is passed over.
 
-        A key that has a row keeps its optimizer state. A repeated key takes its last values, and
-        `padding_idx`, which is never stored, is passed over.
+        Args:
+            keys: The keys, which need not have rows yet.
+            values: Their rows, in the shape of `keys` plus `[dim]`.
+            optimizer_state: A list with an array of that shape for each slot of the optimizer, in
+                Keras's order, such as `[momentum, velocity]` for Adam. It is set eagerly only.
+                Without it, a key that has a row keeps its state.
+            optimizer: With state for a table that follows the model's optimizer: that optimizer.
+            steps: With state for a table that has its own optimizer: the steps taken so far.
         """
         values = tf.cast(as_tensor(values, tf.float32), tf.float32)
         ids = self._core.as_ids(keys)
         strings = [ids] if self._core.config.storage.keep_strings and ids.dtype == tf.string else []
-        self._core.assign(as_keys(ids), values, *strings)
+        if optimizer_state is not None:
+            assign_with_state(self._core, ids, values, strings, optimizer_state, optimizer, steps)
+        elif optimizer is not None or steps is not None:
+            raise ValueError("`optimizer` and `steps` describe `optimizer_state`. Give that too.")
+        else:
+            self._core.assign(as_keys(ids), values, *strings)
 
     @do_not_convert
     def remove(self, keys: Any) -> None:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mxrec._base import progress
 from mxrec._base.arguments import INT64_MAX
 from mxrec._checkpoint.arrays import (
     EXTRAS,
@@ -16,6 +17,7 @@ from mxrec._checkpoint.arrays import (
     SCORE_FIELDS,
     SHARD_COUNTERS,
     STRING_FIELDS,
+    without_gradients,
 )
 from mxrec._config.table_config import TableConfig
 from mxrec._table.resource import TableResource
@@ -98,6 +100,7 @@ def pieces(
     while True:
         piece, start = piece_at(table, start, max_bytes, **options)
         yield piece
+        progress.advance(len(piece["keys"]), "rows")
         if not start:
             return
 
@@ -137,6 +140,15 @@ def lost_parts(config: TableConfig, piece: Mapping[str, Any]) -> set[str]:
 def has_scores_for(config: TableConfig, piece: Mapping[str, Any]) -> bool:
     policy = ("error", "lru", "lfu").index(config.storage.when_full)
     return "score_clock" in piece and piece["score_clock"][0] == policy
+
+
+def set_rows(table: TableResource, rule: str, steps: int | None, **rows: Any) -> None:
+    """Sets `keys`, `values` and `optimizer_state`, and the table's step count unless it is None."""
+    # The piece past the table's end has no rows, and brings the other counters back unchanged.
+    piece = without_gradients(piece_at(table, INT64_MAX, 1)[0])
+    if steps is not None:
+        piece["counters"] = np.concatenate([[steps], piece["counters"][1:]])
+    merge(table, piece | rows | {"optimizer": np.frombuffer(rule.encode(), np.uint8)}, "delta")
 
 
 def set_shard_counters(table: TableResource, last: Mapping[str, Any], counted: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""A rank's trace file. docs/profiler.md describes the format."""
+"""A rank's trace file. docs/formats.md describes the format."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""Makes each file-system call of a save, a restore and an export fail in turn.
+"""Makes each file-system call of a save, a restore, an export and the tools fail in turn.
 
 The calls fail in the C library, so Python and TensorFlow report them as they really would. The
 suite gives each call one of its errors, in rotation, and only samples the calls inside
@@ -15,6 +15,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,8 +29,9 @@ import tensorflow as tf
 
 import mxrec
 from mxrec._checkpoint import files, manifest
+from mxrec._checkpoint.tools import erasing
 from mxrec._export import publishing
-from tests.helpers import process_environment, rows, sgd_layer
+from tests.helpers import process_environment, rows, sgd_layer, step
 
 ONCE, THAT_CALL_FROM_THEN_ON, EVERY_CALL_FROM_THEN_ON = range(3)
 # ENOENT stands for a network file system whose cache is behind.
@@ -225,6 +227,63 @@ def restoring(sweep):
     return sweep.run(prepare, lambda: mxrec.restore_checkpoint(model, sweep.place), check)
 
 
+def erasing_a_key(sweep):
+    """The key is in a full checkpoint that a delta follows, and in the remains of a crash."""
+    model, secret = Numbered(), np.float32(1234.5678)
+    model.users.table.assign([-1], [[secret]])
+    for number in 1, 2:
+        model.become(number)
+        mxrec.save_checkpoint(model, sweep.place, delta=True)
+    if not sweep.remote:
+        crashed = shutil.copytree(
+            sweep.place / "checkpoint-000001", sweep.place / "checkpoint-000000"
+        )
+        (crashed / "manifest.json").rename(crashed / "unfinished")
+    Path(sweep.place, "checkpoint-000002", "notes").write_text("mine")
+    erasing.WAIT_FOR_SAVE_SECONDS, tried = 0.1, set()
+
+    def erase():
+        mxrec.checkpoints.erase(sweep.place, "users", [-1])
+
+    def require(is_erased):
+        for number in 1, 2:
+            mxrec.restore_checkpoint(model, sweep.place / f"checkpoint-00000{number}")
+            assert rows(model.users).get(-1) in ([None] if is_erased else [None, [secret]])
+            model.users.table.remove([-1])
+            assert model.held() == number
+        after = contents(sweep.place)
+        assert after["checkpoint-000002/notes"] == b"mine"
+        assert not (is_erased and secret.tobytes() in b"".join(after.values()))
+
+    def check(error, _fault):
+        after = contents(sweep.place)
+        left = frozenset(
+            (re.sub(r"\d{9,}", "", name), b'rased": []' in after[name]) for name in after
+        )
+        if (left, error is None) not in tried:
+            tried.add((left, error is None))
+            require(is_erased=error is None)
+            erase()
+            require(is_erased=True)
+
+    return sweep.run(lambda: None, erase, check)
+
+
+def rolling_back(sweep):
+    model = _history(sweep, [False, True, False])
+    step(model.users, lambda: 0 * model.users([1]))
+    mxrec.save_checkpoint(model, sweep.place, max_to_keep=None)
+    shutil.rmtree(sweep.place / "checkpoint-000003")
+    before = contents(sweep.place)
+
+    def check(error, _fault):
+        assert before.items() <= contents(sweep.place).items()
+        mxrec.restore_checkpoint(model, sweep.place)
+        assert model.held() in ((2, 3) if error else (2,))
+
+    return sweep.run(lambda: None, lambda: mxrec.checkpoints.rollback(sweep.place, 0), check)
+
+
 def _served_model(value):
     """The graph, the keys and the rows all differ with the value."""
     layer = sgd_layer(default_value=value)
@@ -309,6 +368,8 @@ SCENARIOS = {
     "full save": functools.partial(saving, delta=False),
     "delta save": functools.partial(saving, delta=True),
     "restore": restoring,
+    "erase": erasing_a_key,
+    "rollback": rolling_back,
     "version": adding_a_version,
     "publishing": functools.partial(exporting, whole=False),
     "export": functools.partial(exporting, whole=True),

@@ -7,8 +7,8 @@ import pytest
 from tests.saving import failing_calls
 
 SCENARIOS = [
-    *("full save", "delta save", "restore", "publishing", "version", "export"),
-    *("delta save, remote", "restore, remote", "publishing, remote"),
+    *("full save", "delta save", "restore", "publishing", "version", "export", "erase"),
+    *("delta save, remote", "restore, remote", "publishing, remote", "erase, remote", "rollback"),
 ]
 
 

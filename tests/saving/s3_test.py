@@ -95,6 +95,19 @@ def test_checkpoints_and_exports_on_s3(s3, tmp_path):
         with pytest.raises(tf.errors.NotFoundError, match="holds no checkpoint"):
             mxrec.restore_checkpoint(other, "s3://bucket/absent")
 
+        tools, key = mxrec.checkpoints, int(model.get_layer("users").table.export()[0][0])
+        shared = "s3://bucket/operated"
+        for number in 4, 5:
+            train(other, [number])
+            mxrec.save_checkpoint(other, shared, delta=True)
+        assert tools.diff(shared, 5, 6)[0].changed > 0
+        assert tools.erase(shared, "users", [key]).found == 1
+        tools.rollback(shared, 5)
+        assert mxrec.restore_checkpoint(other, shared) == 5
+        assert not (users := other.get_layer("users").table).contains([key])
+        for ending in "parquet", "npz", "csv":
+            assert tools.dump(shared, "users", output=f"{shared}.{ending}").rows == users.size()
+
         for call in mxrec.save_checkpoint, mxrec.restore_checkpoint:
             with pytest.raises(tf.errors.OpError) as caught:
                 call(other, "s3://mistyped/run")

@@ -142,3 +142,53 @@ class Subclass(optimizers.Adam):
 def test_what_a_table_cannot_honour_is_refused(optimizer, message):
     with pytest.raises(ValueError, match=message):
         mxrec.SparseEmbedding(2, optimizer=optimizer())
+
+
+def trained_twin(name, rng):
+    twin, matrix = OPTIMIZERS[name](), keras.Variable(rng.normal(size=(5, 3)).astype(np.float32))
+    for _ in range(3):
+        twin.apply([tf.constant(rng.normal(size=(5, 3)), tf.float32)], [matrix])
+    return twin, matrix, [v.numpy() for v in twin.variables if len(v.shape) == 2]
+
+
+@pytest.mark.parametrize("follows", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_assigned_state_trains_on_as_keras_does(name, follows):
+    rng, optimizer, keys = np.random.default_rng(0), OPTIMIZERS[name](), list("abcde")
+    twin, matrix, slots = trained_twin(name, rng)
+    layer = mxrec.SparseEmbedding(3, optimizer=None if follows else optimizer, keep_strings=True)
+    if follows:
+        optimizer.iterations.assign(3)
+    layer.table.assign(keys, matrix, slots, **{"optimizer": optimizer} if follows else {"steps": 3})
+    upstream = rng.normal(size=(5, 3)).astype(np.float32)
+    step(layer, lambda: layer(keys) * upstream, optimizer if follows else None)
+    twin.apply([tf.constant(upstream)], [matrix])
+    assert_close(layer(keys), matrix.numpy())
+    assert layer.table.export(strings=True)[0].numpy().tolist() == [key.encode() for key in keys]
+
+
+ROW = [[1.0]]
+
+
+@pytest.mark.parametrize(
+    ("own", "arguments", "cause"),
+    [
+        ("adam", {"optimizer_state": [ROW, ROW]}, "Pass their number as `steps`"),
+        ("adam", {"optimizer_state": [ROW], "steps": 1}, "list of 2 array"),
+        ("adagrad", {"optimizer_state": np.ones((1, 1))}, "list of 1 array"),
+        ("adagrad", {"optimizer_state": [[[np.nan]]]}, "not finite"),
+        ("adagrad", {"optimizer_state": [ROW], "optimizer": "sgd"}, "its own optimizer"),
+        ("adagrad", {"steps": 1}, "Give that too"),
+        (None, {"optimizer_state": [ROW]}, "optimizer=model.optimizer"),
+        (
+            None,
+            {"optimizer_state": [ROW, ROW], "optimizer": optimizers.Adam()},
+            "iterations.assign",
+        ),
+    ],
+)
+def test_state_that_cannot_be_right_is_refused_and_sets_nothing(own, arguments, cause):
+    layer = mxrec.SparseEmbedding(1, optimizer=own)
+    with pytest.raises(ValueError, match=cause):
+        layer.table.assign([1], ROW, **arguments)
+    assert rows(layer) == {}

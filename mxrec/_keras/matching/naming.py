@@ -5,6 +5,7 @@ Keras named, whose numbers count through the whole process, and those that hold 
 """
 
 import collections
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import keras
 
 from mxrec._checkpoint import matcher
+from mxrec._checkpoint.manifest import Identity
 from mxrec._checkpoint.matcher import Clues, Part
 from mxrec._keras.anchor import Anchor, dense_variables, tables_of
 from mxrec._keras.matching.clues import Structure, is_unnamed
@@ -90,22 +92,30 @@ class Names:
             [*self._paths[id(self._anchors[table])], *sorted(self._features[id(table)])]
         )
 
-    def table_clues(self, table: TableCore) -> Clues:
-        return self.clues(self._anchors[table])
+    def identity(self, table: TableCore) -> Identity:
+        return Identity(
+            name=table.name,
+            dim=table.config.dim,
+            path=self.table_path(table),
+            features=sorted(table.labels["features"]),
+            clues=self.clues(self._anchors[table]),
+        )
 
     def table(self, table: TableCore) -> Part:
-        config, features = table.config, sorted(table.labels["features"])
-        path, clues = self.table_path(table), self.table_clues(table)
-        return self.table_part(config.name, config.dim, path, features, clues)
+        return self._table_part(self.identity(table))
 
-    def table_part(self, name: str, dim: int, path: str, features: list[str], clues: Clues) -> Part:
-        """From what a checkpoint says of a table."""
-        towers = set(path.split("/")) - {"", name, *"/".join(features).split("/")}
-        # A collection's features say which of its inputs feeds which table.
-        found = {"feature": features} if features else clues
-        found = found | ({"tower": sorted(towers)} if towers else {})
-        is_named = _stem(name) not in self._table_stems
-        return Part(name * is_named, found, [dim], _title(f"table '{name}'", found), is_table=True)
+    def _table_part(self, identity: Identity) -> Part:
+        part = identity.part(self._table_stems)
+        return dataclasses.replace(part, title=_title(part.title, part.clues))
+
+    def match_tables(
+        self, tables: Sequence[TableCore], saved: Sequence[Identity]
+    ) -> tuple[list[Part], list[Part], dict[int, int]]:
+        """Returns the parts of both sides, and the place in `saved` of each table that has one."""
+        own, theirs = list(map(self.table, tables)), list(map(self._table_part, saved))
+        if any(table.path is None for table in saved):  # Version 1 has only their names.
+            own = [dataclasses.replace(part, clues={}) for part in own]
+        return own, theirs, self.match(own, theirs)
 
 
 def saved_tables_of(model: keras.Layer) -> list[TableCore]:

@@ -62,7 +62,7 @@ _is_walking = contextvars.ContextVar("is walking", default=False)
 
 
 def _children(part: Any) -> dict[str, Any]:
-    # TensorFlow refuses to list a container that it could not save, though it can restore around it.
+    # TensorFlow refuses to list a container that it could not save, but restores around it.
     with set_to(_is_walking, True), contextlib.suppress(ValueError):
         return dict(tf.train.TrackableView.children(part))
     return {}

@@ -1,9 +1,11 @@
 """Brings tables to a checkpoint: by the deltas that they lack if they can, and else anew."""
 
 import dataclasses
+import itertools
 
 import tensorflow as tf
 
+from mxrec._base import progress
 from mxrec._checkpoint.directory import Checkpoint, Directory
 from mxrec._keras.saving import staging
 from mxrec._table import table_state
@@ -27,7 +29,9 @@ class CatchUp:
     ) -> None:
         """Each table comes with its number in the checkpoint. `partly`, one may lose any rows."""
         self._newest, self._pairs, self._rows_only = newest, pairs, rows_only
-        self._baselines = _common_baselines(pairs, rows_only)
+        # No delta has what an erase changes, so after one the tables are read anew.
+        is_erased = all(table.erased == set(newest.manifest.erased) for table, _ in pairs)
+        self._baselines = _common_baselines(pairs, rows_only) if is_erased else []
         self._staged: list[staging.Staged] = []
         self._steps: list[int] = []
         self._in_place = True
@@ -45,6 +49,9 @@ class CatchUp:
                 break
         else:
             self._in_place = False
+        for (table, number), checkpoint in itertools.product(pairs, chain):
+            shards = staging.own_shards(table, checkpoint, number)[0]
+            progress.expect(sum(shard.file.bytes for shard in shards), "bytes")
         stage = staging.changes if self._in_place else staging.whole
         self._staged = [stage(table, chain, number, rows_only) for table, number in pairs]
         for staged in self._staged:
@@ -106,7 +113,7 @@ class CatchUp:
                 described.id, staged.number, version, self._rows_only, self._newest.changed, lost
             )
             staged.table.baseline = baseline if is_complete else None
-            staged.table.is_mid_step = False
+            staged.table.is_mid_step, staged.table.erased = False, frozenset(described.erased)
         for config, rate in rates:
             table_state.set_learning_rate(config, rate)
 

@@ -6,7 +6,6 @@ checkpoint, each with the number of its saves that did.
 
 import dataclasses
 import os
-import secrets
 import weakref
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ import keras
 import numpy as np
 
 from mxrec._checkpoint import files
-from mxrec._checkpoint.manifest import Manifest, Run, SavedVariable, lineage_of
+from mxrec._checkpoint.manifest import Manifest, Run, SavedVariable, lineage_of, new_id
 from mxrec._table.core import TableCore
 
 # Checkpoints from more restarts ago than this are no longer pruned.
@@ -76,4 +75,4 @@ def steps_of(model: keras.Layer, tables: Sequence[TableCore]) -> list[int]:
 
 
 def _new_run() -> Run:
-    return Run(1 + secrets.randbits(52), 0)
+    return Run(new_id(), 0)

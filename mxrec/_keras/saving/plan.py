@@ -1,7 +1,6 @@
 """Decides which saved value each part of a model gets, and reports what does not fit."""
 
 import collections
-import dataclasses
 import json
 import warnings
 from collections.abc import Hashable, Sequence
@@ -78,12 +77,8 @@ class RestorePlan:
         return not (self._unrestored or self._unused)
 
     def _fit_tables(self, wanted: Sequence[str] | None) -> None:
-        names, tables = self._names, self._saved.tables
-        saved = [names.table_part(t.name, t.dim, t.path or "", t.features, t.clues) for t in tables]
-        own = list(map(names.table, self._own))
-        if any(table.path is None for table in tables):  # Version 1 has only their names.
-            own = [dataclasses.replace(part, clues={}) for part in own]
-        numbers = names.match(own, saved)
+        tables = self._saved.tables
+        own, saved, numbers = self._names.match_tables(self._own, tables)
         if wanted is None and not self._partly:
             _require_all(own, saved, numbers, "tables")
         for i, (table, part) in enumerate(zip(self._own, own, strict=True)):

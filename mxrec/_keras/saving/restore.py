@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from mxrec._base import arguments
+from mxrec._base import arguments, progress
 from mxrec._checkpoint import choosing, files
 from mxrec._checkpoint.directory import Checkpoint, Directory
 from mxrec._comm import together
@@ -78,7 +78,8 @@ def restore_checkpoint(
         newest = Checkpoint.at(store.folder(name))
         arguments.table_names(tables, [table.name for table in own], "The model")
         plan = RestorePlan(model, own, newest, tables, skip_mismatch, with_optimizer=not rows_only)
-        catch_up = CatchUp(store, newest, plan.tables, rows_only, skip_mismatch)
+        with progress.shown("Restoring", "bytes"):
+            catch_up = CatchUp(store, newest, plan.tables, rows_only, skip_mismatch)
         if watch is not None:
             watch.check()
         return watch, store.path, name, newest.manifest, plan, catch_up, catch_up.lost()

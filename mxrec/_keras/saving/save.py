@@ -3,15 +3,16 @@
 import contextlib
 import math
 import os
-import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import msgspec
+import numpy as np
 import tensorflow as tf
 
-from mxrec._base import arguments
-from mxrec._checkpoint import blocks, files, folder_lock, manifest, parent
+from mxrec._base import arguments, progress
+from mxrec._checkpoint import arrays, blocks, erasures, files, folder_lock, manifest, parent
 from mxrec._checkpoint.directory import Directory, State, shard_name
 from mxrec._checkpoint.manifest import Manifest, SavedTable, Shard
 from mxrec._comm import together
@@ -121,7 +122,7 @@ class _Save:
             )
         self._lineage = history.next_lineage(store.path)
         self._stats = [table.stats() for table in tables]
-        self.name, self.id = "", 1 + secrets.randbits(52)
+        self.name, self.id = "", manifest.new_id()
         self._older: dict[str, State] = {}
         self._finite = together.all_gather(_OP, dense.is_finite(model))[0]
         self._surplus: list[str] = []
@@ -132,10 +133,21 @@ class _Save:
 
     def write(self, delta: bool, watch: between_steps.Watch) -> None:
         folder, own = self._store.folder(self.name), list(enumerate(self._tables))
+        # An erase sees this save's folder, or else has written its record by now.
+        ids = together.on_first_rank(_OP, lambda: erasures.ids_in(self._store.path))
+        erased = [np.zeros(0, np.int64)] * len(own)
+        lags = any(not table.erased.issuperset(ids) for table in self._tables)
+        if ids and any(together.all_gather(_OP, lags)):
+            erased, watch = together.on_every_rank(_OP, lambda: self._erase(ids, watch))
         follows = self._parent() if delta else None
 
         def write_shards() -> list[Any]:
-            shards = [_write_shard(folder, i, t, self._stats[i], bool(follows)) for i, t in own]
+            with progress.shown("Saving", "rows"):
+                progress.expect(sum(int(stats.keys) for stats in self._stats), "rows")
+                shards = [
+                    _write_shard(folder, i, t, self._stats[i], bool(follows), erased[i])
+                    for i, t in own
+                ]
             if together.rank_and_size()[0] > 0:
                 watch.check()
             return shards
@@ -151,7 +163,8 @@ class _Save:
             if follows is None:
                 self._plan(None)
             name, number = follows or (None, None)
-            fields |= self._predecessors() | {"lineage": self._lineage, "finite": self._finite}
+            fields |= self._store.predecessors(self._older) | {"erasures": ids, "erased": ids}
+            fields |= {"lineage": self._lineage, "finite": self._finite}
             self._store.commit(self.name, Manifest(self.id, step, name, number, saved, **fields))
 
         shards = together.all_gather(_OP, together.on_every_rank(_OP, write_shards))
@@ -160,6 +173,22 @@ class _Save:
             version = int(self._stats[number].version)
             ops.mxrec_table_mark_saved(table.handle, self.id, version)
             table.baseline = Baseline(self.id, number, version)
+
+    def _erase(self, ids: list[int], watch: between_steps.Watch) -> tuple[list[Any], Any]:
+        """Removes the keys of erasures from the tables. Returns each table's, and a new watch."""
+        watch.check()
+        keys = [[np.zeros(0, np.int64)] for _ in self._tables]
+        for number in (n for n in ids if any(n not in table.erased for table in self._tables)):
+            erasure = erasures.read(self._store.path, number)
+            for i, place in self._names.match_tables(self._tables, erasure.tables)[2].items():
+                if place == erasure.number and number not in self._tables[i].erased:
+                    keys[i].append(erasure.sorted_keys())
+        erased = [np.unique(np.concatenate(own)) for own in keys]
+        for table, own in zip(self._tables, erased, strict=True):
+            ops.mxrec_table_remove(table.handle, own)  # Every rank has read all the keys.
+            table.erased = table.erased.union(ids)
+        self._stats = [table.stats() for table in self._tables]
+        return erased, between_steps.Watch(self._model, "saved")
 
     def _optimizer(self, table_steps: int) -> tuple[int, list[Any]]:
         """The step to save, and the variables of the model's optimizer or of the one restored."""
@@ -173,17 +202,6 @@ class _Save:
         if leftovers and spare and (not own or kinds[0] == kinds[1]):
             return leftovers.step, spare
         return int(optimizer.iterations.numpy()) if is_built else table_steps, own
-
-    def _predecessors(self) -> dict[str, int | None]:
-        """What lets a reader of changes tell that a checkpoint has been pruned."""
-        for name in (name for name, state in self._older.items() if state is State.FINISHED):
-            with contextlib.suppress(tf.errors.DataLossError):
-                newest = manifest.read(self._store.folder(name))
-                return {
-                    "previous_id": newest.id,
-                    "highest_step": max(newest.step, newest.highest_step or 0),
-                }
-        return {"previous_id": None, "highest_step": None}
 
     def _parent(self) -> tuple[str, int] | None:
         """The name and id of the checkpoint that a delta can follow."""
@@ -241,28 +259,27 @@ class _Save:
             raise type(error)(None, None, message) from error
 
 
-def _write_shard(folder: str, number: int, table: TableCore, stats: Any, delta: bool) -> Any:
+def _write_shard(
+    folder: str, number: int, table: TableCore, stats: Any, delta: bool, erased: np.ndarray
+) -> Any:
     rank = together.rank_and_size()[0]
     if rank >= table.shards:
         return None
     if files.status(folder) is None:
         raise ValueError(f"Rank {rank} cannot see {folder}. Use a directory that all ranks share.")
-    pieces = table_state.pieces(table, delta=delta, version=int(stats.version))
+    pieces: Iterator[Any] = table_state.pieces(table, delta=delta, version=int(stats.version))
+    if len(erased):  # The gradients of an unfinished accumulation may still name them.
+        pieces = (arrays.without_keys({n: x.numpy() for n, x in p.items()}, erased) for p in pieces)
     file = blocks.write(folder, shard_name(number, rank), pieces)
     return msgspec.to_builtins(Shard(file, int(stats.keys), int(stats.pending_keys)))
 
 
 def _describe(table: TableCore, stats: Any, names: Names, shards: list[Any]) -> SavedTable:
-    config = table.config
-    rate = float(table_state.learning_rate(config))
+    rate = float(table_state.learning_rate(table.config))
     return SavedTable(
-        config.name,
-        config.dim,
-        table_state.rule_of(table),
-        rate if math.isfinite(rate) else None,
-        int(stats.steps),
-        msgspec.convert(shards, list[Shard]),
-        names.table_path(table),
-        sorted(table.labels["features"]),
-        names.table_clues(table),
+        **msgspec.structs.asdict(names.identity(table)),
+        optimizer=table_state.rule_of(table),
+        learning_rate=rate if math.isfinite(rate) else None,
+        steps=int(stats.steps),
+        shards=msgspec.convert(shards, list[Shard]),
     )

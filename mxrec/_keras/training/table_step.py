@@ -1,8 +1,6 @@
 """One step of some tables, by their anchors' gradients."""
 
 import dataclasses
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,55 +9,17 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec._comm.world import current_world, joined_world
-from mxrec._config import optimizer_spec
 from mxrec._config.table_config import SUM_OF_RANKS
 from mxrec._keras.training.keras_step import Scaling
 from mxrec._table.core import TableCore
+from mxrec._table.optimizer_state import follow
 from mxrec._tf import keras_internals, tapes
 from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
 from mxrec.optimizers import ModelLearningRate
 
-# A table with no optimizer of its own uses these when no Keras optimizer takes the step. They are
-# Keras's defaults for Adam.
+# A table with no optimizer of its own has this rate when no Keras optimizer takes the step.
 _DEFAULT_RATE = 0.001
-_DEFAULT_RULE = "adam", {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "weight_decay": 0.0}
-_DEFAULT_ID = 0
-
-# Python reuses the `id` of an optimizer that it has freed, and a table must tell the two apart.
-_ids: "weakref.WeakKeyDictionary[keras.optimizers.Optimizer, int]" = weakref.WeakKeyDictionary()
-_unused_ids = itertools.count(_DEFAULT_ID + 1)
-
-
-def _follow(tables: Sequence[TableCore], optimizer: keras.optimizers.Optimizer | None) -> None:
-    """Gives the tables the optimizer's rule and settings. Call it before each step.
-
-    See Table::Follow in cc/core/table/table.h.
-    """
-    steps: Any = np.zeros(0, np.int64)
-    (rule, settings), leader = _DEFAULT_RULE, _DEFAULT_ID
-    if optimizer is not None:
-        rule, settings = optimizer_spec.rule_to_follow(optimizer, tables[0].name)
-        leader = _ids.setdefault(optimizer, next(_unused_ids))
-        steps = tf.cast(tf.convert_to_tensor(optimizer.iterations), tf.int64)
-    # A setting that is a variable is read at each step, as it is for dense weights.
-    values = [
-        tf.cast(value, tf.float64) if _is_tensor(value) else np.float64(value)
-        for value in settings.values()
-    ]
-    with tf.device("CPU"):
-        ops.mxrec_table_follow(
-            [table.handle for table in tables],
-            values,
-            leader,
-            steps,
-            optimizer=rule,
-            hyperparameter_names=list(settings),
-        )
-
-
-def _is_tensor(value: Any) -> bool:
-    return tf.is_tensor(value) or isinstance(value, keras.Variable)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +80,7 @@ class TableStep:
             for table in tables:
                 table.config.optimizer.check_unchanged(table.name)
         if followers := [table for table in tables if table.config.optimizer.follows]:
-            _follow(followers, optimizers[0] if optimizers else None)
+            follow(followers, optimizers[0] if optimizers else None)
         # A schedule of the model's is computed once, however many tables follow it.
         followed = followers and _followed_rate(optimizers, model_rate)
         rates = (
