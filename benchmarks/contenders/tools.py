@@ -29,11 +29,11 @@ def _command(*arguments: object) -> tuple[float, int]:
     return time.perf_counter() - start, 1024 * int(output.split()[-1])
 
 
-def commands(rows: int, folder: str) -> dict[str, list[tuple[float, int]]]:
-    """The directory has a full checkpoint and a delta of a hundredth of its rows, under Adagrad."""
+def commands(rows: int, optimizer: str, folder: str) -> dict[str, list[tuple[float, int]]]:
+    """The directory has a full checkpoint and a delta of a hundredth of its rows."""
     rng, saved = np.random.default_rng(0), Path(folder, "saved")
     keys = rng.integers(-(2**63), 2**63 - 1, rows)
-    layer = mxrec.SparseEmbedding(_DIM, optimizer="adagrad", name="users")
+    layer = mxrec.SparseEmbedding(_DIM, optimizer=optimizer, name="users")
     for some in keys, keys[::100]:
         for part in np.array_split(some, 64):
             values = rng.random((len(part), _DIM), np.float32)
@@ -46,7 +46,7 @@ def commands(rows: int, folder: str) -> dict[str, list[tuple[float, int]]]:
     del layer
     found: dict[str, list[tuple[float, int]]] = {}
     for number in range(_ROUNDS):
-        layer = mxrec.SparseEmbedding(_DIM, optimizer="adagrad", name="users")
+        layer = mxrec.SparseEmbedding(_DIM, optimizer=optimizer, name="users")
         start = time.perf_counter()
         mxrec.restore_checkpoint(layer, saved)
         results = {"A full restore, in a running process": (time.perf_counter() - start, 0)}

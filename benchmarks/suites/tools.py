@@ -7,9 +7,11 @@ from benchmarks.race import Settings
 _ROWS = 4_000_000
 
 
-def run(settings: Settings) -> None:
+def _commands(settings: Settings, optimizer: str) -> None:
     rows = _ROWS // settings.shrink
-    found = measure("tools", settings.threads, "commands", rows=rows, folder=True)
+    found = measure(
+        "tools", settings.threads, "commands", rows=rows, optimizer=optimizer, folder=True
+    )
     restores = [seconds for seconds, _ in next(iter(found.values()))]
     lines = []
     for name, results in found.items():
@@ -19,4 +21,10 @@ def run(settings: Settings) -> None:
         target = "2 restores, 500 MB" * name.startswith(("`dump", "`erase"))
         lines.append([name, report.spread(seconds), report.spread(ratios), memory, target])
     header = "Work", "Seconds", "In restores", "Peak memory, MB", "Target"
-    report.table(f"Tools on {rows:,} keys of dim 64", header, lines)
+    report.table(f"Tools on {rows:,} keys of dim 64, under {optimizer}", header, lines)
+
+
+def run(settings: Settings) -> None:
+    for optimizer in "adagrad", "sgd":
+        if settings.only.lower() in optimizer:
+            _commands(settings, optimizer)

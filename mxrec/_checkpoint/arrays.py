@@ -1,10 +1,10 @@
 """The named arrays in which a table is stored, whole or in pieces. See docs/formats.md."""
 
+import importlib
 import itertools
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 # The arrays that every table has, in the order of MxrecTableSaveV2 and MxrecTableRestoreV2. Those
@@ -25,6 +25,12 @@ SHARD_COUNTERS = slice(2, 4)
 Piece = Mapping[str, Any]
 
 
+def dtype_of(name: str) -> np.dtype:
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # It teaches NumPy the type, and is slow to import.
+    return np.dtype(name)
+
+
 def row_fields(piece: Container[str]) -> list[str]:
     """Returns the names of the arrays that have an entry for each row, unless they are empty."""
     return [name for name in (*FIELDS[:4], "scores", *HALF_FIELDS) if name in piece]
@@ -37,9 +43,8 @@ def is_piece(arrays: Piece) -> bool:
 
 def values_of(piece: Piece) -> np.ndarray:
     """Returns the rows, in the type that the table stores."""
-    for name, dtype in zip(HALF_FIELDS, (ml_dtypes.bfloat16, np.float16), strict=True):
-        if name in piece:
-            return np.asarray(piece[name]).view(dtype)
+    for name in HALF_FIELDS.keys() & piece.keys():
+        return np.asarray(piece[name]).view(dtype_of(name.removesuffix("_values")))
     return np.asarray(piece["values"])
 
 
@@ -107,7 +112,7 @@ def _kept(piece: Piece, keeps: Callable[[str, np.ndarray], np.ndarray]) -> dict[
             continue
         for each in (each for each in groups[name] if len(piece[each])):
             # An array may be flat, with several values for each key.
-            result[each] = piece[each][np.repeat(kept, len(piece[each]) // len(keys))]
+            result[each] = piece[each].compress(np.repeat(kept, len(piece[each]) // len(keys)), 0)
         if name == "string_keys":
             result["string_bytes"] = piece["string_bytes"][np.repeat(kept, piece["string_lengths"])]
         if name == "held_keys":

@@ -1,6 +1,7 @@
 """The data files of a checkpoint: blocks of named arrays, each with a checksum."""
 
 import contextlib
+import contextvars
 import json
 import math
 import struct
@@ -9,16 +10,16 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
 from mxrec._base import progress
 from mxrec._checkpoint import files
+from mxrec._checkpoint.arrays import dtype_of
 
 _WORD = struct.Struct("<I")
 _MOST_HEADER_BYTES = 1 << 16
-_DTYPES = {dtype.name: dtype for dtype in map(np.dtype, [ml_dtypes.bfloat16, *"?bhiqBHIQefdFD"])}
+_DTYPES = {"bfloat16", *(np.dtype(code).name for code in "?bhiqBHIQefdFD")}
 # A block's header has the type and the shape of each array.
 _Header = dict[str, tuple[str, list[Annotated[int, msgspec.Meta(ge=0, lt=2**40)]]]]
 # A name in a manifest, which cannot lead out of its folder.
@@ -40,20 +41,21 @@ def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
             parts = _encode(block)
             summed = beside.submit(_checksum, parts, checksum)
             for part in parts:
-                file.write(part)
+                file.write(part if files.local(path) else bytes(part))
             checksum = summed.result()
             file.write(_WORD.pack(checksum))
             size += sum(map(len, parts)) + _WORD.size
     return File(name, size, checksum)
 
 
-def _encode(block: Mapping[str, Any]) -> list[bytes]:
+def _encode(block: Mapping[str, Any]) -> list[Any]:
     arrays = {name: _view(array) for name, array in block.items()}
     for array in arrays.values():
         if array.dtype.name not in _DTYPES:
             raise TypeError(f"A checkpoint cannot hold a variable of type {array.dtype.name}.")
     header = json.dumps({name: [a.dtype.name, a.shape] for name, a in arrays.items()}).encode()
-    return [_WORD.pack(len(header)) + header, *(array.tobytes() for array in arrays.values())]
+    contents = (np.ravel(array).view(np.uint8).data for array in arrays.values())
+    return [_WORD.pack(len(header)) + header, *contents]
 
 
 def _view(array: Any) -> np.ndarray:
@@ -65,6 +67,16 @@ def _checksum(parts: Iterable[bytes], start: int) -> int:
     for part in parts:
         start = zlib.crc32(part, start)
     return start
+
+
+def read_ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """Reads the next block in another thread while the caller works on this one."""
+    context = contextvars.copy_context()  # It has the progress bar.
+    with ThreadPoolExecutor(1) as beside:
+        coming = beside.submit(context.run, next, items, None)
+        while (item := coming.result()) is not None:
+            coming = beside.submit(context.run, next, items, None)
+            yield item
 
 
 def check_size(folder: str, described: File) -> int:
@@ -127,7 +139,8 @@ def scan(
 
 
 def _layout(path: str, header: bytes) -> dict[str, tuple[np.dtype, list[int]]]:
-    with contextlib.suppress(msgspec.DecodeError, UnicodeError, KeyError):
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):
         layout = msgspec.json.decode(header, type=_Header)
-        return {name: (_DTYPES[kind], shape) for name, (kind, shape) in layout.items()}
+        if _DTYPES.issuperset(kind for kind, _ in layout.values()):
+            return {name: (dtype_of(kind), shape) for name, (kind, shape) in layout.items()}
     raise files.damaged(path, "is damaged: the header of a block cannot be read")

@@ -126,7 +126,7 @@ def status(path: str) -> Status | None:
 
 
 def _confirm_absent(path: str) -> None:
-    """Checks a "not found", which may mean a mistyped bucket or, from tensorflow-io, any failure."""
+    """Checks a "not found", which may be a mistyped bucket or, from tensorflow-io, any failure."""
     folder, _, name = path.rpartition("/")
     if folder.endswith("/"):
         message = f"{path} does not answer. It does not exist, refuses this client, or is down."

@@ -261,7 +261,7 @@ class _Run:
         if rank in finding.shards or len(removed):
             # A run may rewrite a file once for each erasure.
             name = shard_name(number, rank, f"{self._id}{secrets.randbelow(10**6):06}")
-            file = blocks.write(checkpoint.folder, name, pieces())
+            file = blocks.write(checkpoint.folder, name, blocks.read_ahead(pieces()))
         lost = [int((finding.status[is_own] == kind).sum()) for kind in (_ROW, _PENDING)]
         return Shard(file, shard.keys - lost[0], shard.pending_keys - lost[1])
 

@@ -111,5 +111,5 @@ class StoredRows:
         progress.expect(self.size(), "bytes")
         start = 0
         for checkpoint, shard in self._files():
-            for piece in checkpoint.pieces(shard):
+            for piece in blocks.read_ahead(checkpoint.pieces(shard)):
                 yield piece, slice(start, start := start + len(piece["keys"]))
