@@ -44,6 +44,7 @@ def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
                 file.write(part if files.local(path) else bytes(part))
             checksum = summed.result()
             file.write(_WORD.pack(checksum))
+            files.start_writeback(path, file, size)
             size += sum(map(len, parts)) + _WORD.size
     return File(name, size, checksum)
 

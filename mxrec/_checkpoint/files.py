@@ -203,6 +203,13 @@ def writing(path: str, durable: bool = True) -> Iterator[Any]:
             _sync(file.fileno())
 
 
+def start_writeback(path: str, file: Any, offset: int) -> None:
+    """Has the disk start on a local file from `offset` on, so that its final sync is short."""
+    if local(path):
+        with contextlib.suppress(OSError):  # It is only a hint.
+            os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
