@@ -330,3 +330,12 @@ def test_two_ranks_save_drop_erased_keys_and_take_state(tmp_path):
         assert rows(layer) == {key: [key + 100 * min(number, key // 10)] for key in kept}
         assert checkpoints.dump(tmp_path, "users", output=tmp_path / "x.npy").rows == len(kept)
     assert checkpoints.diff(tmp_path, 1, 3)[0].changed == sum(key >= 10 for key in kept)
+
+
+def test_a_stored_erasure_of_version_1_still_acts(tmp_path):
+    folder = shutil.copytree(FIXTURES / "erasure_1", tmp_path / "saved")
+    assert [batch.removed.tolist() for batch in mxrec.read_changes(folder, since=0)] == [[-7]]
+    mxrec.restore_checkpoint(follower := sgd_layer(name="users"), folder)
+    (trainer := sgd_layer(name="users")).table.assign([-7, 2**62], [[1], [2]])
+    mxrec.save_checkpoint(trainer, folder)
+    assert rows(follower) == rows(trainer) == {2**62: [2]}

@@ -40,7 +40,7 @@ def test_string_keys_arrive_whole_by_either_way(follow, other_way):
 
 
 def test_all_shards_arrive_and_the_model_predicts_as_before(follow):
-    guide = follow(without="import_recsdk")
+    guide = follow(without="optimizer_state")
     assert guide["users"].table.size() == len(TFRA["users"])
     assert guide["users"].table.lookup(BATCH[0]).numpy().tolist() == TFRA["user rows"]
     assert_close(guide["model"](BATCH), TFRA["predictions"], 1e-6)
@@ -52,7 +52,7 @@ def test_the_next_step_is_tfras_only_with_the_state_carried(follow):
         return np.abs(guide["users"].table.lookup(BATCH[0]) - TFRA["user rows after a step"]).max()
 
     assert distance_after_a_step(follow()) < 1e-6
-    assert distance_after_a_step(follow(without="import_recsdk")) > 1e-4
+    assert distance_after_a_step(follow(without="optimizer_state")) > 1e-4
 
 
 def test_files_of_another_dim_are_refused(follow):
