@@ -4,12 +4,13 @@ These functions need no TensorFlow. They work on chains of deltas, on the shards
 on remote directories, and their memory does not grow with the rows. Each has a command of its name.
 """
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any
 
 from mxrec._base import arguments, progress
-from mxrec._checkpoint import files
+from mxrec._checkpoint import choosing, files
 from mxrec._checkpoint.directory import Directory, locate
 from mxrec._checkpoint.tools import comparing, dumping, erasing, rolling_back, rows
 from mxrec._checkpoint.tools import keys_file as key_files
@@ -43,15 +44,22 @@ def dump(
     """
     wanted = None if keys is None else Keys(keys)
     target = None if output is None else files.path_of(output)
-    return dumping.dump(files.path_of(directory), table, step, wanted, target)
+    write = functools.partial(
+        dumping.dump, path := files.path_of(directory), table, step, wanted, target
+    )
+    return choosing.keeping_up(path, step, write) if target else write()
 
 
 def diff(directory: _Path, step: int, other_step: int) -> list[TableDiff]:
     """Says for each table what changed from `step` to `other_step`."""
     path, steps = files.path_of(directory), {"step": step, "other_step": other_step}
-    before, after = (rows.chain_at(path, arguments.integer(*x, low=0)) for x in steps.items())
-    with progress.shown("Comparing", "bytes"):
-        return comparing.diff(before, after)
+    first, second = (arguments.integer(*pair, low=0) for pair in steps.items())
+
+    def compare() -> list[TableDiff]:
+        with progress.shown("Comparing", "bytes"):
+            return comparing.diff(rows.chain_at(path, first), rows.chain_at(path, second))
+
+    return choosing.keeping_up(path, first, compare)
 
 
 def erase(
@@ -75,9 +83,9 @@ def erase(
         dry_run: Only say what would go.
 
     Raises:
-        mxrec.errors.DataLossError: If a checkpoint that is damaged or unfinished may still have the
-            keys. They are then gone from all others.
-        mxrec.errors.AbortedError: If another erase is at work in the directory.
+        mxrec.errors.DataLossError: If a damaged checkpoint may still have the keys. They
+            are then gone from all others.
+        mxrec.errors.AbortedError: If another erase is at work, or a save does not finish.
     """
     if keys is not None and keys_file is None:
         wanted = Keys(keys)

@@ -72,11 +72,11 @@ def _checksum(parts: Iterable[bytes], start: int) -> int:
 
 def read_ahead(items: Iterator[Any]) -> Iterator[Any]:
     """Reads the next block in another thread while the caller works on this one."""
-    context = contextvars.copy_context()  # It has the progress bar.
+    run: Any = contextvars.copy_context().run  # The context has the progress bar.
     with ThreadPoolExecutor(1) as beside:
-        coming = beside.submit(context.run, next, items, None)
+        coming = beside.submit(run, next, items, None)
         while (item := coming.result()) is not None:
-            coming = beside.submit(context.run, next, items, None)
+            coming = beside.submit(run, next, items, None)
             yield item
 
 

@@ -68,7 +68,8 @@ def read_changes(
 
     Raises:
         errors.NotFoundError: If the directory has no checkpoint of `since` or of `step`.
-        errors.DataLossError: At a file that is damaged, or has been pruned meanwhile.
+        errors.DataLossError: At a file that is damaged, or that a save or an erase has
+            replaced meanwhile. In the second case, call again with the last cursor.
     """
     if not isinstance(since, str):
         since = arguments.optional_integer("since", since, low=0)

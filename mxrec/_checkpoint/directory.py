@@ -76,6 +76,15 @@ def locate(path: str) -> tuple["Directory", str | None]:
     return Directory(parent or "."), name
 
 
+def _remove(folder: str, name: str) -> None:
+    """An erase and a save that prunes may both remove a file."""
+    try:
+        files.remove(f"{folder}/{name}")
+    except errors.NotFoundError:
+        if name in files.entries(folder):
+            raise
+
+
 class Directory:
     def __init__(self, path: str) -> None:
         self.path = path.rstrip("/") or "/"
@@ -174,14 +183,14 @@ class Directory:
             found.add("unfinished")
         for kind in (_DATA, _UNFINISHED):
             for entry in sorted(filter(kind.fullmatch, found)):
-                files.remove(f"{folder}/{entry}")
+                _remove(folder, entry)
         files.remove_empty_folder(folder)
 
     def remove_files(self, name: str, is_spare: Callable[[str], bool]) -> None:
         """Removes those of a checkpoint's own files that are spare. Other files always stay."""
         for entry in files.entries(folder := self.folder(name)):
             if (_DATA.fullmatch(entry) or _UNFINISHED.fullmatch(entry)) and is_spare(entry):
-                files.remove(f"{folder}/{entry}")
+                _remove(folder, entry)
 
     def remove_unlisted(self, name: str) -> None:
         """Removes the data files that an erase has replaced, or left behind when it crashed."""

@@ -10,6 +10,7 @@ from collections.abc import Container, Sequence
 import msgspec
 import numpy as np
 
+from mxrec import errors
 from mxrec._checkpoint import files, manifest, matcher
 from mxrec._checkpoint.manifest import Identity
 
@@ -28,16 +29,17 @@ class Erasure(msgspec.Struct, frozen=True):
         return np.unique(np.array(self.keys, np.int64))
 
     def places_in(self, tables: Sequence[Identity]) -> list[int]:
-        return places_of(self.tables, self.number, tables)
+        return [i for i, place in pairs_of(tables, self.tables).items() if place == self.number]
 
 
-def places_of(tables: Sequence[Identity], number: int, others: Sequence[Identity]) -> list[int]:
-    """Finds `tables[number]` among `others`, where Keras may have numbered its name anew."""
-    both = [others, tables]
+def pairs_of(own: Sequence[Identity], others: Sequence[Identity]) -> dict[int, int]:
+    """Returns the place in `others` of each of `own`, though Keras may number their names anew."""
+    both = [own, others]
+    automatic = {"sparse_embedding", *(x.stem() for side in both for x in side if x.is_numbered)}
     if any(table.path is None for side in both for table in side):  # Version 1 has only names.
         both = [[Identity(name=table.name, dim=table.dim) for table in side] for side in both]
-    own, saved = ([table.part() for table in side] for side in both)
-    return [place for place, match in matcher.match(own, saved).items() if match == number]
+    ours, theirs = ([table.part(automatic) for table in side] for side in both)
+    return matcher.match(ours, theirs)
 
 
 def is_record(name: str) -> bool:
@@ -55,7 +57,11 @@ def _path(directory: str, number: int) -> str:
 
 
 def read(directory: str, number: int) -> Erasure:
-    return _FORMAT.read(_path(directory, number), Erasure)
+    try:
+        return _FORMAT.read(_path(directory, number), Erasure)
+    except errors.DataLossError as error:
+        message = f"{error.message} Delete that record, and erase its keys again."
+        raise errors.DataLossError(None, None, message) from error
 
 
 def read_all(directory: str, known: Container[int]) -> list[Erasure]:

@@ -99,7 +99,7 @@ def damaged(path: str, problem: str) -> Exception:
     return errors.DataLossError(None, None, f"{path} {problem}.")
 
 
-def _inconsistent(path: str) -> Exception:
+def inconsistent(path: str) -> Exception:
     message = f"{path} is there by one answer of its file system, and not by another. Try again."
     return errors.UnavailableError(None, None, message)
 
@@ -136,19 +136,27 @@ def _confirm_absent(path: str) -> None:
         with contextlib.suppress(errors.PermissionDeniedError):
             status("/".join(path.split("/")[:3]))
     elif name in entries(folder):
-        raise _inconsistent(path)
+        raise inconsistent(path)
 
 
 def confirm_empty(folder: str, name: str) -> None:
     """Checks that a folder with no entries lacks `name`. HDFS lists nothing if a listing fails."""
     if local(folder) is None and status(f"{folder}/{name}") is not None:
-        raise _inconsistent(folder)
+        raise inconsistent(folder)
+
+
+def _missing(path: str) -> Exception:
+    """A file that its folder still lists is not lost, unless it is a link that leads nowhere."""
+    folder, name = posixpath.split(path)
+    if name in entries(folder or ".") and not is_link(path):
+        return inconsistent(path)
+    return damaged(path, "is missing")
 
 
 def required(path: str) -> Status:
     """Raises DataLossError if the file is missing."""
     if (found := status(path)) is None:
-        raise damaged(path, "is missing")
+        raise _missing(path)
     return found
 
 
@@ -158,7 +166,9 @@ def is_link(path: str) -> bool:
         try:
             return (name := local(path)) is not None and stat.S_ISLNK(os.lstat(name).st_mode)
         except FileNotFoundError:
-            raise _inconsistent(path) from None
+            if os.path.basename(path) in entries(os.path.dirname(path)):
+                raise inconsistent(path) from None
+    return False  # It was deleted after it was listed.
 
 
 def entries(folder: str) -> list[str]:
@@ -170,7 +180,7 @@ def entries(folder: str) -> list[str]:
         paths = {path.rstrip("/") for path in remote.ls(folder, detail=False)}
         return [posixpath.basename(path) for path in paths - {remote._strip_protocol(folder)}]
     if (found := status(folder)) and found.is_folder:
-        raise _inconsistent(folder)
+        raise inconsistent(folder)
     return []
 
 
@@ -189,7 +199,7 @@ def reading(path: str) -> Iterator[Any]:
         with _opened(path, "rb") as file:
             yield file
     except errors.NotFoundError:
-        raise damaged(path, "is missing") from None
+        raise _missing(path) from None
 
 
 @contextlib.contextmanager

@@ -43,18 +43,22 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     path: str | None = None  # the names of the layers that hold it, joined by "/"
     features: list[str] = []  # in collections
     clues: Clues = {}
+    is_numbered: bool = False  # whether Keras made the name up; versions 1 and 2 do not say
 
     def identity(self) -> "Identity":
         return Identity(**{name: getattr(self, name) for name in Identity.__struct_fields__})
 
-    def part(self, automatic_names: Container[str] = ("sparse_embedding",)) -> Part:
+    def stem(self) -> str:
+        return re.sub(r"_\d+$", "", self.name)
+
+    def part(self, automatic_names: Container[str]) -> Part:
         """`automatic_names` are those that Keras makes up, without their numbers."""
         features = self.features
         towers = set((self.path or "").split("/")) - {"", self.name, *"/".join(features).split("/")}
         # A collection's features say which of its inputs feeds which table.
         clues = {"feature": features} if features else self.clues
         clues = clues | ({"tower": sorted(towers)} if towers else {})
-        is_named = re.sub(r"_\d+$", "", self.name) not in automatic_names
+        is_named = self.stem() not in automatic_names
         return Part(self.name * is_named, clues, [self.dim], f"table '{self.name}'", is_table=True)
 
 

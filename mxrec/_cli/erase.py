@@ -5,7 +5,7 @@ from typing import Any
 
 from mxrec import checkpoints
 from mxrec._cli import flags
-from mxrec._cli.errors import input_errors
+from mxrec._cli.errors import InputError, input_errors
 
 SUMMARY = "Take some keys out of every checkpoint in a directory."
 
@@ -29,3 +29,5 @@ def run(**options: Any) -> None:
     examples = f", such as {done.missing[:10]}" if done.missing else ""
     print(f"Not found: {len(done.missing):,} key(s){examples}.")
     print("Not reached:", *done.unreached, sep="\n  ")
+    if not done.is_complete:
+        raise InputError('some checkpoints keep these keys; see "Not reached"')

@@ -89,7 +89,9 @@ class Anchor(keras.Variable):
     def numpy(self) -> np.ndarray:
         """Returns the array that `get_weights` gives. It carries the table, for `set_weights`."""
         table = self.table
-        return TableWeights.of(table_state.save(table), table.shard(), table.name)
+        weights = TableWeights.of(table_state.save(table), table.shard(), table.name)
+        weights.erased = table.erased
+        return weights
 
     def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
         if self.table.config.is_save:
@@ -109,8 +111,10 @@ class Anchor(keras.Variable):
         if (source := table_of(value)) is not None:
             if source is not table:
                 self._load(table_state.save(source), source.shard(), with_optimizer)
+                table.erased = source.erased
         elif isinstance(value, TableWeights) and value.is_intact():
             self._load(value.state or {}, value.shard, with_optimizer)
+            table.erased = value.erased
         elif table.config.is_save or not tf.executing_eagerly() or np.any(value):
             raise ValueError(
                 f"The anchor of table '{name}' only stands for its rows, and cannot be set to a "

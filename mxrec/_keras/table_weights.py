@@ -35,6 +35,7 @@ class TableWeights(np.ndarray):
     state: dict[str, Any] | None = None
     shard: tuple[int, int]  # the number of the shard, and how many shards there are
     table_name: str
+    erased: frozenset[int] = frozenset()  # as in the table; a pickle does not keep it
 
     @classmethod
     def of(

@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from mxrec._bags import id_types
 from mxrec._bags.ids import as_tensor
+from mxrec._base.arguments import INT64_MAX
+from mxrec._checkpoint import arrays
 from mxrec._checkpoint.arrays import Piece
 from mxrec._config.table_config import TableConfig, Thresholds
 from mxrec._table import lookup, table_state
@@ -68,6 +70,14 @@ class TableCore(TableResource):
 
     def remove(self, keys: tf.Tensor) -> None:
         ops.mxrec_table_remove(self.handle, keys)
+
+    def erase(self, sorted_keys: np.ndarray) -> None:
+        """Removes keys from this rank, and from the gradients of an unfinished accumulation."""
+        ops.mxrec_table_remove(self.handle, sorted_keys)
+        # The piece past the table's end has no rows, but has those gradients.
+        end = {name: x.numpy() for name, x in table_state.piece_at(self, INT64_MAX, 1)[0].items()}
+        if arrays.is_among(end["held_keys"], sorted_keys).any():
+            table_state.merge(self, arrays.without_keys(end, sorted_keys), "delta")
 
     def to_owners(self, what: str, keys: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
         """Returns the keys that belong on this rank, flat, with their rows of the other tensors."""

@@ -10,7 +10,8 @@ import pytest
 
 import mxrec
 from mxrec import checkpoints
-from mxrec._checkpoint import folder_lock, manifest
+from mxrec._checkpoint import files, folder_lock, manifest
+from mxrec._checkpoint.tools import erasing
 from mxrec._cli.main import main
 from tests.checkpoints.histories import OPTIONS, Copy, all_bytes, history, ids_of, restored
 from tests.helpers import FIXTURES, rows, sgd_layer, step, whole_state
@@ -108,6 +109,12 @@ def test_weights_that_a_trainer_kept_aside_do_not_bring_the_keys_back(tmp_path):
     mxrec.save_checkpoint(trainer, tmp_path)
     assert not restored(tmp_path, "plain").table.contains(ids).numpy().any()
 
+    # Weights from after the erasure keep a person who came back.
+    step(trainer, lambda: trainer(ids[:1], training=True))
+    trainer.set_weights(trainer.get_weights())
+    mxrec.save_checkpoint(trainer, tmp_path)
+    assert restored(tmp_path, "plain").table.contains(ids[:1])
+
 
 def test_an_unfinished_accumulation_loses_only_those_keys_gradients(tmp_path):
     def new_model():
@@ -126,24 +133,30 @@ def test_an_unfinished_accumulation_loses_only_those_keys_gradients(tmp_path):
     mxrec.restore_checkpoint(resumed := new_model(), tmp_path)
     mxrec.save_checkpoint(model, tmp_path)
     assert b"secret" not in all_bytes(tmp_path)
-    learn(resumed, "stays")
-    assert dict(
-        zip(*(x.numpy().ravel() for x in resumed.layers[0].table.export(True)), strict=True)
-    ) == {
-        b"stays": 1.25,
-        b"too": 0.25,
-    }
+    for each in model, resumed:
+        learn(each, "stays")
+        strings, values = each.layers[0].table.export(strings=True)
+        assert (list(strings.numpy()), list(values.numpy()[:, 0])) == (
+            [b"stays", b"too"],
+            [1.25, 0.25],
+        )
 
 
-def test_a_table_that_keras_numbers_anew_in_each_run_is_still_found(tmp_path):
-    def new_model():
+class Subclass(mxrec.SparseEmbedding):
+    pass
+
+
+@pytest.mark.parametrize("kind", [mxrec.SparseEmbedding, Subclass])
+def test_a_table_that_keras_numbers_anew_in_each_run_is_still_found(tmp_path, kind):
+    def new_model(order=("user", "item")):
+        keras.backend.clear_session(free_memory=False)
+        layers = dict(sorted({name: kind(1) for name in order}.items(), reverse=True))
         inputs = {name: keras.Input((), dtype="int64", name=name) for name in ("user", "item")}
-        layers = {name: sgd_layer() for name in inputs}
         for layer in layers.values():
             layer.table.assign([1, 2], [[1], [2]])
         return keras.Model(inputs, [layers[name](inputs[name]) for name in inputs]), layers
 
-    runs = [new_model() for _ in range(3)]
+    runs = [new_model(), new_model(("item", "user")), new_model()]
     for model, _ in runs[:2]:
         mxrec.save_checkpoint(model, tmp_path)
     assert len(checkpoints.erase(tmp_path, runs[1][1]["user"].name, [1]).checkpoints) == 2
@@ -159,12 +172,14 @@ def test_it_names_the_copies_that_it_cannot_reach(tmp_path):
     first = folder / "checkpoint-000001"
     first.symlink_to(first.rename(tmp_path / "pretrained"))
     (folder / "model.keras").write_text("mine")
-    mxrec.save_checkpoint(sgd_layer(name="items"), folder)
+    (renamed := sgd_layer(name="people")).table.assign(ids_of("plain", [0]), [[1]])
+    mxrec.save_checkpoint(renamed, folder)
     before, ids = all_bytes(tmp_path / "pretrained"), ids_of("plain", ERASED)
     unreached = "\n".join(checkpoints.erase(folder, "users", ids).unreached)
-    for words in "000001, which is a link", "000003, which has no table 'users'", "model.keras":
+    for words in "000001, which is a link", "'people' of checkpoint-000003", "model.keras":
         assert words in unreached
     assert all_bytes(tmp_path / "pretrained") == before
+    assert main(["erase", str(folder), "--table", "users", f"--key={ids[0]}"]) == 1
     assert not restored(folder, "plain", step=4).table.contains(ids).numpy().any()
 
 
@@ -339,3 +354,17 @@ def test_a_stored_erasure_of_version_1_still_acts(tmp_path):
     (trainer := sgd_layer(name="users")).table.assign([-7, 2**62], [[1], [2]])
     mxrec.save_checkpoint(trainer, folder)
     assert rows(follower) == rows(trainer) == {2**62: [2]}
+
+
+def test_without_locks_an_unfinished_save_is_named_and_never_deleted(monkeypatch):
+    monkeypatch.setattr(erasing, "WAIT_WITHOUT_LOCK_SECONDS", 0)
+    history(place := "memory://runs/unfinished", "plain", deltas=[False, False])
+    files.rename(
+        f"{place}/checkpoint-000002/manifest.json", f"{place}/checkpoint-000002/unfinished"
+    )
+    with pytest.raises(mxrec.errors.AbortedError, match=r"000002.*after the trainer's next save"):
+        checkpoints.erase(place, "users", ids := ids_of("plain", ERASED))
+    assert len(files.entries(f"{place}/checkpoint-000002")) == 3
+    mxrec.save_checkpoint(layer := restored(place, "plain"), place)
+    assert not layer.table.contains(ids).numpy().any()
+    assert checkpoints.erase(place, "users", ids).is_complete

@@ -53,6 +53,7 @@ def erase_file(folder, data):
         f"7;\n;\n-3.0;\n{BIG};\n",
         f"Requests;;\nDate;User ID;Note\n1.3.;7;a, b\n;;\n2.3.;-3;\n3.3.;{BIG};c\n",
         f"item_id\tuser_id\n8\t7\n8\t-3\n8\t{BIG}\n",
+        f'0\n\u200e7\n="-3"\n{BIG}\n',
         f"7\n{2**64 - 3}\n{BIG}",
     ],
 )
@@ -77,11 +78,15 @@ def test_strings_in_a_file_find_their_rows(tmp_path, header):
     [
         ("id\n7\n4.6E+18\n", "spreadsheet.*rounded"),
         ("4,61169E+18\n7\n", "spreadsheet.*rounded"),
-        ("id;note\n4,6E+18;x\n", "spreadsheet.*rounded"),
+        ("user_id;note\n4,6E+18;x\n", "spreadsheet.*rounded"),
         (f"{BIG}.0\n", "rounded"),
         ("7,8\n", "line 1 has more than one value"),
         ("7 8\n9\n", "line 1 has more than one value"),
         ("7,8\n9\n", "line 1 has more than one value"),
+        ("user_id\n4.6E18\n7\n", "rounded"),
+        ("request_id,customer\n7,9\n", "Name that one `key`"),
+        ("Key,user_id\n7,9\n", "Name that one `key`"),
+        ("0\n7\n", "looks like the file's header"),
         ("a_id,b_id\n7,8\n", "Name that one `key`"),
         ('a\n"b\nc\n', "unexpected end"),
         ("7\n".encode("utf-16"), "not UTF-8"),
@@ -93,7 +98,7 @@ def test_strings_in_a_file_find_their_rows(tmp_path, header):
 )
 def test_a_doubtful_file_is_refused_with_its_cause(tmp_path, monkeypatch, data, cause):
     monkeypatch.setattr(keys_file, "MOST_BYTES", 100)
-    layer = saved(tmp_path, [7, 8, "8", "id"])
+    layer = saved(tmp_path, [0, 7, 8, "8", "id"])
     before = rows(layer)
     with pytest.raises(ValueError, match=cause):
         erase_file(tmp_path, data)
@@ -116,3 +121,11 @@ def test_the_command_refuses_a_rounded_id_in_one_line(tmp_path, capsys):
     assert main(["erase", str(tmp_path / "saved"), "--table", "users", "--key", "4.6E+18"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "spreadsheet" in line
+
+
+@pytest.mark.parametrize("header", ["", "user_id\n"])
+@pytest.mark.parametrize("odd", ["1,234", "502 # asked by mail"])
+def test_a_line_that_is_no_key_is_reported_and_not_taken_for_a_title(tmp_path, header, odd):
+    saved(tmp_path, [501, 502, 1234])
+    done = erase_file(tmp_path, f'{header}"{odd}"\n501\n')
+    assert (done.found, done.missing) == (1, [odd])

@@ -13,6 +13,7 @@ from mxrec._checkpoint.tools import rows as stored_rows
 from mxrec._cli.main import main
 from tests.checkpoints.histories import OPTIONS, history, ids_of, restored
 from tests.helpers import FIXTURES, rows, sgd_layer
+from tests.helpers import step as take_step
 
 
 @pytest.fixture(autouse=True)
@@ -160,3 +161,12 @@ def test_released_checkpoints_are_dumped_as_they_are_read(tmp_path, folder):
         checkpoints.dump(FIXTURES / folder, table, output=tmp_path / "rows.npy")
         found = np.load(tmp_path / "rows.npy")
         assert dict(zip(found["key"].tolist(), found["row"].tolist(), strict=True)) == table_rows
+
+
+def test_a_row_that_is_not_finite_has_moved_most(tmp_path):
+    layer = sgd_layer(name="users")
+    for values in [[0], [0]], [[1], [np.nan]]:
+        take_step(layer, lambda: 0 * layer([1]))
+        layer.table.assign([1, 2], values)
+        mxrec.save_checkpoint(layer, tmp_path)
+    assert [move.key for move in checkpoints.diff(tmp_path, 1, 2)[0].moved_most] == [2, 1]

@@ -240,7 +240,7 @@ def erasing_a_key(sweep):
         )
         (crashed / "manifest.json").rename(crashed / "unfinished")
     Path(sweep.place, "checkpoint-000002", "notes").write_text("mine")
-    erasing.WAIT_FOR_SAVE_SECONDS, tried = 0.1, set()
+    erasing.WAIT_FOR_SAVE_SECONDS, erasing.WAIT_WITHOUT_LOCK_SECONDS, tried = 0.1, 0, set()
 
     def erase():
         mxrec.checkpoints.erase(sweep.place, "users", [-1])

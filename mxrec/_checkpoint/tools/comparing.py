@@ -20,7 +20,7 @@ class Move:
 
     Attributes:
         key: The key.
-        distance: The Euclidean distance between its two rows.
+        distance: The Euclidean distance between its two rows. It is infinite if either has NaN.
         string: Its string id, if the table keeps strings.
     """
 
@@ -57,12 +57,13 @@ class TableDiff:
 def diff(before: list[Checkpoint], after: list[Checkpoint]) -> list[TableDiff]:
     """A table that only one step has, or that changed its dim, is all added or removed."""
     old, new = before[-1].manifest, after[-1].manifest
-    found, matched = [], set()
+    found, pairs, matched = [], erasures.pairs_of(new.tables, old.tables), set()
     for number, name in enumerate(rows.table_names(new)):
-        places = erasures.places_of(new.tables, number, old.tables)
-        if places and old.tables[places[0]].dim == new.tables[number].dim:
-            matched.add(places[0])
-            found.append(_compare(name, StoredRows(before, places[0]), StoredRows(after, number)))
+        if (place := pairs.get(number)) is not None and old.tables[place].dim == new.tables[
+            number
+        ].dim:
+            matched.add(place)
+            found.append(_compare(name, StoredRows(before, place), StoredRows(after, number)))
         else:
             found.append(TableDiff(name, added=sum(x.keys for x in new.tables[number].shards)))
     for number, name in enumerate(rows.table_names(old)):
@@ -106,6 +107,7 @@ def _summed_up(name: str, buckets: rows.Buckets, unchanged: int) -> TableDiff:
         one, other = records["row"][firsts], records["row"][firsts + 1]
         differs = (one.view(np.int32) != other.view(np.int32)).any(1)
         distances = np.linalg.norm(one[differs].astype(np.float64) - other[differs], axis=1)
+        distances[np.isnan(distances)] = np.inf
         keys = records["key"][firsts[differs]]
         changed, unchanged = changed + len(keys), unchanged + len(firsts) - len(keys)
         total += float(distances.sum())

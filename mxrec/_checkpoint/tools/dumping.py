@@ -97,9 +97,11 @@ def _replacing(path: str) -> Iterator[Any]:
         with files.writing(draft, durable=False) as file:
             yield file
         files.rename(draft, path)
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(errors.OpError):
             files.remove(draft)
+        if isinstance(error, errors.OpError) and draft in error.message:
+            raise type(error)(None, None, error.message.replace(draft, path)) from error
         raise
 
 

@@ -11,6 +11,7 @@ every moment, a checkpoint has either all that it had of these keys or nothing.
 import contextlib
 import dataclasses
 import secrets
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,9 +28,14 @@ from mxrec._checkpoint.tools import hashes, rows
 from mxrec._checkpoint.tools.keys import Keys
 
 WAIT_FOR_SAVE_SECONDS = 3600.0
+# Without a lock, a save that is under way looks like one that has crashed.
+WAIT_WITHOUT_LOCK_SECONDS = 120.0
 _LOCK, _CURRENT_RUN, _DRAFT = ".mxrec-erase-lock", ".mxrec-erasing", ".mxrec-erasure"
 _NO_ROW, _ROW, _PENDING = range(3)
-_OUTSIDE = "exports, dumps, Keras's and TensorFlow's files, backups and old versions of objects"
+_OUTSIDE = (
+    "exports, dumps, Keras's and TensorFlow's files, TensorBoard's logs, a running job's files on "
+    "SSD, backups and old versions of objects"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +47,14 @@ class Erased:
         missing: The keys that none had. A trainer that has them drops them all the same.
         checkpoints: For each checkpoint that had any of the keys, how many.
         unreached: The copies that may still have the keys, in words.
+        is_complete: False if a checkpoint among those is known to have some of the keys.
     """
 
     found: int
     missing: list[Any]
     checkpoints: dict[str, int]
     unreached: list[str]
+    is_complete: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +80,10 @@ class _Survey:
                 checkpoint = Checkpoint.at(store.folder(name))
                 if erasure.id not in checkpoint.manifest.erased:
                     places = erasure.places_in(checkpoint.manifest.tables)
-                    self.findings[name] = {n: self._look(checkpoint, n) for n in places}
+                    self.findings[name] = {n: self.look(checkpoint, n) for n in places}
                     self.checkpoints[name] = checkpoint
 
-    def _look(self, checkpoint: Checkpoint, number: int) -> _Finding:
+    def look(self, checkpoint: Checkpoint, number: int) -> _Finding:
         parent = self.findings.get(checkpoint.manifest.parent or "", {}).get(number)
         status = parent.status.copy() if parent else np.zeros(len(self.keys), np.int8)
         finding = _Finding(status, status != _NO_ROW, np.zeros(len(self.keys), bool), set())
@@ -118,11 +126,12 @@ def erase(store: Directory, table: str, keys: Keys, dry_run: bool) -> Erased:
         found |= (own := survey.found_in(name))
         counts |= {name: int(own.sum())} if own.any() else {}
     meant, missing = keys.settle(survey.keys[found])
-    unreached = _unreached(store, survey, table) + survey.faults * dry_run
+    left = _left_in_directory(survey, wanted) + survey.faults * dry_run
+    unreached = left + _other_copies(store, survey)
     if not dry_run:
         with folder_lock.locked(store.path, _LOCK, wait=0), progress.shown("Erasing", "bytes"):
             _Run(store).erase(replace(wanted, keys=meant.tolist()))
-    return Erased(len(keys) - len(missing), missing, counts, unreached)
+    return Erased(len(keys) - len(missing), missing, counts, unreached, not left)
 
 
 def _describe(store: Directory, table: str, keys: np.ndarray) -> Erasure:
@@ -140,16 +149,26 @@ def _describe(store: Directory, table: str, keys: np.ndarray) -> Erasure:
     raise ValueError(f"The directory has no table {table!r}. It has {list(known)}.")
 
 
-def _unreached(store: Directory, survey: _Survey, table: str) -> list[str]:
+def _left_in_directory(survey: _Survey, erasure: Erasure) -> list[str]:
     found = []
     for name, checkpoint in survey.checkpoints.items():
-        if files.is_link(checkpoint.folder):
-            found += [f"{name}, which is a link: erase where it leads"] * bool(
-                survey.found_in(name).any()
-            )
+        saved = checkpoint.manifest
+        if files.is_link(checkpoint.folder) and survey.found_in(name).any():
+            found.append(f"{name}, which is a link: erase where it leads")
         elif not survey.findings[name]:
-            tables = rows.table_names(checkpoint.manifest)
-            found.append(f"{name}, which has no table '{table}', but {tables}")
+            # A table that the newer model lacks may be this one under an earlier name.
+            known = erasures.pairs_of(saved.tables, erasure.tables)
+            for number, table in enumerate(rows.table_names(saved)):
+                if number not in known and survey.look(checkpoint, number).stored.any():
+                    found.append(
+                        f"table {table!r} of {name}, which has some of the keys, and another name "
+                        "or other inputs than any newer table: erase there too if it is the same"
+                    )
+    return found
+
+
+def _other_copies(store: Directory, survey: _Survey) -> list[str]:
+    found = []
     if any(checkpoint.manifest.vocabularies for checkpoint in survey.checkpoints.values()):
         found.append("the vocabularies of the model's lookup layers, which checkpoints hold too")
     if others := [name for name in store.foreign_files() if not erasures.is_record(name)]:
@@ -163,6 +182,7 @@ class _Run:
     def __init__(self, store: Directory) -> None:
         self._store, self._id = store, str(manifest.new_id())
         self._faults: list[str] = []
+        self._stuck: list[str] = []  # the saves that did not finish
         # Where there are no locks, the last run to start goes on, and any other stops.
         with files.writing(f"{store.path}/{_CURRENT_RUN}") as file:
             file.write(self._id.encode())
@@ -178,7 +198,8 @@ class _Run:
     def erase(self, erasure: Erasure) -> None:
         store = self._store
         erasures.write(store.path, erasure, _DRAFT)
-        self._wait_for_saves()
+        names = store.names()
+        self._wait_for_saves(names)
         for each in erasures.read_all(store.path, self._finished_erasures()):
             survey = _Survey(store, each)
             self._faults += survey.faults
@@ -190,10 +211,14 @@ class _Run:
             for name, checkpoint in reversed(own):
                 with _unless_pruned(store, name, self._faults):
                     self._rewrite(name, checkpoint, each.id, survey)
+        self._wait_for_saves(names)  # A trainer may be pruning one of them.
         self._require_turn()
         for name in list(store.finished()):
             with _unless_pruned(store, name, self._faults):
                 store.remove_unlisted(name)
+        # A file system that has begun to answer "not found" would have shown nothing to erase.
+        if erasure.id not in erasures.ids_in(store.path):
+            raise files.inconsistent(store.path)
         files.remove(f"{store.path}/{_CURRENT_RUN}")
         if self._faults:
             message = (
@@ -202,6 +227,13 @@ class _Run:
                 "again."
             )
             raise errors.DataLossError(None, None, message)
+        if self._stuck:
+            message = (
+                f"The keys may still be in {self._stuck} of {store.path}, whose save is under way "
+                "or was cut off. Erase again after the trainer's next save or, if no trainer runs, "
+                "after you have deleted that folder."
+            )
+            raise errors.AbortedError(None, None, message)
 
     def _finished_erasures(self) -> set[int]:
         finished = set(erasures.ids_in(self._store.path))
@@ -211,19 +243,26 @@ class _Run:
                     finished &= set(manifest.read(folder).erased)
         return finished
 
-    def _wait_for_saves(self) -> None:
+    def _wait_for_saves(self, names: list[str]) -> None:
         """A save that has begun may not have seen the record. What a crash left is cleared away."""
-        store = self._store
-        if unfinished := [n for n, state in store.states().items() if state is State.UNFINISHED]:
-            with folder_lock.locked(store.path, wait=WAIT_FOR_SAVE_SECONDS) as is_alone:
-                if is_alone:
-                    store.clear_unfinished(name for name in unfinished if name in store.names())
-                else:
-                    self._faults += [
-                        f"{store.folder(name)} is being saved, or its save was cut off."
-                        for name in unfinished
-                        if files.entries(store.folder(name))
-                    ]
+        store, deadline = self._store, time.monotonic() + WAIT_WITHOUT_LOCK_SECONDS
+
+        def unfinished() -> list[str]:
+            states = store.states()
+            return [n for n in names if states.get(n) is State.UNFINISHED and n not in self._stuck]
+
+        if not unfinished():
+            return
+        with folder_lock.locked(store.path, wait=WAIT_FOR_SAVE_SECONDS) as is_alone:
+            if is_alone:
+                store.clear_unfinished(unfinished())
+                return
+        while self._has_files(left := unfinished()) and time.monotonic() < deadline:
+            time.sleep(1)
+        self._stuck += self._has_files(left)
+
+    def _has_files(self, names: list[str]) -> list[str]:
+        return [name for name in names if files.entries(self._store.folder(name))]
 
     def _rewrite(self, name: str, checkpoint: Checkpoint, erasure: int, survey: _Survey) -> None:
         saved, tables = checkpoint.manifest, list(checkpoint.manifest.tables)

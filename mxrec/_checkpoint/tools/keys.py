@@ -9,22 +9,32 @@ import numpy as np
 from mxrec._base import arguments
 from mxrec._checkpoint.tools.hashes import key_of
 
-MOST_KEYS = 2_000_000
+MOST_KEYS = 1_000_000
 _INTEGER = re.compile(r"([+-]?[0-9]{1,20})([.,]0+)?")
-_ROUNDED = re.compile(r"[+-]?[0-9]([.,][0-9]+)?[Ee]\+[0-9]{2}")
+_ROUNDED = re.compile(r"[+-]?[0-9]([.,][0-9]+[Ee]\+?|[Ee]\+)[0-9]{2}")
+# `dump` and spreadsheets write text as 'x or as ="x". Pasted text may have invisible marks.
+_MARKS = "\u200b\u200e\u200f\u202a\u202c\ufeff"
+_DRESSED = re.compile(rf"""[\s{_MARKS}]*(?:="(.*)"|'?(.*?))[\s{_MARKS}]*""", re.DOTALL)
 
 
 class Text(str):
     """A key that was typed. It may be an integer or a string id, and the table shows which."""
 
+    __slots__ = ()
+
+
+def _bare(text: str) -> str:
+    match = _DRESSED.fullmatch(text)
+    return (match[1] or match[2] or "") if match else text
+
 
 def is_integer(text: str) -> bool:
-    return bool(_INTEGER.fullmatch(text.strip().removeprefix("'")))
+    return bool(_INTEGER.fullmatch(_bare(text)))
 
 
 def refuse_rounded(text: str) -> None:
     """Raises for an id that has been through a float, and so may now be another person's."""
-    match = _INTEGER.fullmatch(text := text.strip())
+    match = _INTEGER.fullmatch(text := _bare(text))
     if _ROUNDED.fullmatch(text) or (match and match[2] and abs(int(match[1])) >= 2**53):
         raise ValueError(
             f"{text} is an id that a spreadsheet or a float column has rounded, so its last digits "
@@ -36,11 +46,9 @@ def _meanings(key: Any) -> set[int]:
     """Returns the keys that this may stand for. As in a layer, uint64 ids wrap to int64."""
     if isinstance(key, Text):
         refuse_rounded(key)
-        # `dump` and spreadsheets put an apostrophe before a string that must stay text.
-        texts = {str(key), key.strip(), key.strip().removeprefix("'")}
-        numbers = {int(match[1]) for match in map(_INTEGER.fullmatch, texts) if match}
-        in_range = (number for number in numbers if -(2**63) <= number < 2**64)
-        return set().union(*map(_meanings, [*texts, *in_range]))
+        match = _INTEGER.fullmatch(bare := _bare(key))
+        numbers = [int(match[1])] if match and -(2**63) <= int(match[1]) < 2**64 else []
+        return set().union(*map(_meanings, {str(key), key.strip(), bare, *numbers}))
     if isinstance(key, str | bytes):
         return {key_of(key.encode(errors="surrogateescape") if isinstance(key, str) else key)}
     if not arguments.is_integer(key):
@@ -65,8 +73,8 @@ class Keys:
         )
         self._headings = [Text(heading) for heading in headings]
         labels = enumerate([*self._given, *self._headings])
-        pairs = [(place, key) for place, label in labels for key in _meanings(label)]
-        self._places, self._keys = np.array(pairs, np.int64).T
+        pairs = ((place, key) for place, label in labels for key in _meanings(label))
+        self._places, self._keys = np.fromiter(pairs, np.dtype((np.int64, 2))).T
         self.candidates = np.unique(self._keys)
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -42,23 +43,27 @@ def _rows(text: str, separator: str, strict: bool = True) -> Iterator[tuple[int,
             yield reader.line_num, row
 
 
+def _is_header(cell: str, table: str) -> bool:
+    name = cell.strip()
+    return bool(_ID_COLUMN.fullmatch(name)) or _stem(name) == _stem(table)
+
+
+def _stem(name: str) -> str:
+    return name.casefold().removesuffix("s")
+
+
 def _key_column(cells: list[str], table: str) -> int | None:
-    """Returns the column of the keys, if these cells are a header."""
-    names, stem = [cell.strip() for cell in cells], table.casefold().removesuffix("s")
-    for exact in "key", "string":
-        if exact in (folded := [name.casefold() for name in names]):
-            return folded.index(exact)
-    found = [
-        place
-        for place, name in enumerate(names)
-        if _ID_COLUMN.fullmatch(name) or name.casefold().removesuffix("s") == stem
-    ]
-    own = found if len(found) < 2 else [i for i in found if names[i].casefold().startswith(stem)]
+    """Returns the column of the keys, if these cells are a header. It never guesses among ids."""
+    names = [cell.strip().casefold() for cell in cells]
+    found = [place for place, cell in enumerate(cells) if _is_header(cell, table)]
+    own = {place for place in found if names[place].startswith(_stem(table))}
+    own |= set([names.index(name) for name in ("key", "string") if name in names][:1])
     if found and len(own) != 1:
         raise ValueError(
-            f"any of {[names[i] for i in found]} may hold the keys. Name that one `key`."
+            f"it is not clear which of {cells} has the keys of '{table}'. Name that one `key`, and "
+            "leave out other columns of ids."
         )
-    return own[0] if own else None
+    return own.pop() if own else None
 
 
 def _parse(text: str, table: str) -> Keys:
@@ -72,27 +77,40 @@ def _parse(text: str, table: str) -> Keys:
     return _single_column(text, table)
 
 
-def _single_column(text: str, table: str) -> Keys:
-    rows = []
+def _values(text: str) -> Iterator[tuple[int, list[str]]]:
     for line, row in _rows(text, ","):
         refuse_rounded(",".join(row).rstrip(_SEPARATORS))  # It may have a decimal comma.
-        cells = [cell.rstrip(";\t") for cell in row if cell.strip(f" {_SEPARATORS}")]
-        rows.append((line, cells))
-    # The rows above the first integer are headings if all below it are integers too.
-    others = [i for i, (_, cells) in enumerate(rows) if not is_integer(cells[0])]
-    start = len(others) if others == list(range(len(others))) and len(others) < len(rows) else 0
-    start = start if start <= _MOST_HEADINGS else 0
-    named = (i for i, (_, x) in enumerate(rows[:_MOST_HEADINGS]) if _key_column(x[:1], table) == 0)
-    start = max(start, next(named, -1) + 1)
-    headings = [cells[0] for _, cells in rows[:start] if cells[0].strip().casefold() != "key"]
-    for line, cells in rows:
-        words = re.split(r"[\s;]+", cells[0].strip())
-        is_list = len(words) > 1 and is_integer(words[0]) and all(map(is_integer, words))
-        if is_list or (
-            line >= rows[min(start, len(rows) - 1)][0] and (len(cells) > 1 or "\t" in cells[0])
-        ):
-            raise ValueError(
-                f"line {line} has more than one value. Put each key on a line of its own, in "
-                "quotes if it has a comma, or add a header that calls the keys' column `key`."
-            )
-    return Keys((Text(cells[0]) for _, cells in rows[start:]), headings)
+        yield line, [cell.rstrip(";\t") for cell in row if cell.strip(f" {_SEPARATORS}")]
+
+
+def _count_headings(text: str, table: str) -> int:
+    """Returns how many of the first rows are a title or a header."""
+    top = [cells[0] for _, cells in itertools.islice(_values(text), _MOST_HEADINGS + 1)]
+    for count, cell in enumerate(top[:_MOST_HEADINGS], 1):
+        if is_integer(cell):
+            break
+        if _is_header(cell, table):
+            return count
+    if top[:1] == ["0"] and len(top) > 1:  # pandas calls a column 0 if it has no name.
+        return 1
+    # Words above a column of integers are headings too.
+    count = len(list(itertools.takewhile(lambda cell: cell.strip()[:1].isalpha(), top)))
+    below = (cells[0] for _, cells in itertools.islice(_values(text), count, None))
+    return count if 0 < count < len(top) and all(map(is_integer, below)) else 0
+
+
+def _single_column(text: str, table: str) -> Keys:
+    rows = _values(text)
+    above = [cells[0] for _, cells in itertools.islice(rows, _count_headings(text, table))]
+
+    def keys() -> Iterator[Text]:
+        for line, (cell, *others) in rows:
+            words = re.split(r"[\s;]+", cell.strip())
+            if others or "\t" in cell or (len(words) > 1 and all(map(is_integer, words))):
+                raise ValueError(
+                    f"line {line} has more than one value. Put each key on a line of its own, in "
+                    "quotes if it has a comma, or add a header that calls the keys' column `key`."
+                )
+            yield Text(cell)
+
+    return Keys(keys(), [cell for cell in above if cell.strip().casefold() != "key"])

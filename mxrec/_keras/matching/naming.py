@@ -96,6 +96,7 @@ class Names:
         return Identity(
             name=table.name,
             dim=table.config.dim,
+            is_numbered=not table.labels["name"],
             path=self.table_path(table),
             features=sorted(table.labels["features"]),
             clues=self.clues(self._anchors[table]),

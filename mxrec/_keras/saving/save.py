@@ -3,16 +3,14 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import msgspec
-import numpy as np
 import tensorflow as tf
 
 from mxrec._base import arguments, progress
-from mxrec._checkpoint import arrays, blocks, erasures, files, folder_lock, manifest, parent
+from mxrec._checkpoint import blocks, erasures, files, folder_lock, manifest, parent
 from mxrec._checkpoint.directory import Directory, State, shard_name
 from mxrec._checkpoint.manifest import Manifest, SavedTable, Shard
 from mxrec._comm import together
@@ -135,19 +133,15 @@ class _Save:
         folder, own = self._store.folder(self.name), list(enumerate(self._tables))
         # An erase sees this save's folder, or else has written its record by now.
         ids = together.on_first_rank(_OP, lambda: erasures.ids_in(self._store.path))
-        erased = [np.zeros(0, np.int64)] * len(own)
         lags = any(not table.erased.issuperset(ids) for table in self._tables)
         if ids and any(together.all_gather(_OP, lags)):
-            erased, watch = together.on_every_rank(_OP, lambda: self._erase(ids, watch))
+            watch = together.on_every_rank(_OP, lambda: self._erase(ids, watch))
         follows = self._parent() if delta else None
 
         def write_shards() -> list[Any]:
             with progress.shown("Saving", "rows"):
                 progress.expect(sum(int(stats.keys) for stats in self._stats), "rows")
-                shards = [
-                    _write_shard(folder, i, t, self._stats[i], bool(follows), erased[i])
-                    for i, t in own
-                ]
+                shards = [_write_shard(folder, i, t, self._stats[i], bool(follows)) for i, t in own]
             if together.rank_and_size()[0] > 0:
                 watch.check()
             return shards
@@ -174,21 +168,18 @@ class _Save:
             ops.mxrec_table_mark_saved(table.handle, self.id, version)
             table.baseline = Baseline(self.id, number, version)
 
-    def _erase(self, ids: list[int], watch: between_steps.Watch) -> tuple[list[Any], Any]:
-        """Removes the keys of erasures from the tables. Returns each table's, and a new watch."""
+    def _erase(self, ids: list[int], watch: between_steps.Watch) -> between_steps.Watch:
+        """Removes the keys of these erasures from the tables. Returns a watch that starts now."""
         watch.check()
-        keys = [[np.zeros(0, np.int64)] for _ in self._tables]
         for number in (n for n in ids if any(n not in table.erased for table in self._tables)):
             erasure = erasures.read(self._store.path, number)
             for i, place in self._names.match_tables(self._tables, erasure.tables)[2].items():
                 if place == erasure.number and number not in self._tables[i].erased:
-                    keys[i].append(erasure.sorted_keys())
-        erased = [np.unique(np.concatenate(own)) for own in keys]
-        for table, own in zip(self._tables, erased, strict=True):
-            ops.mxrec_table_remove(table.handle, own)  # Every rank has read all the keys.
+                    self._tables[i].erase(erasure.sorted_keys())  # Every rank reads all the keys.
+        for table in self._tables:
             table.erased = table.erased.union(ids)
         self._stats = [table.stats() for table in self._tables]
-        return erased, between_steps.Watch(self._model, "saved")
+        return between_steps.Watch(self._model, "saved")
 
     def _optimizer(self, table_steps: int) -> tuple[int, list[Any]]:
         """The step to save, and the variables of the model's optimizer or of the one restored."""
@@ -259,17 +250,13 @@ class _Save:
             raise type(error)(None, None, message) from error
 
 
-def _write_shard(
-    folder: str, number: int, table: TableCore, stats: Any, delta: bool, erased: np.ndarray
-) -> Any:
+def _write_shard(folder: str, number: int, table: TableCore, stats: Any, delta: bool) -> Any:
     rank = together.rank_and_size()[0]
     if rank >= table.shards:
         return None
     if files.status(folder) is None:
         raise ValueError(f"Rank {rank} cannot see {folder}. Use a directory that all ranks share.")
-    pieces: Iterator[Any] = table_state.pieces(table, delta=delta, version=int(stats.version))
-    if len(erased):  # The gradients of an unfinished accumulation may still name them.
-        pieces = (arrays.without_keys({n: x.numpy() for n, x in p.items()}, erased) for p in pieces)
+    pieces = table_state.pieces(table, delta=delta, version=int(stats.version))
     file = blocks.write(folder, shard_name(number, rank), pieces)
     return msgspec.to_builtins(Shard(file, int(stats.keys), int(stats.pending_keys)))
 
