@@ -16,7 +16,7 @@ def rollback(store: Directory, step: int) -> str:
     _, name = choosing.choose(store.path, step)
     target = (chain := store.chain(name))[-1]
     last_pieces = _verify(chain)
-    if name == next(store.finished()):
+    if name == next(store.finished(), None):
         return target.folder
     with folder_lock.locked(store.path) as is_alone:
         new, older = store.begin(number := manifest.new_id(), is_alone)
