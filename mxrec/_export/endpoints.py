@@ -18,6 +18,13 @@ _TAKEN = "serving_default", "signatures", "weights", "resources", "graph_debug_i
 class Endpoint:
     function: Callable[..., Any]
     specs: list[Any]
+    names: list[str | None]  # of each input, in the order of tf.nest.flatten
+
+    @classmethod
+    def of(cls, function: Any, signature: Any, argument: str) -> "Endpoint":
+        given = _inputs(function, signature, argument)
+        specs = keras.tree.map_structure(_spec, given)
+        return cls(function, specs, list(map(_name, tf.nest.flatten(given))))
 
     def __call__(self, *inputs: Any) -> Any:
         mode = {"training": False} if isinstance(self.function, keras.Layer) else {}
@@ -34,7 +41,7 @@ def parse(model: keras.Model, input_signature: Any, others: Any) -> dict[str, En
         raise TypeError(f"`endpoints` must be a dict of names and models. Received: {others!r}")
     endpoints = {}
     if input_signature is not None or _declared(model) or not others:
-        endpoints["serve"] = Endpoint(model, _specs(model, input_signature, "`input_signature`"))
+        endpoints["serve"] = Endpoint.of(model, input_signature, "`input_signature`")
     for name, given in others.items():
         is_name = isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)
         if (
@@ -63,9 +70,7 @@ def _endpoint(name: str, given: Any) -> Endpoint:
             f"The endpoint '{name}' must be a model, a tf.function, or a pair of a function and "
             f"its input signature. Received: {given!r}"
         )
-    return Endpoint(
-        function, _specs(function, signature, f"endpoints={{'{name}': (it, signature)}}")
-    )
+    return Endpoint.of(function, signature, f"endpoints={{'{name}': (it, signature)}}")
 
 
 def _declared(model: Any) -> list[Any]:
@@ -73,14 +78,14 @@ def _declared(model: Any) -> list[Any]:
     return [inputs[0] if isinstance(model, keras.Sequential) else model.input] if inputs else []
 
 
-def _specs(model: Any, given: Any, argument: str) -> list[Any]:
+def _inputs(model: Any, given: Any, argument: str) -> list[Any]:
     if given is None and not (given := _declared(model)):
         name = getattr(model, "name", getattr(model, "__name__", model))
         raise ValueError(
             f"'{name}' does not declare its inputs. Pass {argument}, with specs such as "
             "[tf.TensorSpec([None], tf.int64)]."
         )
-    return keras.tree.map_structure(_spec, list(given) if isinstance(given, Sequence) else [given])
+    return list(given) if isinstance(given, Sequence) else [given]
 
 
 def _spec(given: Any) -> tf.TypeSpec:
@@ -98,3 +103,14 @@ def _spec(given: Any) -> tf.TypeSpec:
     if getattr(given, "sparse", False):
         return tf.SparseTensorSpec(given.shape, given.dtype)
     return tf.TensorSpec(given.shape, given.dtype, given.name)
+
+
+def _name(given: Any) -> str | None:
+    """A ragged or sparse input keeps its name only if the user chose it."""
+    is_composite = getattr(given, "ragged", False) or getattr(given, "sparse", False)
+    name = getattr(given, "name", None)
+    return (
+        None
+        if is_composite and re.fullmatch(r"(keras_tensor|input_layer)(_\d+)?", name or "")
+        else name
+    )

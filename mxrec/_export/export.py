@@ -24,7 +24,7 @@ from mxrec._keras.training import averaging
 from mxrec._table import exchanges, table_state
 from mxrec._table.core import TableCore
 from mxrec._table.table import Table
-from mxrec._tf import tf_internals
+from mxrec._tf import keras_internals, tf_internals
 
 _OP = "export_model"
 _PIECE_BYTES = 2 << 20
@@ -88,7 +88,11 @@ def export_model(
             for watch in watches:
                 watch.check()
 
-    together.on_first_rank(_OP, write)
+    try:
+        together.on_first_rank(_OP, write)
+    finally:
+        for frozen in tables.values():
+            frozen.free()
 
 
 def _frozen(table: TableCore, quantize: str | None) -> FrozenTable:
@@ -127,21 +131,30 @@ def _trace(
     for name, endpoint in endpoints.items():
         function = _on_frozen_tables(endpoint, tables)
         setattr(module, name, function)
-        named[name] = signatures.flat(function, endpoint.specs)
+        named[name] = signatures.flat(function, endpoint.specs, endpoint.names)
         _check_stock(named[name].graph)
         named.setdefault("serving_default", named[name])
-        if (padded := signatures.batchable(function, endpoint.specs)) is not None:
+        if (padded := signatures.batchable(function, endpoint.specs, endpoint.names)) is not None:
             named[name + BATCHABLE] = padded
     module.weights = list({id(v): v for each in named.values() for v in each.variables}.values())
     # The vocabularies of Keras's own lookup layers.
     module.resources = [
         part
         for layer in layers
-        for part in tf.train.TrackableView(layer).descendants()
+        for part in _trackables_of(layer)
         if isinstance(part, tf.saved_model.experimental.TrackableResource)
         and not isinstance(part, Table)
     ]
     return module, named
+
+
+def _trackables_of(model: keras.Layer) -> list[Any]:
+    """TensorFlow does not look into a layer's lists and dicts, so this starts from every layer."""
+    found: dict[int, Any] = {}
+    for layer in keras_internals.layers_of(model, keras.Layer):
+        if id(layer) not in found:
+            found |= {id(part): part for part in tf.train.TrackableView(layer).descendants()}
+    return list(found.values())
 
 
 def _on_frozen_tables(endpoint: Endpoint, tables: Mapping[Any, FrozenTable]) -> Any:

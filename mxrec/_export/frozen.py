@@ -62,6 +62,12 @@ class FrozenTable:
         parts.append(rows.astype(self._dtype.as_numpy_dtype, copy=False))
         self._write(self._hash.slots_of(keys), *parts)
 
+    def free(self) -> None:
+        """Gives the memory back now. TensorFlow's graphs keep the variables until a collection."""
+        del self._hash
+        for variable in self._offsets, self._records:
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, variable.dtype))
+
     def _write(self, slots: np.ndarray, *parts: np.ndarray) -> None:
         records, start = np.zeros((len(slots), self._records.shape[1]), np.int32), 0
         for part in parts:

@@ -1,7 +1,8 @@
 """The signatures of an export, which take and give named dense tensors as servers send them."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,7 +11,7 @@ _RAGGED = tf.RaggedTensor | tf.RaggedTensorSpec
 _SPARSE = tf.SparseTensor | tf.SparseTensorSpec
 
 
-def flat(function: Callable[..., Any], specs: list[Any]) -> Any:
+def flat(function: Callable[..., Any], specs: list[Any], given: list[str | None]) -> Any:
     """Returns a signature in which each ragged or sparse tensor is split into its components."""
 
     def signature(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -19,33 +20,40 @@ def flat(function: Callable[..., Any], specs: list[Any]) -> Any:
         return dict(zip(_names(outputs, "output", _flat_parts), dense, strict=True))
 
     dense_specs = tf.nest.flatten(specs, expand_composites=True)
-    return _traced(signature, dense_specs, _names(specs, "input", _flat_parts))
+    return _traced(signature, dense_specs, _names(specs, "input", _flat_parts, given))
 
 
-def batchable(function: Any, specs: list[Any]) -> Any:
+def batchable(function: Any, specs: list[Any], given: list[str | None]) -> Any:
     """Returns a signature in which every tensor has the batch as its first axis.
 
     Ragged and sparse tensors are padded, and come with their lengths.
 
     Returns None if any input or output of the tf.function lacks a first axis of variable size.
     """
-    given = tf.nest.flatten(function.get_concrete_function().structured_outputs)
+    results = tf.nest.flatten(function.get_concrete_function().structured_outputs)
     leaves = tf.nest.flatten(specs)
-    if not all(map(_has_batch, leaves + given)):
+    if not all(map(_has_batch, leaves + results)):
         return None
 
     def signature(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        rest, names = iter(tensors), _names(specs, "input", lambda _: [""])
+        rest, names = iter(tensors), _names(specs, "input", lambda _: [""], given)
         parts = [x for pair in zip(leaves, names, strict=True) for x in _unpadded(*pair, rest)]
         outputs = function(*tf.nest.pack_sequence_as(specs, parts, expand_composites=True))
         dense = [part for leaf in tf.nest.flatten(outputs) for part in _padded(leaf)]
         return dict(zip(_names(outputs, "output", _padded_parts), dense, strict=True))
 
     dense_specs = [part for leaf in leaves for part in _padded_specs(leaf)]
-    return _traced(signature, dense_specs, _names(specs, "input", _padded_parts))
+    return _traced(signature, dense_specs, _names(specs, "input", _padded_parts, given))
 
 
 def _traced(signature: Callable[..., Any], specs: list[tf.TensorSpec], names: list[str]) -> Any:
+    # An input's name becomes that of an op, which allows only these characters.
+    names = [re.sub(r"[^\w.-]", "_", name, flags=re.ASCII) for name in names]
+    for name in (name for name in names if name[0] in "_-" or names.count(name) > 1):
+        raise ValueError(
+            f"A SavedModel cannot have an input called {name!r}. Give each input a name of its own "
+            "that starts with a letter and has only letters, digits and the characters _.-"
+        )
     named = map(tf.TensorSpec.from_spec, specs, names)
     return tf.function(signature, autograph=False).get_concrete_function(*named)
 
@@ -67,12 +75,16 @@ def _leaves(structure: Any, keys: tuple[str, ...] = ()) -> list[tuple[tuple[str,
     return [(keys, structure)]
 
 
-def _names(structure: Any, stem: str, parts: Callable[[Any], list[str]]) -> list[str]:
-    """Returns a name for each part of each leaf, in the order of `tf.nest.flatten`."""
+def _names(
+    structure: Any, stem: str, parts: Callable[[Any], list[str]], given: Sequence[str | None] = ()
+) -> list[str]:
+    """Returns a name for each part of each leaf, in the order of `tf.nest.flatten`.
+
+    A leaf is called after its keys in dicts, or else after its name in `given`, or else its place.
+    """
     names = []
-    for place, (keys, leaf) in enumerate(_leaves(structure)):
-        given = getattr(leaf, "name", None) if isinstance(leaf, tf.TensorSpec) else None
-        name = re.sub(r"\W", "_", "_".join(keys) or given or f"{stem}_{place}", flags=re.ASCII)
+    for place, ((keys, leaf), own) in enumerate(itertools.zip_longest(_leaves(structure), given)):
+        name = "_".join(keys) or own or f"{stem}_{place}"
         names += [name + part for part in parts(leaf)]
     return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
