@@ -82,7 +82,7 @@ $(VENV)/.installed: requirements-dev.txt
 	  $(BIN)/pip install --quiet -r requirements-dev.txt $$tensorflow
 	touch $@
 
-$(OLDEST)/.installed:
+$(OLDEST)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-compile \
 	  'tensorflow==2.16.*' 'keras==3.15.*' tensorflow-io==0.37.1 'pyarrow<21' pytest \

@@ -41,7 +41,7 @@ def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
             parts = _encode(block)
             summed = beside.submit(_checksum, parts, checksum)
             for part in parts:
-                file.write(part if files.local(path) else bytes(part))
+                file.write(part)
             checksum = summed.result()
             file.write(_WORD.pack(checksum))
             files.start_writeback(path, file, size)

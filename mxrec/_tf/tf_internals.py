@@ -21,6 +21,7 @@ from tensorflow.python.framework import (
     kernels,
     op_def_registry,
 )
+from tensorflow.python.lib.io import _pywrap_file_io
 from tensorflow.python.ops import gradients_util as gradients_util
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -56,6 +57,11 @@ def by_name(op: tf.Operation, side: str, items: Iterable[Any]) -> dict[str, Any]
         else next(rest)
         for each in arguments
     }
+
+
+def list_unchecked(folder: str) -> list[str]:
+    """Does what `tf.io.gfile.listdir` does, without first asking whether the folder exists."""
+    return list(map(tf.compat.as_str_any, _pywrap_file_io.GetChildren(folder)))
 
 
 def is_recording(tape: tf.GradientTape) -> bool:

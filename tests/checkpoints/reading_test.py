@@ -9,6 +9,7 @@ import pytest
 
 import mxrec
 from mxrec import checkpoints
+from mxrec._checkpoint import files
 from mxrec._checkpoint.tools import rows as stored_rows
 from mxrec._cli.main import main
 from tests.checkpoints.histories import OPTIONS, history, ids_of, restored
@@ -170,3 +171,13 @@ def test_a_row_that_is_not_finite_has_moved_most(tmp_path):
         layer.table.assign([1, 2], values)
         mxrec.save_checkpoint(layer, tmp_path)
     assert [move.key for move in checkpoints.diff(tmp_path, 1, 2)[0].moved_most] == [2, 1]
+
+
+@pytest.mark.parametrize("scheme", ["ram", "memory"])
+@pytest.mark.parametrize("ending", READERS)
+def test_a_remote_directory_is_dumped_to_a_remote_file(tmp_path, scheme, ending):
+    layer, _ = history(place := f"{scheme}://dumped-{ending}", "plain", deltas=[False, True])
+    checkpoints.dump(place, "users", output=f"{place}/rows.{ending}")
+    with files.reading(f"{place}/rows.{ending}") as file:
+        (copy := tmp_path / f"rows.{ending}").write_bytes(file.read())
+    assert sorted(READERS[ending](copy)["key"]) == sorted(rows(layer))
