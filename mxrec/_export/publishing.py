@@ -30,6 +30,7 @@ from mxrec._checkpoint import files, folder_lock
 
 STAGE = ".mxrec-export"
 
+_FOLDERS = "new", "old", "variables", "assets"
 _GRAPH = "saved_model.pb"
 _NO_LINKS = errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP
 
@@ -117,7 +118,7 @@ def _upload(path: str, target: str) -> None:
 @contextlib.contextmanager
 def _unmade_if_empty(folder: str) -> Iterator[None]:
     """Removes a new, empty folder if the export fails. A server would take it for a version."""
-    is_new = files.status(folder) is None
+    is_new = not files.local(folder) or files.status(folder) is None
     try:
         yield
     except BaseException:
@@ -133,6 +134,8 @@ def _is_folder(path: str) -> bool:
     """
     if files.local(path):
         return not files.is_link(path) and files.required(path).is_folder
+    if posixpath.basename(path) in _FOLDERS:  # tensorflow-io cannot tell such a one from a failure.
+        return True
     return (found := files.status(path)) is None or found.is_folder
 
 
@@ -228,7 +231,7 @@ def _settle(folder: str) -> None:
         _move(f"{stage}/old", folder, under("old"))
     # The renames must reach the disk before the staging folder's names for these files are removed.
     for parent in {"", *map(posixpath.dirname, under("new"))}:
-        if files.status(f"{folder}/{parent}"):
+        if files.local(folder) and files.status(f"{folder}/{parent}"):
             files.make_durable(f"{folder}/{parent}")
     _remove_tree(stage)
 
