@@ -26,6 +26,7 @@ DENSE = "dense.bin"
 _FOLDER = re.compile(r"checkpoint-(\d{6,18})")
 # With the manifest, these are all the files that a save writes, and all that are ever deleted.
 _UNFINISHED = re.compile(r"unfinished(-\d+)?")
+_DELETING = "unfinished"
 _DATA = re.compile(r"dense\.bin|table-\d+-shard-\d+(-\d+)?\.bin")
 
 
@@ -99,8 +100,10 @@ class Directory:
 
     def state(self, name: str) -> State:
         found = files.entries(self.folder(name))
+        # An erase may commit a manifest to a folder whose deletion has begun.
+        is_going = _DELETING in found and DENSE not in found
         # What a link leads to is not this directory's to finish or to clear away.
-        if manifest.NAME in found or files.is_link(self.folder(name)):
+        if (manifest.NAME in found and not is_going) or files.is_link(self.folder(name)):
             return State.FINISHED
         if not found:
             files.confirm_empty(self.folder(name), manifest.NAME)
@@ -171,19 +174,30 @@ class Directory:
         for each in (folder, self.path):
             files.make_durable(each)
 
+    def revise(self, name: str, described: Manifest) -> None:
+        """Replaces the manifest of a checkpoint, which a trainer may be pruning meanwhile."""
+        self.commit(name, described)
+        if not any(map(_DATA.fullmatch, files.entries(folder := self.folder(name)))):
+            files.confirm_empty(folder, DENSE)
+            _remove(folder, manifest.NAME)
+            files.remove_empty_folder(folder)
+        self.remove_unlisted(name)
+
     def delete(self, name: str) -> None:
         """Only the files of a save go. The folder stays if it holds others."""
         folder = self.folder(name)
         if files.is_link(folder):
             files.remove(folder)
             return
-        found = set(files.entries(folder))
-        if manifest.NAME in found:
-            files.rename(f"{folder}/{manifest.NAME}", f"{folder}/unfinished")
-            found.add("unfinished")
-        for kind in (_DATA, _UNFINISHED):
-            for entry in sorted(filter(kind.fullmatch, found)):
+        # An erase may add data files and a manifest after any look.
+        while manifest.NAME in (found := files.entries(folder)) or any(map(_DATA.fullmatch, found)):
+            data = sorted(filter(_DATA.fullmatch, found))
+            if manifest.NAME in found and data:
+                files.rename(f"{folder}/{manifest.NAME}", f"{folder}/{_DELETING}")
+            for entry in data or [manifest.NAME]:
                 _remove(folder, entry)
+        for entry in sorted(filter(_UNFINISHED.fullmatch, found)):
+            _remove(folder, entry)
         files.remove_empty_folder(folder)
 
     def remove_files(self, name: str, is_spare: Callable[[str], bool]) -> None:
@@ -197,7 +211,7 @@ class Directory:
         if not files.is_link(folder := self.folder(name)):
             # This checks that the listed files are there before any other goes.
             listed = {file.name for file in Checkpoint.at(folder).manifest.files()}
-            self.remove_files(name, lambda entry: entry not in listed)
+            self.remove_files(name, lambda entry: entry not in listed and entry != _DELETING)
             files.make_durable(folder)
 
     def foreign_files(self) -> list[str]:

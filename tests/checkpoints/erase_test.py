@@ -1,6 +1,7 @@
 """`erase` and `rollback`, with the trainers, followers and readers around a directory."""
 
 import concurrent.futures
+import itertools
 import shutil
 import threading
 
@@ -11,6 +12,7 @@ import pytest
 import mxrec
 from mxrec import checkpoints
 from mxrec._checkpoint import files, folder_lock, manifest
+from mxrec._checkpoint.directory import Directory
 from mxrec._checkpoint.tools import erasing
 from mxrec._cli.main import main
 from tests.checkpoints.histories import OPTIONS, Copy, all_bytes, history, ids_of, restored
@@ -200,12 +202,58 @@ def test_a_save_under_way_is_waited_for_and_a_crashed_one_is_cleared(tmp_path):
     ids, folder = ids_of("strings", ERASED), tmp_path / "checkpoint-000003"
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         with folder_lock.locked(str(tmp_path)):
-            erasing = pool.submit(checkpoints.erase, tmp_path, "users", ids)
-            assert concurrent.futures.wait([erasing], 0.5).not_done
+            running = pool.submit(checkpoints.erase, tmp_path, "users", ids)
+            assert concurrent.futures.wait([running], 0.5).not_done
             (folder / "unfinished").rename(folder / "manifest.json")
-        erasing.result()
+        running.result()
     assert not any(each.encode() in all_bytes(tmp_path) for each in ids)
     assert rows(restored(tmp_path, "strings", step=6))
+
+
+@pytest.mark.parametrize("calls", range(8))
+@pytest.mark.parametrize("moment", ["_mark", "remove_files"])
+def test_a_checkpoint_that_is_pruned_at_any_point_of_its_rewrite_is_gone(
+    tmp_path, monkeypatch, moment, calls
+):
+    """The pruning starts at `moment` of the erase, and stalls after some calls until it ends."""
+    trainer, name = sgd_layer(name="users"), "checkpoint-000001"
+    trainer.table.assign([1, 2], np.ones((2, 1)))
+    for _ in range(2):
+        mxrec.save_checkpoint(trainer, tmp_path)
+    stalled, go_on, count = threading.Event(), threading.Event(), itertools.count()
+
+    def prune():
+        with folder_lock.locked(str(tmp_path)):
+            Directory(str(tmp_path)).delete(name)
+        stalled.set()
+
+    def stall(*_):
+        if threading.current_thread() is pruning and next(count) == calls:
+            stalled.set()
+            go_on.wait()
+
+    def start(_, folder, *rest):
+        if folder == name and pruning.ident is None:
+            pruning.start()
+            stalled.wait()
+
+    def finish(*_):
+        if pruning.ident is not None:
+            go_on.set()
+            pruning.join()
+
+    def precede(owner, attribute, action):
+        original = getattr(owner, attribute)
+        monkeypatch.setattr(owner, attribute, lambda *given: action(*given) or original(*given))
+
+    pruning = threading.Thread(target=prune, daemon=True)
+    for call in "entries", "rename", "remove", "remove_empty_folder":
+        precede(files, call, stall)
+    precede(Directory, moment, start)
+    precede(erasing._Run, "_wait_for_saves", finish)
+    assert checkpoints.erase(tmp_path, "users", [1]).found == 1
+    assert go_on.is_set() and Directory(str(tmp_path)).names() == ["checkpoint-000002"]
+    assert [batch.keys.tolist() for batch in mxrec.read_changes(tmp_path)] == [[2]]
 
 
 @pytest.mark.slow

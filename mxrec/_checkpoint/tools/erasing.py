@@ -274,14 +274,13 @@ class _Run:
                 ]
                 tables[number] = replace(tables[number], shards=shards)
             self._require_turn()
-            self._store.commit(name, replace(saved, tables=tables, erased=[*saved.erased, erasure]))
+            self._store.revise(name, replace(saved, tables=tables, erased=[*saved.erased, erasure]))
         except BaseException:
             with contextlib.suppress(errors.OpError):
                 self._store.remove_files(
                     name, lambda file: self._id in file and not _is_listed(checkpoint, file)
                 )
             raise
-        self._store.remove_unlisted(name)
 
     def _rewrite_shard(
         self, checkpoint: Checkpoint, number: int, rank: int, keys: np.ndarray, finding: _Finding
