@@ -24,10 +24,10 @@ build: $(BAZEL) $(CONFIG)
 	install -m 755 $(LIBRARY) mxrec/
 	test -x $(BIN)/mxrec || $(PIP_BUILD) install --no-build-isolation --no-deps --editable .
 
-test: build $(VENV)/mpich
+test: build $(VENV)/mpich $(VENV)/triton
 	$(BAZEL) test //... $(ARGS)
 
-test-slow: build $(VENV)/mpich
+test-slow: build $(VENV)/mpich $(VENV)/triton $(VENV)/openvino
 	$(BIN)/pytest -q --tb=short -m slow -n 2 --dist loadfile $(ARGS)
 
 test-oldest: $(BAZEL) oldest-environment
@@ -67,7 +67,7 @@ check-install: $(VENV)/.installed
 docs: $(VENV)/.installed
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
-bench: build
+bench: build $(VENV)/triton
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
 include tools/cuda.mk
@@ -92,6 +92,15 @@ $(OLDEST)/.installed: requirements-dev.txt
 # Apart from Open MPI, whose programs have the same names.
 $(VENV)/mpich: | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps --prefix $@ 'mpich>=4.3'
+
+# Its gRPC client needs a newer protobuf than KServe allows.
+$(VENV)/triton: | $(VENV)/.installed
+	$(BIN)/python -m venv $@
+	$@/bin/pip install --quiet 'tritonclient[http,grpc]'
+
+# Without its dependencies, which are NumPy and a package that reports its use.
+$(VENV)/openvino: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --target $@ openvino
 
 $(BAZEL): .bazelversion $(VENV)/.installed
 	$(BIN)/python -m tools.get_bazel $@

@@ -9,13 +9,13 @@ import signal
 import sys
 from collections.abc import Iterator
 
-# `import mxrec` reads this. TensorFlow takes seconds to import, and only the demo needs it.
+# `import mxrec` reads this. TensorFlow takes seconds to import, and few commands need it.
 without_tensorflow = False
 
 
 def main() -> int:
     global without_tensorflow
-    without_tensorflow = sys.argv[1:2] != ["demo"]
+    without_tensorflow = sys.argv[1:2] not in (["demo"], ["serve"])
     # Python's handlers raise exceptions, which print tracebacks and wait for a running op.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -5,6 +5,7 @@ from tests.startup import sitecustomize  # noqa: F401
 
 # No test may ask a cloud's metadata service for credentials.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import keras

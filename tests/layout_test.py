@@ -17,7 +17,7 @@ WITHOUT_TENSORFLOW = ["errors", "_base", "_comm", "profiler", "_checkpoint", "ch
 ORDER = [
     *WITHOUT_TENSORFLOW,
     *("optimizers", "_config", "_tf", "_bags", "_table", "_keras", "_export", "_recsdk"),
-    *("validation", "distributed", "callbacks", "_moved", "", "demo", "_cli"),
+    *("validation", "distributed", "callbacks", "_moved", "", "demo", "_serve", "_cli"),
 ]
 # The method `import_recsdk` belongs to a table, and imports its work when it is called.
 EXCEPTION = "mxrec._table.table", "mxrec._recsdk.saved_tables"

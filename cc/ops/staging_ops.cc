@@ -8,12 +8,14 @@
 namespace mxrec {
 namespace {
 
-// An empty table with the options of another. One `for_deltas` has no bound, and is all in RAM.
+// An empty table with the options of another. One `for_deltas` has no bound, and is all in RAM. Any
+// other has room for `spare_rows` beyond the bound.
 REGISTER_OP("MxrecTableStage")
     .Input("table: resource")
     .Output("staged: resource")
     .Attr("rows_only: bool")
     .Attr("for_deltas: bool")
+    .Attr("spare_rows: int >= 0 = 0")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -22,13 +24,15 @@ class TableStageOp : public Kernel {
   explicit TableStageOp(tf::OpKernelConstruction* ctx)
       : Kernel(ctx),
         rows_only_(Attr<bool>(ctx, "rows_only")),
-        for_deltas_(Attr<bool>(ctx, "for_deltas")) {}
+        for_deltas_(Attr<bool>(ctx, "for_deltas")),
+        spare_rows_(Attr<int>(ctx, "spare_rows")) {}
 
  private:
   void Run(tf::OpKernelContext* ctx) override {
     const TableResource& like = ResourceAt(ctx, 0);
     TableOptions options = like.table.options();
     options.rows_only = rows_only_;
+    options.capacity += spare_rows_;
     if (for_deltas_) {
       options.capacity = kMaxRows;
       options.ssd_folders.clear();
@@ -41,6 +45,7 @@ class TableStageOp : public Kernel {
   }
 
   const bool rows_only_, for_deltas_;
+  const int spare_rows_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableStage").Device(tf::DEVICE_CPU), TableStageOp);
 

@@ -37,7 +37,8 @@ struct TableResource : tf::ResourceBase {
 [[noreturn]] inline void FailNotRestored(const Table& table) {
   Fail(Error::Code::kFailedPrecondition, "Table '", table.name(),
        "' was loaded from a SavedModel without its rows. Call tf.saved_model.load eagerly, and "
-       "with its checkpoint. In a Session, use tf.compat.v1.saved_model.load.");
+       "with its checkpoint. In a Session, use tf.compat.v1.saved_model.load. An export with "
+       "live=True gets its rows only from `mxrec serve`.");
 }
 
 inline Hyperparameters ReadHyperparameters(const std::vector<std::string>& names,

@@ -1,6 +1,7 @@
 """The kernels that lookups and bags run on: mxrec's ops, unless an export swaps in its own."""
 
 import contextvars
+from collections.abc import Mapping
 from typing import Any
 
 from mxrec._tf.library import ops
@@ -15,6 +16,21 @@ class Kernels:
 
     def reduce_matrix(self, reduction: Any) -> Any:
         return reduction.run()[0]
+
+
+class ExportedTables(Kernels):
+    """Has lookups read the stand-ins that an export holds for the tables."""
+
+    def __init__(self, tables: Mapping[Any, Any]) -> None:
+        self._tables = tables
+
+    def table(self, table: Any) -> Any:
+        if table not in self._tables:
+            raise ValueError(
+                f"The model looks up table '{table.name}', whose layer is not one of its own. "
+                "Store the layer in an attribute of the model."
+            )
+        return self._tables[table]
 
 
 # Each thread has its own value, so others can go on predicting while one thread exports.

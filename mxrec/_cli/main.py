@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from absl.flags import argparse_flags
 
 import mxrec
-from mxrec._cli import demo, diff, dump, erase, inspect, profile, rollback
+from mxrec._cli import demo, diff, dump, erase, inspect, profile, rollback, serve
 from mxrec._cli.errors import InputError
 
 # Each has a SUMMARY, `add_flags`, and a `run` that takes the flags as keyword arguments.
@@ -21,6 +21,7 @@ _SUBCOMMANDS = {
     "diff": diff,
     "erase": erase,
     "rollback": rollback,
+    "serve": serve,
     "profile": profile,
 }
 

@@ -8,6 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mxrec._bags import kernels
+from mxrec._base.runtime import set_to
+
 BATCHABLE = "_batchable"
 
 # An endpoint cannot have these names: they are attributes of a loaded SavedModel, or signatures.
@@ -26,9 +29,16 @@ class Endpoint:
         specs = keras.tree.map_structure(_spec, given)
         return cls(function, specs, list(map(_name, tf.nest.flatten(given))))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def traced_on(self, exported: kernels.Kernels) -> Any:
+        """Returns a tf.function whose lookups use these kernels."""
         mode = {"training": False} if isinstance(self.function, keras.Layer) else {}
-        return self.function(*inputs, **mode)
+
+        @tf.function(input_signature=self.specs)
+        def serve(*inputs: Any) -> Any:
+            with set_to(kernels.current, exported):
+                return self.function(*inputs, **mode)
+
+        return serve
 
 
 def parse(model: keras.Model, input_signature: Any, others: Any) -> dict[str, Endpoint]:

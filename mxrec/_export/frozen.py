@@ -1,80 +1,88 @@
 """A table's rows as ordinary variables, which an export reads with stock ops."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags.kernels import Kernels
+from mxrec._bags.kernels import ExportedTables
 from mxrec._bags.mask import is_none_of
 from mxrec._config.table_config import TableConfig
 from mxrec._export import perfect_hash, stock_ops
 from mxrec._table.feature import Feature
 
 QUANTIZATIONS = (None, "float16", "int8")
+_EXACT_IN_FLOAT = 2**24
 
 
 class FrozenTable:
-    """A read-only table, in which a perfect hash gives each key's record a slot.
+    """A read-only table, in which a perfect hash gives each key a slot.
 
-    A record is a row of int32 words: the key, the step and centre of an int8 row, and the row's
-    values. Stock ops wait for each read of memory in turn, so the record lets one read fetch them
-    all. The records are a variable, which is saved beside the graph and so escapes its limit of 2
-    GB.
+    The keys and the rows are variables, which are saved beside the graph and so escape its limit of
+    2 GB. Each has its own type, because ONNX and OpenVINO cannot read bits as another type.
     """
 
     is_frozen = True
 
     def __init__(self, config: TableConfig, keys: list[np.ndarray], quantize: str | None) -> None:
-        """Creates empty records, and clears `keys` to free memory. `put` must then add each row."""
+        """Creates empty slots, and clears `keys` to free memory. `put` must then add each row."""
         self.config, self._quantize, self._finite = config, quantize, True
         self.rowless = np.unique(np.array(config.padding.padding_keys, np.int64))
         for piece in keys:
             self.rowless = np.setdiff1d(self.rowless, piece[np.isin(piece, self.rowless)])
+        self.size = sum(map(len, keys))
         keys[:] = [np.concatenate([self.rowless, *keys])]
-        self._hash = perfect_hash.build(keys.pop())
-        self._dtype = tf.as_dtype(quantize or config.storage.row_dtype)
-        self._first_word = 4 if quantize == "int8" else 2
-        words = self._first_word - (-config.dim * self._dtype.size // 4)
+        self._is_wide = 2 * len(keys[0]) > _EXACT_IN_FLOAT or not (
+            -_EXACT_IN_FLOAT <= keys[0].min(initial=0) <= keys[0].max(initial=0) <= _EXACT_IN_FLOAT
+        )
+        self._hash, self._is_counting = perfect_hash.build(keys.pop()), False
+
+        def variable(name: str, dtype: str, *shape: int) -> tf.Variable:
+            return tf.Variable(tf.zeros(shape, dtype), False, name=name)
+
+        slots = self._hash.slots
         with tf.device("CPU"):
             self._offsets = tf.Variable(self._hash.offsets, False, name="offsets")
-            self._records = tf.Variable(
-                tf.zeros([self._hash.slots, words], tf.int32), False, name="records"
-            )
+            self._keys = variable("keys", "int64", slots)
+            self._rows = variable("rows", quantize or config.storage.row_dtype, slots, config.dim)
+            # The step and the centre of each int8 row.
+            self._ranges = variable("ranges", "float32", slots * (quantize == "int8"), 2)
+            # The ids that the copy from `counting` has read, and those of them that had no row.
+            self.counts = variable("counts", "int64", 2)
         # An unused slot holds the key 0, so a lookup of 0 could find a false match. Its slot
         # therefore starts with another key, which hashes to a different slot.
         first = self._hash.slots_of(np.zeros(1, np.int64))
-        self._write(first, np.array([[len(self._hash.offsets)]], np.int64))
+        _write(self._keys, first, np.array([len(self._hash.offsets)]))
 
     def put(self, keys: np.ndarray, rows: np.ndarray) -> None:
         """Stores the keys' rows. Call it also for the `rowless` padding keys, with their values."""
         if not len(keys):
             return
-        parts = [keys[:, None]]
+        slots = self._hash.slots_of(keys)
         self._finite &= bool(np.isfinite(rows).all())
         if self._quantize:
             rows = rows.astype(np.float32, copy=False)
             self._check_range(rows, self._quantize)
         if self._quantize == "int8":
             rows, ranges = _to_int8(rows)
-            parts.append(ranges)
-        parts.append(rows.astype(self._dtype.as_numpy_dtype, copy=False))
-        self._write(self._hash.slots_of(keys), *parts)
+            _write(self._ranges, slots, ranges)
+        _write(self._keys, slots, keys)
+        _write(self._rows, slots, rows)
 
     def free(self) -> None:
         """Gives the memory back now. TensorFlow's graphs keep the variables until a collection."""
         del self._hash
-        for variable in self._offsets, self._records:
+        for variable in self._offsets, self._keys, self._rows, self._ranges:
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, variable.dtype))
 
-    def _write(self, slots: np.ndarray, *parts: np.ndarray) -> None:
-        records, start = np.zeros((len(slots), self._records.shape[1]), np.int32), 0
-        for part in parts:
-            data = np.ascontiguousarray(part).view(np.uint8)
-            records.view(np.uint8)[:, start : (start := start + data.shape[1])] = data
-        with tf.device("CPU"):
-            self._records.scatter_update(tf.IndexedSlices(records, slots))
+    def counting(self) -> "FrozenTable":
+        """Returns a table with the same variables, whose lookups add to `counts`."""
+        other = copy.copy(self)
+        other._is_counting = True
+        del other._hash  # `free` must release it.
+        return other
 
     def _check_range(self, rows: np.ndarray, quantize: str) -> None:
         largest = np.abs(rows).max()
@@ -85,11 +93,11 @@ class FrozenTable:
             )
 
     def _find(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the record in the slot of each of the 1-D keys, and whether it holds that key."""
-        count = self._hash.slots
+        """Returns the slot of each of the 1-D keys, and whether it holds that key."""
+        count = self._keys.shape[0]
         offsets = tf.gather(self._offsets, keys % self._offsets.shape[0])
-        records = tf.gather(self._records, (keys % count + tf.cast(offsets, tf.int64)) % count)
-        return records, tf.equal(tf.bitcast(records[:, :2], tf.int64), keys)
+        slots = (keys % count + tf.cast(offsets, tf.int64)) % count
+        return slots, tf.equal(tf.gather(self._keys, slots), keys)
 
     def contains(self, keys: tf.Tensor) -> tf.Tensor:
         found = tf.reshape(self._find(tf.reshape(keys, [-1]))[1], tf.shape(keys))
@@ -100,47 +108,52 @@ class FrozenTable:
         return [each.table._reduce(each, own) for each, own in zip(features, keys, strict=True)]
 
     def _reduce(self, feature: Feature, keys: tf.Tensor) -> tf.Tensor:
-        """Looks up one feature. It reduces whole records and then slices, which copies less."""
+        """Looks up one feature."""
         config, keys, kept = self.config, tf.reshape(keys, [-1]), None
-        records, present = self._find(keys)
-        first = self._first_word * 4 // self._dtype.size
-        columns = records.shape[1] * 4 // self._dtype.size
-        rows = tf.cast(tf.reshape(tf.bitcast(records, self._dtype), [-1, columns]), tf.float32)
+        slots, present = self._find(keys)
+        no_id = [] if config.padding.padding_idx is None else [config.padding.padding_idx]
+        if unread := config.padding.keys if feature.combiner else no_id:
+            kept = is_none_of(keys, sorted(unread))
+        if self._is_counting:
+            read = tf.ones_like(present) if kept is None else kept
+            self.counts.assign_add(tf.math.count_nonzero([read, read & ~present], 1))
+        rows = tf.cast(tf.gather(self._rows, slots), tf.float32)
         if self._quantize == "int8":
-            step, centre = (tf.bitcast(records[:, i : i + 1], tf.float32) for i in (2, 3))
+            step, centre = tf.split(tf.gather(self._ranges, slots), 2, 1)
             rows = rows * step + centre
         default = feature.default_row()
         # A missing row can be zeroed by multiplying it by 0, but only if every value is finite.
         finite = self._finite and not tf.is_tensor(default) and np.isfinite(default).all()
         if not finite or default.any():
-            default = tf.pad(default, [[first, columns - first - config.dim]])
             rows, present = tf.where(present[:, None], rows, default), None
-        no_id = [] if config.padding.padding_idx is None else [config.padding.padding_idx]
-        if unread := config.padding.keys if feature.combiner else no_id:
-            kept = is_none_of(keys, sorted(unread))
-            if not finite:
-                rows = tf.where(kept[:, None], rows, 0)
-        mode = feature.combiner or "sum"
-        output = stock_ops.reduce_rows(rows, feature.bags, mode, kept, present)
-        return output[..., first : first + config.dim]
+        if not finite and kept is not None:
+            rows = tf.where(kept[:, None], rows, 0)
+        output = stock_ops.reduce_rows(rows, feature.bags, feature.combiner or "sum", kept, present)
+        return output * _one_if_exact(slots) if self._is_wide else output
 
 
-class StockKernels(Kernels):
+def _one_if_exact(slots: tf.Tensor) -> tf.Tensor:
+    """Returns NaN in a runtime that would look ids up in the wrong slots, and otherwise 1.
+
+    OpenVINO cuts integers to 32 bits, and divides them as floats. The test depends on `slots` so
+    that no converter works it out beforehand.
+    """
+    large, prime = 2**40 + 2**25 + 1, 1009
+    remainder = (tf.reduce_sum(slots[:1]) * prime + large) % prime
+    return tf.where(tf.equal(remainder, large % prime), 1.0, np.nan)
+
+
+def _write(variable: tf.Variable, slots: np.ndarray, values: np.ndarray) -> None:
+    values = values.astype(variable.dtype.as_numpy_dtype, copy=False)
+    with tf.device("CPU"):
+        variable.scatter_update(tf.IndexedSlices(values, slots))
+
+
+class StockKernels(ExportedTables):
     """The kernels that an export uses while it traces. They use only stock TensorFlow ops."""
 
     sparse_bags = staticmethod(stock_ops.sparse_bags)
     reduce_matrix = staticmethod(stock_ops.reduce_matrix)
-
-    def __init__(self, tables: Mapping[Any, FrozenTable]) -> None:
-        self._tables = tables
-
-    def table(self, table: Any) -> FrozenTable:
-        if table not in self._tables:
-            raise ValueError(
-                f"The model looks up table '{table.name}', whose layer is not one of its own. "
-                "Store the layer in an attribute of the model."
-            )
-        return self._tables[table]
 
 
 def _to_int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,9 @@ the folder loads, as either the old model or the new.
 Without links, the old files move into the staging folder and the new ones out of it. The old
 `saved_model.pb` leaves first and the new one arrives last, so that a mixture never loads.
 
-A numbered version is a new folder, so on a local disk one rename publishes all of it.
+A numbered version is a new folder, which is staged beside the others and published by one rename.
+Where no folder can be renamed, its files move one by one with the graph last. A note in the stage
+then names the version, so that what a crash leaves of it can be removed.
 
 `_settle` finishes or undoes any of these, after success, failure or an earlier crash.
 """
@@ -29,25 +31,31 @@ import tensorflow as tf
 from mxrec._checkpoint import files, folder_lock
 
 STAGE = ".mxrec-export"
+LIVE_ROWS = "assets.extra/mxrec-rows.bin"
 
-_FOLDERS = "new", "old", "variables", "assets"
+_FOLDERS = "new", "old", "variables", "assets", "assets.extra"
+_ADDING = "adding-"
 _GRAPH = "saved_model.pb"
 _NO_LINKS = errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP
+# gcsfuse answers "too many open files" when it is asked to rename a folder.
+_NO_FOLDER_RENAMES = *_NO_LINKS, errno.EMFILE, errno.EXDEV
 
 
 def published(folder: str, version: int | None) -> contextlib.AbstractContextManager[str]:
     """Yields a local folder to write a SavedModel to, and publishes it when the block ends."""
-    if version is None:
-        return _replacing(folder)
-    if files.local(folder) is None:
-        return _replacing(f"{folder.rstrip('/')}/{version}")
-    return _adding(folder.removeprefix("file://"), version)
+    folder = folder.rstrip("/") or "/"
+    return (
+        _replacing(folder) if version is None else _adding(folder.removeprefix("file://"), version)
+    )
 
 
 def check_is_new(folder: str, version: int) -> None:
-    for name in files.entries(folder):
-        # TensorFlow Serving reads 007 as 7.
-        if name.isdecimal() and int(name) == version and files.entries(f"{folder}/{name}"):
+    # TensorFlow Serving reads 007 as 7.
+    for name in (x for x in files.entries(folder) if x.isdecimal() and int(x) == version):
+        found = files.entries(f"{folder}/{name}")
+        # Release 0.2 staged a remote version inside its own folder.
+        is_cut_off = STAGE in found or _ADDING + name in files.entries(f"{folder}/{STAGE}")
+        if _GRAPH in found or (found and not is_cut_off):
             message = (
                 f"{folder}/{name} exists, and a server never loads a version again. Export with a "
                 "higher `version`, or delete that folder."
@@ -55,16 +63,56 @@ def check_is_new(folder: str, version: int) -> None:
             raise tf.errors.AlreadyExistsError(None, None, message)
 
 
+def newest_in(folder: str) -> str:
+    """Returns the export that is in the folder, or else its highest whole version."""
+    found = files.entries(folder)
+    versions = sorted(filter(str.isdecimal, found), key=int, reverse=True)
+    for each in (folder, *(f"{folder}/{name}" for name in versions)):
+        if _GRAPH in files.entries(each):
+            return each
+    raise ValueError(f"{folder} holds no export. Write one with mxrec.export_model.")
+
+
+@contextlib.contextmanager
+def local_copy(folder: str) -> Iterator[str]:
+    """Yields a local folder with the export's files."""
+    if name := files.local(folder):
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as local:
+        _copy(folder, local, [x for x in _files_in(folder) if not x.startswith(STAGE)])
+        yield local
+
+
+@contextlib.contextmanager
+def _staged(new: str) -> Iterator[str]:
+    """Yields a local folder, whose files are safely in `new` when the block ends."""
+    if files.local(new):
+        yield new
+        _make_durable(new, _files_in(new))
+        return
+    # TensorFlow renames and rereads files as it writes, which object stores do badly.
+    with tempfile.TemporaryDirectory() as local:
+        yield local
+        _copy(local, new, _files_in(local))
+
+
 @contextlib.contextmanager
 def _adding(folder: str, version: int) -> Iterator[str]:
     with _unmade_if_empty(folder), folder_lock.locked(folder), files.reported(folder):
-        new = f"{folder}/{STAGE}/new"
+        new, target = f"{folder}/{STAGE}/new", f"{folder}/{version}"
         _settle(folder)
         try:
-            yield new
-            _make_durable(new, _files_in(new))
+            with _staged(new) as local:
+                yield local
+                names = _files_in(local)
             check_is_new(folder, version)
-            os.rename(new, f"{folder}/{version}")
+            if not _rename_folder(new, target):
+                with files.writing(f"{folder}/{STAGE}/{_ADDING}{version}"):
+                    _remove_tree(target)
+                files.make_durable(f"{folder}/{STAGE}")
+                _move(new, target, names)
+                _make_durable(target, names)
             files.make_durable(folder)
         except BaseException:
             # If this cleanup fails too, the next export removes what is left.
@@ -74,27 +122,33 @@ def _adding(folder: str, version: int) -> Iterator[str]:
         _settle(folder)
 
 
+def _rename_folder(path: str, target: str) -> bool:
+    """Returns False if the file system cannot do it."""
+    if not files.local(path):
+        return False
+    try:
+        os.rename(path, target)
+    except OSError as error:
+        if error.errno in _NO_FOLDER_RENAMES:
+            return False
+        raise
+    return True
+
+
 @contextlib.contextmanager
 def _replacing(folder: str) -> Iterator[str]:
-    folder, is_local = folder.rstrip("/") or "/", files.local(folder) is not None
+    is_local = files.local(folder) is not None
     with _unmade_if_empty(folder), folder_lock.locked(folder), files.reported(folder):
         if is_local:
             folder = os.path.realpath(folder.removeprefix("file://"), strict=True)
         new = f"{folder}/{STAGE}/new"
         _settle(folder)
         try:
-            # TensorFlow renames and rereads files as it writes, which object stores do badly.
-            with (
-                contextlib.nullcontext(new) if is_local else tempfile.TemporaryDirectory() as local
-            ):
+            with _staged(new) as local:
                 yield local
                 names = _files_in(local)
-                for name in names:
-                    if not is_local:
-                        files.make_folder(posixpath.dirname(f"{new}/{name}"))
-                        _upload(f"{local}/{name}", f"{new}/{name}")
-                    files.make_folder(posixpath.dirname(f"{folder}/{name}"))
-            _make_durable(new, names)
+            for parent in set(map(posixpath.dirname, names)):
+                files.make_folder(f"{folder}/{parent}".rstrip("/"))
             if not (is_local and _switch_links(folder, names)):
                 _move(folder, f"{folder}/{STAGE}/old", _present(folder, names[::-1]))
                 _move(new, folder, names)
@@ -108,11 +162,17 @@ def _replacing(folder: str) -> Iterator[str]:
                 )
             raise
         _settle(folder)
+        # An earlier live export's rows would be the one copy that nothing replaces.
+        if LIVE_ROWS not in names and posixpath.dirname(LIVE_ROWS) in files.entries(folder):
+            for name in _present(folder, [LIVE_ROWS]):
+                files.remove(f"{folder}/{name}")
 
 
-def _upload(path: str, target: str) -> None:
-    with files.reading(path) as source, files.writing(target) as file:
-        shutil.copyfileobj(source, file, 8 << 20)
+def _copy(source: str, target: str, names: list[str]) -> None:
+    for name in names:
+        files.make_folder(posixpath.dirname(f"{target}/{name}"))
+        with files.reading(f"{source}/{name}") as old, files.writing(f"{target}/{name}") as new:
+            shutil.copyfileobj(old, new, 8 << 20)
 
 
 @contextlib.contextmanager
@@ -218,6 +278,11 @@ def _settle(folder: str) -> None:
         names = [name.partition("/")[2] for name in staged if name.startswith(f"{part}/")]
         return sorted(names, key=lambda name: name == _GRAPH)
 
+    for version in (name.removeprefix(_ADDING) for name in staged if name.startswith(_ADDING)):
+        if version in entries and _GRAPH not in (found := files.entries(f"{folder}/{version}")):
+            if not found:
+                files.confirm_empty(f"{folder}/{version}", _GRAPH)
+            _remove_tree(f"{folder}/{version}")
     if "current" in staged:
         chosen = os.readlink(f"{stage}/current")
         for name in _present(folder, under("new")):

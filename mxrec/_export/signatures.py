@@ -7,46 +7,91 @@ from typing import Any
 
 import tensorflow as tf
 
+from mxrec._export import widths
+
 _RAGGED = tf.RaggedTensor | tf.RaggedTensorSpec
 _SPARSE = tf.SparseTensor | tf.SparseTensorSpec
 
 
+def _flat(function: Callable[..., Any], specs: list[Any], *tensors: tf.Tensor) -> dict[str, Any]:
+    outputs = function(*tf.nest.pack_sequence_as(specs, list(tensors), expand_composites=True))
+    dense = tf.nest.flatten(outputs, expand_composites=True)
+    return dict(zip(_names(outputs, "output", _flat_parts), dense, strict=True))
+
+
+def _flat_specs(specs: list[Any], given: list[str | None]) -> list[tf.TensorSpec]:
+    dense = tf.nest.flatten(specs, expand_composites=True)
+    return _named(dense, _names(specs, "input", _flat_parts, given))
+
+
 def flat(function: Callable[..., Any], specs: list[Any], given: list[str | None]) -> Any:
     """Returns a signature in which each ragged or sparse tensor is split into its components."""
+    return _traced(lambda *tensors: _flat(function, specs, *tensors), _flat_specs(specs, given))
 
-    def signature(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = function(*tf.nest.pack_sequence_as(specs, list(tensors), expand_composites=True))
-        dense = tf.nest.flatten(outputs, expand_composites=True)
-        return dict(zip(_names(outputs, "output", _flat_parts), dense, strict=True))
 
-    dense_specs = tf.nest.flatten(specs, expand_composites=True)
-    return _traced(signature, dense_specs, _names(specs, "input", _flat_parts, given))
+def by_name(function: Callable[..., Any], specs: list[Any], given: list[str | None]) -> Any:
+    """Returns a tf.function that takes the inputs of `flat` in the order of their names."""
+    dense = _flat_specs(specs, given)
+    ordered = sorted(dense, key=lambda spec: spec.name)
+
+    def call(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        named = {spec.name: tensor for spec, tensor in zip(ordered, tensors, strict=True)}
+        return _flat(function, specs, *(named[spec.name] for spec in dense))
+
+    return tf.function(call, input_signature=ordered, autograph=False)
 
 
 def batchable(function: Any, specs: list[Any], given: list[str | None]) -> Any:
     """Returns a signature in which every tensor has the batch as its first axis.
 
-    Ragged and sparse tensors are padded, and come with their lengths.
+    Ragged and sparse tensors are padded. They come with their lengths, as do dense inputs whose
+    width can vary.
 
     Returns None if any input or output of the tf.function lacks a first axis of variable size.
     """
-    results = tf.nest.flatten(function.get_concrete_function().structured_outputs)
-    leaves = tf.nest.flatten(specs)
+    structure = function.get_concrete_function().structured_outputs
+    leaves, results = tf.nest.flatten(specs), tf.nest.flatten(structure)
     if not all(map(_has_batch, leaves + results)):
         return None
 
-    def signature(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+    def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
         rest, names = iter(tensors), _names(specs, "input", lambda _: [""], given)
         parts = [x for pair in zip(leaves, names, strict=True) for x in _unpadded(*pair, rest)]
         outputs = function(*tf.nest.pack_sequence_as(specs, parts, expand_composites=True))
-        dense = [part for leaf in tf.nest.flatten(outputs) for part in _padded(leaf)]
-        return dict(zip(_names(outputs, "output", _padded_parts), dense, strict=True))
+        return [part for leaf in tf.nest.flatten(outputs) for part in _padded(leaf)]
 
-    dense_specs = [part for leaf in leaves for part in _padded_specs(leaf)]
-    return _traced(signature, dense_specs, _names(specs, "input", _padded_parts, given))
+    dense = [part for leaf in leaves for part in _padded_specs(leaf)]
+    names = _names(specs, "input", _padded_parts, given)
+    firsts = itertools.accumulate((len(_padded_specs(leaf)) for leaf in leaves), initial=0)
+    # The name of the input that gives each free axis of a dense input its size.
+    free = {
+        (place, axis): f"{names[place]}_lengths{f'_{level}' if level else ''}"
+        for leaf, place in zip(leaves, firsts, strict=False)
+        for level, axis in enumerate(widths.free_axes(leaf))
+    }
+    # A model's own input may have that name.
+    free = {key: name + "_unpadded" * (name in names) for key, name in free.items()}
+    if free and any(result.shape.rank is None for result in results):
+        return None
+
+    def signature(*given: tf.Tensor) -> dict[str, tf.Tensor]:
+        tensors, lengths = given[: len(dense)], dict(zip(free, given[len(dense) :], strict=True))
+        for (place, axis), sizes in lengths.items():
+            lengths[place, axis] = _checked(names[place], tensors[place], sizes, axis)
+        outputs = (
+            widths.at_own_widths(_traced(run, dense), tensors, lengths) if free else run(*tensors)
+        )
+        return dict(zip(_names(structure, "output", _padded_parts), outputs, strict=True))
+
+    sizes = [tf.TensorSpec([None], tf.int64)] * len(free)
+    return _traced(signature, _named(dense + sizes, [*names, *free.values()]))
 
 
-def _traced(signature: Callable[..., Any], specs: list[tf.TensorSpec], names: list[str]) -> Any:
+def _traced(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+
+def _named(specs: list[tf.TensorSpec], names: list[str]) -> list[tf.TensorSpec]:
     # An input's name becomes that of an op, which allows only these characters.
     names = [re.sub(r"[^\w.-]", "_", name, flags=re.ASCII) for name in names]
     for name in (name for name in names if name[0] in "_-" or names.count(name) > 1):
@@ -54,8 +99,7 @@ def _traced(signature: Callable[..., Any], specs: list[tf.TensorSpec], names: li
             f"A SavedModel cannot have an input called {name!r}. Give each input a name of its own "
             "that starts with a letter and has only letters, digits and the characters _.-"
         )
-    named = map(tf.TensorSpec.from_spec, specs, names)
-    return tf.function(signature, autograph=False).get_concrete_function(*named)
+    return list(map(tf.TensorSpec.from_spec, specs, names))
 
 
 def _has_batch(leaf: Any) -> bool:
@@ -154,12 +198,16 @@ def _unpadded(spec: Any, name: str, tensors: Iterator[tf.Tensor]) -> list[tf.Ten
     return [values, *splits]
 
 
-def _filled(name: str, values: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Checks `lengths`. Returns the row and column of each real entry, and the checked lengths."""
+def _checked(name: str, values: tf.Tensor, lengths: tf.Tensor, axis: int) -> tf.Tensor:
     shape = tf.shape(values, tf.int64)
-    fit = tf.reduce_all((lengths >= 0) & (lengths <= shape[1]))
+    fit = tf.reduce_all((lengths >= 0) & (lengths <= shape[axis]))
     fit &= tf.equal(tf.size(lengths, tf.int64), shape[0])
     message = f"The input {name} needs a length for each row, from 0 to the width of its values."
     with tf.control_dependencies([tf.debugging.Assert(fit, [message])]):
-        lengths = tf.identity(lengths)
-    return tf.where(tf.range(shape[1]) < lengths[:, None]), lengths
+        return tf.identity(lengths)
+
+
+def _filled(name: str, values: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Checks `lengths`. Returns the row and column of each real entry, and the checked lengths."""
+    lengths = _checked(name, values, lengths, 1)
+    return tf.where(tf.range(tf.shape(values, tf.int64)[1]) < lengths[:, None]), lengths

@@ -86,7 +86,7 @@ class _Grid:
         def add_up(terms: tf.Tensor, factors: Any = None) -> tf.Tensor:
             if factors is None:
                 return tf.reduce_sum(terms, -2)
-            return tf.matmul(factors, terms, transpose_a=True)[..., 0, :]
+            return tf.matmul(factors[..., None, :, 0], terms)[..., 0, :]
 
         if is_known and width <= _LONG_SUM:
             return add_up(*grids)

@@ -1,6 +1,6 @@
 """Every method of Keras and TensorFlow that mxrec wraps. `WRAPPERS` lists them.
 
-Each wrapper's docstring gives its reason. A call that involves no table passes straight through.
+Each wrapper's docstring gives its reason. A call that involves no table keeps its result.
 """
 
 import contextlib
@@ -16,11 +16,13 @@ import keras
 import tensorflow as tf
 
 from mxrec._bags import id_types
+from mxrec._base import gate
 from mxrec._base.runtime import set_to
 from mxrec._comm.world import current_world
 from mxrec._keras import input_casts, projector
 from mxrec._keras.anchor import Anchor, table_of, tables_of
 from mxrec._keras.matching import keras_files, reloaded, tensorflow_files
+from mxrec._keras.saving import requests
 from mxrec._keras.table_weights import refuse_plain
 from mxrec._keras.training import (
     averaging,
@@ -93,11 +95,28 @@ def _add_slot(stock: _Stock, self: Any, reference_variable: Any, *rest: Any, **n
     return add(self, reference_variable, *rest, **named)
 
 
-def _count_traced_step(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    """A save in another thread must know that a traced training step is running."""
+def _run_function(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A save in another thread must know of a running step, and a restore of a running request."""
     trained = step_guard.trained_by(self.graph)
-    with step_guard.counted(trained) if trained else contextlib.nullcontext():
+    with (
+        gate.Call(lambda: requests.parts_among(self.captured_inputs)),
+        step_guard.counted(trained) if trained else contextlib.nullcontext(),
+    ):
         return stock(self, *arguments, **keywords)
+
+
+def _run_layer(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A restore in another thread must wait for an eager call, and for all batches of `predict`."""
+    if not tf.executing_eagerly():
+        return stock(self, *arguments, **keywords)
+    with gate.Call(lambda: requests.parts_of_layer(self)):
+        return stock(self, *arguments, **keywords)
+
+
+def _normalize(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A traced function would hold the statistics as constants, and keep them after a restore."""
+    layer = keras_internals.reading_variables(self) if tf.inside_function() else self
+    return stock(layer, *arguments, **keywords)
 
 
 def _note_tape(stock: _Stock, self: Any) -> Any:
@@ -248,6 +267,9 @@ WRAPPERS: dict[str, list[tuple[Any, str, Any]]] = {
         (_optimizers.LossScaleOptimizer, "_stateful_handle_finite_grads", _note_loss_scale),
         (getattr(_optimizers, "MultiOptimizer", None), "apply", _apply_outer),
         (keras.losses.Loss, "__call__", _count_samples),
+        (keras.Layer, "__call__", _run_layer),
+        (keras.Model, "predict", _run_layer),
+        (keras.layers.Normalization, "call", _normalize),
         (keras.Model, "set_state_tree", _set_state_tree),
         (keras.Layer, "_trackable_children", tensorflow_files.show_all_layers),
         (keras.callbacks.TensorBoard, "_log_weights", _draw_rows),
@@ -271,7 +293,7 @@ WRAPPERS: dict[str, list[tuple[Any, str, Any]]] = {
         (tf_internals.gradients_util, "_GradientsHelper", _graph_gradients),
         (tf.GradientTape, "gradient", _gradient),
         (tf.RegisterGradient, "__call__", _register_gradient),
-        (tf_internals.ConcreteFunction, "_call_flat", _count_traced_step),
+        (tf_internals.ConcreteFunction, "_call_flat", _run_function),
         (tf_internals.RestoreCoordinator, "restore_saveables", _note_restore),
         (tf_internals.CheckpointPosition, "_create_serialize_to_tensor_saveable", _note_restore),
     ],

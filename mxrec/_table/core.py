@@ -30,6 +30,8 @@ class Baseline:
     changed: list[int] | None = None  # the times of its files, if the table has read them
     # The parts of the checkpoint that the table could not take, in words.
     lost: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    # Rows that the table had no room for may fit after a delta, so only a whole restore finds them.
+    has_every_row: bool = dataclasses.field(default=True, compare=False)
 
 
 class TableCore(TableResource):
@@ -96,10 +98,12 @@ class TableCore(TableResource):
         other.handle = handle
         return other
 
-    def stage(self, rows_only: bool, for_deltas: bool) -> "TableCore":
+    def stage(self, rows_only: bool, for_deltas: bool, spare_rows: int = 0) -> "TableCore":
         """Returns an empty table to read a checkpoint into. See MxrecTableStage."""
         with tf.device("CPU"):
-            staged = ops.mxrec_table_stage(self.handle, rows_only=rows_only, for_deltas=for_deltas)
+            staged = ops.mxrec_table_stage(
+                self.handle, rows_only=rows_only, for_deltas=for_deltas, spare_rows=spare_rows
+            )
         return self.with_handle(staged)
 
     def copy(self, config: TableConfig) -> "TableCore":

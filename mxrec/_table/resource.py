@@ -24,6 +24,16 @@ class TableResource:
         """Returns the number of this rank's shard, and how many shards there are."""
         return 0, 1
 
+    def own_capacity(self) -> int:
+        """Returns this rank's slice of the table's bound, or 0 if it grows. The slices add up."""
+        (capacity, argument), (shard, shards) = self.config.capacity, self.shard()
+        if 0 < capacity < shards:
+            raise ValueError(
+                f"Table '{self.name}' has {argument}={capacity}, which leaves some of the "
+                f"{shards} ranks no row. Raise that size."
+            )
+        return capacity // shards + (shard < capacity % shards)
+
     def create(self, awaits_rows: bool) -> tf.Tensor:
         """Creates a C++ table. One that `awaits_rows` refuses lookups until it is restored."""
         config = self.config
@@ -37,7 +47,7 @@ class TableResource:
             np.array(list(hyperparameters.values()), np.float64),
             table_name=config.name,
             dim=config.dim,
-            capacity=-(-capacity // self.shards),
+            capacity=self.own_capacity(),
             capacity_argument=capacity_argument,
             padding_idx=[] if config.padding.padding_idx is None else [config.padding.padding_idx],
             initializer=config.embeddings_initializer.kind,

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
@@ -228,22 +227,18 @@ def layers_of(model: keras.Layer, kind: type | tuple[type, ...]) -> list[Any]:
     return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
 
 
-def refresh_constants(model: keras.Layer) -> bool:
-    """Updates the copies that Normalization layers keep of their variables.
-
-    Call it after assigning the variables.
-
-    Returns whether any copy changed.
-    """
-    layers = [layer for layer in layers_of(model, keras.layers.Normalization) if layer.built]
-
-    def copies() -> list[bytes]:
-        return [np.asarray(x).tobytes() for layer in layers for x in (layer.mean, layer.variance)]
-
-    before = copies()
-    for layer in layers:
+def refresh_constants(model: keras.Layer) -> None:
+    """Updates the copies that Normalization layers keep of their variables, for eager calls."""
+    for layer in layers_of(model, keras.layers.Normalization):
         layer.finalize_state()
-    return copies() != before
+
+
+def reading_variables(layer: keras.layers.Normalization) -> keras.layers.Normalization:
+    """Returns a copy whose statistics are read from its variables in the graph being traced."""
+    other = object.__new__(type(layer))
+    vars(other).update(vars(layer))
+    other.finalize_state()
+    return other
 
 
 def serialize_as_shared(part: Any) -> dict[str, Any]:

@@ -197,6 +197,16 @@ def op_types(graph: tf.Graph) -> set[str]:
     return {node.op for body in bodies for node in body}
 
 
+def keywords_of(signature: Any) -> list[str]:
+    """Returns the names of a loaded signature's inputs, in the order that `call_flat` takes."""
+    return list(signature._arg_keywords)
+
+
+def call_flat(function: Any, tensors: list[tf.Tensor]) -> Any:
+    """Calls a concrete function with no check of its arguments, which is slow."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
 def unreplicated() -> Any:
     """Returns a scope that creates plain variables, which all replicas of a strategy share."""
     if not tf.distribute.has_strategy():

@@ -145,6 +145,24 @@ def test_a_smaller_server_ends_as_a_whole_restore_leaves_it(tmp_path, rng):
         for model in (server, fresh := new_model(**small)):
             mxrec.restore_checkpoint(model, tmp_path)
         assert_same(server, fresh)
+        # With nothing new, it reads nothing.
+        version = tables(server)[0]._core.stats().version
+        mxrec.restore_checkpoint(server, tmp_path)
+        assert tables(server)[0]._core.stats().version == version
+
+
+def test_a_delta_that_removes_most_rows_moves_no_other(tmp_path):
+    """Requests would wait for a compaction. The next full save gives the memory back."""
+    trainer, server, keys = sgd_layer(16), sgd_layer(16), np.arange(100_000)
+    trainer.table.assign(keys, np.ones((len(keys), 16)))
+    sizes = []
+    for removed, delta in (0, False), (39_000, True), (41_000, True), (41_000, False):
+        trainer.table.remove(keys[:removed])
+        save(trainer, tmp_path, delta=delta)
+        mxrec.restore_checkpoint(server, tmp_path, rows_only=True)
+        sizes.append(server.table.stats()["bytes"])
+        np.testing.assert_array_equal(server(keys), trainer(keys))
+    assert sizes[0] <= sizes[1] == sizes[2] > 1.5 * sizes[3]
 
 
 def test_a_table_on_disk_does_not_stage_large_deltas_in_ram(tmp_path, rng, monkeypatch):
@@ -189,7 +207,6 @@ def test_rows_alone_serve_in_less_memory_and_refuse_to_train(tmp_path, rng, kind
 
 @pytest.mark.slow
 def test_a_server_follows_a_trainer_that_saves_and_prunes(tmp_path):
-    """Requests that hold the lock see one step. The others see one in each table."""
     server, lock, done = new_model(), threading.Lock(), threading.Event()
     serve = tf.function(lambda: trainers.answers(server))
     serve()
@@ -226,11 +243,10 @@ def test_a_server_follows_a_trainer_that_saves_and_prunes(tmp_path):
     saved = [list(np.load(path).values()) for path in tmp_path.glob("*.npz")]
     # Each step changes both tables.
     steps = [{answer[table].tobytes(): answer for answer in saved} for table in (0, 1)]
-    for users, items, predictions in seen["locked"]:
+    for users, items, predictions in seen["locked"] + seen["free"]:
         assert steps[0][users.tobytes()] is steps[1][items.tobytes()]
         assert_close(predictions, steps[0][users.tobytes()][2], 1e-6)
     assert len({answer[0].tobytes() for answer in seen["locked"]}) > 3
-    assert all(answer[t].tobytes() in steps[t] for answer in seen["free"] for t in (0, 1))
 
 
 def test_bad_arguments_are_named(tmp_path, pair):

@@ -1,5 +1,6 @@
 """What a server finds in an export: signatures, endpoints, versions and ordinary ops."""
 
+import errno
 import os
 
 import keras
@@ -9,6 +10,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import mxrec
+from mxrec._checkpoint import files
+from mxrec._export import publishing
 from mxrec._table import table_state
 from tests.helpers import assert_close, sgd_layer
 from tests.saving import stock_server
@@ -102,6 +105,23 @@ def uneven_features(folder):
     yield folder / "uneven", "serve_batchable", inputs, expected, 1e-6
 
 
+def varying_widths(folder):
+    """A server pads a request with its first value. One of width 0 has a value and the length 0."""
+    ids = keras.Input((None,), dtype="int64", name="ids")
+    layer = filled(padding_idx=0)
+    outputs = {
+        "sum": layer(ids, combiner="sum"),
+        "each": layer(ids),
+        "total": keras.ops.sum(keras.ops.cast(ids, "float32"), 1),  # No padding is harmless here.
+    }
+    mxrec.export_model(keras.Model(ids, outputs), folder / "widths")
+    given, lengths = np.array([[3, 3, 3], [7, 7, 7], [1, 0, 2], [5, 5, 5]]), np.array([1, 0, 3, 1])
+    real = given * (np.arange(3) < lengths[:, None])
+    expected = {"sum": rows_of(real).sum(1), "each": rows_of(real), "total": real.sum(1)}
+    inputs = {"ids": given, "ids_lengths": lengths}
+    yield folder / "widths", "serve_batchable", inputs, expected, 1e-6
+
+
 class TwoTowers(keras.Model):
     """It declares no inputs, and both towers read one table."""
 
@@ -131,7 +151,7 @@ def endpoints(folder):
     yield path, "item_batchable", {"item": IDS[0]}, {"vector": rows_of(IDS[0])}, 1e-6
     yield path, "known", {"item": IDS[0]}, {"output_0": [True, True, False]}, 0
     stored = tf.train.list_variables(str(path / "variables" / "variables"))
-    assert sum(shape[1:] == [2 + 4] for _, shape in stored) == 1
+    assert sum(shape[1:] == [4] for _, shape in stored) == 1
     model.items.table.assign([1], [[5] * 4])
     assert_close(model.item_tower([1])["vector"], [[5] * 4])
 
@@ -139,7 +159,9 @@ def endpoints(folder):
 @pytest.mark.slow
 def test_every_way_to_load_and_call_gives_the_same_answers(tmp_path):
     cases = [
-        case for cases in (kinds_of_row, uneven_features, endpoints) for case in cases(tmp_path)
+        case
+        for cases in (kinds_of_row, uneven_features, varying_widths, endpoints)
+        for case in cases(tmp_path)
     ]
     found = stock_server.answers([(str(path), name, inputs) for path, name, inputs, *_ in cases])
     for (path, name, _, expected, tolerance), ways in zip(cases, found, strict=True):
@@ -159,6 +181,27 @@ def test_every_way_to_load_and_call_gives_the_same_answers(tmp_path):
             served(**inputs | {"tags_lengths": np.array(lengths)})
 
 
+@pytest.mark.parametrize("samples", [0, 1, 12])
+def test_a_batch_of_padded_requests_gives_each_its_own_answer(tmp_path, samples):
+    layer, rng = filled(combiner="mean"), np.random.default_rng(samples)
+
+    def function(inputs):
+        return layer(inputs["a"]), tf.reduce_sum(layer(inputs["b"]), 1)
+
+    specs = {"a": spec(None, [None, None]), "b": spec(None, [None, None, None])}
+    mxrec.export_model(layer, tmp_path, endpoints={"f": (function, [specs])})
+    a, b = rng.integers(1, 9, (samples, 2)), rng.integers(1, 9, (samples, 2, 3))
+    i, j, k = rng.integers(0, [3, 3, 4], (samples, 3)).T
+    served = tf.saved_model.load(str(tmp_path)).signatures["f_batchable"]
+    found = served(a=a, b=b, a_lengths=i, b_lengths=j, b_lengths_1=k)
+    assert found["output_0"].shape == found["output_1"].shape == (samples, 4)
+    for n in range(samples):
+        alone = function({"a": a[n : n + 1, : i[n]], "b": b[n : n + 1, : j[n], : k[n]]})
+        assert_close([found[f"output_{m}"][n : n + 1] for m in (0, 1)], alone)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a needs a length"):
+        served(a=a, b=b, a_lengths=np.append(i, 0), b_lengths=j, b_lengths_1=k)
+
+
 def test_dense_ids_need_only_ops_that_every_runtime_has(tmp_path):
     model = model_of(filled(combiner="mean", padding_idx=0, default_value=0.5))
     mxrec.export_model(model, tmp_path, quantize="int8")
@@ -169,16 +212,7 @@ def test_dense_ids_need_only_ops_that_every_runtime_has(tmp_path):
         *("AddV2", "Cast", "ConcatV2", "Const", "DivNoNan", "EnsureShape", "Equal", "Fill"),
         *("FloorMod", "Identity", "LogicalAnd", "LogicalNot", "Mul", "NoOp", "NotEqual", "Pack"),
         *("Placeholder", "Prod", "Reshape", "ResourceGather", "SelectV2", "Shape", "StridedSlice"),
-        *(
-            "Sum",
-            "Maximum",
-            "Size",
-            "Sub",
-            "BatchMatMulV2",
-            "Bitcast",
-            "Pad",
-            "StatefulPartitionedCall",
-        ),
+        *("Sum", "Maximum", "Size", "Sub", "BatchMatMulV2", "Split", "StatefulPartitionedCall"),
     }
     compiled = tf.function(served.serve, jit_compile=True)
     assert_close(compiled(IDS), model(IDS), 0.02)
@@ -228,6 +262,49 @@ def test_a_version_is_a_new_numbered_folder(tmp_path, place):
     assert sorted(name.rstrip("/") for name in tf.io.gfile.listdir(place)) == ["10", "9"]
     served = tf.saved_model.load(os.path.join(place, "9"))
     assert (served.serve(IDS).numpy() == 9).all()
+
+
+@pytest.fixture(params=["a mount that renames no folder", "a remote path"])
+def without_renames(request, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    if request.param == "a remote path":
+        return f"ram://{tmp_path.name}"
+    monkeypatch.setattr(os, "rename", refuse)
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize("retried", [2, 3])
+def test_a_version_is_staged_apart_and_a_killed_one_blocks_nothing(
+    without_renames, monkeypatch, retried
+):
+    class Killed(BaseException):
+        pass
+
+    def export(version):
+        mxrec.export_model(model_of(sgd_layer(default_value=version)), place, version=version)
+
+    def die_before_the_graph(path, target):
+        if target.endswith("saved_model.pb"):
+            patch.setattr(publishing, "_settle", lambda _: None)
+            raise Killed
+        # Whatever has not arrived yet is whole in the stage.
+        assert files.status(f"{place}/{publishing.STAGE}/new/saved_model.pb")
+        rename(path, target)
+
+    place, rename = without_renames, files.rename
+    export(1)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(files, "rename", die_before_the_graph)
+        export(2)
+    assert files.entries(f"{place}/2") and publishing.newest_in(place) == f"{place}/1"
+    export(retried)
+    assert sorted(files.entries(place)) == ["1", str(retried)]
+    with publishing.local_copy(publishing.newest_in(place)) as folder:
+        assert (tf.saved_model.load(folder).serve(IDS).numpy() == retried).all()
+    with pytest.raises(tf.errors.AlreadyExistsError):
+        export(retried)
 
 
 @pytest.mark.parametrize(

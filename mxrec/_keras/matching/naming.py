@@ -6,6 +6,7 @@ Keras named, whose numbers count through the whole process, and those that hold 
 
 import collections
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -36,6 +37,27 @@ def variable_part(name: str, clues: Clues, shape: Sequence[int]) -> Part:
     return Part(name, clues, list(shape), repr(name) if "/" in name else _title(repr(name), clues))
 
 
+@dataclasses.dataclass(frozen=True)
+class NameRules:
+    """Which names Keras makes up in one model. With these, its parts match without the model."""
+
+    layer_stems: list[str]
+    table_stems: list[str]
+
+    @functools.cached_property
+    def _counters(self) -> re.Pattern[str]:
+        stems = "|".join(map(re.escape, self.layer_stems))
+        return re.compile(rf"(?<![^\W_])({stems})_\d+(?![^\W_])")
+
+    def match(self, own: Sequence[Part], saved: Sequence[Part]) -> dict[int, int]:
+        """A name such as `forward_gru_2` has Keras's counter in it, and `task_2` has not."""
+        return matcher.match(own, saved, lambda name: self._counters.sub(r"\1", name))
+
+    def table_part(self, identity: Identity) -> Part:
+        part = identity.part(self.table_stems)
+        return dataclasses.replace(part, title=_title(part.title, part.clues))
+
+
 class Names:
     """The parts of one model."""
 
@@ -58,17 +80,10 @@ class Names:
         for members in (getattr(layer, "features", None) for layer in layers):
             for feature, member in members.items() if isinstance(members, Mapping) else ():
                 self._features[id(getattr(member, "_core", None))].append(str(feature))
-        self._table_stems = {"sparse_embedding"} | {
-            _stem(table.name) for table in self._anchors if not table.labels["name"]
-        }
-        stems = sorted({keras_internals.automatic_stem(type(layer)) for layer in layers})
-        self._counters = re.compile(
-            rf"(?<![^\W_])({'|'.join(map(re.escape, stems))})_\d+(?![^\W_])"
-        )
-
-    def match(self, own: Sequence[Part], saved: Sequence[Part]) -> dict[int, int]:
-        """A name such as `forward_gru_2` has Keras's counter in it, and `task_2` has not."""
-        return matcher.match(own, saved, lambda name: self._counters.sub(r"\1", name))
+        numbered = {_stem(table.name) for table in self._anchors if not table.labels["name"]}
+        stems = {keras_internals.automatic_stem(type(layer)) for layer in layers}
+        self.rules = NameRules(sorted(stems), sorted({"sparse_embedding", *numbered}))
+        self.match = self.rules.match
 
     def variables(self) -> list[tuple[Any, Part]]:
         return [(v, self._variable(v)) for v in dense_variables(self._model.variables)]
@@ -103,17 +118,13 @@ class Names:
         )
 
     def table(self, table: TableCore) -> Part:
-        return self._table_part(self.identity(table))
-
-    def _table_part(self, identity: Identity) -> Part:
-        part = identity.part(self._table_stems)
-        return dataclasses.replace(part, title=_title(part.title, part.clues))
+        return self.rules.table_part(self.identity(table))
 
     def match_tables(
         self, tables: Sequence[TableCore], saved: Sequence[Identity]
     ) -> tuple[list[Part], list[Part], dict[int, int]]:
         """Returns the parts of both sides, and the place in `saved` of each table that has one."""
-        own, theirs = list(map(self.table, tables)), list(map(self._table_part, saved))
+        own, theirs = list(map(self.table, tables)), list(map(self.rules.table_part, saved))
         if any(table.path is None for table in saved):  # Version 1 has only their names.
             own = [dataclasses.replace(part, clues={}) for part in own]
         return own, theirs, self.match(own, theirs)

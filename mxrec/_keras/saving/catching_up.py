@@ -45,6 +45,7 @@ class CatchUp:
         for checkpoint in store.ancestry(newest):
             chain.insert(0, checkpoint)
             follows = baseline is not None and checkpoint.manifest.parent_id == baseline.checkpoint
+            follows &= all(each.has_every_row for each in self._baselines)
             if follows and all(_has_room(table, chain, number) for table, number in pairs):
                 break
         else:
@@ -93,7 +94,6 @@ class CatchUp:
             bases.append(described.id if continues and whole_model else 0)
             if bases[-1] and with_rates:
                 rates.append((config, saved.learning_rate))
-        # The rows that a table left out may fit after a delta, so only a whole restore finds them.
         complete = [not each.contents.left_out() for each in self._staged]
         losses = list(map(self._lost, self._staged))
         if not self._in_place:
@@ -109,13 +109,15 @@ class CatchUp:
             )
         for staged, is_complete, lost in zip(self._staged, complete, losses, strict=True):
             version = int(staged.contents.stats().version)
-            baseline = Baseline(
-                described.id, staged.number, version, self._rows_only, self._newest.changed, lost
-            )
-            staged.table.baseline = baseline if is_complete else None
+            held = described.id, staged.number, version, self._rows_only, self._newest.changed
+            staged.table.baseline = Baseline(*held, lost, is_complete)
             staged.table.is_mid_step, staged.table.erased = False, frozenset(described.erased)
         for config, rate in rates:
             table_state.set_learning_rate(config, rate)
+
+    def incoming(self) -> list[TableCore]:
+        """Returns the tables into which the new rows have been read."""
+        return [each.contents for each in self._staged]
 
     def has_been_trained(self) -> bool:
         """Whether any table has taken a step since `apply`."""
@@ -145,5 +147,5 @@ def _has_room(table: TableCore, deltas: list[Checkpoint], number: int) -> bool:
     size = sum(shard.file.bytes for own in shards for shard in own)
     if table.config.storage.mode == "SSD" and size > MOST_SSD_DELTA_BYTES:
         return False
-    bound = -(-table.config.capacity[0] // table.shards)
+    bound = table.own_capacity()
     return not bound or sum(shard.keys for shard in shards[-1]) <= bound

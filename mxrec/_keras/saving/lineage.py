@@ -14,6 +14,7 @@ import numpy as np
 
 from mxrec._checkpoint import files
 from mxrec._checkpoint.manifest import Manifest, Run, SavedVariable, lineage_of, new_id
+from mxrec._keras.matching.naming import saved_tables_of
 from mxrec._table.core import TableCore
 
 # Checkpoints from more restarts ago than this are no longer pruned.
@@ -72,6 +73,13 @@ def steps_of(model: keras.Layer, tables: Sequence[TableCore]) -> list[int]:
     optimizer = getattr(model, "optimizer", None)
     steps = int(optimizer.iterations.numpy()) if optimizer is not None and optimizer.built else 0
     return [steps, *(int(table.stats().steps) for table in tables)]
+
+
+def step_of(model: keras.Layer) -> int:
+    """Returns the step of the checkpoint that the model holds, or else that of its optimizer."""
+    steps = steps_of(model, saved_tables_of(model))
+    restored = history_of(model).leftovers
+    return restored.step if restored and restored.steps == steps else steps[0] or max(steps)
 
 
 def _new_run() -> Run:

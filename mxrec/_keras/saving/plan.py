@@ -80,7 +80,7 @@ class RestorePlan:
         tables = self._saved.tables
         own, saved, numbers = self._names.match_tables(self._own, tables)
         if wanted is None and not self._partly:
-            _require_all(own, saved, numbers, "tables")
+            require_all(own, saved, numbers, "tables", _OTHER_MODEL)
         for i, (table, part) in enumerate(zip(self._own, own, strict=True)):
             if wanted is not None and table.name not in wanted:
                 continue
@@ -133,7 +133,7 @@ class RestorePlan:
             places = dict(enumerate(range(len(own)))) if len(own) == len(saved) else {}
             _warn_of_order(self._checkpoint.folder, [own[i] for i in places])
         if not self._partly:
-            _require_all(own, saved, places, "dense variables")
+            require_all(own, saved, places, "dense variables", _OTHER_MODEL)
         taken = set(places.values())
         self._unused += [
             f"{p.title} {tuple(p.shape)}" for n, p in enumerate(saved) if n not in taken
@@ -219,7 +219,9 @@ class RestorePlan:
         stack.warn_user(f"Not all of {folder} fits by name. {' '.join(parts)}")
 
 
-def _require_all(own: list[Part], saved: list[Part], places: dict[int, int], what: str) -> None:
+def require_all(
+    own: list[Part], saved: list[Part], places: dict[int, int], what: str, way_out: str
+) -> None:
     taken = set(places.values())
     if len(own) == len(saved) == len(taken):
         return
@@ -229,7 +231,7 @@ def _require_all(own: list[Part], saved: list[Part], places: dict[int, int], wha
     raise ValueError(
         f"The model has {len(own)} {what}, and was saved with {len(saved)}. Only the model has: "
         f"{matcher.listed(unsaved)}. Only the checkpoint has: {matcher.listed(unused)}. "
-        f"{_OTHER_MODEL}"
+        f"{way_out}"
     )
 
 

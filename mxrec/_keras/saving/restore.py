@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from mxrec._base import arguments, progress
+from mxrec._base import arguments, gate, progress
 from mxrec._checkpoint import choosing, files
 from mxrec._checkpoint.directory import Checkpoint, Directory
 from mxrec._comm import together
 from mxrec._keras.matching import vocabularies
-from mxrec._keras.saving import between_steps, lineage
+from mxrec._keras.saving import between_steps, lineage, requests
 from mxrec._keras.saving.catching_up import CatchUp
 from mxrec._keras.saving.plan import RestorePlan
 from mxrec._keras.saving.save import saved_tables
@@ -37,6 +37,7 @@ def restore_checkpoint(
     A model that holds an earlier checkpoint of the same chain, unchanged, reads only the deltas
     that it lacks, and takes them in place. Any other holds both sets of rows for a moment. Either
     way, all is read and checked before the model changes, and other threads may predict meanwhile.
+    Each call of the model, of `predict` or of a `tf.function` sees one step in all its weights.
 
     Args:
         model: A built model or layer. If it is compiled, its optimizer is restored too.
@@ -48,8 +49,8 @@ def restore_checkpoint(
             The rest stays as it is, and a warning names it.
         rows_only: For a server: restore rows and dense weights, and spend no memory on optimizer
             state or pending counts. The tables then refuse to train or to be saved.
-        lock: Is held while the model changes, and not while files are read. A request that holds
-            it too sees one step in all tables and weights.
+        lock: Is held while the model changes, and not while files are read. A request that makes
+            several calls sees one step in all of them if it holds this lock too.
 
     Returns:
         The checkpoint's step.
@@ -85,16 +86,15 @@ def restore_checkpoint(
         return watch, store.path, name, newest.manifest, plan, catch_up, catch_up.lost()
 
     watch, source, name, saved, plan, catch_up, lost = choosing.keeping_up(path, step, read)
-    with lock or contextlib.nullcontext():
+    parts = requests.parts_of_layer(model)
+    with lock or contextlib.nullcontext(), gate.changing(model.name, parts):
         together.on_every_rank(_OP, lambda: catch_up.apply(tables is None, plan.has_optimizer))
         for variable, value in plan.values:
             variable.assign(value)
         for layer, entries in plan.vocabularies:
             vocabularies.fill(layer, entries)
-        if plan.values and keras_internals.refresh_constants(model):
-            for kind in ("train", "test", "predict"):
-                if getattr(model, f"{kind}_function", None) is not None:
-                    getattr(model, f"make_{kind}_function")(force=True)
+        if plan.values:
+            keras_internals.refresh_constants(model)
     if watch is not None and (step_guard.is_stepping(model) or catch_up.has_been_trained()):
         raise watch.refusal("It may now hold parts of two steps, so restore it again. ")
     if tables is None:

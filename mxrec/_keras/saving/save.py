@@ -219,6 +219,7 @@ class _Save:
             and saved.path in (None, path)
             and table.baseline is not None
             and table.baseline.number == number
+            and table.baseline.has_every_row
             for number, (saved, table, path) in enumerate(
                 zip(newest.tables, self._tables, self._paths, strict=True)
             )

@@ -71,7 +71,10 @@ class Staged:
 
 def whole(table: TableCore, chain: list[Checkpoint], number: int, rows_only: bool) -> Staged:
     """This rank's part of the chain's table `number`."""
-    staged = Staged(table, number, table.stage(rows_only, for_deltas=False), _NO_KEYS)
+    # Release 0.2 rounded every rank's slice up, so a shard that it saved may have one row more.
+    saved, (capacity, _) = chain[-1].manifest.tables[number].shards, table.config.capacity
+    spare = -(-capacity // table.shards) - table.own_capacity() if len(saved) == table.shards else 0
+    staged = Staged(table, number, table.stage(rows_only, False, spare), _NO_KEYS)
     if not _may_overflow(table, chain, number):
         _replay(staged, chain, rows_only, lambda piece, _: piece)
         return staged

@@ -1,0 +1,1 @@
+"""`mxrec serve`. Only `server.py` and the two protocols need the extra `serve`."""
