@@ -14,6 +14,7 @@ nav:
       - examples.md
       - training.md
       - saving.md
+      - serving.md
       - operating.md
       - sizing.md
       - ranks.md

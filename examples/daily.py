@@ -1,15 +1,20 @@
 """Daily training in bounded memory, with deltas going to a server that never stops answering.
 
-python examples/daily.py [--days 6] [--items 2000]
+python examples/daily.py [--days 6] [--items 2000]  # needs mxrec's extra `serve`
 """
 
 import argparse
-import multiprocessing
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import sys
 import tempfile
-import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -40,43 +45,37 @@ def build_model(rows: int) -> keras.Model:
     return keras.Model(item, keras.layers.Dense(1, "sigmoid", name="click")(table(item)))
 
 
-def serve(pipe: Connection, directory: str, rows: int) -> None:
-    """The server's process. One thread takes in deltas, while this one answers requests."""
-    model, lock, stop = build_model(rows), threading.Lock(), threading.Event()
-    step = mxrec.restore_checkpoint(model, directory, rows_only=True)
-
-    def follow() -> None:
-        nonlocal step
-        while not stop.wait(0.1):
-            # It reads only the deltas that it lacks, and locks only while it puts them in place.
-            step = mxrec.restore_checkpoint(model, directory, rows_only=True, lock=lock)
-
-    with ThreadPoolExecutor() as thread:
-        following = thread.submit(follow)
+@contextlib.contextmanager
+def serve(export: str, directory: str) -> Iterator[str]:
+    """Starts `mxrec serve` on a free port. Yields its address once it is ready."""
+    command = [str(Path(sys.executable).with_name("mxrec")), "serve", export, "--follow", directory]
+    command += ["--port", "0", "--poll-seconds", "0.1"]
+    with (
+        open(f"{export}.log", "w") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server,
+    ):
         try:
-            while not following.done():
-                ids = pipe.recv()
-                with lock:  # so that the rows and the dense weights are of one step
-                    answer = step, model.predict_on_batch(ids)
-                pipe.send(answer)
-        except EOFError:
-            pass  # The client has hung up.
+            assert server.stdout
+            if not (ready := re.search(r"http://([^,]+)", server.stdout.readline())):
+                sys.exit(Path(log.name).read_text())
+            yield ready[1]
         finally:
-            stop.set()
-    following.result()
+            server.terminate()
 
 
-def ask(pipe: Connection, ids: np.ndarray) -> tuple[int, np.ndarray]:
+def ask(address: str, ids: np.ndarray) -> tuple[int, np.ndarray]:
     """Returns the training step that the server has reached, and its predictions."""
-    pipe.send(ids)
-    return pipe.recv()
+    with contextlib.closing(http.client.HTTPConnection(address)) as server:
+        server.request("POST", "/v1/models/model:predict", json.dumps({"instances": ids.tolist()}))
+        answer = server.getresponse()
+        return int(answer.headers["Mxrec-Step"]), np.array(json.load(answer)["predictions"])
 
 
 def auc(clicks: np.ndarray, scores: np.ndarray) -> float:
     return float(keras.metrics.AUC(1000)(clicks, scores))
 
 
-def train(pipe: Connection, directory: str, model: keras.Model, days: int, items: int) -> None:
+def train(address: str, directory: str, model: keras.Model, days: int, items: int) -> None:
     table, seen = model.get_layer("items").table, set()
     save = mxrec.callbacks.Checkpoint(directory, every_steps=40, delta=True)
     stale = keras.models.clone_model(model)
@@ -87,7 +86,7 @@ def train(pipe: Connection, directory: str, model: keras.Model, days: int, items
         cut = len(ids) * 9 // 10
         seen.update(ids[:cut].tolist())
         # A client keeps asking, from before the day's first delta until the server has its last.
-        steps = [ask(pipe, ids[:100])[0]]
+        steps = [ask(address, ids[:100])[0]]
         with ThreadPoolExecutor() as thread:
             options = {"batch_size": 256, "callbacks": [save], "verbose": 0}
             training = thread.submit(model.fit, ids[:cut], clicks[:cut], **options)
@@ -95,16 +94,16 @@ def train(pipe: Connection, directory: str, model: keras.Model, days: int, items
                 if training.done() and training.exception():
                     break
                 time.sleep(0.02)
-                steps.append(ask(pipe, ids[:100])[0])
+                steps.append(ask(address, ids[:100])[0])
         training.result()
         if day == 1:
             stale.set_weights(model.get_weights())  # the baseline, which is never trained again
 
-        served, stats = ask(pipe, ids[cut:])[1], table.stats()
+        served, stats = ask(address, ids[cut:])[1], table.stats()
         difference = abs(served - model.predict_on_batch(ids[cut:])).max()
         print(
             f"{day:3} {len(seen):9} {stats['keys']:7} {stats['bytes'] // 1000:6} "
-            f"{len(steps):9} {len(set(steps)):9} {difference:11g} "
+            f"{len(steps):9} {len(set(steps)):9} {difference:11.6f} "
             f"{auc(clicks[cut:], served):11.3f} {auc(clicks[cut:], stale(ids[cut:])):10.3f}"
         )
 
@@ -119,19 +118,12 @@ def main() -> None:
     keras.utils.set_random_seed(0)
     model = build_model(rows)
     model.compile("adam", "binary_crossentropy")
-    with tempfile.TemporaryDirectory() as directory:
-        mxrec.save_checkpoint(model, directory)  # what the server starts from
-        pipe, servers_end = multiprocessing.Pipe()
-        # TensorFlow does not survive a fork.
-        spawn = multiprocessing.get_context("spawn")
-        server = spawn.Process(target=serve, args=(servers_end, directory, rows))
-        server.start()
-        servers_end.close()
-        try:
-            train(pipe, directory, model, flags.days, flags.items)
-        finally:
-            pipe.close()
-            server.join()
+    with tempfile.TemporaryDirectory() as folder:
+        export, directory = f"{folder}/served", f"{folder}/checkpoints"
+        mxrec.export_model(model, export, live=True)
+        mxrec.save_checkpoint(model, directory)
+        with serve(export, directory) as address:
+            train(address, directory, model, flags.days, flags.items)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,17 @@
 """The tutorial works as written, and the pages that quote the product quote it rightly."""
 
 import ast
-import contextlib
 import json
 import re
-import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import pytest
 
 import mxrec
 from mxrec._tf import library
-from tests.helpers import ROOT, process_environment, run_python
+from tests.helpers import ROOT, run_python
+from tests.serving.servers import serving
 
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
 
@@ -22,27 +20,16 @@ def tutorial_file(name):
     return "\n".join(re.findall(rf'^```python title="{name}"\n(.*?)^```', TUTORIAL, re.S | re.M))
 
 
-@contextlib.contextmanager
-def server_without_mxrec():
-    code = "import sys; sys.modules['mxrec'] = None\n" + tutorial_file("serve.py")
-    command = [sys.executable, "-c", code, "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=process_environment()) as server:
-        try:
-            yield f"http://127.0.0.1:{int(server.stdout.readline().split()[-1])}"
-        finally:
-            server.kill()
-
-
 @pytest.mark.slow
 def test_the_tutorial_gives_the_results_that_it_promises(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     printed = run_python(tutorial_file("train.py")).stdout
     assert float(re.findall(r"val_auc: ([\d.]+)", printed)[-1]) == pytest.approx(0.9, abs=0.02)
     assert re.search(r"users .* 2,000 ", printed) and re.search(r"items .* 400 ", printed)
-    (request,) = re.findall(r"^curl .* -d '(.*)'", TUTORIAL, re.M)
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with server_without_mxrec() as address, direct.open(address, request.encode(), 60) as answer:
-        book, film, unseen = json.load(answer)
+    (arguments,) = re.findall(r"^mxrec serve (.*)", TUTORIAL, re.M)
+    ((path, request),) = re.findall(r"^curl .*:8000(\S+) -d '(.*)'", TUTORIAL, re.M)
+    with serving(*arguments.split()) as server:
+        (book,), (film,), (unseen,) = json.loads(server.curl(path, request.encode())[1])["outputs"]
     assert book > 0.7 and film < 0.3 and unseen == pytest.approx(0.5, abs=0.05)
 
 

@@ -14,11 +14,12 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import mxrec
 from benchmarks import report
 from benchmarks.race import Settings
-from mxrec._serve.model import DEFAULT, Model
+from mxrec._serve.model import DEFAULT, Model, Signature
 
 _ROWS, _DIM, _CANDIDATES, _DELTA_ROWS, _REMOVED = 2_000_000, 32, 500, 10_000, 500
 _FEATURES = "user", "item"
@@ -105,12 +106,16 @@ def _overhead(trainer: _Trainer, settings: Settings) -> None:
     def row(live: bool) -> list[str]:
         with _serving(trainer, live) as served:
             model, requests = Model(f"{trainer.folder}/served", 0), trainer.requests()
+            signature = model.signatures[DEFAULT]
             if live:
                 model.load_rows()
+            else:  # The server's counting of unknown ids is a part of its overhead.
+                loaded = tf.saved_model.load(f"{trainer.folder}/served")
+                signature = Signature.of(DEFAULT, loaded.signatures[DEFAULT], None)
 
             def in_process(inputs: Any) -> float:
                 start = time.monotonic()
-                model.run(model.signatures[DEFAULT], inputs)
+                model.run(signature, inputs)
                 return time.monotonic() - start
 
             def one_round() -> list[Any]:
@@ -171,9 +176,9 @@ def _memory(trainer: _Trainer, settings: Settings) -> None:
             if number % _CYCLE == 0:
                 sizes.append(served.megabytes())
     print(
-        f"\nOver {cycles * (_CYCLE - 1):,} deltas, {cycles} full saves and {asked:,} requests, memory "
-        f"goes from {sizes[0]:.0f} to {sizes[-1]:.0f} MiB ({sizes[-1] / sizes[0] - 1:+.1%}). Target: "
-        f"2%. After each cycle: {[round(size) for size in sizes]}"
+        f"\nOver {cycles * (_CYCLE - 1):,} deltas, {cycles} full saves and {asked:,} requests, "
+        f"memory changes by {sizes[-1] / sizes[0] - 1:+.1%}. Target: 2%. In MiB, before the first "
+        f"cycle and after each: {[round(size) for size in sizes]}"
     )
 
 

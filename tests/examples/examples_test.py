@@ -1,7 +1,6 @@
 """Each file in examples/ runs as a script at a small size, and beats its own baseline."""
 
 import ast
-import multiprocessing
 import re
 import runpy
 import sys
@@ -73,7 +72,6 @@ def test_a_server_follows_the_deltas_of_a_bounded_table(run, monkeypatch):
     assert min(days["versions"]) >= 2
     assert max(days["difference"]) == 0
     assert min(days["served AUC"]) > 0.7 and days["stale AUC"][-1] < 0.55
-    assert multiprocessing.active_children() == []
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)

@@ -246,3 +246,21 @@ def test_no_failing_request_loses_a_checkpoint_or_restores_an_older_one(s3, tmp_
     run_through_proxy(code, s3, tmp_path)
     report = run_python(COMMAND, "inspect", "s3://bucket/sweep", **s3).stdout
     assert "checksums verified" in report
+
+
+@pytest.mark.skipif(tf.__version__.startswith("2.16."), reason="KServe needs a newer protobuf.")
+def test_a_server_loads_an_export_and_follows_checkpoints_in_a_bucket(s3):
+    from tests.serving.servers import serving
+
+    code = """
+    import keras, mxrec
+    layer = mxrec.SparseEmbedding(1)
+    model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+    mxrec.export_model(model, "s3://bucket/live", live=True, version=7)
+    for key in 1, 2:
+        layer.table.assign([key], [[key]])
+        mxrec.save_checkpoint(model, "s3://bucket/followed", delta=True)
+    """
+    run_python(code, **s3)
+    with serving("s3://bucket/live", "--follow", "s3://bucket/followed", **s3) as server:
+        assert server.predict({"instances": [1, 2, 3]}) == {"predictions": [[1], [2], [0]]}

@@ -179,7 +179,7 @@ class Preprocessed(keras.Model):
             setattr(self, f"{name}_dense", keras.layers.Dense(1))
         self.scale = keras.layers.Normalization(axis=None)
         self.scale.build((None, 1))
-        self.unsaved = mxrec.SparseEmbedding(1, is_save=False, default_value=1.0)
+        self.unsaved = mxrec.SparseEmbedding(1, is_save=False, is_grad=False, default_value=1.0)
         self(IDS)
 
     def call(self, ids):

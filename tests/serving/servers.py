@@ -56,9 +56,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments):
+def serving(*arguments, **changes):
     command = [sys.executable, "-c", COMMAND, "serve", *map(str, arguments), "--port", "0"]
-    environment = process_environment(TF_CPP_MIN_LOG_LEVEL="3")
+    environment = process_environment(TF_CPP_MIN_LOG_LEVEL="3", **changes)
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(
