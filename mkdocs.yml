@@ -13,6 +13,7 @@ nav:
       - Tutorial: tutorial.md
       - examples.md
       - training.md
+      - retrieval.md
       - saving.md
       - serving.md
       - operating.md

@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _REQUIREMENTS = {
     "pytorch": ["torch==2.13.0", "fbgemm-gpu-cpu==1.8.0", "numpy"],
+    "faiss": ["faiss-cpu", "numpy"],
     "tfra": [
         "tensorflow==2.16.2",
         "tensorflow-recommenders-addons==0.8.1",

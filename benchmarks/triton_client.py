@@ -33,7 +33,7 @@ def _ask(protocol: str, address: str, arrays: dict[str, Any]) -> tuple[float, fl
 
 
 def main() -> None:
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         protocol, address, requests, seconds = pickle.load(sys.stdin.buffer)
         deadline, found = time.monotonic() + seconds, []
         for arrays in itertools.cycle(requests):

@@ -1,107 +1,127 @@
-"""Retrieval: two towers with Keras RS, exported as an index from user strings to item strings.
+"""Retrieval: two towers with a logQ correction and mixed negatives, beside Keras's Embedding.
 
-pip install keras-rs==0.4.0
-python examples/retrieval.py [--users 2000]
+python examples/retrieval.py [--movielens DIR] [--epochs 6] [--seed 0]
 """
 
 import argparse
-import tempfile
+import csv
+from pathlib import Path
 from typing import Any
 
 import keras
-import keras_rs
 import numpy as np
 import tensorflow as tf
 
 import mxrec
 
-GENRES, TOP = ["blues", "disco", "folk", "funk", "jazz", "metal", "opera", "punk", "soul"], 10
+DIM, BATCH, RANDOM_NEGATIVES, TOP = 32, 512, 256, 100
 
 
-def make_plays(users: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns who played what, 40 times a user. Each user mostly keeps to one genre."""
-    random = np.random.default_rng(0)
-    tracks, samples = max(TOP, users // 20), users * 40
-    user = random.integers(users, size=samples)
-    genre = np.where(random.random(samples) < 0.9, user, random.permutation(user)) % len(GENRES)
-    popularity = 1 / np.arange(1, tracks + 1)
-    track = random.choice(tracks, samples, p=popularity / popularity.sum())
-    return (
-        np.array([f"{GENRES[n % len(GENRES)]}-fan-{n}" for n in user], object),
-        np.array([f"{GENRES[g]}-track-{n}" for g, n in zip(genre, track, strict=True)], object),
-    )
+def read_plays(movielens: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns who took which item. Without MovieLens, made-up users mostly keep to one genre."""
+    if movielens:
+        with open(movielens / "ratings.csv", encoding="utf-8-sig", newline="") as file:
+            pairs = [(int(row["userId"]), int(row["movieId"])) for row in csv.DictReader(file)]
+    else:
+        random, popularity = np.random.default_rng(0), 1 / np.arange(10, 310)
+        users = random.integers(500, size=30_000)
+        genres = np.where(random.random(len(users)) < 0.9, users, random.permutation(users)) % 9
+        ranks = random.choice(len(popularity), len(users), p=popularity / popularity.sum())
+        pairs = sorted(set(zip(users + 2**62, ranks * 9 + genres + 2**62, strict=True)))
+    users, items = np.random.default_rng(0).permutation(pairs).T
+    return users, items
 
 
-def build_tower(name: str, dim: int = 16) -> keras.Model:
-    # A key is a string's hash. With `keep_strings`, the table can give the strings back.
-    table = mxrec.SparseEmbedding(
-        dim, optimizer=keras.optimizers.Adam(0.02), keep_strings=True, name=name
-    )
-    ids = keras.Input((), dtype="string")
-    return keras.Model(ids, keras.layers.Dense(dim)(table(ids)), name=f"{name}_tower")
+class Sparse(mxrec.SparseEmbedding):
+    """The table is the catalogue. It knows which ids there are, and how often each has come."""
+
+    def __init__(self, _ids: np.ndarray) -> None:
+        super().__init__(DIM, count_keys=True)
+
+    def random_ids(self) -> tf.Tensor:
+        return self.table.random_keys(RANDOM_NEGATIVES)[0]
+
+    def counts(self, ids: tf.Tensor) -> tf.Tensor:
+        """The table counts every lookup that is trained, so random negatives are in this too."""
+        return tf.cast(self.table.usage(ids), tf.float32) + 1
+
+    def best(self, queries: tf.Tensor, seen: tf.RaggedTensor) -> tf.Tensor:
+        return self.table.top_k(queries, TOP, exclude=seen)[1]
+
+
+class Twin(keras.Layer):
+    """The same with Keras's Embedding, which must be given all ids and their counts beforehand."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        super().__init__()
+        self.ids, counts = np.unique(ids, return_counts=True)
+        negatives = len(ids) * RANDOM_NEGATIVES / BATCH / len(counts)
+        self.totals = np.float32(counts + negatives)
+        self.rows = keras.layers.Embedding(len(self.ids), DIM)
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        return self.rows(tf.searchsorted(self.ids, ids))
+
+    def random_ids(self) -> tf.Tensor:
+        return tf.gather(self.ids, tf.random.uniform([RANDOM_NEGATIVES], 0, len(self.ids), "int32"))
+
+    def counts(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self.totals, tf.searchsorted(self.ids, ids))
+
+    def best(self, queries: tf.Tensor, seen: tf.RaggedTensor) -> tf.Tensor:
+        scores = np.array(queries @ tf.transpose(self.rows.embeddings))
+        scores[seen.value_rowids(), np.searchsorted(self.ids, seen.values)] = -np.inf
+        return tf.gather(self.ids, tf.math.top_k(scores, TOP).indices)
 
 
 class TwoTowers(keras.Model):
-    """Learns to tell each user's item from the other items of the batch."""
+    """Learns to tell each user's item from the batch's other items, and from random ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, users: Any, items: Any) -> None:
         super().__init__()
-        self.user_tower, self.item_tower = build_tower("users"), build_tower("items")
-        # Popular items are negatives more often, and would be punished for it.
-        self.correct = keras_rs.layers.SamplingProbabilityCorrection()
+        self.users, self.items, self.project = users, items, keras.layers.Dense(DIM)
+
+    def queries(self, users: Any) -> tf.Tensor:
+        return self.project(self.users(users))
 
     def call(self, batch: dict[str, tf.Tensor]) -> tf.Tensor:
-        users, items = self.user_tower(batch["user"]), self.item_tower(batch["item"])
-        return self.correct(users @ keras.ops.transpose(items), batch["share"])
+        candidates = tf.concat([batch["item"], self.items.random_ids()], 0)
+        scores = self.queries(batch["user"]) @ tf.transpose(self.items(candidates))
+        # Popular items are candidates more often, and would be punished for it.
+        return scores - tf.math.log(self.items.counts(candidates))
 
     def compute_loss(self, x: Any, y: Any, y_pred: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
-        return -keras.ops.mean(tf.linalg.diag_part(keras.ops.log_softmax(y_pred)))
+        own = tf.range(tf.shape(y_pred)[0])
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(own, y_pred))
 
 
-class Index(keras.Model):
-    """Gives each user the strings of the best items."""
+def measure(kind: type, users: np.ndarray, items: np.ndarray, flags: Any) -> tuple[float, float]:
+    """Trains on four fifths of the plays. Returns the recall and the NDCG of the others."""
+    keras.utils.set_random_seed(flags.seed)
+    cut = len(users) * 4 // 5
+    model = TwoTowers(kind(users[:cut]), kind(items[:cut]))
+    model.compile(keras.optimizers.Adagrad(0.05, initial_accumulator_value=1e-6))
+    plays = {"user": users[:cut], "item": items[:cut]}
+    model.fit(plays, batch_size=BATCH, epochs=flags.epochs, verbose=0)
 
-    def __init__(self, model: TwoTowers) -> None:
-        super().__init__()
-        # The table is the catalogue: it knows every item that was trained.
-        self.items, _ = model.item_tower.get_layer("items").table.export(strings=True)
-        self.user_tower = model.user_tower
-        # Keras RS holds ids as int32, so it finds places in the catalogue.
-        self.search = keras_rs.layers.BruteForceRetrieval(
-            model.item_tower(self.items), k=TOP, return_scores=False
-        )
-
-    def call(self, users: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self.items, self.search(self.user_tower(users)))
-
-
-def recall(found: np.ndarray, played: np.ndarray) -> float:
-    return float((found == played[:, None]).any(axis=1).mean())
+    known, counts = np.unique(users[:cut], return_counts=True)
+    seen = tf.RaggedTensor.from_row_lengths(items[np.argsort(users[:cut])], counts)
+    found = model.items.best(model.queries(known), seen).numpy()
+    asked = cut + np.flatnonzero(np.isin(users[cut:], known))
+    _, ranks = np.nonzero(found[np.searchsorted(known, users[asked])] == items[asked, None])
+    return len(ranks) / len(asked), np.sum(1 / np.log2(ranks + 2)) / len(asked)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--users", type=int, default=2000)
-    users, items = make_plays(parser.parse_args().users)
-    cut = len(users) * 9 // 10
-    names, item, plays = np.unique(items[:cut], return_inverse=True, return_counts=True)
-    training = {"user": users[:cut], "item": items[:cut], "share": plays[item] / cut}
-
-    keras.utils.set_random_seed(0)
-    model = TwoTowers()
-    model.compile("adam")
-    model.fit(training, batch_size=256, epochs=3, verbose=0)
-
-    with tempfile.TemporaryDirectory() as directory:
-        signature = [tf.TensorSpec([None], tf.string)]
-        mxrec.export_model(Index(model), directory, input_signature=signature)
-        index = tf.saved_model.load(directory)  # needs neither mxrec nor Keras RS
-    found = np.char.decode(index.serve(users[cut:]).numpy().astype(bytes))
-
-    most_played = names[np.argsort(-plays)[:TOP]]
-    print(f"Best for {users[cut]}: {', '.join(found[0, :3])}")
-    print(f"Recall@{TOP} of the most played items: {recall(most_played, items[cut:]):.3f}")
-    print(f"Recall@{TOP} of the exported index: {recall(found, items[cut:]):.3f}")
+    parser.add_argument("--movielens", type=Path, help="a folder with GroupLens's ratings.csv")
+    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args()
+    users, items = read_plays(flags.movielens)
+    for name, kind in {"SparseEmbedding": Sparse, "Keras's Embedding": Twin}.items():
+        recall, ndcg = measure(kind, users, items, flags)
+        print(f"Recall@{TOP} with {name}: {recall:.4f}\nNDCG@{TOP} with {name}: {ndcg:.4f}")
 
 
 if __name__ == "__main__":

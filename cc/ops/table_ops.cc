@@ -52,6 +52,7 @@ REGISTER_OP("MxrecTableCreate")
     .Attr("when_full: {'error', 'lru', 'lfu'} = 'error'")
     .Attr("halving_period: int >= 1 = 1")
     .Attr("follows: bool = false")
+    .Attr("count_keys: bool = false")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -72,6 +73,7 @@ class TableCreateOp : public Kernel {
       options_.padding_idx = key;
     }
     options_.follows = Attr<bool>(ctx, "follows");
+    options_.counts_keys = Attr<bool>(ctx, "count_keys");
     options_.masks_zero = Attr<bool>(ctx, "mask_zero");
     options_.keeps_strings = Attr<bool>(ctx, "keep_strings");
     options_.row_type = Named<RowType>(Attr<std::string>(ctx, "row_dtype"), kRowTypeNames);

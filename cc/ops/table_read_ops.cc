@@ -43,7 +43,7 @@ class TableExportOp : public TableKernel {
   using TableKernel::TableKernel;
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
     ExportRange range;
-    range.rows_only = true;
+    range.rows_only = range.by_key = true;
     resource.table.Export(range, KeysAndValues(ctx, resource.table), WorkersOf(ctx));
   }
 };
@@ -66,7 +66,7 @@ class ExportStringsOp : public TableKernel {
       return ExportArrays{keys.data(), Output<float>(ctx, 1, {count, table.dim()})};
     };
     ExportRange range;
-    range.strings = range.rows_only = true;
+    range.strings = range.rows_only = range.by_key = true;
     const KeyStrings strings = table.Export(range, allocate, WorkersOf(ctx)).strings;
     const int64_t count = keys.size();
     if (const int64_t lacking = count - strings.keys.size()) {

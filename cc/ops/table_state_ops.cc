@@ -123,7 +123,7 @@ class TableSaveOp : public TableKernel {
                             rows_only_};
     const std::string half_width_name = ValuesName(table.options().row_type);
     const bool half_width = extras_.Has(half_width_name), scored = extras_.Has("scores");
-    if (scored && table.options().when_full == WhenFull::kError) {
+    if (scored && table.options().scoring() == WhenFull::kError) {
       FailInvalid("Table '", table.name(), "' has no scores to save.");
     }
     const auto allocate = [&](int64_t count, bool timed) {

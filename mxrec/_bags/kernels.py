@@ -35,3 +35,8 @@ class ExportedTables(Kernels):
 
 # Each thread has its own value, so others can go on predicting while one thread exports.
 current = contextvars.ContextVar("kernels", default=Kernels())  # noqa: B039
+
+
+def is_exporting() -> bool:
+    """Returns whether this thread is tracing a function for `export_model`."""
+    return isinstance(current.get(), ExportedTables)

@@ -1,11 +1,16 @@
 """Maps Keras initializers to those of cc/core/table/initializer.h."""
 
 import dataclasses
+import math
 from typing import Any
 
 import keras
 import numpy as np
 from keras import initializers
+
+# The standard deviation of a standard normal distribution that is truncated at -2 and 2.
+_TRUNCATED_DEVIATION = 0.87962566103423978
+_EXAMPLE_ROWS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +43,44 @@ def _standard_form(initializer: Any) -> tuple[str, Any, Any] | None:
     return None if form is None else form(initializer)
 
 
+def without_shape(scaling: Any, rows: int, dim: int) -> initializers.Initializer:
+    """Returns the plain initializer that a variance scaling equals for a matrix of this shape."""
+    fan = {"fan_in": rows, "fan_out": dim, "fan_avg": (rows + dim) / 2}[scaling.mode]
+    deviation, seed = math.sqrt(scaling.scale / fan), scaling.get_config()["seed"]
+    if scaling.distribution == "uniform":
+        limit = math.sqrt(3) * deviation
+        return initializers.RandomUniform(-limit, limit, seed)
+    if scaling.distribution == "untruncated_normal":
+        return initializers.RandomNormal(0.0, deviation, seed)
+    return initializers.TruncatedNormal(0.0, deviation / _TRUNCATED_DEVIATION, seed)
+
+
+def for_matrix(given: Any, rows: int | None, dim: int) -> Any:
+    """Replaces Glorot's, He's or LeCun's initializer by a plain one, and returns any other."""
+    try:
+        scaling = initializers.get(given)
+    except ValueError:
+        return given  # `parse` says what is wrong with it.
+    if type(scaling).__call__ is not initializers.VarianceScaling.__call__:
+        return given
+    plain = without_shape(scaling, rows or _EXAMPLE_ROWS, dim)
+    if rows or scaling.mode == "fan_out":
+        return plain
+    numbers = ", ".join(f"{k}={x:.3g}" for k, x in plain.get_config().items() if k != "seed")
+    fan = "N" if scaling.mode == "fan_in" else f"N + {dim}"
+    raise ValueError(
+        f"`embeddings_initializer` is {type(scaling).__name__}, which scales by a matrix's N rows, "
+        f"and this table has no size. For {_EXAMPLE_ROWS:,} rows it equals "
+        f"keras.initializers.{type(plain).__name__}({numbers}), and its width goes as "
+        f"1 / sqrt({fan}). Pass that, or give the table a `device_vocabulary_size`."
+    )
+
+
 def parse(name: str, given: Any) -> InitializerSpec:
     refusal = ValueError(
-        f"`{name}` must be zeros, ones, a scalar constant, uniform, normal or "
-        "truncated_normal, by Keras name or object, with finite parameters: a table has no fixed "
-        f"shape for others to use. Received: {name}={given!r}. To start from "
+        f"`{name}` must be zeros, ones, a scalar constant, uniform, normal, truncated_normal or "
+        "variance scaling, by Keras name or object, with finite parameters: a table makes each row "
+        f"by itself. Received: {name}={given!r}. To start from "
         "given rows, call layer.table.assign(keys, values)."
     )
     try:

@@ -32,6 +32,8 @@ ROW_DTYPES = {"float32": 3.4028234e38, "bfloat16": 3.3895313e38, "float16": 6550
 MEAN_OF_RANKS, SUM_OF_RANKS = "sum_gradients_and_div_by_ranksize", "sum_gradients"
 # LFU halves its counts each time a table has trained on this many ids for each row of its capacity.
 _IDS_TO_HALVE = 10
+# Any other table halves its counts after this many ids, so that few reach the most that they hold.
+_IDS_TO_HALVE_COUNTS = 2**26
 # A padding key below this was given as an integer: no string's hash is likely to be so small.
 _LEAST_HASH = 2**32
 
@@ -65,8 +67,14 @@ class Storage(Options):
     ssd_vocabulary_size: Annotated[int, partial(integer, low=0)]
     ssd_data_path: Annotated[list[str], _folders]
     when_full: Annotated[str, partial(choice, choices=("error", "lru", "lfu"))]
+    count_keys: Annotated[bool, boolean]
 
     def __post_init__(self) -> None:
+        if self.count_keys and self.when_full == "lru":
+            raise ValueError(
+                "A key has one score, and when_full='lru' needs it for the key's last step. To "
+                "count keys in a table that evicts, use when_full='lfu'."
+            )
         if (size := self.ssd_vocabulary_size) and not self.host_vocabulary_size:
             raise ValueError(
                 f"ssd_vocabulary_size={size} needs rows in RAM too. Set `host_vocabulary_size` to "
@@ -85,6 +93,11 @@ class Storage(Options):
     @property
     def evicts(self) -> bool:
         return self.when_full != "error"
+
+    @property
+    def scoring(self) -> str | None:
+        """The policy by which the table scores its keys, whether or not it evicts by them."""
+        return self.when_full if self.evicts else "lfu" if self.count_keys else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +166,19 @@ class TableConfig(Options):
             given["padding_keys"], given["padding_keys_mask"], given["padding_keys_len"]
         )
         default = _default_value(given["default_value"], dim)
+        storage = Storage.of(given)
+        rows = storage.host_vocabulary_size + storage.ssd_vocabulary_size
+        initializer = initializer_spec.for_matrix(
+            given["embeddings_initializer"], rows or storage.device_vocabulary_size, dim
+        )
         config = cls.of(
-            {**given, "dim": dim, "padding_keys": padding_keys, "default_value": default},
+            {
+                **given,
+                "embeddings_initializer": initializer,
+                "dim": dim,
+                "padding_keys": padding_keys,
+                "default_value": default,
+            },
             name=name,
             optimizer=optimizer_spec.parse(given["optimizer"]),
             settings=runtime.current.settings,
@@ -225,6 +249,8 @@ class TableConfig(Options):
 
         It counts the ids of all ranks, so that the counts of all shards age together.
         """
+        if self.storage.count_keys and not self.storage.evicts:
+            return _IDS_TO_HALVE_COUNTS
         return min(max(_IDS_TO_HALVE * self.capacity[0], 1), INT64_MAX)
 
     @property

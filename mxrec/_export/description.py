@@ -20,6 +20,7 @@ class ExportedTable(msgspec.Struct, frozen=True):
     arguments: dict[str, Any] = {}  # of a SparseEmbedding that stores its rows in the same way
     pieces: int = 0  # how many blocks of the file of rows are this table's
     identity: Identity | None = None  # None for one that the model's checkpoints do not hold
+    reads_strings: bool = False  # whether the graph needs a string for every key
     erased: list[int] = []  # the ids of the erasures that its rows reflect
 
 

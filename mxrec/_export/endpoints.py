@@ -71,8 +71,6 @@ def parse(model: keras.Model, input_signature: Any, others: Any) -> dict[str, En
 def _endpoint(name: str, given: Any) -> Endpoint:
     function, signature = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
     if isinstance(function, tf.types.experimental.PolymorphicFunction):
-        # The export traces the Python function anew. The tf.function's own traces read the live
-        # tables, and must go on doing so.
         signature = function.input_signature if signature is None else signature
         function = function.python_function
     if not callable(function):

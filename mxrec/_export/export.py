@@ -111,9 +111,9 @@ def _trace(
         if custom := tables.custom_parts(named[name]):
             raise ValueError(
                 f"The model uses {', '.join(custom)}, which this export cannot hold. Use no method "
-                "of `layer.table` but `lookup` and `contains` in a model that is exported, use "
-                "embedding_bag in place of embedding_bag_with_indices, and wrap no lookup in a "
-                "tf.function of its own."
+                "of `layer.table` but `lookup`, `contains`, `top_k` and `export` in a model that "
+                "is exported, use embedding_bag in place of embedding_bag_with_indices, and call "
+                "no concrete or loaded function that looks ids up."
             )
         named.setdefault("serving_default", named[name])
         if (padded := signatures.batchable(function, endpoint.specs, endpoint.names)) is not None:

@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from mxrec._bags.kernels import ExportedTables
 from mxrec._bags.mask import is_none_of
+from mxrec._checkpoint import arrays
 from mxrec._config.table_config import TableConfig
-from mxrec._export import perfect_hash, stock_ops
+from mxrec._export import perfect_hash, stock_ops, stock_search
 from mxrec._table.feature import Feature
+from mxrec._table.retrieval import NO_KEY, Search, strings_lacking
 
 QUANTIZATIONS = (None, "float16", "int8")
 _EXACT_IN_FLOAT = 2**24
@@ -32,6 +34,8 @@ class FrozenTable:
         self.rowless = np.unique(np.array(config.padding.padding_keys, np.int64))
         for piece in keys:
             self.rowless = np.setdiff1d(self.rowless, piece[np.isin(piece, self.rowless)])
+        self.strings: list[dict[str, np.ndarray]] = []  # pieces, for a table that keeps them
+        self._listings: dict[Any, tf.Variable] = {}
         self.size = sum(map(len, keys))
         keys[:] = [np.concatenate([self.rowless, *keys])]
         self._is_wide = 2 * len(keys[0]) > _EXACT_IN_FLOAT or not (
@@ -73,8 +77,9 @@ class FrozenTable:
 
     def free(self) -> None:
         """Gives the memory back now. TensorFlow's graphs keep the variables until a collection."""
-        del self._hash
-        for variable in self._offsets, self._keys, self._rows, self._ranges:
+        del self._hash, self.strings[:]
+        parts = self._offsets, self._keys, self._rows, self._ranges, *self._listings.values()
+        for variable in parts:
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, variable.dtype))
 
     def counting(self) -> "FrozenTable":
@@ -103,6 +108,48 @@ class FrozenTable:
         found = tf.reshape(self._find(tf.reshape(keys, [-1]))[1], tf.shape(keys))
         return found & is_none_of(keys, self.rowless.tolist())
 
+    def _rows_in(self, slots: tf.Tensor) -> tf.Tensor:
+        rows = tf.cast(tf.gather(self._rows, slots), tf.float32)
+        if self._quantize != "int8":
+            return rows
+        step, centre = tf.split(tf.gather(self._ranges, slots), 2, 1)
+        return rows * step + centre
+
+    def _listed(self, with_padding: bool, strings: bool) -> tf.Variable:
+        """Returns the sorted keys, or their strings. An export has only those that it uses."""
+        if (with_padding, strings) not in self._listings:
+            with tf.init_scope(), tf.device("CPU"):
+                keys = self._keys.numpy()
+                # The key in an unused slot belongs in another.
+                keys = keys[self._find(tf.constant(keys))[0].numpy() == np.arange(len(keys))]
+                left_out = self.rowless if with_padding else self.config.padding.keys
+                keys = np.setdiff1d(keys, np.array(left_out, np.int64), assume_unique=True)
+                listing = self._strings_of(np.sort(keys)) if strings else np.sort(keys)
+                self._listings[with_padding, strings] = tf.Variable(listing, False, name="listing")
+        return self._listings[with_padding, strings]
+
+    def _strings_of(self, keys: np.ndarray) -> tf.Tensor:
+        known = {
+            k: s for piece in self.strings for k, s in (arrays.strings_of(piece) or {}).items()
+        }
+        if lacking := sum(key not in known for key in keys.tolist()):
+            raise strings_lacking(self.config.name, lacking)
+        return tf.constant([known[key] for key in keys.tolist()], tf.string)
+
+    def export(self, strings: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        rows = self._rows_in(self._find(self._listed(True, False).value())[0])
+        return self._listed(True, strings).value(), rows
+
+    def top_k(self, search: Search) -> tuple[tf.Tensor, tf.Tensor]:
+        keys, ids = self._listed(False, False), self._listed(False, search.strings)
+        scores, places = stock_search.top_k(
+            search, keys, lambda places: self._rows_in(self._find(tf.gather(keys, places))[0])
+        )
+        none = tf.fill(tf.shape(places), tf.constant("" if search.strings else NO_KEY, ids.dtype))
+        if not keys.shape[0]:
+            return scores, none
+        return scores, tf.where(places < 0, none, tf.gather(ids, tf.maximum(places, 0)))
+
     @staticmethod
     def look_up(features: Sequence[Feature], keys: list[Any], *_: Any) -> list[tf.Tensor]:
         return [each.table._reduce(each, own) for each, own in zip(features, keys, strict=True)]
@@ -117,11 +164,7 @@ class FrozenTable:
         if self._is_counting:
             read = tf.ones_like(present) if kept is None else kept
             self.counts.assign_add(tf.math.count_nonzero([read, read & ~present], 1))
-        rows = tf.cast(tf.gather(self._rows, slots), tf.float32)
-        if self._quantize == "int8":
-            step, centre = tf.split(tf.gather(self._ranges, slots), 2, 1)
-            rows = rows * step + centre
-        default = feature.default_row()
+        rows, default = self._rows_in(slots), feature.default_row()
         # A missing row can be zeroed by multiplying it by 0, but only if every value is finite.
         finite = self._finite and not tf.is_tensor(default) and np.isfinite(default).all()
         if not finite or default.any():

@@ -13,17 +13,23 @@ OP = "export_model"
 _PIECE_BYTES = 2 << 20
 
 
-def gathered(table: TableCore, version: int, count: int) -> Iterator[list[np.ndarray]]:
-    """Yields the first `count` of keys and rows. Every rank calls it, and only rank 0 gets any."""
-    pieces = table_state.pieces(table, _PIECE_BYTES, version=version, rows_only=True)
-    more = table.config.is_save
+def gathered(table: TableCore, version: int, with_rows: bool) -> Iterator[dict[str, np.ndarray]]:
+    """Yields "keys" and, `with_rows`, "rows" and the arrays of any strings that the table keeps.
+
+    Every rank calls it, and only rank 0 gets any.
+    """
+    options = {"version": version, "rows_only": True, "strings": with_rows}
+    pieces, more = table_state.pieces(table, _PIECE_BYTES, **options), table.config.is_save
     is_wanted = table.shards > 1 or together.rank_and_size()[0] == 0
-    parts: list[np.ndarray] = []
+    parts: dict[str, np.ndarray] = {}
     while more:
         piece = next(pieces, None) if is_wanted or not parts else None
         if piece is not None:
-            parts = [np.asarray(piece["keys"]), arrays.values_of(piece)][:count]
+            parts = {x: np.asarray(piece[x]) for x in ("keys", *arrays.STRING_FIELDS) if x in piece}
+            parts |= {"rows": arrays.values_of(piece)} if with_rows else {}
         if piece is None or not is_wanted:
-            parts = [array[:0] for array in parts]
+            parts = {name: array[:0] for name, array in parts.items()}
         if more := any(together.all_gather(OP, piece is not None)):
-            yield (exchanges.gather_rows(table.name, *parts) if table.shards > 1 else parts)
+            own = list(parts.values())
+            joined = exchanges.gather_rows(table.name, *own) if table.shards > 1 else own
+            yield dict(zip(parts, joined, strict=True))

@@ -26,6 +26,7 @@ from mxrec._keras.matching import vocabularies
 from mxrec._keras.matching.naming import Names, saved_tables_of
 from mxrec._table import table_state
 from mxrec._table.core import TableCore
+from mxrec._table.retrieval import Search, strings_lacking
 from mxrec._tf import keras_internals
 
 
@@ -35,12 +36,13 @@ def _storage_of(table: TableCore) -> dict[str, Any]:
     on_ssd = storage.mode == "SSD"
     return {
         "row_dtype": storage.row_dtype,
-        "keep_strings": False,
+        "keep_strings": storage.keep_strings,
         "device_vocabulary_size": None,
         "host_vocabulary_size": storage.host_vocabulary_size * on_ssd,
         "ssd_vocabulary_size": (INT64_MAX - storage.host_vocabulary_size) * on_ssd,
         "ssd_data_path": storage.ssd_data_path,
         "when_full": "error",
+        "count_keys": False,
     }
 
 
@@ -57,6 +59,15 @@ class _StandIn(TableCore):
             optimizer=optimizer_spec.parse(None),
         )
         super().__init__(config)
+        self.reads_strings = False
+
+    def top_k(self, search: Search) -> tuple[tf.Tensor, tf.Tensor]:
+        self.reads_strings |= search.strings
+        return super().top_k(search)
+
+    def export(self, strings: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        self.reads_strings |= strings
+        return super().export(strings)
 
 
 class _Resource(tf.saved_model.experimental.TrackableResource):
@@ -76,6 +87,7 @@ class LiveTables:
         self._stand_ins = {table: _StandIn(table) for table in tables}
         self.kernels = ExportedTables(self._stand_ins)
         self._keys, self._pieces = collections.Counter[Any](), collections.Counter[Any]()
+        self._strings = collections.Counter[Any]()
         self._blocks = self._gather()
 
     def _gather(self) -> Iterator[Mapping[str, Any]]:
@@ -87,13 +99,14 @@ class LiveTables:
             empty["optimizer"] = empty["optimizer"][:0]  # No state comes with these rows.
             self._pieces[table] += 1
             yield empty
-            for keys, rows in gathered(table, version, 2):
+            for piece in gathered(table, version, with_rows=True):
                 self._pieces[table] += 1
-                self._keys[table] += len(keys)
+                self._keys[table] += len(rows := piece.pop("rows"))
+                self._strings[table] += len(piece.get("string_keys", ()))
                 if row_dtype == "float32":
-                    yield empty | {"keys": keys, "values": rows}
+                    yield empty | piece | {"values": rows}
                 else:
-                    yield empty | {"keys": keys, f"{row_dtype}_values": rows.view(np.uint16)}
+                    yield empty | piece | {f"{row_dtype}_values": rows.view(np.uint16)}
 
     def contribute(self) -> None:
         """Does this rank's part of the exchanges that are left, even after a failure."""
@@ -105,6 +118,9 @@ class LiveTables:
         folder, name = posixpath.split(f"{stage}/{LIVE_ROWS}")
         files.make_folder(folder)
         rows, names = blocks.write(folder, name, self._blocks), Names(self._model)
+        for table, stand_in in self._stand_ins.items():
+            if stand_in.reads_strings and (lacking := self._keys[table] - self._strings[table]):
+                raise strings_lacking(table.name, lacking)
         followed, variables = saved_tables_of(self._model), names.variables()
         tables = [
             description.ExportedTable(
@@ -113,6 +129,7 @@ class LiveTables:
                 _storage_of(table) | {"dim": table.config.dim},
                 self._pieces[table],
                 names.identity(table) if table in followed else None,
+                self._stand_ins[table].reads_strings,
                 sorted(table.erased),
             )
             for table in self._tables

@@ -55,10 +55,13 @@ class StockTables:
 def _frozen(table: TableCore, quantize: str | None) -> FrozenTable:
     """The table is read twice, in pieces, so that no copy of its rows is made but the result."""
     version = int(table.stats().version)
-    keys = [keys for (keys,) in gathered(table, version, 1)]
+    keys = [piece["keys"] for piece in gathered(table, version, with_rows=False)]
     served = together.on_every_rank(OP, lambda: FrozenTable(table.config, keys, quantize))
-    for piece in gathered(table, version, 2):
-        together.on_every_rank(OP, functools.partial(served.put, *piece))
+    for piece in gathered(table, version, with_rows=True):
+        together.on_every_rank(
+            OP, functools.partial(served.put, piece.pop("keys"), piece.pop("rows"))
+        )
+        served.strings += [piece] if piece else []
     initial = Table(table).lookup(served.rowless).numpy()
     together.on_every_rank(OP, lambda: served.put(served.rowless, initial))
     return served

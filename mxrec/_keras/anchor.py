@@ -5,6 +5,7 @@ or, if the code bypasses that method, the table's next op does (see cc/ops/ancho
 """
 
 import types
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -40,7 +41,7 @@ class Anchor(keras.Variable):
         )
         self.overwrite_with_gradient = True
         self.table = self._value._mxrec_table = table
-        self.public = Table(table)  # what users and tf.train.Checkpoint see
+        self.public = Table(table, weakref.ref(self))  # what users and tf.train.Checkpoint see
         ops.mxrec_table_watch_anchor(table.handle, self._value.handle)
 
     def _initialize(self, value: Any) -> None:

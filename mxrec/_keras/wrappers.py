@@ -15,14 +15,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mxrec._bags import id_types
+from mxrec._bags import id_types, kernels
 from mxrec._base import gate
 from mxrec._base.runtime import set_to
 from mxrec._comm.world import current_world
 from mxrec._keras import input_casts, projector
 from mxrec._keras.anchor import Anchor, table_of, tables_of
 from mxrec._keras.matching import keras_files, reloaded, tensorflow_files
-from mxrec._keras.saving import requests
+from mxrec._keras.saving import requests, statistics
 from mxrec._keras.table_weights import refuse_plain
 from mxrec._keras.training import (
     averaging,
@@ -105,7 +105,7 @@ def _run_function(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) ->
         return stock(self, *arguments, **keywords)
 
 
-def _run_layer(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
+def _run_layer(stock: _Stock, self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """A restore in another thread must wait for an eager call, and for all batches of `predict`."""
     if not tf.executing_eagerly():
         return stock(self, *arguments, **keywords)
@@ -113,10 +113,10 @@ def _run_layer(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> An
         return stock(self, *arguments, **keywords)
 
 
-def _normalize(stock: _Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    """A traced function would hold the statistics as constants, and keep them after a restore."""
-    layer = keras_internals.reading_variables(self) if tf.inside_function() else self
-    return stock(layer, *arguments, **keywords)
+def _call_function(stock: _Stock, self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """An export must neither use a function's traces of the live tables, nor leave it its own."""
+    function = tf_internals.untraced_copy(self) if kernels.is_exporting() else self
+    return stock(function, *arguments, **keywords)
 
 
 def _note_tape(stock: _Stock, self: Any) -> Any:
@@ -269,7 +269,8 @@ WRAPPERS: dict[str, list[tuple[Any, str, Any]]] = {
         (keras.losses.Loss, "__call__", _count_samples),
         (keras.Layer, "__call__", _run_layer),
         (keras.Model, "predict", _run_layer),
-        (keras.layers.Normalization, "call", _normalize),
+        (keras.layers.Normalization, "call", statistics.normalize),
+        (tf_internals.Function, "__call__", _call_function),
         (keras.Model, "set_state_tree", _set_state_tree),
         (keras.Layer, "_trackable_children", tensorflow_files.show_all_layers),
         (keras.callbacks.TensorBoard, "_log_weights", _draw_rows),

@@ -1,6 +1,5 @@
 """Turns RecSDK's `emb_initializer` and `init_param` into one Keras initializer."""
 
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +11,6 @@ from mxrec._config import initializer_spec
 
 _V1 = tf.compat.v1
 _MAX_INIT_PARAM = 10
-# The standard deviation of a standard normal distribution that is truncated at -2 and 2.
-_TRUNCATED_DEVIATION = 0.87962566103423978
 
 
 def _uniform(given: Any) -> initializers.Initializer:
@@ -85,15 +82,7 @@ def _without_shape(given: Any, shape: tuple[int, int] | None) -> initializers.In
             "use_dynamic_expansion. Give the deviation yourself, as in "
             "tf.compat.v1.truncated_normal_initializer(stddev=0.05)."
         )
-    rows, dim = shape
-    fan = {"fan_in": rows, "fan_out": dim, "fan_avg": (rows + dim) / 2}[given.mode]
-    deviation = math.sqrt(given.scale / fan)
-    if given.distribution == "uniform":
-        limit = math.sqrt(3) * deviation
-        return initializers.RandomUniform(-limit, limit, given.seed)
-    if given.distribution == "untruncated_normal":
-        return initializers.RandomNormal(0.0, deviation, given.seed)
-    return initializers.TruncatedNormal(0.0, deviation / _TRUNCATED_DEVIATION, given.seed)
+    return initializer_spec.without_shape(given, *shape)
 
 
 def _times(spec: initializer_spec.InitializerSpec, factor: float) -> initializers.Initializer:

@@ -1,5 +1,6 @@
 """Keeps a live export at the newest good checkpoint of a trainer's directory."""
 
+import contextlib
 import logging
 import time
 from typing import Any
@@ -17,6 +18,7 @@ from mxrec._keras.saving.plan import require_all
 from mxrec._serve.model import Model
 from mxrec._table import table_state
 from mxrec._table.core import TableCore
+from mxrec._table.retrieval import strings_lacking
 
 _log = logging.getLogger("mxrec.serve")
 _WAY_OUT = "If the model has changed, export it again and restart the server."
@@ -48,6 +50,7 @@ class Follower:
         self._tables = {table: each.identity for table, each in pairs if each.identity}
         self._held: _Mark | None = None
         self._refused: dict[_Mark, tuple[str, float]] = {}  # the reason, and when to try again
+        self._bad_record: str | None = None  # why an erasure cannot be read
         self.passed_over = 0
         self.problem: str | None = None
 
@@ -61,6 +64,8 @@ class Follower:
             if removals := self._removals(store, [table.erased for table in self._tables]):
                 with self._model.changing():
                     _erase(removals)
+            if not problem and (problem := self._bad_record) not in (None, self.problem):
+                _log.warning(problem)
         except (errors.OpError, MemoryError) as error:
             if isinstance(error, errors.DataLossError) and not self._model.has_rows:
                 raise  # The export itself is damaged.
@@ -74,7 +79,7 @@ class Follower:
         problem = None
         for name in [only] if only else store.finished():
             mark = _mark_of(store, name)
-            if mark == self._held or (problem and self._held and _is_older(mark, self._held)):
+            if mark == self._held or (problem and self._is_behind(store, mark)):
                 return problem
             reason, retry_at = self._refused.get(mark, (None, 0))
             is_due = reason is None or (problem is None and time.monotonic() > retry_at)
@@ -84,6 +89,14 @@ class Follower:
         if problem is None and (problem := f"{self._path} holds no checkpoint.") != self.problem:
             _log.warning("%s Waiting for one.", problem)
         return problem
+
+    def _is_behind(self, store: Directory, mark: _Mark) -> bool:
+        """Returns whether a checkpoint is older than the one that is held, or than the export."""
+        if self._held:
+            return (len(mark[0]), mark[0]) < (len(self._held[0]), self._held[0])
+        with contextlib.suppress(errors.DataLossError):
+            return manifest.read(store.folder(mark[0])).step < (self._model.description.step or 0)
+        return False
 
     def _try(self, store: Directory, mark: _Mark) -> str | None:
         """Returns why the checkpoint is passed over, or None if the model has taken it."""
@@ -116,9 +129,7 @@ class Follower:
         self._check_vocabularies(saved)
         catch_up = CatchUp(store, newest, pairs, rows_only=True, partly=False)
         for table in catch_up.incoming():
-            for piece in table_state.pieces(table, rows_only=True):
-                if not np.isfinite(arrays.values_of(piece)).all():
-                    raise ValueError(f"Table '{table.name}' has a row that is not finite.")
+            self._check_rows(table)
         if any(lost.startswith("the exact values") for lost in catch_up.lost()):
             raise ValueError(f"A table has another row_dtype than in the export. {_WAY_OUT}")
         removals = self._removals(store, [frozenset(saved.erased)] * len(self._tables))
@@ -130,6 +141,15 @@ class Follower:
             for variable, value in values:
                 tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
             model.step, model.saved_at, model.has_rows = saved.step, newest.changed[0] / 1e9, True
+
+    def _check_rows(self, table: TableCore) -> None:
+        described = self._model.description.tables
+        reads_strings = any(each.reads_strings for each in described if each.name == table.name)
+        for piece in table_state.pieces(table, rows_only=True, strings=reads_strings):
+            if not np.isfinite(arrays.values_of(piece)).all():
+                raise ValueError(f"Table '{table.name}' has a row that is not finite.")
+            if lacking := len(piece["keys"]) - len(piece.get("string_keys", piece["keys"])):
+                raise strings_lacking(table.name, lacking)
 
     def _match_tables(self, saved: manifest.Manifest) -> list[tuple[TableCore, int]]:
         rules, tables = self._live.rules, list(self._tables)
@@ -168,14 +188,25 @@ class Follower:
             alike = [own[i] for i in places if places[i] == place] or own
             if not any((x.size, x.crc32) == (each.size, each.crc32) for x in alike):
                 raise ValueError(f"The vocabulary of {each.part.title} has changed. {_WAY_OUT}")
+        # Only a checkpoint that has a lineage is of a format that has vocabularies.
+        for each in own if saved.lineage else ():
+            if not any((x.size, x.crc32) == (each.size, each.crc32) for x in theirs):
+                raise ValueError(f"It lacks the vocabulary of {each.part.title}. {_WAY_OUT}")
 
     def _removals(self, store: Directory, done: list[frozenset[int]]) -> list[Any]:
         """Returns the erasures that each table lacks, if it reflects those that are `done`.
 
         An erase takes long to rewrite every checkpoint, and the one that is served may be gone.
         """
-        tables, found = list(self._tables), []
-        for erasure in erasures.read_all(store.path, frozenset.intersection(*done)) if done else ():
+        tables, found, self._bad_record = list(self._tables), [], None
+        for number in erasures.ids_in(store.path):
+            if all(number in each for each in done):
+                continue
+            try:
+                erasure = erasures.read(store.path, number)
+            except errors.DataLossError as error:
+                self._bad_record = error.message
+                continue
             places = erasure.places_in(list(self._tables.values()))
             for i in (i for i in range(len(tables)) if erasure.id not in done[i]):
                 keys = erasure.sorted_keys() if i in places else np.zeros(0, np.int64)
@@ -200,7 +231,3 @@ def _check_shapes(own: Any, saved: Any) -> None:
 def _mark_of(store: Directory, name: str) -> _Mark:
     found = files.status(f"{store.folder(name)}/{manifest.NAME}")
     return name, found.changed if found else None
-
-
-def _is_older(mark: _Mark, other: _Mark) -> bool:
-    return (len(mark[0]), mark[0]) < (len(other[0]), other[0])

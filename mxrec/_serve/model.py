@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec._base import gate
+from mxrec._base import arguments, gate
 from mxrec._checkpoint import blocks, files
 from mxrec._export import description
 from mxrec._export.publishing import LIVE_ROWS
@@ -105,7 +105,7 @@ class Model:
                 for name, spec in signature.inputs.items()
             }
             # A model may refuse made-up values, but its graph has been prepared by then.
-            with contextlib.suppress(tensors.BadRequest):
+            with contextlib.suppress(tensors.BadRequest, tf.errors.OpError):
                 self.run(signature, sample)
         self._counts_before, self.is_ready = self._lookups(), True
 
@@ -139,16 +139,8 @@ class Model:
     def table_counts(self) -> list[TableCounts]:
         tables, counts = self.description.tables, self._lookups() - self._counts_before
         keys = [int(each.stats().keys) for each in self.tables] or [each.keys for each in tables]
-        names = [table.name for table in tables]
-        # Tables that share a name are numbered, as in `read_changes`.
-        return [
-            TableCounts(
-                f"{name}:{names[:i].count(name)}" if names.count(name) > 1 else name,
-                keys[i],
-                *counts[i].tolist(),
-            )
-            for i, name in enumerate(names)
-        ]
+        names = arguments.told_apart([table.name for table in tables])
+        return [TableCounts(name, keys[i], *counts[i].tolist()) for i, name in enumerate(names)]
 
     def _lookups(self) -> np.ndarray:
         """Returns each table's ids that were looked up, and those that had no row."""

@@ -105,6 +105,7 @@ def _answer(
     inputs = {each.name: _array(each, signature.inputs[each.name]) for each in request.inputs}
     limits.check_structure(inputs)
     outputs, step = model.run(signature, inputs)
+    limits.check_answer(outputs)
     return infer_type.InferResponse(
         request.id or "",
         name,

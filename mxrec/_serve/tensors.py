@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from mxrec._base import bounded_json
 
-# How many times the limit on values a ragged input may reach, once a model has padded it.
+# How many times the limit on values an answer may reach, or a ragged input once it is padded.
 _PADDING_FACTOR = 16
 _MOST_AXES = 32
 _LENGTH = struct.Struct("<I")
@@ -53,13 +53,26 @@ class Limits:
         if total > self.values:
             raise self.too_many()
 
+    def check_answer(self, outputs: Mapping[str, np.ndarray]) -> None:
+        """Encoding an answer takes far more memory than its arrays do."""
+        if (size := sum(x.size for x in outputs.values())) > (
+            most := _PADDING_FACTOR * self.values
+        ):
+            raise BadRequest(
+                f"The answer has {size:,} values, and the limit is {most:,}. Split the request, or "
+                "raise the server's --max-values."
+            )
+
     def check_structure(self, inputs: Mapping[str, np.ndarray]) -> None:
         """A few values of a ragged or sparse input can describe a vast tensor."""
         for name, array in inputs.items():
             if array.dtype.kind != "i" or not array.size:
                 continue
             if sparse := re.fullmatch(r"(.*)_dense_shape", name):
-                if f"{sparse[1]}_indices" in inputs:
+                indices, values = (inputs.get(f"{sparse[1]}_{x}") for x in ("indices", "values"))
+                if indices is not None and values is not None:
+                    if indices.shape[:-1] != values.shape:
+                        raise BadRequest(f"The input '{sparse[1]}' needs an index for each value.")
                     # In a batchable signature, each sample has a shape of its own.
                     shape = array if array.ndim == 1 else np.r_[len(array), array.max(0)]
                     self.check_shapes([shape.tolist()])

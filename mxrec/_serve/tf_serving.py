@@ -46,6 +46,7 @@ def answer(
     limits.check_shapes(array.shape for array in inputs.values())
     limits.check_structure(inputs)
     outputs, step = model.run(signature, inputs)
+    limits.check_answer(outputs)
     lists = {name: _listed(name, array) for name, array in outputs.items()}
     result: Any = next(iter(lists.values())) if len(lists) == 1 else lists
     if "inputs" in request:

@@ -16,6 +16,7 @@ from mxrec._checkpoint.arrays import Piece
 from mxrec._config.table_config import TableConfig, Thresholds
 from mxrec._table import lookup, table_state
 from mxrec._table.resource import TableResource
+from mxrec._table.retrieval import Search
 from mxrec._tf.library import ops
 
 
@@ -65,6 +66,24 @@ class TableCore(TableResource):
 
     def contains(self, keys: tf.Tensor) -> tf.Tensor:
         return self.ask("contains", ops.mxrec_table_contains, keys)
+
+    def search_shard(self, search: Search) -> Any:
+        """Returns the scores, the keys and the strings of this rank's best."""
+        return ops.mxrec_table_top_k(self.handle, **vars(search))
+
+    def top_k(self, search: Search) -> tuple[tf.Tensor, tf.Tensor]:
+        found = self.search_shard(search)
+        return found.scores, found.texts if search.strings else found.keys
+
+    def draw(self, count: Any, power: Any, seed: Any, strings: bool) -> tuple[tf.Tensor, ...]:
+        """Returns random keys, their weights, the total weight, and a random number."""
+        drawn = ops.mxrec_table_random_keys(self.handle, count, power, seed, strings=strings)
+        keys = drawn.texts if strings else drawn.keys
+        return keys, drawn.weights, drawn.total_weight, drawn.stream
+
+    def export(self, strings: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        export = ops.mxrec_table_export_strings if strings else ops.mxrec_table_export
+        return tuple(export(self.handle, dim=self.config.dim))
 
     def assign(self, keys: tf.Tensor, values: tf.Tensor, *strings: tf.Tensor, **more: Any) -> Any:
         assign = ops.mxrec_table_assign_with_strings if strings else ops.mxrec_table_assign

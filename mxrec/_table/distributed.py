@@ -1,6 +1,7 @@
 """A table under mpirun: divided among the ranks or, with `is_dp`, whole on each."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,9 @@ import tensorflow as tf
 from mxrec._checkpoint.arrays import SHARD_COUNTERS, row_fields
 from mxrec._comm.world import World, current_world, joined_world
 from mxrec._config.table_config import TableConfig
-from mxrec._table import exchanges
+from mxrec._table import exchanges, sharded_retrieval
 from mxrec._table.core import TableCore
+from mxrec._table.retrieval import Search
 from mxrec._tf.in_turn import in_turn, numpy_in_turn
 from mxrec._tf.library import ops
 
@@ -48,7 +50,7 @@ def _agreed(config: TableConfig, world: World) -> TableConfig:
 
 
 class DistributedTable(TableCore):
-    """`lookup`, `contains`, `usage`, `assign` and `remove` reach the whole table.
+    """`lookup`, `contains`, `usage`, `top_k`, `random_keys`, `assign` and `remove` reach all of it.
 
     Every rank must call those. `shrink` takes the whole table's size, and every other method
     speaks of this rank's share.
@@ -65,6 +67,17 @@ class DistributedTable(TableCore):
         if self.shards == 1:
             return super().ask(what, op, keys)
         return exchanges.ask_owners(f"{what}: {self.name}", self, keys, op)
+
+    def top_k(self, search: Search) -> tuple[tf.Tensor, tf.Tensor]:
+        if self.shards == 1:
+            return super().top_k(search)
+        return sharded_retrieval.top_k(self.name, search, self.search_shard)
+
+    def draw(self, count: Any, power: Any, seed: Any, strings: bool) -> tuple[tf.Tensor, ...]:
+        # The ranks' draws differ, even where they all have one seed.
+        seed = tf.bitwise.bitwise_xor(seed, np.int64(joined_world().rank << 32))
+        own = functools.partial(super().draw, power=power, seed=seed, strings=strings)
+        return own(count) if self.shards == 1 else sharded_retrieval.draw(self.name, count, own)
 
     def _owners(self, keys: Any) -> tf.Tensor:
         return ops.mxrec_key_owners(keys, ranks=self.shards)

@@ -67,6 +67,7 @@ class TableResource:
             keep_strings=config.storage.keep_strings,
             row_dtype=config.storage.row_dtype,
             when_full=config.storage.when_full,
+            count_keys=config.storage.count_keys,
             halving_period=config.halving_period,
             follows=config.optimizer.follows,
         )

@@ -1,7 +1,7 @@
 """`layer.table`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
@@ -11,11 +11,11 @@ import tensorflow as tf
 from mxrec._bags import kernels
 from mxrec._bags.ids import as_bags, as_keys, as_tensor, map_ids
 from mxrec._base import arguments
-from mxrec._table import table_state
+from mxrec._table import retrieval, table_state
 from mxrec._table.core import TableCore
 from mxrec._table.feature import Feature, look_up
 from mxrec._table.optimizer_state import assign_with_state
-from mxrec._tf import tf_internals
+from mxrec._tf import custom_gradients, tapes, tf_internals
 from mxrec._tf.autograph import do_not_convert
 from mxrec._tf.library import ops
 
@@ -34,9 +34,10 @@ class Table(tf.saved_model.experimental.TrackableResource):
     [[1.0, 2.0], [0.0, 0.0]]
     """
 
-    def __init__(self, core: TableCore) -> None:
+    def __init__(self, core: TableCore, anchor: Callable[[], Any] = lambda: None) -> None:
+        """`anchor` returns the variable that takes the table's gradient, or None."""
         super().__init__(device="CPU")
-        self._core, self._resource_handle = core, core.handle
+        self._core, self._resource_handle, self._anchor = core, core.handle, anchor
 
     @property
     def optimizer(self) -> keras.optimizers.Optimizer | None:
@@ -72,8 +73,9 @@ class Table(tf.saved_model.experimental.TrackableResource):
     def usage(self, keys: Any) -> Any:
         """Each key's score, as float64 in the structure of `keys`. The lowest is evicted first.
 
-        Under `when_full="lfu"` it is the aged count of the key's occurrences, and under `"lru"` the
-        number of the last step or `assign` that named it. A key without a row has 0.
+        With `count_keys` or `when_full="lfu"` it is the aged count of the key's occurrences in
+        training, and under `"lru"` the number of the last step or `assign` that named it. A key
+        without a row has 0.
         """
         self._require_scores("usage")
 
@@ -120,18 +122,100 @@ class Table(tf.saved_model.experimental.TrackableResource):
 
     @do_not_convert
     def export(self, strings: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
-        """Every key, `[size]`, and its row, `[size, dim]`.
+        """Every key in rising order, `[size]`, and its row, `[size, dim]`.
 
-        With `strings`, a table that has `keep_strings` gives the string ids in place of their keys.
+        Under a tape, the rows take gradients as a dense matrix would. With `strings`, a table that
+        has `keep_strings` gives the string ids in place of their keys.
+        """
+        table = kernels.current.get().table(self._core)
+        keys, rows = table.export(retrieval.wants_strings(table.config, strings))
+        if (anchor := self._anchor_to_train(table)) is None:
+            return keys, rows
+        if table.shards > 1:
+            return keys, _without_gradient(
+                rows,
+                [anchor],
+                f"export() gives one rank's share of table '{table.name}', and a loss over that "
+                "would miss the others. Create the layer with is_dp=True, or use random_keys.",
+            )
+        feature = Feature(table, as_bags(keys, None, pooled=False), anchor=anchor)
+        return keys, look_up([feature], training=False)[0]
+
+    @do_not_convert
+    def top_k(
+        self,
+        queries: Any,
+        k: Any,
+        *,
+        exclude: Any = None,
+        strings: bool = False,
+        cosine: bool = False,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each query's `k` best keys by dot product, exactly. Returns their scores, and the keys.
+
+        They are sorted by score, and at equal scores the lower key comes first. No padding is among
+        them. If too few keys are left, the last places have the score -inf and the key -1, or "".
+
+        >>> table = mxrec.SparseEmbedding(1).table
+        >>> table.assign([7, 8, 9], [[1.0], [3.0], [2.0]])
+        >>> [each.numpy().tolist() for each in table.top_k([[2.0]], 3, exclude=[[9]])]
+        [[[6.0, 2.0, -inf]], [[8, 7, -1]]]
+
+        Args:
+            queries: Finite numbers, `[..., dim]`. Both results are `[..., k]`.
+            k: How many keys each query gets.
+            exclude: Each query's own ids to leave out: `[..., n]`, or ragged or sparse rows.
+            strings: Gives the string ids of a table that has `keep_strings`, in place of keys.
+            cosine: Scores by the cosine instead.
+        """
+        table, queries = kernels.current.get().table(self._core), as_tensor(queries, tf.float32)
+        if isinstance(exclude, list) and len({np.shape(row) for row in exclude}) > 1:
+            flat = self._core.as_ids([each for row in exclude for each in row])
+            exclude = tf.RaggedTensor.from_row_lengths(flat, list(map(len, exclude)))
+        exclude = None if exclude is None else self._core.as_ids(exclude)
+        scores, keys = retrieval.top_k(table, queries, k, exclude, strings, cosine)
+        if not table.is_frozen and tf_internals.may_take_gradient():
+            message = (
+                f"The scores of top_k take no gradient. Look the keys up in layer '{table.name}' "
+                "and multiply them by the queries, or pass the scores through tf.stop_gradient."
+            )
+            scores = _without_gradient(scores, [queries, self._anchor_to_train(table)], message)
+        return scores, keys
+
+    @do_not_convert
+    def random_keys(
+        self, count: Any, *, power: Any = 0.0, seed: Any = None, strings: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Draws keys with replacement. Returns them, and the logarithm of each one's chance.
+
+        Each call draws anew, and none draws padding. A table without keys, as at the first step
+        of training, gives two empty vectors.
+
+        Args:
+            count: How many keys to draw.
+            power: 0 gives every key the same chance. Up to 4, a key's chance is in proportion to
+                its `usage` to this power, which needs `count_keys=True`.
+            seed: With one, two tables that have had the same calls draw the same keys. Defaults to
+                a number from TensorFlow's global seed.
+            strings: Gives the string ids of a table that has `keep_strings`, in place of keys.
         """
         config = self._core.config
-        if arguments.boolean("strings", strings) and not config.storage.keep_strings:
-            raise ValueError(
-                f"Table '{config.name}' has only the hashes of its ids. Create its layer with "
-                "keep_strings=True, or call export() for the hashes."
-            )
-        export = ops.mxrec_table_export_strings if strings else ops.mxrec_table_export
-        return tuple(export(self._core.handle, dim=config.dim))
+        if seed is None:
+            seed = tf.random.uniform((), maxval=arguments.INT64_MAX, dtype=tf.int64)
+        keys, weights, total, _ = self._core.draw(
+            retrieval.size_argument("count", count, 0),
+            retrieval.power_argument(config, power),
+            retrieval.size_argument("seed", seed, arguments.INT64_MIN),
+            retrieval.wants_strings(config, strings),
+        )
+        return keys, tf.cast(tf.math.log(tf.cast(weights, tf.float64) / total), tf.float32)
+
+    def _anchor_to_train(self, table: Any) -> Any:
+        """Returns None unless a gradient may be taken of what is read from the table now."""
+        anchor = None if table.is_frozen else self._anchor()
+        if anchor is None or not (anchor.trainable and tf_internals.may_take_gradient()):
+            return None
+        return anchor.value
 
     @do_not_convert
     def sample(self, count: int = 4096) -> tuple[tf.Tensor, tf.Tensor]:
@@ -152,8 +236,7 @@ class Table(tf.saved_model.experimental.TrackableResource):
         each rank keeps its slice.
         """
         self._require_scores("shrink")
-        is_tensor = tf.is_tensor(n) and n.dtype.is_integer
-        keep = tf.cast(n if is_tensor else np.int64(arguments.integer("n", n, low=0)), tf.int64)
+        keep = retrieval.size_argument("n", n, 0)
         shard, shards = self._core.shard()
         # Every rank is to refuse a negative one.
         own = tf.where(keep < 0, keep, (keep - shard - 1) // shards + 1)
@@ -200,17 +283,17 @@ class Table(tf.saved_model.experimental.TrackableResource):
             saved_tables.import_into(self._core, directory, step, skip_mismatch)
 
     def _require_scores(self, method: str) -> None:
-        if not self._core.config.storage.evicts:
+        if self._core.config.storage.scoring is None:
             raise ValueError(
                 f"Table '{self._core.name}' keeps no scores, which `{method}` needs. Create its "
-                "layer with when_full='lru' or 'lfu', and a vocabulary size."
+                "layer with count_keys=True, or with when_full='lru' or 'lfu' and a size."
             )
 
     def __repr__(self) -> str:
         return f"<mxrec table '{self._core.name}'>"
 
     def __copy__(self) -> "Table":
-        return Table(self._core)
+        return Table(self._core, self._anchor)
 
     def __deepcopy__(self, _memo: Any) -> "Table":
         return Table(self._core.copy(self._core.config))
@@ -251,6 +334,27 @@ class Table(tf.saved_model.experimental.TrackableResource):
     @do_not_convert
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
         self._core.restore(restored_tensors)
+
+
+def _without_gradient(result: tf.Tensor, sources: list[Any], message: str) -> tf.Tensor:
+    """Returns `result`, whose gradient towards any of the sources raises in place of being None.
+
+    It checks at run time, since a tf.function passes zeros for an output that the loss ignores.
+    """
+
+    @tf.custom_gradient
+    def guarded(value: tf.Tensor, *inputs: tf.Tensor) -> Any:
+        def gradient(upstream: tf.Tensor) -> list[Any]:
+            is_unused = tf.reduce_all(tf.equal(upstream, 0))
+            with tf.control_dependencies([tf.debugging.Assert(is_unused, [message])]):
+                zero = tf.identity(0.0)
+            return [None, *(tf.zeros_like(each) + tf.cast(zero, each.dtype) for each in inputs)]
+
+        return tf.identity(value), gradient
+
+    custom_gradients.note_table()
+    given = tapes.read_all([each for each in sources if each is not None])
+    return guarded(tf.stop_gradient(result), *(each for each in given if each.dtype.is_floating))
 
 
 def core_of(table: Table) -> TableCore:

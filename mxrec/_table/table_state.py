@@ -50,7 +50,8 @@ def set_learning_rate(config: TableConfig, saved: float | None) -> None:
 
 def _extras_of(config: TableConfig) -> dict[str, str]:
     """Those that a table saves."""
-    names = [*STRING_FIELDS] * config.storage.keep_strings + [*SCORE_FIELDS] * config.storage.evicts
+    names = [*STRING_FIELDS] * config.storage.keep_strings
+    names += [*SCORE_FIELDS] * bool(config.storage.scoring)
     names.append(f"{config.storage.row_dtype}_values")
     return {name: dtype for name, dtype in EXTRAS.items() if name in names}
 
@@ -75,11 +76,16 @@ def piece_at(
     delta: bool = False,
     version: int = 0,
     rows_only: bool = False,
+    strings: bool = False,
 ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-    """A piece of the state, and where the next starts. See ExportRange in table_types.h."""
+    """A piece of the state, and where the next starts. See ExportRange in table_types.h.
+
+    With `rows_only`, it has the table's strings only if `strings` is set too.
+    """
     extras = _extras_of(table.config)
     if rows_only:
-        extras = {name: dtype for name, dtype in extras.items() if name in HALF_FIELDS}
+        kept = HALF_FIELDS | (STRING_FIELDS if strings else {})
+        extras = {name: dtype for name, dtype in extras.items() if name in kept}
     saved = ops.mxrec_table_save_v2(
         *(table.handle, start, max_bytes, version),
         delta=delta,
@@ -138,7 +144,7 @@ def lost_parts(config: TableConfig, piece: Mapping[str, Any]) -> set[str]:
 
 
 def has_scores_for(config: TableConfig, piece: Mapping[str, Any]) -> bool:
-    policy = ("error", "lru", "lfu").index(config.storage.when_full)
+    policy = (None, "lru", "lfu").index(config.storage.scoring)
     return "score_clock" in piece and piece["score_clock"][0] == policy
 
 

@@ -113,6 +113,12 @@ def training_of_call() -> bool | None:
     return None if context is None else context.get_value("training")
 
 
+def outermost_layer() -> keras.Layer | None:
+    """Returns the layer or model whose call, which is under way, has led to all others."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return None if context is None else context.entry_layer
+
+
 def is_cast(operation: Any) -> bool:
     """Returns whether this is the operation that `keras.ops.cast` puts into a model."""
     return type(operation).__name__ == "Cast"

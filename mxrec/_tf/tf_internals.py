@@ -14,7 +14,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.checkpoint import checkpoint as checkpoints
 from tensorflow.python.checkpoint import restore
 from tensorflow.python.eager import record
-from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import (
     auto_control_deps,
     auto_control_deps_utils,
@@ -28,6 +28,7 @@ from tensorflow.python.saved_model import save_context
 
 Trackable = tf.__internal__.tracking.Trackable
 ConcreteFunction = concrete_function.ConcreteFunction
+Function = polymorphic_function.Function
 CheckpointPosition = restore.CheckpointPosition
 RestoreCoordinator = checkpoints._CheckpointRestoreCoordinator
 # The CheckpointPosition or RestoreCoordinator that is restoring an object now. It is set by
@@ -195,6 +196,13 @@ def op_types(graph: tf.Graph) -> set[str]:
     definition = graph.as_graph_def()
     bodies = [definition.node, *(function.node_def for function in definition.library.function)]
     return {node.op for body in bodies for node in body}
+
+
+def untraced_copy(function: Any) -> Any:
+    """Returns a tf.function of the same code. One that was loaded has no code, and stays."""
+    if type(function) is not Function:
+        return function
+    return tf.function(function.python_function, function.input_signature, function._autograph)
 
 
 def keywords_of(signature: Any) -> list[str]:

@@ -35,20 +35,13 @@ def test_deepfm_closes_much_of_the_gap_between_click_rates_and_the_truth(run):
     assert 0.55 < baseline < (baseline + best) / 2 < auc["AUC of DeepFM"] < best
 
 
-def test_the_exported_index_gives_a_user_the_strings_of_their_genre(run):
-    output = run("retrieval.py", "--users", 400)
-    recall = figures(output)
-    baseline = recall["Recall@10 of the most played items"]
-    assert recall["Recall@10 of the exported index"] > 2 * baseline > 0
-    assert re.search(r"Best for (\w+)-fan-\d+: \1-track-\d+, \1-track-\d+, \1-track-\d+\n", output)
-
-
-def test_the_gru_learns_order_and_ignores_padding(run):
-    result = figures(run("sequence.py", "--sessions", 6000))
-    learned = result["Accuracy of the GRU"]
-    assert learned > 2 * result["Accuracy of the most popular candidate"] > 0
-    assert learned > 2 * result["Accuracy of the GRU on reversed histories"]
-    assert result["Largest change of a score with more padding"] < 1e-5
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "epochs"), [("retrieval.py", 3), ("sasrec.py", 6)])
+def test_retrieval_is_far_better_than_chance_and_as_good_as_its_twin(run, name, epochs):
+    found = figures(run(name, "--epochs", epochs))
+    for measure, chance in ("Recall@100", 0.05), ("NDCG@100", 0.011):
+        twin = found[f"{measure} with Keras's Embedding"]
+        assert found[f"{measure} with SparseEmbedding"] > 0.9 * twin > 3 * chance
 
 
 @pytest.mark.slow
@@ -80,7 +73,7 @@ def test_an_example_stands_alone_on_public_names_and_is_in_the_docs(path):
     modules = [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
     modules += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
     others = {name for name in modules if name.split(".")[0] not in sys.stdlib_module_names}
-    assert "mxrec" in others and others <= {"keras", "keras_rs", "mxrec", "numpy", "tensorflow"}
+    assert "mxrec" in others and others <= {"keras", "mxrec", "numpy", "tensorflow"}
     attributes = {n.attr for n in nodes if isinstance(n, ast.Attribute)}
     assert {name for name in attributes if name.startswith("_")} <= {"__init__"}
     assert f'--8<-- "examples/{path.name}"' in (ROOT / "docs" / "examples.md").read_text()

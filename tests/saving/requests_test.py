@@ -139,3 +139,21 @@ def test_a_restore_reaches_the_statistics_of_a_normalization(tmp_path, way):
     mxrec.save_checkpoint(trainer, tmp_path)
     mxrec.restore_checkpoint(server, tmp_path, rows_only=True)
     assert np.unique(ask(IDS)).tolist() == [1.5]
+
+
+def test_a_restore_refuses_to_leave_old_statistics_in_another_trace(tmp_path):
+    def build():
+        return keras.Sequential([keras.Input((1,)), keras.layers.Normalization(name="scale")])
+
+    sgd_layer()  # The first table installs the wrappers.
+    trainer, server, values = build(), build(), np.float32([[5]])
+    trainer.layers[0].adapt(np.float32([[0], [4]]))
+    mxrec.save_checkpoint(trainer, tmp_path / "saves")
+    server.predict_on_batch(values)
+    data = tf.data.Dataset.from_tensors(values).map(server.layers[0])
+    tf.train.Checkpoint(batches=iter(data)).save(tmp_path / "batches")  # It has no state.
+    with pytest.raises(ValueError, match="'scale' as constants"):
+        mxrec.restore_checkpoint(server, tmp_path / "saves")
+    del data
+    mxrec.restore_checkpoint(server, tmp_path / "saves")
+    assert server.predict_on_batch(values).item() == 1.5

@@ -127,6 +127,70 @@ def test_it_takes_the_newest_good_checkpoint_and_never_one_before_its_own(served
     served.check(3, predictions, "is missing")
 
 
+def test_it_does_not_fall_back_behind_its_export(served, tmp_path):
+    served.advance()
+    folder, predictions = served.advance()
+    (folder / "dense.bin").unlink()
+    Served(served.trainer, tmp_path).check(3, predictions, "is missing")
+
+
+def test_a_damaged_record_of_an_erasure_stops_nothing_else(served):
+    _, predictions = served.advance()
+    (served.saves / "erasure-5.json").write_text("{")
+    served.check(2, predictions, "erase its keys again")
+
+
+def test_a_model_that_gives_strings_takes_no_row_without_one(tmp_path):
+    layer = mxrec.SparseEmbedding(1, keep_strings=True)
+    layer.table.assign(["a"], [[1.0]])
+
+    def best(ids):
+        return layer.table.top_k(tf.ones_like(ids, tf.float32)[:, None], 1, strings=True)[1]
+
+    endpoints = {"best": (best, [tf.TensorSpec([None], tf.int64)])}
+    served = Served(layer, tmp_path, endpoints=endpoints)
+    for key, value, word in ("b", 2.0, b"b"), ("b", 0.0, b"a"), (5, 9.0, b"a"):
+        layer.table.assign([key], [[value]])
+        served.save()
+        assert served.answer(IDS[:1])[0].tolist() == [[word]]
+        assert (served.follower.problem is None) == (key != 5)
+    for live in False, True:
+        with pytest.raises(ValueError, match="1 of its keys came as integers"):
+            mxrec.export_model(layer, tmp_path / "x", endpoints=endpoints, live=live)
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_an_export_leaves_a_models_own_functions_as_they_were(tmp_path, live):
+    class Nested(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rows = mxrec.SparseEmbedding(1)
+
+        @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)])
+        def query(self, ids):
+            if tf.size(ids) > 1:
+                ids = ids[:1]
+            return self.rows(ids)
+
+        def call(self, ids):
+            return self.query(ids)
+
+    model = Nested()
+    for value in 1, 2:  # The second export finds the function traced.
+        model.rows.table.assign([-1], [[value]])
+        mxrec.export_model(
+            model, tmp_path, input_signature=[tf.TensorSpec([None], tf.int64, "x")], live=live
+        )
+        model.rows.table.assign([-1], [[7]])
+        assert model(IDS).numpy().tolist() == [[7]]
+        served = Model(str(tmp_path), 0)
+        if live:
+            served.load_rows()
+        assert served.run(served.signature(DEFAULT), {"x": IDS})[0]["output_0"].tolist() == [
+            [value]
+        ]
+
+
 def test_a_store_that_fails_leads_to_no_older_step(served, monkeypatch):
     def fail(*_):
         raise OSError(5, "Input/output error")
@@ -173,7 +237,9 @@ class Preprocessed(keras.Model):
 
     def __init__(self, words, order=1):
         super().__init__()
-        self.words = keras.layers.IntegerLookup(vocabulary=words)
+        self.words = (
+            keras.layers.IntegerLookup(vocabulary=words) if words else keras.layers.Identity()
+        )
         for name in ("left", "right")[::order]:
             setattr(self, name, mxrec.SparseEmbedding(2))
             setattr(self, f"{name}_dense", keras.layers.Dense(1))
@@ -200,6 +266,9 @@ def test_weights_match_by_identity_and_statistics_and_vocabularies_count(tmp_pat
     served.trainer = Preprocessed([5, 6, 7])
     served.save()
     served.check(1, trainer(IDS), "vocabulary")
+    served.trainer = Preprocessed(None)
+    served.save()
+    served.check(1, trainer(IDS), "lacks the vocabulary")
 
 
 def test_padding_keys_read_their_initial_rows(tmp_path):

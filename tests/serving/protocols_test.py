@@ -72,6 +72,10 @@ def server(request, model, tmp_path_factory):
     endpoints = {
         "echo": (lambda inputs: inputs, [echoed]),
         "query": (lambda x: users(x["q"], combiner="sum", training=False), [{"q": sparse}]),
+        "best": (
+            lambda k: users.table.top_k([1.0, 0, 0], k)[1],
+            [tf.TensorSpec([], tf.int64, "k")],
+        ),
         "half": (lambda x: x * 2, [tf.TensorSpec([None], tf.bfloat16, "x")]),
     }
     mxrec.export_model(model, folder, version=2, endpoints=endpoints, live=request.param == "live")
@@ -122,6 +126,8 @@ def test_curl_speaks_tensorflow_servings_protocol(server, expected):
     echoed = {"ids": USERS.tolist(), "words": COLUMNS["item"]}
     assert server.predict({"signature_name": "echo", "inputs": echoed}) == {"outputs": echoed}
     assert server.predict({"instances": [1, 2.5]}, "model.half") == {"predictions": [2, 5]}
+    best = server.predict({"inputs": 4}, "model.best")["outputs"]
+    assert best == USERS[np.argsort(-expected["user"][:, 0])].tolist()
     query = {"q_indices": [[1, 0]], "q_values": [7], "q_dense_shape": [2, 1]}
     found = server.predict({"inputs": query}, "model.query")["outputs"]
     assert_close(found, [[0] * 3, expected["user"][3]], 0)
@@ -188,6 +194,9 @@ BAD = [
     (V1, splits([0, 1, 2, 3, 9]), 400, "model refuses"),
     (V1, sparse([[0, 0]], [2**62, 1]), 400, "--max-values"),
     (V1, sparse([[0, 0]], [-1, 1]), 400, "No tensor"),
+    (V1, sparse([[0, 0], [1, 0]], [2, 1]), 400, "an index for each"),
+    (V1, {"signature_name": "best", "inputs": 200_000}, 400, "The answer has"),
+    (V1, {"signature_name": "best", "inputs": 2**40}, 400, "at most 33,554,432"),
     (V1, sparse([[5, 0]], [2, 1]), 400, "model refuses"),
     *((V2, v2(data=[x]), 400, "takes integers") for x in (1.5, 4.6e18, "1", True, None, {})),
     (V2, v2(data=[2**63]), 400, "int64 cannot hold"),

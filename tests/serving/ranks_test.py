@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 JOB = """
 import sys, warnings
 import keras, numpy as np, pytest, mxrec
-from tests.helpers import sgd_layer
+from tests.helpers import sgd_layer, step
 
 def filled(size):
     layer = sgd_layer(name="ids", host_vocabulary_size=size, when_full="lru")
@@ -22,7 +22,6 @@ def filled(size):
         layer.table.assign(keys, keys[:, None])
     return layer
 
-mxrec.distributed.join()
 warnings.filterwarnings("error", ".*evicted")
 folder, layer = sys.argv[1], filled(51)
 mxrec.save_checkpoint(layer, f"{folder}/saves")
@@ -37,6 +36,10 @@ mxrec.restore_checkpoint(layer, f"{folder}/rounded")
 assert layer.table.size() == 26
 layer.table.assign(np.arange(1000, 1010), np.ones((10, 1)))
 assert layer.table.size() == 26 - mxrec.distributed.get_rank_id()
+fixed = sgd_layer(name="ids", host_vocabulary_size=51)
+mxrec.restore_checkpoint(fixed, f"{folder}/rounded")
+step(fixed, lambda: fixed(fixed.table.export()[0]))
+assert fixed.table.size() == 26
 with pytest.raises(ValueError, match="no row"):
     filled(1)
 """

@@ -29,6 +29,8 @@ def traced_ops(layer):
         layer.table.assign(WORDS, tf.ones((1, 2, 2)))
         layer.table.contains([2])
         layer.table.sample(2)
+        layer.table.top_k([[1.0, 2.0]], 2, exclude=[[1]])
+        layer.table.random_keys(2, seed=1)
         layer.table.remove([2])
         layer.table.set_clock(3)
         layer.table._restore_from_tensors(layer.table._serialize_to_tensors())

@@ -26,6 +26,7 @@ class Workers {
   // Divides work as for that many threads, but has `run_all` do what For does. For simulations.
   static Workers Pretending(int threads, RunAll run_all);
 
+  int threads() const { return threads_; }
   // How many tasks keep every thread busy until near the end.
   int64_t tasks() const { return threads_ > 1 ? 4 * threads_ : 1; }
   // `usual` items a task, or down to a quarter of that where there would be too few tasks.

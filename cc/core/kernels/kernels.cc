@@ -43,7 +43,8 @@ std::vector<const Kernels*> SupportedKernels() {
     supported = {&kAvx512L2Kernels, &kAvx512Kernels};
   }
 #endif
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c") &&
+      __builtin_cpu_supports("fma")) {
     supported.push_back(&kAvx2Kernels);
   }
 #endif

@@ -1,6 +1,7 @@
 // The hot loops, compiled from one source (kernels_inl.h) for each instruction set.
 //
-// They check nothing: callers hand them valid rows. Every set gives the same bits.
+// They check nothing: callers hand them valid rows. Every set gives the same bits, except in the
+// estimates of dot products.
 #pragma once
 
 #include <algorithm>
@@ -124,6 +125,20 @@ struct FindJob {
   uint16_t* unsettled;  // the positions of the keys that may lie further on
 };
 
+// Estimates the dot products of rows with a panel of up to kDotQueries queries.
+inline constexpr int kDotQueries = 64, kDotRowsAtOnce = 6, kDotAhead = 16;
+struct DotJob {
+  const float* const* rows;  // kDotAhead more addresses of rows follow the last
+  int count;
+  int dim;
+  const float* panel;  // [dim, kDotQueries]
+  int queries;
+  // The next two have entries for `count` rows, rounded up to a multiple of kDotRowsAtOnce.
+  const float* factors;  // by which each row's products are multiplied
+  float* dots;           // [rows, kDotQueries]
+  float* largest;        // for each query, at least the largest of its products
+};
+
 inline constexpr int kMaxTableDim = 8192;
 
 template <class T>
@@ -168,6 +183,10 @@ struct Kernels {
   // Writes each index as a row, and as the address of that row in a matrix. Returns whether all are
   // below `row_count`.
   std::tuple<AddressKernel<int32_t>, AddressKernel<int64_t>> address;
+  // Estimates each row's product with one query, and with itself. `rows` is as in DotJob.
+  void (*dot_one)(const float* const* rows, int count, int dim, const float* query, float* dots,
+                  float* squares);
+  void (*dot_panel)(const DotJob&);
 
   bool all_within(const float* values, int64_t count, float limit) const {
     return largest(values, count) <= limit;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cc/core/base/hash.h"
+#include "cc/core/kernels/dot_inl.h"
 #include "cc/core/kernels/find_inl.h"
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/kernels/pool_inl.h"
@@ -64,7 +65,9 @@ constexpr Kernels MakeKernels(const char* name) {
           RoundTo16Bits,
           Widen<kLanes>,
           Find,
-          {Address<int32_t>, Address<int64_t>}};
+          {Address<int32_t>, Address<int64_t>},
+          DotOne<kLanes>,
+          DotPanel<kLanes>};
 }
 
 }  // namespace

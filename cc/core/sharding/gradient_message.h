@@ -42,7 +42,7 @@ struct GradientMessage {
     return table.options().eviction_threshold.has_value();
   }
   static bool HasOccurrences(const Table& table) {
-    return table.options().access_threshold > 0 || table.options().when_full == WhenFull::kLfu;
+    return table.options().access_threshold > 0 || table.options().scoring() == WhenFull::kLfu;
   }
   static bool HasStrings(const Table& table) { return table.options().keeps_strings; }
 

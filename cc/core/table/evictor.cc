@@ -32,7 +32,7 @@ void HostTable::Evictor::StartMarking() {
 
 void HostTable::Evictor::Spare(const std::vector<RowList>& lists) {
   const int64_t capacity = table_.options_.capacity;
-  if (store_.size() <= capacity) return;
+  if (!table_.evicts() || store_.size() <= capacity) return;
   spared_ = lists;
   StartMarking();
   int64_t needed = 0;
@@ -67,11 +67,15 @@ void HostTable::Evictor::Choose(int64_t keep, const Workers& workers) {
 }
 
 void HostTable::Evictor::Advance(int64_t step_ids) {
-  table_.counters_.usage.Advance(table_.options_.halving_period, step_ids);
+  UsageClock& clock = table_.counters_.usage;
+  const int64_t halvings = clock.now;
+  clock.Advance(table_.options_.halving_period, step_ids);
+  if (clock.policy == WhenFull::kLfu && clock.now != halvings) table_.samplers_.clear();
 }
 
 void HostTable::Evictor::Use(RowList list, const uint32_t* occurrences) {
   if (!store_.scored()) return;
+  table_.NoteWeights(list, /*only_counts=*/true);
   constexpr int64_t kAhead = 32;
   const UsageClock clock = table_.counters_.usage;
   const int64_t phase = clock.Phase(table_.options_.halving_period);

@@ -18,6 +18,10 @@ class HostTable::Evictor {
   void Spare(const std::vector<RowList>& lists);
   // Chooses the lowest rows beyond `keep`, other than those of padding keys.
   void Choose(int64_t keep, const Workers& workers);
+  // The same for those beyond the bound, if the table evicts when it is full.
+  void ChooseExcess(const Workers& workers) {
+    if (table_.evicts()) Choose(table_.options_.capacity, workers);
+  }
 
   // None of the rest throws.
 

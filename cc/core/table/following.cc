@@ -34,7 +34,7 @@ void Table::ForEachPiece(const FunctionRef<void(Piece&)>& use, const Workers& wo
                            sized(piece.values, count * dim() - half_width_count),
                            sized(piece.state, count * stored().state_width()),
                            sized(piece.times, timed ? count : 0),
-                           sized(piece.scores, evicts() ? count : 0),
+                           sized(piece.scores, scored() ? count : 0),
                            sized(piece.half_width_values, half_width_count)};
     piece.saved.rows = {out.keys,  out.values, out.state,
                         out.times, out.scores, out.half_width_values};

@@ -24,7 +24,7 @@ void HostTable::Assign(const int64_t* keys, int64_t count, const float* values,
   new_rows.KeepStrings({rows.data(), count}, strings);
   Evictor evictor(*this);
   evictor.Spare({ListOf(rows)});
-  evictor.Choose(options_.capacity, workers);
+  evictor.ChooseExcess(workers);
   const PinnedRows pinned(*store_, {ListOf(rows), new_rows.created()}, false, workers);
   new_rows.Initialize(pinned.frames(1), /*with_values=*/false, workers);
   if (before_commit) before_commit();
@@ -41,6 +41,10 @@ void HostTable::Assign(const int64_t* keys, int64_t count, const float* values,
 }
 
 bool HostTable::Forget(int64_t key) {
+  if (!samplers_.empty()) {
+    const Row row = store_->index().Find(key);
+    NoteWeights({&row, 1}, /*only_counts=*/false);
+  }
   const bool had_row = store_->Erase(key);
   if (had_row || pending_.Erase(key)) {
     NoteKey(key);
@@ -62,7 +66,7 @@ void HostTable::ReturnMemory(double least_share, int64_t least_bytes) try {
     return;
   }
   store_->Compact([this](Row from, Row to) { changes_.MoveRow(from, to); });
-  queue_.Clear();
+  DropCaches();
   marks_ = std::vector<uint64_t>();
   ++index_version_;
   ++version_;  // an export in pieces goes by row numbers
@@ -72,7 +76,7 @@ void HostTable::ReturnMemory(double least_share, int64_t least_bytes) try {
 }
 
 int64_t HostTable::Shrink(int64_t keep, const Workers& workers) {
-  if (!evicts()) FailUnscored("shrink");
+  if (!scored()) FailUnscored("shrink");
   if (keep < 0) FailInvalid("Table '", name(), "' cannot shrink to ", keep, " keys.");
   const auto lock = WriteLock();
   int64_t evicted;

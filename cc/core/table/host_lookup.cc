@@ -195,7 +195,7 @@ void HostTable::Contains(const int64_t* keys, int64_t count, bool* out,
 
 void HostTable::Usage(const int64_t* keys, int64_t count, double* out,
                       const Workers& workers) const {
-  if (!evicts()) FailUnscored("usage");
+  if (!scored()) FailUnscored("usage");
   FindEach(keys, count, workers, [&](int64_t i, Row row) {
     out[i] = row != kNoRow ? counters_.usage.Usage(store_->Score(row)) : 0;
   });

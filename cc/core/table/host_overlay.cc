@@ -63,7 +63,7 @@ class HostTable::Overlay final : public Transaction {
     for (const PendingKeys::Entry& entry : pending_) table_.pending_.Put(entry);
     table_.in_safe_range_ &= staged_.in_safe_range_;
     // Lookups would wait for a compaction, so the free rows stay for the keys of later deltas.
-    table_.queue_.Clear();
+    table_.DropCaches();
   }
 
   void CopyRows(int64_t begin, int64_t end) const {

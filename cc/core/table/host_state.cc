@@ -21,7 +21,7 @@ void HostTable::ExportRows(const ExportRange& range, const AllocateExport& alloc
                            const Workers& workers, Exported& exported) const {
   const int64_t first_row = range.delta ? changes_.keys().size() : PendingKeys::kSegments;
   const int64_t end = first_row + store_->end();
-  const int64_t row_bytes = (2 + evicts()) * sizeof(int64_t) + store_->memory().record_bytes();
+  const int64_t row_bytes = (2 + scored()) * sizeof(int64_t) + store_->memory().record_bytes();
   std::vector<Row> rows;
   const auto has_room = [&] {
     const int64_t others = exported.pending.size() + exported.removed.size();
@@ -47,6 +47,16 @@ void HostTable::ExportRows(const ExportRange& range, const AllocateExport& alloc
     }
   }
   exported.next = at < end ? at : 0;
+  if (range.by_key) {
+    std::vector<std::pair<int64_t, Row>> keyed(rows.size());
+    for (size_t i = 0; i < rows.size(); ++i) keyed[i] = {store_->Key(rows[i]), rows[i]};
+    std::sort(keyed.begin(), keyed.end());
+    exported.strings = {};
+    for (size_t i = 0; i < rows.size(); ++i) {
+      rows[i] = keyed[i].second;
+      if (range.strings) exported.strings.Add(keyed[i].first, store_->strings()[rows[i]]);
+    }
+  }
   WriteRows(rows, allocate, workers);
 }
 
@@ -80,6 +90,7 @@ void HostTable::WriteRows(const std::vector<Row>& rows, const AllocateExport& al
 }
 
 void HostTable::MergeRows(const SavedPiece& piece, const Workers& workers) {
+  samplers_.clear();
   for (const int64_t key : piece.removed) Forget(key);
   for (const PendingKeys::Entry& entry : piece.pending) {
     if (entry.count == 0 || (Forget(entry.key) && !piece.delta)) {
@@ -108,8 +119,9 @@ void HostTable::MergeRange(const SavedPiece& piece, int64_t begin, int64_t end,
     in_safe_range_ &= ActiveKernels().all_within(saved.state + begin * state_width(),
                                                  (end - begin) * state_width(), SafeRange::kState);
   }
-  const bool scored = evicts() && saved.scores && piece.counters.usage.policy == options_.when_full;
-  for (int64_t i = begin; scored && i < end; ++i) {
+  const bool has_scores =
+      scored() && saved.scores && piece.counters.usage.policy == options_.scoring();
+  for (int64_t i = begin; has_scores && i < end; ++i) {
     if (saved.scores[i] >= 0 && saved.scores[i] != kUnscored) continue;
     FailDamaged("the score of key ", saved.keys[i], " is ", saved.scores[i], ".");
   }
@@ -146,15 +158,14 @@ void HostTable::MergeRange(const SavedPiece& piece, int64_t begin, int64_t end,
                : bare_layout_.WriteValues(values + at * dim(), row.floats);
       stored().WriteState(saved.state ? saved.state + i * state_width() : layout_.initial_state(),
                           row);
-      if (scored) store_->Score(rows[at]) = saved.scores[i];
+      if (has_scores) store_->Score(rows[at]) = saved.scores[i];
       if (!store_->timed()) continue;
       store_->Time(rows[at]) = saved.times ? saved.times[i] : piece.counters.clock.now;
     }
   });
-  if (!evicts()) return;
-  queue_.Offer(*store_, ListOf(rows));
+  if (scored()) queue_.Offer(*store_, ListOf(rows));
   Evictor evictor(*this);
-  evictor.Choose(options_.capacity, workers);
+  evictor.ChooseExcess(workers);
   left_out_ += evictor.Commit({});
 }
 
@@ -166,8 +177,8 @@ bool HostTable::SwapRows(Table& staged) {
   store_.swap(other->store_);
   std::swap(pending_, other->pending_);
   std::swap(in_safe_range_, other->in_safe_range_);
-  queue_.Clear();
-  other->queue_.Clear();
+  DropCaches();
+  other->DropCaches();
   return true;
 }
 

@@ -33,7 +33,7 @@ class HostTable::Step final : public Transaction {
 
   void Prepare(const Workers& workers) override {
     GroupByRow(workers);
-    evictor_.Choose(table_.options_.capacity, workers);
+    evictor_.ChooseExcess(workers);
   }
 
   // In place of Prepare and Commit.

@@ -11,7 +11,7 @@ std::unique_ptr<Table> HostTable::Another(TableOptions options) const {
 }
 
 std::unique_ptr<RowStore> HostTable::NewStore(bool timed) const {
-  return std::make_unique<RowStore>(stored().floats(), stored().scalars(), timed, evicts(),
+  return std::make_unique<RowStore>(stored().floats(), stored().scalars(), timed, scored(),
                                     DiskOptions{options_.ssd_folders, options_.ram_rows, name()});
 }
 
@@ -24,6 +24,10 @@ void HostTable::CountRows(TableStats& stats) const {
   stats.pending_keys = pending_.size();
   stats.bytes = store_->bytes() + pending_.bytes() + changes_.bytes() + queue_.bytes() +
                 marks_.size() * sizeof(uint64_t);
+  {
+    const std::lock_guard draws(draws_mutex_);
+    for (const auto& [power, sampler] : samplers_) stats.bytes += sampler.bytes();
+  }
   if (const RowCache* const cache = store_->cache()) {
     stats.disk_keys = cache->disk_rows();
     stats.disk_bytes = cache->disk_bytes();

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <map>
+
 #include "cc/core/storage/row_store.h"
+#include "cc/core/table/key_sampler.h"
 #include "cc/core/table/table.h"
 #include "cc/core/table/victim_queue.h"
 
@@ -19,6 +22,12 @@ class HostTable final : public Table {
                 const Workers& workers) const override;
   void Usage(const int64_t* keys, int64_t count, double* out,
              const Workers& workers) const override;
+
+  // In host_search.cc and host_draws.cc.
+  void TopK(const SearchRequest& request, const FoundKeys& found,
+            const Workers& workers) const override;
+  Drawn Draw(const DrawRequest& request,
+             const FunctionRef<FoundKeys(int64_t count)>& allocate) const override;
 
   // In host_step.cc.
   bool IsFinite(const KeyGradient& gradient) const override;
@@ -42,6 +51,7 @@ class HostTable final : public Table {
   class Overlay;
   template <class T>
   class Resolution;
+  class Search;
   class Step;
 
   std::unique_ptr<Transaction> BeginStep(const Update& update) override;
@@ -63,6 +73,15 @@ class HostTable final : public Table {
   void Initialize(int64_t key, void* stored) const;
   EvictionRule eviction() const { return {options_.eviction_threshold, counters_.clock}; }
   void NoteKey(int64_t key) { changes_.NoteKey(key, store_->size() + pending_.size()); }
+  // Tells the samplers of rows that have gained or lost a key or, with `only_counts`, been counted.
+  void NoteWeights(RowList rows, bool only_counts);
+  // For a change that may have moved any row, or changed any score.
+  void DropCaches() {
+    queue_.Clear();
+    samplers_.clear();
+  }
+  // Throws if strings are wanted and the row has none.
+  void GiveString(Row row, int64_t place, const FoundKeys& found) const;
   // Returns whether the key had a row.
   bool Forget(int64_t key);
   // Compacts the store if its free rows are this share of all, and this large. Never throws.
@@ -79,6 +98,11 @@ class HostTable final : public Table {
   mutable std::atomic<int64_t> reads_{0}, misses_{0};
   // See TableStats.
   mutable std::atomic<int64_t> looked_up_{0}, missed_{0};
+
+  // These need the write lock, or else the read lock and this mutex.
+  mutable std::mutex draws_mutex_;
+  mutable std::map<double, KeySampler> samplers_;  // by power
+  mutable uint64_t draws_ = 0;
 
   // The lock guards all that follows.
   std::unique_ptr<RowStore> store_;

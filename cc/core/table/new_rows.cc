@@ -176,6 +176,7 @@ void HostTable::NewRows::Commit(int64_t time) {
     table_.NoteKey(still_pending_[i].key);
   }
   if (!still_pending_.empty()) BoundPending();
+  table_.NoteWeights(created(), /*only_counts=*/false);
   table_.counters_.inserted += created_count_;
   ++table_.version_;
   committed_ = true;

@@ -48,7 +48,7 @@ Table::Table(TableOptions options)
       layout_(dim(), options_.optimizer, options_.row_type),
       rows_only_(options_.rows_only) {
   counters_.seed = options_.seed;
-  counters_.usage.policy = options_.when_full;
+  counters_.usage.policy = options_.scoring();
   ActiveKernels();  // A bad MXREC_ISA fails here, not in the middle of an update.
 }
 
@@ -163,7 +163,7 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
     Rebuild(*piece.rule, /*keeps_state=*/false, workers);
   }
   MergeRows(piece, workers);
-  const bool same_policy = saved.usage.policy == options_.when_full;
+  const bool same_policy = saved.usage.policy == options_.scoring();
   const UsageClock usage = same_policy ? saved.usage : counters_.usage;
   counters_ = saved;
   counters_.usage = usage;
@@ -173,7 +173,7 @@ void Table::Merge(const SavedPiece& piece, const Workers& workers) {
 bool Table::IsLike(const Table& other) const {
   const auto kind = [](const TableOptions& options) {
     const size_t rule = options.follows ? std::variant_npos : options.optimizer.index();
-    return std::tuple(options.dim, rule, options.row_type, options.when_full);
+    return std::tuple(options.dim, rule, options.row_type, options.when_full, options.scoring());
   };
   return kind(options_) == kind(other.options_);
 }
@@ -271,7 +271,7 @@ void Table::FailFull(int64_t needed) const {
 
 void Table::FailUnscored(const char* call) const {
   FailInvalid("Table '", name(), "' keeps no scores, which ", call, " needs. Create it with ",
-              "when_full='lru' or 'lfu'.");
+              "count_keys=True, or with when_full='lru' or 'lfu'.");
 }
 
 void Table::FailMisfit(const Table& staged) const {

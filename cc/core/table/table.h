@@ -53,6 +53,13 @@ class Table {
   // Writes each key's score as UsageClock shows it, or 0 if it has no row.
   virtual void Usage(const int64_t* keys, int64_t count, double* out,
                      const Workers& workers) const = 0;
+  // Writes each query's best k keys, from the highest score down, and at equal scores from the
+  // lowest key up. No padding is among them, and no row whose score is NaN.
+  virtual void TopK(const SearchRequest& request, const FoundKeys& found,
+                    const Workers& workers) const = 0;
+  // Draws keys with replacement, or none if the table has only padding.
+  virtual Drawn Draw(const DrawRequest& request,
+                     const FunctionRef<FoundKeys(int64_t count)>& allocate) const = 0;
   // Throws unless the most distinct keys that a lookup sends to one rank are within `send_count`.
   void CheckSendCount(int64_t needed, int64_t send_count) const;
 
@@ -111,7 +118,7 @@ class Table {
 
   // Saving and restoring.
 
-  // Writes the range's rows, in row order, to arrays from `allocate`, and returns the rest.
+  // Writes the range's rows to arrays from `allocate`, and returns the rest.
   Exported Export(const ExportRange& range, const AllocateExport& allocate,
                   const Workers& workers) const;
   // The same for at most `count` rows, spread evenly over the table.
@@ -161,6 +168,7 @@ class Table {
   // That of the rows that are stored.
   const RowLayout& stored() const { return rows_only_ ? bare_layout_ : layout_; }
   bool evicts() const { return options_.when_full != WhenFull::kError; }
+  bool scored() const { return options_.scoring() != WhenFull::kError; }
   void RequireState(const char* to) const;
   [[noreturn]] void FailUnscored(const char* call) const;
   [[noreturn]] void FailFull(int64_t needed) const;

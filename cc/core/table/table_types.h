@@ -23,12 +23,18 @@
 namespace mxrec {
 
 struct TableOptions {
+  // The policy by which it scores its keys, whether or not it evicts by them.
+  WhenFull scoring() const {
+    return counts_keys && when_full == WhenFull::kError ? WhenFull::kLfu : when_full;
+  }
+
   std::string name;
   int dim = 1;
   RowType row_type = RowType::kFloat32;
   int64_t capacity = kMaxRows;
   std::string capacity_argument;  // the setting to name when the table is full, if one applies
   WhenFull when_full = WhenFull::kError;
+  bool counts_keys = false;
   int64_t halving_period = 1;  // see UsageClock
   std::optional<int64_t> padding_idx;
   std::vector<int64_t> padding_keys;
@@ -77,6 +83,39 @@ struct LookupRequest {
   int64_t send_count = 0;  // if positive, the most distinct keys allowed
   // An update of these keys should follow, so rows that are on disk are brought into RAM.
   bool before_update = false;
+};
+
+// Query q leaves out the keys from excluded[exclude_splits[q]] up to that of the next query.
+struct SearchRequest {
+  const float* queries;  // [count, dim]
+  int64_t count;
+  int64_t k;
+  bool cosine;
+  const int64_t* excluded;
+  const int64_t* exclude_splits;
+};
+// Fills the places for which a search has no key, with a score of minus infinity.
+inline constexpr int64_t kNoKeyFound = -1;
+
+// Keys are drawn by their counts to this power. A float holds every such weight.
+struct DrawRequest {
+  int64_t count;
+  double power;
+  uint64_t seed;
+};
+inline constexpr double kMostPower = 4;
+
+struct Drawn {
+  double total_weight;
+  uint64_t stream;  // follows from the seed, and from the number of the table's earlier draws
+};
+
+// Where a search or a draw writes its keys, each with its score or its weight.
+struct FoundKeys {
+  float* values;
+  int64_t* keys;
+  // Unless empty, it is given the string of each key, from any thread.
+  std::function<void(int64_t place, std::string_view)> take_string = {};
 };
 
 // The gradient of one lookup. Its row numbers are used only if no key has left since
@@ -195,6 +234,7 @@ struct ExportRange {
   uint64_t version = 0;    // unless 0, it is an error if the table is at another
   bool strings = false;    // whether the rows' strings are wanted
   bool rows_only = false;  // whether optimizer state and pending keys are not
+  bool by_key = false;     // whether the piece's rows are to be in the order of their keys
 };
 
 struct Exported {

@@ -56,6 +56,20 @@ class _Setting:
         vars(layer)[self._name] = value
 
 
+class _NoMatrix:
+    """Stands where Keras's `Embedding` has its matrix. A subclass may assign to the name."""
+
+    def __get__(self, layer: Any, _owner: Any = None) -> Any:
+        if layer is None:
+            return self
+        raise AttributeError(
+            f"Table '{layer.name}' has no matrix `embeddings`, since its keys are not row numbers. "
+            "For the best keys use layer.table.top_k(queries, k), for negatives "
+            "layer.table.random_keys(count), and for all keys and rows, with their gradient, "
+            "layer.table.export()."
+        )
+
+
 @keras.saving.register_keras_serializable(package="mxrec")
 class SparseEmbedding(LookupLayer):
     """An embedding for any int64 id or string, with no vocabulary and no collisions.
@@ -79,8 +93,8 @@ class SparseEmbedding(LookupLayer):
         row_dtype: `"float32"`, or `"bfloat16"` or `"float16"` for half the bytes. Arithmetic and
             the optimizer's state stay float32, and updates are rounded stochastically.
         embeddings_initializer: Zeros, ones, constant, uniform, normal or truncated normal, by Keras
-            name or object. A key's initial row depends on the seed and the key, and shrinks with
-            the weight decay that the table has had.
+            name or object; also Glorot's, He's or LeCun's if the table has a size. A key's initial
+            row depends on the seed and the key, and shrinks with the table's weight decay.
         embeddings_regularizer: Keras's `L1`, `L2` or `L1L2`. It adds nothing to the loss that is
             reported.
         embeddings_constraint: Keras's `NonNeg`, or `MaxNorm`, `MinMaxNorm` or `UnitNorm` with
@@ -102,6 +116,8 @@ class SparseEmbedding(LookupLayer):
         ssd_data_path: The folder for those files, or a list of folders.
         when_full: What a new key does to a table at its size: `"error"`, or evict the key that was
             trained least recently (`"lru"`) or least often (`"lfu"`).
+        count_keys: Counts how often each key is trained, for `table.usage` and
+            `table.random_keys`. A table with `when_full="lfu"` does so anyway.
         send_count: In static mode, the most distinct keys that one lookup sends to one rank.
         all2all_gradients_op: Under mpirun, `"sum_gradients"` steps by the sum of the ranks'
             gradients, and not by their mean.
@@ -151,6 +167,7 @@ class SparseEmbedding(LookupLayer):
         ssd_vocabulary_size: int = 0,
         ssd_data_path: Any = None,
         when_full: str = "error",
+        count_keys: bool = False,
         send_count: int | None = None,
         all2all_gradients_op: str = "sum_gradients_and_div_by_ranksize",
         is_dp: bool = False,
@@ -222,6 +239,7 @@ class SparseEmbedding(LookupLayer):
         source.copy_into(created._core)
         return created
 
+    embeddings = _NoMatrix()
     mask_zero = _Setting(lambda config: config.padding.mask_zero)
     embeddings_regularizer = _Setting(
         lambda c: keras.regularizers.get(c.embeddings_regularizer.config)

@@ -12,7 +12,7 @@ from mxrec._checkpoint import choosing, files
 from mxrec._checkpoint.directory import Checkpoint, Directory
 from mxrec._comm import together
 from mxrec._keras.matching import vocabularies
-from mxrec._keras.saving import between_steps, lineage, requests
+from mxrec._keras.saving import between_steps, lineage, requests, statistics
 from mxrec._keras.saving.catching_up import CatchUp
 from mxrec._keras.saving.plan import RestorePlan
 from mxrec._keras.saving.save import saved_tables
@@ -79,6 +79,7 @@ def restore_checkpoint(
         newest = Checkpoint.at(store.folder(name))
         arguments.table_names(tables, [table.name for table in own], "The model")
         plan = RestorePlan(model, own, newest, tables, skip_mismatch, with_optimizer=not rows_only)
+        statistics.check_traces(model, plan.values)
         with progress.shown("Restoring", "bytes"):
             catch_up = CatchUp(store, newest, plan.tables, rows_only, skip_mismatch)
         if watch is not None:
