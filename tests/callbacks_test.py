@@ -129,9 +129,8 @@ def test_the_projector_shows_each_table_by_key_or_string(tmp_path):
             for route in ("/tensor", "/metadata")
         )
         assert metadata.text.splitlines() == labels
-        assert np.frombuffer(tensor.data, np.float32).reshape(2, 2).tolist() == [
-            *rows(layer).values()
-        ]
+        shown = np.frombuffer(tensor.data, np.float32).reshape(2, 2)
+        np.testing.assert_array_equal(shown, layer(data[0][layer is tags]))
 
 
 @pytest.mark.parametrize("interval", [{"every_steps": 0}, {"every_seconds": -1}])

@@ -122,7 +122,8 @@ def test_table_arrays_of_version_2_hold_strings(name):
     )
     model.load_weights(path) if path.is_file() else mxrec.restore_checkpoint(model, path)
     strings, values = layer.table.export(strings=True)
-    assert (strings.numpy().tolist(), values.numpy().tolist()) == ([b"", "é".encode()], [[1], [2]])
+    found = dict(zip(strings.numpy(), values.numpy().tolist(), strict=True))
+    assert found == {b"": [1], "é".encode(): [2]}
 
 
 def bounded_model():

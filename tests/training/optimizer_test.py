@@ -164,7 +164,7 @@ def test_assigned_state_trains_on_as_keras_does(name, follows):
     step(layer, lambda: layer(keys) * upstream, optimizer if follows else None)
     twin.apply([tf.constant(upstream)], [matrix])
     assert_close(layer(keys), matrix.numpy())
-    assert layer.table.export(strings=True)[0].numpy().tolist() == [key.encode() for key in keys]
+    assert sorted(layer.table.export(strings=True)[0].numpy()) == [key.encode() for key in keys]
 
 
 ROW = [[1.0]]

@@ -43,9 +43,6 @@ class WarmStart:
         is_zero = not isinstance(first, bytes) and bool(first == 0)
         policy, initializer = layer.dtype_policy, layer.embeddings_initializer
         try:
-            initializer = initializer_spec.for_matrix(
-                initializer, layer.input_dim, layer.output_dim
-            )
             initializer_spec.parse("embeddings_initializer", initializer)
         except ValueError:
             # An initializer that needs the matrix's shape cannot initialise new keys. The existing
