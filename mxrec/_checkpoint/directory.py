@@ -177,8 +177,9 @@ class Directory:
     def revise(self, name: str, described: Manifest) -> None:
         """Replaces the manifest of a checkpoint, which a trainer may be pruning meanwhile."""
         self.commit(name, described)
-        if not any(map(_DATA.fullmatch, files.entries(folder := self.folder(name)))):
-            files.confirm_empty(folder, DENSE)
+        found = files.entries(folder := self.folder(name))
+        # An empty listing may be a failure, so only one that has the manifest proves anything.
+        if manifest.NAME in found and not any(map(_DATA.fullmatch, found)):
             _remove(folder, manifest.NAME)
             files.remove_empty_folder(folder)
         self.remove_unlisted(name)

@@ -109,7 +109,7 @@ def _adding(folder: str, version: int) -> Iterator[str]:
             check_is_new(folder, version)
             if not _rename_folder(new, target):
                 with files.writing(f"{folder}/{STAGE}/{_ADDING}{version}"):
-                    _remove_tree(target)
+                    _remove_tree(f"{target}/{STAGE}")
                 files.make_durable(f"{folder}/{STAGE}")
                 _move(new, target, names)
                 _make_durable(target, names)
@@ -279,10 +279,10 @@ def _settle(folder: str) -> None:
         return sorted(names, key=lambda name: name == _GRAPH)
 
     for version in (name.removeprefix(_ADDING) for name in staged if name.startswith(_ADDING)):
-        if version in entries and _GRAPH not in (found := files.entries(f"{folder}/{version}")):
-            if not found:
-                files.confirm_empty(f"{folder}/{version}", _GRAPH)
+        # An empty listing may be a failure, and shows nothing.
+        if (found := files.entries(f"{folder}/{version}")) and _GRAPH not in found:
             _remove_tree(f"{folder}/{version}")
+        files.remove_empty_folder(f"{folder}/{version}")
     if "current" in staged:
         chosen = os.readlink(f"{stage}/current")
         for name in _present(folder, under("new")):
