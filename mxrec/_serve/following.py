@@ -174,8 +174,7 @@ class Follower:
             _check_shapes(own[i], saved[place])
             variable, value = self._model.dense[i], values[place]
             # Checkpoints before format 3 do not say whether they are finite.
-            is_float = variable.dtype.is_floating
-            if is_float and (~np.isfinite(value) if variable.trainable else np.isnan(value)).any():
+            if variable.dtype.is_floating and dense.has_diverged(value, variable.trainable):
                 raise ValueError(f"The variable {own[i].title} is not finite.")
             found.append((variable, tf.cast(value, variable.dtype)))
         return found

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mxrec._bags.ids import as_keys, as_tensor
+from mxrec._bags.ids import as_keys
 from mxrec._base import arguments
 from mxrec._config.table_config import TableConfig
 
@@ -65,23 +65,24 @@ def top_k(
     table: Any, queries: Any, k: Any, exclude: Any, strings: Any, cosine: Any
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """`table` is a TableCore or an export's table, and `exclude` is None or checked ids."""
-    config, queries = table.config, as_tensor(queries, tf.float32)
+    config = table.config
     if not (isinstance(queries, tf.Tensor) and queries.shape[-1:].is_compatible_with([config.dim])):
         raise ValueError(
             f"The queries for table '{config.name}' must be a dense tensor whose last axis has "
             f"dim={config.dim} numbers. Received: {type(queries).__name__} {queries.shape}"
         )
     shape, width = tf.shape(queries, tf.int64), size_argument("k", k, 1)
-    flat = tf.reshape(tf.cast(queries, tf.float32), [tf.reduce_prod(shape[:-1]), shape[-1]])
+    count = tf.reduce_prod(shape[:-1])
+    flat = tf.reshape(tf.cast(queries, tf.float32), [count, shape[-1]])
     if table.is_frozen:
-        fits = width <= _MOST_EXPORTED_RESULTS // tf.maximum(tf.reduce_prod(shape[:-1]), 1)
+        fits = width <= _MOST_EXPORTED_RESULTS // tf.maximum(count, 1)
         message = f"An export's top_k gives at most {_MOST_EXPORTED_RESULTS:,} keys in a call."
         with tf.control_dependencies([tf.debugging.Assert(fits, [message])]):
             width = tf.identity(width)
     search = Search(
         flat,
         width,
-        *_exclusions(exclude, queries, tf.reduce_prod(shape[:-1])),
+        *_exclusions(exclude, queries, count),
         arguments.boolean("cosine", cosine),
         wants_strings(config, strings),
     )

@@ -59,17 +59,20 @@ def kind_of(optimizer: Iterable[SavedVariable]) -> set[tuple[str, bool]]:
 def is_finite(model: keras.Layer) -> bool:
     """Returns whether the dense weights and the optimizer's variables are finite.
 
-    Tables keep themselves finite. A weight that is not trained is checked only for NaN, since it
-    may be a mask of infinities.
+    Tables keep themselves finite.
     """
     slots = getattr(optimizer_of(model), "variables", [])
     strict = {id(variable) for variable in (*model.trainable_variables, *slots)}
     for variable in (*dense_variables(model.variables), *slots):
-        if keras.backend.is_float_dtype(variable.dtype):
-            is_faulty = np.isnan if id(variable) not in strict else lambda x: ~np.isfinite(x)
-            if is_faulty(variable.numpy()).any():
-                return False
+        is_float = keras.backend.is_float_dtype(variable.dtype)
+        if is_float and has_diverged(variable.numpy(), is_trained=id(variable) in strict):
+            return False
     return True
+
+
+def has_diverged(value: np.ndarray, is_trained: bool) -> bool:
+    """A weight that is not trained is checked only for NaN: it may be a mask of infinities."""
+    return bool((~np.isfinite(value) if is_trained else np.isnan(value)).any())
 
 
 def write(
