@@ -58,7 +58,7 @@ _JOBS = {
     "B fed a dict, Adagrad step": _on_b(
         _ours("collection_step"),
         Entry("FBGEMM", "pytorch", "step", target=7),
-        Entry("floor: bare read-modify-write", "floors", "modify", agrees="none"),
+        Entry("floor: bare step", "floors", "step", target=1 / 1.3),
     ),
     "B fed a dict, row-wise Adagrad step": _on_b(
         _ours("collection_step", _ROWWISE), Entry("FBGEMM", "pytorch", "step", _ROWWISE, target=3.5)

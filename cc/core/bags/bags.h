@@ -39,7 +39,9 @@ class Bags {
 
   MXREC_HOST_DEVICE int64_t count() const { return count_; }
   MXREC_HOST_DEVICE int64_t ids() const { return ids_; }
-  bool one_id_each() const { return offsets_ == nullptr && width_ == 1; }
+  // That of every bag, or 0 if they have offsets.
+  int64_t width() const { return width_; }
+  bool one_id_each() const { return width_ == 1; }
   // The position of the bag's first id; Start(count()) is ids().
   MXREC_HOST_DEVICE int64_t Start(int64_t bag) const {
     return offsets_ == nullptr ? bag * width_ : bag < count_ ? offsets_[bag] : ids_;

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdlib>
-#include <cstring>
 #include <memory>
 #include <new>
 
@@ -25,11 +24,11 @@ struct Free {
 // Starts at a cache line, so that rows of whole lines straddle none.
 using AlignedFloats = std::unique_ptr<float[], Free>;
 
-inline AlignedFloats ZeroedFloats(size_t count) {
+inline AlignedFloats UninitializedFloats(size_t count) {
   const size_t bytes = (count * sizeof(float) / kCacheLine + 1) * kCacheLine;
   void* const memory = std::aligned_alloc(kCacheLine, bytes);
   if (memory == nullptr) throw std::bad_alloc();
-  return AlignedFloats(static_cast<float*>(std::memset(memory, 0, bytes)));
+  return AlignedFloats(static_cast<float*>(memory));
 }
 
 }  // namespace mxrec

@@ -14,8 +14,7 @@ DistinctKeys::DistinctKeys(int64_t most) : salt_(NewSalt()), keys_(Uninitialized
   slots_.resize(slots);
 }
 
-template <class Key>
-void DistinctKeys::Add(const Key* keys, int64_t count, uint32_t* numbers) {
+void DistinctKeys::Add(const int64_t* keys, int64_t count, uint32_t* numbers) {
   const uint32_t mask = slots_.size() - 1;
   uint32_t* const slots = slots_.data();
   int64_t* const known = keys_.get();
@@ -37,9 +36,6 @@ void DistinctKeys::Add(const Key* keys, int64_t count, uint32_t* numbers) {
   }
   size_ = size;
 }
-
-template void DistinctKeys::Add(const int64_t*, int64_t, uint32_t*);
-template void DistinctKeys::Add(const uint32_t*, int64_t, uint32_t*);
 
 namespace {
 

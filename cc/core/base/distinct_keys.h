@@ -15,9 +15,8 @@ class DistinctKeys {
   // At most `most` keys may be added, repeats included.
   explicit DistinctKeys(int64_t most);
 
-  // Writes each key's number. Key is int64_t, or uint32_t for row numbers.
-  template <class Key>
-  void Add(const Key* keys, int64_t count, uint32_t* numbers);
+  // Writes each key's number.
+  void Add(const int64_t* keys, int64_t count, uint32_t* numbers);
 
   int64_t size() const { return size_; }
   int64_t operator[](int64_t number) const { return keys_[number]; }

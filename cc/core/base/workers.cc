@@ -70,14 +70,16 @@ void Workers::ForRanges(int64_t count, int64_t grain,
 
 void Workers::Share(int64_t count, const FunctionRef<int64_t(int64_t)>& size,
                     const FunctionRef<void(int64_t, const Workers&)>& job) const {
-  // Below the second size, a job has too few tasks for many threads: several are better side by
-  // side.
+  // A job is small, and gets one thread, if the others can keep the rest busy meanwhile. Below the
+  // second size, it has too few tasks for many threads anyway.
   constexpr int64_t kWorthAThread = 2048, kWorthMany = 16384;
   int64_t total = 0;
   for (int64_t i = 0; i < count; ++i) total += size(i);
   const int64_t largest_small =
-      total >= kWorthAThread ? std::max(total / (4 * threads_), std::min(total / 8, kWorthMany))
-                             : -1;
+      total >= kWorthAThread
+          ? std::max({total / (4 * threads_), std::min(total / (2 * threads_), 4 * kWorthMany),
+                      std::min(total / 8, kWorthMany)})
+          : -1;
   bool any_small = false;
   for (int64_t i = 0; i < count; ++i) {
     if (size(i) > largest_small) {
@@ -86,8 +88,14 @@ void Workers::Share(int64_t count, const FunctionRef<int64_t(int64_t)>& size,
       any_small = true;
     }
   }
-  For(any_small ? count : 0, [&](int64_t i) {
-    if (size(i) <= largest_small) job(i, {});
+  // The larger ones go first, so that the threads finish together.
+  constexpr int kClasses = 3;
+  const auto class_of = [&](int64_t i) {
+    return (size(i) <= largest_small / 2) + (size(i) <= largest_small / 8);
+  };
+  For(any_small ? kClasses * count : 0, [&](int64_t turn) {
+    const int64_t i = turn % count;
+    if (size(i) <= largest_small && class_of(i) == turn / count) job(i, {});
   });
 }
 

@@ -37,6 +37,7 @@ const int64_t kBytesAhead =
 std::vector<const Kernels*> SupportedKernels() {
   std::vector<const Kernels*> supported;
 #ifdef __x86_64__
+  if (!__builtin_cpu_supports("bmi") || !__builtin_cpu_supports("bmi2")) return {&kBaselineKernels};
 #ifndef MXREC_WITHOUT_AVX512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {

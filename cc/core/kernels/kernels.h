@@ -12,10 +12,10 @@
 #include <tuple>
 #include <vector>
 
-#include "cc/core/bags/bag_gradient.h"
 #include "cc/core/bags/bags.h"
 #include "cc/core/base/element_types.h"
 #include "cc/core/base/exact_sum.h"
+#include "cc/core/base/for_each_where.h"
 #include "cc/core/base/key_spot.h"
 #include "cc/core/base/prefetch.h"
 #include "cc/core/base/slab_array.h"
@@ -29,9 +29,12 @@ namespace mxrec {
 // The bytes of rows that a loop has on their way: a quarter of this processor's first-level cache,
 // where they have to fit beside the loop's other data.
 extern const int64_t kBytesAhead;
-inline constexpr int kMostPoolAhead = 64;
-[[gnu::always_inline]] inline int PoolAhead(int64_t row_bytes) {
-  return std::clamp<int64_t>(kBytesAhead / std::max<int64_t>(row_bytes, 1), 16, kMostPoolAhead);
+// The second level has room for twice as many.
+inline constexpr int kMostPoolAhead = 128;
+[[gnu::always_inline]] inline int PoolAhead(int64_t row_bytes, Cache cache) {
+  const int rows =
+      std::clamp<int64_t>(kBytesAhead / std::max<int64_t>(row_bytes, 1), 16, kMostPoolAhead / 2);
+  return cache == Cache::kFirstLevel ? rows : 2 * rows;
 }
 // And along the rows of a joined output or its gradient, which lie too far apart for the
 // processor's own prefetcher.
@@ -80,6 +83,80 @@ struct Runs {
   int32_t dim;
 };
 
+// A list of terms of one gradient. Each is a coefficient times one row of `upstream`, and belongs
+// to a target: a row of a table, or a sum. With the defaults, term i is row i of `upstream`.
+struct Terms {
+  [[gnu::always_inline]] int64_t PositionOf(int64_t i) const {
+    return positions != nullptr ? positions[i] - first_position : i;
+  }
+  [[gnu::always_inline]] int64_t BagAt(int64_t position) const {
+    return bags != nullptr ? bags[position] : position * reciprocal >> shift;
+  }
+  [[gnu::always_inline]] const float* UpstreamOf(int64_t i) const {
+    return upstream + BagAt(PositionOf(i)) * stride;
+  }
+  [[gnu::always_inline]] Source<float> operator[](int64_t i) const {
+    const int64_t position = PositionOf(i), bag = BagAt(position);
+    return {upstream + bag * stride, winners != nullptr ? winners + bag * dim : nullptr,
+            coefficients != nullptr ? coefficients[has_coefficient_per_id ? position : bag] : scale,
+            static_cast<int32_t>(position)};
+  }
+
+  const uint32_t* targets;
+  int64_t count;
+  int32_t dim;
+  const float* upstream;
+  int64_t stride;
+  // Of each term's id, counted so that the gradient's first id has `first_position`.
+  const uint32_t* positions = nullptr;
+  uint32_t first_position = 0;
+  // The bag of each id or, if that is null, a division by the bags' width.
+  const uint32_t* bags = nullptr;
+  uint64_t reciprocal = uint64_t{1} << 31;
+  int shift = 31;
+  // One for each id or each bag or, if that is null, `scale` for all.
+  const float* coefficients = nullptr;
+  bool has_coefficient_per_id = false;
+  float scale = 1;
+  const int32_t* winners = nullptr;  // as in BagGradient
+};
+
+// Some ids of a step. An array that a kernel writes in whole vectors has kSpareLanes more entries.
+inline constexpr int kSpareLanes = 16;
+struct RowsAndPositions {
+  Row* rows;
+  uint32_t* positions;
+};
+
+// The golden ratio spreads consecutive numbers evenly.
+inline constexpr uint32_t kGolden = 0x9e3779b1;
+
+// Replaces a row, or a vector of them, by its part of a step. Neighbouring rows may share a cache
+// line, so 16 of them stay in one part.
+template <class Rows>
+[[gnu::always_inline]] inline void ToPart(Rows& rows, uint32_t parts) {
+  rows = ((rows >> 4) * kGolden >> 16) * parts >> 16;
+}
+
+// Writes the ids that are alone with their row to the front of `to`. The others follow, each with
+// the number of its row's sum in place of that row. Both kinds keep their order.
+struct GroupJob {
+  RowsAndPositions ids;  // is overwritten
+  int64_t count;
+  bool sums_all;  // whether even a row with one term is to have a sum
+  uint64_t salt;
+  RowsAndPositions to;
+  Row* summed_rows;   // of each sum
+  uint32_t* leaders;  // scratch, which ends up with each sum's number of terms
+  uint32_t* slots;    // scratch, with 2^SlotBits(count) entries
+};
+struct Grouped {
+  int64_t singles, sums;
+};
+[[gnu::always_inline]] inline int SlotBits(int64_t count) {
+  return std::min(31, 64 - __builtin_clzll(count + 1));
+}
+
 // Finds the key of the row in a frame.
 struct FrameKeys {
   [[gnu::always_inline]] const int64_t* At(Row frame) const {
@@ -90,9 +167,7 @@ struct FrameKeys {
 };
 
 struct UpdateJob {
-  Runs<float> runs;
-  // Unless null, the terms are summed already: run r's gradient is row runs[r].index of these.
-  const float* sums;
+  Terms gradients;  // one for each of some distinct rows, and without winners
   const Optimizer* optimizer;
   float weight_decay;
   float learning_rate;
@@ -158,11 +233,18 @@ using AddressKernel = bool (*)(const Index* indices, int64_t count, int64_t row_
 
 struct Kernels {
   const char* name;
+  Cache row_cache;  // where it prefetches rows to
   std::tuple<PoolKernel<float>, PoolKernel<double>, PoolKernel<Half>, PoolKernel<BFloat16>> pool;
   std::tuple<MergeKernel<float>, MergeKernel<double>> merge;
   std::tuple<GatherKernel<float>, GatherKernel<Half>, GatherKernel<BFloat16>> gather;
-  // Adds the term of the id at position i to row numbers[i] of `sums`, in the order of the ids.
-  void (*scatter)(const BagGradient<float>&, const uint32_t* numbers, int dim, float* sums);
+  // Writes the positions of one part's ids, which have rows, and returns how many they are. It
+  // takes `selected_at_once` ids at a time.
+  int64_t (*select)(const Row* rows, int64_t count, uint32_t part, uint32_t parts,
+                    uint32_t* positions);
+  uint32_t selected_at_once;
+  Grouped (*group)(const GroupJob&);
+  // Adds each term in turn to its target among the rows of `sums`.
+  void (*scatter)(const Terms&, float* sums);
   // Returns whether every row was updated.
   bool (*update)(const UpdateJob&);
   // Adds the squared norm of each gradient that the job's rule would be given. Changes no row.
@@ -172,14 +254,17 @@ struct Kernels {
   void (*uniform)(uint64_t stream, int count, float offset, float scale, float* out);
   // The largest magnitude among the values, or NaN if there is one.
   float (*largest)(const float* values, int64_t count);
-  // Whether any is kNoRow.
-  bool (*any_rowless)(const Row* rows, int64_t count);
+  // It is kNoRow if any is, and 0 if there are none.
+  Row (*last_row)(const Row* rows, int64_t count);
   // These round floats to the nearest value of a 16-bit type, and convert them back. `count` must
   // be positive. The first returns whether every result is finite.
   bool (*round_to_16_bits)(RowType type, const float* from, int count, uint16_t* to);
   void (*widen)(RowType type, const uint16_t* from, int count, float* to);
   // Returns how many keys are unsettled.
   int (*find)(const FindJob&);
+  // Writes the address of each frame, or null for kNoRow. Returns how many are null.
+  int64_t (*point)(SlabArray::View memory, const Row* frames, int64_t count,
+                   const void** addresses);
   // Writes each index as a row, and as the address of that row in a matrix. Returns whether all are
   // below `row_count`.
   std::tuple<AddressKernel<int32_t>, AddressKernel<int64_t>> address;

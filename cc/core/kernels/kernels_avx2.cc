@@ -1,7 +1,7 @@
 #ifdef __x86_64__
 
 #define MXREC_AVX2
-#define MXREC_TARGET "avx2,f16c,fma"
+#define MXREC_TARGET "avx2,f16c,fma,bmi,bmi2"
 #include "cc/core/kernels/target_inl.h"
 
 namespace mxrec {

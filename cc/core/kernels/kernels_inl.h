@@ -5,6 +5,7 @@
 #include "cc/core/base/hash.h"
 #include "cc/core/kernels/dot_inl.h"
 #include "cc/core/kernels/find_inl.h"
+#include "cc/core/kernels/group_inl.h"
 #include "cc/core/kernels/kernels.h"
 #include "cc/core/kernels/pool_inl.h"
 #include "cc/core/kernels/update_inl.h"
@@ -28,10 +29,24 @@ float Largest(const float* values, int64_t count) {
   return __builtin_bit_cast(float, largest);
 }
 
-bool AnyRowless(const Row* rows, int64_t count) {
+Row LastRow(const Row* rows, int64_t count) {
   Row largest = 0;
   for (int64_t i = 0; i < count; ++i) largest = rows[i] > largest ? rows[i] : largest;
-  return largest == kNoRow;
+  return largest;
+}
+
+int64_t Point(const SlabArray::View memory, const Row* __restrict frames, int64_t count,
+              const void** __restrict addresses) {
+  uint32_t frameless = 0;
+  for (int64_t i = 0; i < count; ++i) frameless += frames[i] == kNoRow;
+  if (frameless == count) return std::fill_n(addresses, count, nullptr) - addresses;
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i)
+    addresses[i] = memory.At<char>(frames[i] + (frames[i] == kNoRow));
+  for (int64_t i = 0; i < (frameless > 0 ? count : 0); ++i) {
+    addresses[i] = frames[i] == kNoRow ? nullptr : addresses[i];
+  }
+  return frameless;
 }
 
 template <class Index>
@@ -51,20 +66,26 @@ bool Address(const Index* indices, int64_t count, int64_t row_count, const void*
 template <int kVectorBytes>
 constexpr Kernels MakeKernels(const char* name) {
   constexpr int kLanes = kVectorBytes / sizeof(float);
+  constexpr int kGroupLanes = kLanes == 16 ? kLanes : 1;  // see lanes_inl.h
   return {name,
+          kRowCache,
           {Pool<float, kVectorBytes>, Pool<double, kVectorBytes>, Pool<Half, kVectorBytes>,
            Pool<BFloat16, kVectorBytes>},
           {Merge<float>, Merge<double>},
           {Gather<float, kLanes>, Gather<Half, kLanes>, Gather<BFloat16, kLanes>},
+          Select<kGroupLanes>,
+          kGroupLanes,
+          Group<kGroupLanes>,
           Scatter,
           Update<kLanes>,
           AddSquares<kLanes>,
           Uniform,
           Largest,
-          AnyRowless,
+          LastRow,
           RoundTo16Bits,
           Widen<kLanes>,
           Find,
+          Point,
           {Address<int32_t>, Address<int64_t>},
           DotOne<kLanes>,
           DotPanel<kLanes>};

@@ -22,7 +22,7 @@ void PoolBags(const PoolJob<T>& job) {
   constexpr int kPerLine = std::max<int>(1, kCacheLine / (kLanes * sizeof(T)));
   const T* const* const rows = job.rows;
   const A* const weights = job.weights;
-  const int64_t dim = job.dim, distance = PoolAhead(dim * sizeof(T));
+  const int64_t dim = job.dim, distance = PoolAhead(dim * sizeof(T), kRowCache);
 
   for (int32_t bag = 0; bag < job.bags; ++bag) {
     const int32_t begin = job.splits[bag], end = job.splits[bag + 1];
@@ -89,7 +89,7 @@ bool PoolPlainBags(const PoolJob<T>& job) {
   // TLB stalls all that follows it. So the first line of each such row is prefetched a bag at a
   // time, and its other lines later.
   constexpr bool kHalfWidth = sizeof(T) < sizeof(float);
-  const int distance = PoolAhead(job.dim * sizeof(T));
+  const int distance = PoolAhead(job.dim * sizeof(T), kRowCache);
   const T* const* const ahead = rows + (kHalfWidth ? distance / 2 : distance);
   V probe{};  // a sum of everything, which any NaN spoils
   for (int32_t bag = 0; bag < job.bags; ++bag) {
@@ -164,7 +164,7 @@ void GatherRows(const T* const* rows, int32_t count, int32_t any_dim, float* out
   const int64_t dim = kDim > 0 ? kDim : any_dim;
   const int bytes = std::min<int64_t>(dim * sizeof(float), kMostPrefetchedBytes);
   const int row_bytes = std::min<int64_t>(dim * sizeof(T), kMostPrefetchedBytes);
-  const T* const* const ahead = rows + PoolAhead(row_bytes);
+  const T* const* const ahead = rows + PoolAhead(row_bytes, kRowCache);
   for (int64_t i = 0; i < count; ++i) {
     PrefetchBytes<kRowCache>(ahead[i], row_bytes);
     PrefetchBytes(out + std::min<int64_t>(i + kStridedAhead, count - 1) * stride, bytes);

@@ -71,7 +71,8 @@ class PoolTask {
  private:
   void StartPrefetching(int64_t kept) {
     std::fill_n(&addresses_[kept], kMostPoolAhead, kept > 0 ? addresses_[kept - 1] : nullptr);
-    for (int i = 0; i < PoolAhead(dim_ * sizeof(T)); ++i) PrefetchLine(addresses_[i]);
+    const int ahead = PoolAhead(dim_ * sizeof(T), ActiveKernels().row_cache);
+    for (int i = 0; i < std::min<int64_t>(ahead, kept); ++i) PrefetchLine(addresses_[i]);
   }
 
   // For a task that may have a long bag. See long_sums.h.

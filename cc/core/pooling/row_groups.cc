@@ -108,7 +108,7 @@ template <class A, class Pile>
 
 template <class A>
 RowGroups<A>::RowGroups(const std::vector<BagGradient<A>>& gradients, int dim, int64_t row_count,
-                        const Workers& workers, int64_t wanted_parts)
+                        const Workers& workers)
     : dim_(dim), row_count_(row_count) {
   int64_t items = 0, sources = 0;
   for (const BagGradient<A>& gradient : gradients) {
@@ -123,8 +123,7 @@ RowGroups<A>::RowGroups(const std::vector<BagGradient<A>>& gradients, int dim, i
   }
   CheckSize(items, sources);
   const int64_t tasks = items / RowsPerTask(dim);
-  part_bits_ =
-      std::min(kMaxPartBits, BitWidth(std::max(tasks / 4, std::min(2 * tasks, wanted_parts - 1))));
+  part_bits_ = std::min(kMaxPartBits, BitWidth(tasks / 4));
 
   sources_ = Uninitialized<Source<A>>(sources);
   dealt_ = Uninitialized<Item>(items);

@@ -21,9 +21,9 @@ class RowGroups {
  public:
   // Borrows the gradients' arrays. Throws unless each row is below `row_count`, or is kLeftOut or
   // kNoRow. Those two take no gradient, but kNoRow counts in its bag's divisor. The order of the
-  // rows depends on `wanted_parts`, and on the workers it does not.
+  // rows does not depend on the workers.
   RowGroups(const std::vector<BagGradient<A>>& gradients, int dim, int64_t row_count,
-            const Workers& workers, int64_t wanted_parts = 1);
+            const Workers& workers);
 
   int64_t parts() const { return int64_t{1} << part_bits_; }
   // Call once for each part. The result lives as long as this object.

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <optional>
 
+#include "cc/core/pooling/gradient_terms.h"
 #include "cc/core/pooling/row_groups.h"
-#include "cc/core/pooling/row_sums.h"
 #include "cc/core/sharding/gradient_message.h"
 #include "cc/core/sharding/sharded_update.h"
 
@@ -13,6 +13,8 @@ namespace mxrec {
 namespace {
 
 using Outgoing = GradientMessage<uint8_t>;
+
+constexpr int64_t kCachedFloats = 1 << 19;  // about what a core's cache holds
 
 // The gradients of all of a step's lookups of one table, by distinct key.
 class KeySums {
@@ -50,9 +52,9 @@ class KeySums {
     WriteKeys();
     WriteUse();
     WriteStrings();
-    const bool fits_in_cache = RowSums::Suits(ids(), table_.dim());
-    fits_in_cache&& ids() - left_out_ - plan_ -> size() < kLongSum ? ScatterSums()
-                                                                   : MergeSums(workers);
+    const bool fits_in_cache = ids() * (table_.dim() + 8) <= kCachedFloats;
+    const bool may_have_long_sum = ids() - left_out_ - plan_->size() >= kLongSum;
+    (fits_in_cache && !may_have_long_sum) ? ScatterSums() : MergeSums(workers);
     for (const Outgoing& message : messages_) message.header->in_safe_range = in_safe_range_;
     for (size_t rank = plan_->owners(); rank < messages_.size(); ++rank) {
       std::memcpy(messages_[rank].header, messages_[0].header, Bytes(0));
@@ -177,16 +179,19 @@ class KeySums {
     }
   }
 
-  // As RowSums does, for keys that are numbered already. One sum more takes what is left out.
+  // Adds the terms in the order of their ids, without a sort. One sum more takes what is left out.
   void ScatterSums() {
     const int dim = table_.dim();
     const Row count = plan_->size();
-    const AlignedFloats sums = ZeroedFloats((count + 1) * dim);
+    const AlignedFloats sums = UninitializedFloats((count + 1) * dim);
+    std::fill_n(sums.get(), (count + 1) * dim, 0);
     for (const KeyGradient& lookup : lookups_) {
       const Row* const rows = lookup.gradient.rows;
       std::vector<Row> numbers(left_out_ > 0 ? lookup.ids() : 0);
       for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = std::min(rows[i], count);
-      kernels_.scatter(lookup.gradient, left_out_ > 0 ? numbers.data() : rows, dim, sums.get());
+      const GradientTerms terms(lookup.gradient, dim, {});
+      kernels_.scatter(terms.For(left_out_ > 0 ? numbers.data() : rows, nullptr, lookup.ids()),
+                       sums.get());
     }
     for (int owner = 0; owner < plan_->owners(); ++owner) {
       Put(&sums[plan_->Start(owner) * dim], plan_->Count(owner) * dim, messages_[owner].sums);

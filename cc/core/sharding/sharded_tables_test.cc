@@ -3,7 +3,6 @@
 #include <deque>
 #include <future>
 
-#include "cc/core/pooling/row_sums.h"
 #include "cc/core/sharding/key_partition.h"
 #include "cc/core/sharding/sharded_lookup.h"
 #include "cc/core/sharding/sharded_update.h"
@@ -371,7 +370,6 @@ TEST(ShardedTablesTest, AStepTooLargeToSumAtOnceReachesEveryOwner) {
   constexpr int kDim = 64, kRepeats = 40;
   std::vector<int64_t> keys;
   for (int64_t i = 0; i < kRepeats * kKeys; ++i) keys.push_back(i % kKeys);
-  ASSERT_FALSE(RowSums::Suits(keys.size(), kDim));
   Cluster cluster(3, {Options(kDim)});
   Grid<Looked> looked = cluster.LookUp(Everywhere(3, 1, keys));
   for (auto& own : looked) {

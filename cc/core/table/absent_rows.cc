@@ -75,19 +75,13 @@ void HostTable::AbsentRows::Choose(const std::vector<RowList>& touched, int64_t 
   rows_.erase(std::remove_if(rows_.begin(), rows_.end(), is_spared), rows_.end());
 }
 
-void HostTable::AbsentRows::Place(const Row* frames) {
-  frames_.resize(rows_.size());
-  for (size_t i = 0; i < rows_.size(); ++i) frames_[i] = {frames[i], 0};
-}
-
 template <class Run>
 void HostTable::AbsentRows::ForEachJob(const UpdateJob& like, const Workers& workers,
                                        Run run) const {
   const int dim = table_.dim();
-  workers.ForRanges(frames_.size(), RowsPerTask(dim), [&](int64_t begin, int64_t end) {
+  workers.ForRanges(rows_.size(), RowsPerTask(dim), [&](int64_t begin, int64_t end) {
     UpdateJob job = like;
-    job.runs = {&frames_[begin], end - begin, nullptr, nullptr, dim};
-    job.sums = kNoGradient;
+    job.gradients = {frames_ + begin, end - begin, dim, kNoGradient, /*stride=*/0};
     run(job);
   });
 }

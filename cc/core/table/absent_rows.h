@@ -29,8 +29,8 @@ class HostTable::AbsentRows {
   // `touched` has the rows of each lookup, and `ids` counts the step's ids on all ranks.
   void Choose(const std::vector<RowList>& touched, int64_t ids);
   RowList rows() const { return ListOf(rows_); }
-  // Takes the frame of each of rows().
-  void Place(const Row* frames);
+  // Borrows the frame of each of rows().
+  void Place(const Row* frames) { frames_ = frames; }
 
   // `like` is a job of the step's touched rows.
 
@@ -50,7 +50,7 @@ class HostTable::AbsentRows {
   int64_t keys_ = 0;  // on all ranks, before the step
   int64_t batch_ids_ = 0, period_ = 1;
   std::vector<Row> rows_;
-  std::vector<Item> frames_;
+  const Row* frames_ = nullptr;
 };
 
 }  // namespace mxrec

@@ -75,14 +75,8 @@ class HostTable::Resolution {
 
   // Returns how many ids have no frame. Their addresses are null.
   int64_t Point(const Row* frames, Resolving<T>& range) const {
-    const SlabArray::View floats = store_.memory().floats();
-    const T** const addresses = range.addresses;
-    int64_t frameless = 0;
-    for (int64_t i = 0, size = range.size; i < size; ++i) {
-      frameless += frames[i] == kNoRow;
-      addresses[i] = frames[i] == kNoRow ? nullptr : floats.At<T>(frames[i]);
-    }
-    return frameless;
+    return ActiveKernels().point(store_.memory().floats(), frames, range.size,
+                                 reinterpret_cast<const void**>(range.addresses));
   }
 
   // Reads the rows that are on disk, and leaves them there. Returns how many ids have no row.
@@ -112,6 +106,7 @@ class HostTable::Resolution {
     const int dim = table_.dim();
     const T* const default_row = default_row_.get();
     T* made_up = range.Keep(default_row == nullptr || padding.any_keys() ? rowless * dim : 0);
+    std::pair<int64_t, const T*> recent[64] = {};  // so that a popular new key is made up once
     int64_t unread = 0, missed = 0;
     const auto fill_in = [&](int64_t i) {
       const int64_t key = request_.keys[range.begin + i];
@@ -126,8 +121,12 @@ class HostTable::Resolution {
       if (range.rows[i] == kNoRow && default_row != nullptr && !padding_key) {
         range.addresses[i] = default_row;
       } else if (range.rows[i] == kNoRow) {
-        table_.Initialize(key, made_up);
-        range.addresses[i] = std::exchange(made_up, made_up + dim);
+        auto& [made_for, values] = recent[key * 0x9e3779b97f4a7c15 >> 58];
+        if (values == nullptr || made_for != key) {
+          table_.Initialize(made_for = key, made_up);
+          values = std::exchange(made_up, made_up + dim);
+        }
+        range.addresses[i] = values;
       }
       if (padding_key) range.rows[i] = kLeftOut;
     };

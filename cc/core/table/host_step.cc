@@ -6,7 +6,6 @@
 #include "cc/core/base/error.h"
 #include "cc/core/base/prefetch.h"
 #include "cc/core/pooling/pool_gradient.h"
-#include "cc/core/pooling/row_groups.h"
 #include "cc/core/pooling/row_sums.h"
 #include "cc/core/table/absent_rows.h"
 #include "cc/core/table/evictor.h"
@@ -88,8 +87,7 @@ class HostTable::Step final : public Transaction {
       gradients_.emplace_back(lookups_[i].gradient).rows = pinned_->frames(i);
     }
     // There are never more frames than rows.
-    sums_ = RowSums::IfSuited(gradients_, table_.dim(), store_.end());
-    if (!sums_) groups_.emplace(gradients_, table_.dim(), store_.end(), workers, workers.tasks());
+    sums_.emplace(gradients_, table_.dim(), store_.end(), workers);
   }
 
   // On all ranks. Padding is left out, as it is from a saved accumulation.
@@ -135,7 +133,7 @@ class HostTable::Step final : public Transaction {
     std::atomic<bool> complete{current};
     workers.ForRanges(current ? ids : 0, workers.Grain(ids, 8 * RowsPerTask(0)),
                       [&](int64_t begin, int64_t end) {
-                        if (ActiveKernels().any_rowless(seen + begin, end - begin))
+                        if (ActiveKernels().last_row(seen + begin, end - begin) == kNoRow)
                           complete = false;
                       });
     if (complete) return seen;
@@ -171,8 +169,7 @@ class HostTable::Step final : public Transaction {
     const auto is_within = [&](const BagGradient<float>& g) {
       return TermsAreWithin(g, table_.dim(), most, workers);
     };
-    return std::all_of(gradients_.begin(), gradients_.end(), is_within) ||
-           (sums_ && sums_->AreWithin(SafeRange::kGradient));
+    return std::all_of(gradients_.begin(), gradients_.end(), is_within);
   }
 
   // Returns whether every row could be updated.
@@ -197,7 +194,6 @@ class HostTable::Step final : public Transaction {
     if (store_.cache()) keys.rows = store_.cache()->rows_of_frames();
     const RowMemory& memory = store_.memory();
     return UpdateJob{{},
-                     nullptr,
                      optimizer,
                      weight_decay_,
                      learning_rate_,
@@ -211,22 +207,15 @@ class HostTable::Step final : public Transaction {
                      rounding_seed};
   }
 
-  // Divides the touched rows into jobs, and runs them on the workers. It can be called once.
+  // Divides the touched rows into jobs, and runs them on the workers.
   template <class Run>
   void ForEachJob(const UpdateJob& like, const Workers& workers, Run run) {
-    const auto on = [&](const Runs<float>& runs, const float* sums) {
-      UpdateJob job = like;
-      job.runs = runs;
-      job.sums = sums;
-      run(job);
-    };
-    if (groups_) {
-      workers.For(groups_->parts(), [&](int64_t part) { on(groups_->Sort(part), nullptr); });
-      return;
-    }
-    const int dim = table_.dim();
-    workers.ForRanges(sums_->rows().size(), RowsPerTask(dim), [&](int64_t begin, int64_t end) {
-      on({&sums_->rows()[begin], end - begin, nullptr, nullptr, dim}, sums_->sums());
+    workers.For(sums_->parts(), [&](int64_t part) {
+      sums_->Sum(part, [&](const Terms& gradients) {
+        UpdateJob job = like;
+        job.gradients = gradients;
+        run(job);
+      });
     });
   }
 
@@ -271,7 +260,6 @@ class HostTable::Step final : public Transaction {
   Evictor evictor_{table_};
   std::optional<PinnedRows> pinned_;
   std::vector<BagGradient<float>> gradients_;
-  std::optional<RowGroups<float>> groups_;  // one of these two is set
   std::optional<RowSums> sums_;
 };
 

@@ -1,6 +1,5 @@
 // Whole steps, through the kernels, under every rule.
 #include "cc/core/kernels/kernels.h"
-#include "cc/core/pooling/row_sums.h"
 #include "cc/core/testing/bag_twins.h"
 #include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
@@ -79,32 +78,10 @@ TEST(TableStepTest, EveryOptimizerFollowsKerasFormulas) {
 
 TEST(TableStepTest, AStepOfManyTasksFollowsTheSameFormulas) {
   for (const int tasks : {5, 14}) {
-    ASSERT_EQ(RowSums::Suits(tasks * RowsPerTask(3), 3), tasks == 5);
     const std::vector<Step> steps = RandomSteps(2, tasks * RowsPerTask(3), 3);
     for (const OptimizerTwin& twin : EveryOptimizer()) {
       if (twin.name == "rowwise_adagrad" || twin.name == "amsgrad")
         CheckAgainstTwin(twin, 3, steps);
-    }
-  }
-}
-
-SERIAL_TEST(TableStepTest, AStepThatIsSortedGivesTheBitsOfOneThatIsSummedAtOnce) {
-  for (const int dim : {3, 8, 16, 32, 64, 133}) {
-    const Step small = RandomSteps(1, 200, dim)[0];
-    Step padded = small;
-    while (RowSums::Suits(padded.keys.size(), dim)) padded.keys.push_back(-1);
-    padded.upstream.resize(padded.keys.size() * dim, 1);
-    for (const OptimizerTwin& twin : EveryOptimizer()) {
-      SCOPED_TRACE(Text(twin.name, ", dim ", dim));
-      TableOptions options = Options(dim, twin);
-      options.padding_idx = -1;
-      HostTable summed(options), sorted(options);
-      for (const Kernels* const kernels : SupportedKernels()) {
-        ForceKernels(*kernels);
-        Train(summed, small.keys, small.upstream, small.rate);
-        Train(sorted, padded.keys, padded.upstream, padded.rate);
-      }
-      ASSERT_TRUE(Save(summed) == Save(sorted));
     }
   }
 }
@@ -179,9 +156,7 @@ SERIAL_TEST(TableStepTest, NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNo
   for (const OptimizerTwin& optimizer : optimizers) {
     for (int trial = 0; trial < 200; ++trial) {
       SCOPED_TRACE(Text(optimizer.name, ", trial ", trial));
-      // The wider the rows, the fewer ids it takes for a step to be sorted.
-      const bool sorted = trial % 8 == 0;
-      const int dim = sorted ? 67 : 1;
+      const int dim = trial % 8 == 0 ? 67 : 1;
       const auto two_rows = [&](int one_in) {
         std::vector<float> rows(dim, any(one_in));
         rows.resize(2 * dim, any(one_in));
@@ -194,7 +169,6 @@ SERIAL_TEST(TableStepTest, NoSizeOfGradientWeightScaleRateOrValueMakesAnythingNo
       for (int step = 0; step < 4; ++step) {
         Batch batch{{0, 0, 1, 0}, {0, 3, 4}, static_cast<Mode>(random.Below(3))};
         if (random.Below(2)) batch.weights = {any(6), any(6), any(6), any(6)};
-        while (sorted && RowSums::Suits(batch.size(), dim)) batch.ids.push_back(-1);
         batch.offsets.back() = batch.size();
         if (!batch.weights.empty()) batch.weights.resize(batch.size());
         overflowed +=
@@ -245,9 +219,8 @@ TEST(TableStepTest, AHotKeyGetsTheSameBitsInASmallStepAsInALargeOne) {
     options.padding_idx = -1;
     HostTable small(options), large(options);
     std::vector<int64_t> keys(30'000, 1);
-    ASSERT_TRUE(RowSums::Suits(keys.size(), dim));
     Train(small, keys, std::vector(keys.size() * dim, 0.1f));
-    while (RowSums::Suits(keys.size(), dim)) keys.push_back(-1);
+    keys.resize(600'000, -1);
     Train(large, keys, std::vector(keys.size() * dim, 0.1f));
     ASSERT_TRUE(AllNear(Read(small, {1}), Numbers(dim, -3000), 1e-5));
     ASSERT_TRUE(SameBits(Read(small, {1}), Read(large, {1})));

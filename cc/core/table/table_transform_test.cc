@@ -1,5 +1,4 @@
 // Steps with a regularizer, clipping or a constraint, against the same arithmetic in double.
-#include "cc/core/pooling/row_sums.h"
 #include "cc/core/testing/bag_twins.h"
 #include "cc/core/testing/checks.h"
 #include "cc/core/testing/every_way.h"
@@ -68,7 +67,6 @@ TEST(TableTransformTest, TheGradientIsPenalizedThenClippedThenScaled) {
 
 TEST(TableTransformTest, ANormHasTheSameBitsEveryWayAndChangesNothing) {
   for (const auto& [dim, ids] : {std::pair{3, 50}, {16, 9000}, {64, 9000}}) {
-    ASSERT_EQ(RowSums::Suits(ids, dim), dim < 64);
     TableOptions options = RandomRows(dim);
     options.transform = kTransforms[dim == 16 ? 0 : 2];
     for (const TableOptions& stored : {options, OnDisk(options, 20)}) {

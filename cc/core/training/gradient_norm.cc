@@ -6,7 +6,7 @@
 
 #include "cc/core/base/distinct_keys.h"
 #include "cc/core/kernels/kernels.h"
-#include "cc/core/pooling/row_groups.h"
+#include "cc/core/pooling/row_sums.h"
 
 namespace mxrec {
 namespace {
@@ -34,9 +34,10 @@ double SquaredNormByKey(const Table& table, const std::vector<KeyGradient>& look
     gradients.emplace_back(lookup.gradient).rows = std::exchange(own, own + lookup.ids());
   }
 
-  RowGroups<float> groups(gradients, table.dim(), count, workers, workers.tasks());
+  RowSums sums(gradients, table.dim(), count, workers);
   SquareSum total;
-  workers.For(groups.parts(), [&](int64_t part) { total.Add({groups.Sort(part)}); });
+  workers.For(sums.parts(),
+              [&](int64_t part) { sums.Sum(part, [&](const Terms& each) { total.Add({each}); }); });
   return total.value();
 }
 
