@@ -18,9 +18,10 @@ from mxrec._checkpoint import files
 from mxrec._comm import together
 from mxrec._keras import wrappers
 from mxrec._keras.anchor import dense_variables, tables_of
+from mxrec._keras.saving import background
 from mxrec._keras.saving.between_steps import fingerprint
 from mxrec._keras.saving.dense import optimizer_of
-from mxrec._keras.saving.save import check_max_to_keep, save_checkpoint
+from mxrec._keras.saving.save import begin_save, check_max_to_keep, save_checkpoint
 from mxrec._keras.training.distributed_callback import Distributed
 from mxrec._keras.training.table_stats import TableStats
 from mxrec._table.table import Table
@@ -89,7 +90,10 @@ class Evict(_Periodic):
 
 
 class Checkpoint(_Periodic):
-    """Calls `mxrec.save_checkpoint`: at either interval, or else after each epoch.
+    """Saves as `mxrec.save_checkpoint` does: at either interval, or else after each epoch.
+
+    Each checkpoint holds exactly one step, and is written while training goes on. If that fails,
+    `fit` raises the error after the next batch. `every_seconds` counts from the end of a save.
 
     When `fit` returns, the newest checkpoint is the model that it leaves. On SIGTERM it finishes
     the step and saves, on all ranks, and then the signal takes its usual course.
@@ -100,7 +104,7 @@ class Checkpoint(_Periodic):
 
     # An instance that release 0.2 pickled lacks these.
     _saved: list[int] | None = None  # the model's fingerprint at the last save
-    _is_fitting = _was_signalled = False
+    _is_fitting = _is_writing = _was_signalled = False
     _next_handler: Any = None
 
     def __init__(
@@ -127,10 +131,27 @@ class Checkpoint(_Periodic):
             self.model.optimizer
         ):
             return False
-        save_checkpoint(
-            self.model, self._directory, delta=self._delta, max_to_keep=self._max_to_keep
-        )
-        self._saved = self._fingerprint()
+        saved, self._saved = self._fingerprint(), None
+        if self._is_fitting:
+            background.start(
+                begin_save(
+                    self.model, self._directory, self._delta, self._max_to_keep, in_background=True
+                )
+            )
+            self._is_writing = True
+        else:  # Nothing would wait for the save if the caller's loop raised.
+            save_checkpoint(
+                self.model, self._directory, delta=self._delta, max_to_keep=self._max_to_keep
+            )
+        self._saved = saved
+        return True
+
+    def _save_now(self) -> bool:
+        """Returns whether the model, as it is, is in a whole checkpoint."""
+        background.finish()
+        if not (self._is_saved() or self._act()):
+            return False
+        background.finish()
         return True
 
     def _is_saved(self) -> bool:
@@ -152,8 +173,11 @@ class Checkpoint(_Periodic):
             yield
             # A later callback, such as EarlyStopping, may have changed the model.
             self.on_train_end()
+        except BaseException:
+            background.leave()
+            raise
         finally:
-            self._is_fitting = False
+            self._is_fitting = self._is_writing = False
             if catches:
                 self._pass_sigterm_on()
 
@@ -178,7 +202,7 @@ class Checkpoint(_Periodic):
             self._is_fitting and any(together.all_gather("timing a callback", self._was_signalled))
         ):
             return
-        if (self._is_saved() or self._act()) and self._was_signalled:
+        if self._save_now() and self._was_signalled:
             self._was_signalled = False
             if not callable(self._next_handler):
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -186,18 +210,25 @@ class Checkpoint(_Periodic):
             else:
                 self._next_handler(signal.SIGTERM, None)
 
+    def _follow_save(self) -> None:
+        if self._is_writing:
+            self._is_writing, self._since = not background.advance(), time.monotonic()
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._follow_save()
         super().on_train_batch_end(batch, logs)
         self._heed_sigterm()
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._follow_save()
         self._heed_sigterm()
 
     def on_train_end(self, logs: Any = None) -> None:
-        if not (self._is_saved() or self._act()):
+        if not self._save_now():
             warnings.warn("The last checkpoint drops an unfinished accumulation.", stacklevel=2)
             keras_internals.drop_accumulation(self.model.optimizer)
             self._act()
+            background.finish()
         self._restart()
 
 

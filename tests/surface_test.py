@@ -12,6 +12,7 @@ RELEASES = sorted(FIXTURES.glob("release_*"))
 # Releases registered these ops, but no graph that they could store names one.
 REMOVED_OPS = {
     "MxrecTableApplyGradients",
+    "MxrecTableMarkSaved",
     "MxrecTableRoute",
     "MxrecTableSendGradients",
     "MxrecTableServe",

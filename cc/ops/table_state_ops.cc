@@ -84,7 +84,8 @@ absl::Status SaveShapes(InferenceContext* c) {
   return absl::OkStatus();
 }
 
-// The inputs, `delta`, `rows_only` and `next` are those of ExportRange and Exported.
+// The inputs, `rows_only` and `next` are those of ExportRange and Exported. Stored graphs have the
+// attribute `delta`, which must be false.
 #define MXREC_SAVE               \
   Input("table: resource")       \
       .Input("start: int64")     \
@@ -96,6 +97,15 @@ absl::Status SaveShapes(InferenceContext* c) {
       .SetShapeFn(SaveShapes)
 REGISTER_OP("MxrecTableSave").MXREC_SAVE;
 REGISTER_OP("MxrecTableSaveV2").MXREC_SAVE.MXREC_EXTRAS(Output).Attr("rows_only: bool = false");
+// The next piece of a snapshot. It has no accumulated gradients.
+REGISTER_OP("MxrecTableReadSnapshot")
+    .Input("table: resource")
+    .Input("checkpoint: int64")
+    .Input("max_bytes: int64")
+    .MXREC_FIELDS(Output)
+    .Output("next: int64")
+    .MXREC_EXTRAS(Output)
+    .SetShapeFn(SaveShapes);
 
 template <class Values>
 void Write(tf::OpKernelContext* ctx, int output, const Values& values) {
@@ -107,20 +117,18 @@ class TableSaveOp : public TableKernel {
  public:
   explicit TableSaveOp(tf::OpKernelConstruction* ctx)
       : TableKernel(ctx),
-        delta_(Attr<bool>(ctx, "delta")),
+        of_snapshot_(!ctx->HasAttr("delta")),
         rows_only_(ctx->HasAttr("rows_only") && Attr<bool>(ctx, "rows_only")),
-        extras_(ctx, kFields + 1) {}
+        extras_(ctx, kFields + 1) {
+    OP_REQUIRES(ctx, of_snapshot_ || !Attr<bool>(ctx, "delta"),
+                absl::InvalidArgumentError("A delta is read from a snapshot."));
+  }
 
  private:
   Access access() const override { return Access::kSave; }
   void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    const Table& table = resource.table;
-    const ExportRange range{delta_,
-                            Scalar<int64_t>(ctx, 1, "start"),
-                            Scalar<int64_t>(ctx, 2, "max_bytes"),
-                            Scalar<uint64_t>(ctx, 3, "version"),
-                            /*strings=*/extras_.Has("string_keys"),
-                            rows_only_};
+    Table& table = resource.table;
+    const bool has_strings = extras_.Has("string_keys");
     const std::string half_width_name = ValuesName(table.options().row_type);
     const bool half_width = extras_.Has(half_width_name), scored = extras_.Has("scores");
     if (scored && table.options().scoring() == WhenFull::kError) {
@@ -139,8 +147,13 @@ class TableSaveOp : public TableKernel {
           half_width ? Output<uint16_t>(ctx, extras_[half_width_name], {count, table.dim()})
                      : nullptr};
     };
+    const int64_t max_bytes = Scalar<int64_t>(ctx, 2, "max_bytes");
     auto [pending, removed, counters, next, strings, rule] =
-        table.Export(range, allocate, WorkersOf(ctx));
+        of_snapshot_ ? table.ReadSnapshot(Scalar<int64_t>(ctx, 1, "checkpoint"), max_bytes,
+                                          allocate, WorkersOf(ctx))
+                     : table.Export({Scalar<int64_t>(ctx, 1, "start"), max_bytes,
+                                     Scalar<uint64_t>(ctx, 3, "version"), has_strings, rows_only_},
+                                    allocate, WorkersOf(ctx));
     int64_t* out = Output<int64_t>(ctx, kPending, {static_cast<int64_t>(pending.size()), 3});
     for (const PendingKeys::Entry& entry : pending) {
       for (const int64_t value : {entry.key, int64_t{entry.count}, entry.time}) *out++ = value;
@@ -153,8 +166,9 @@ class TableSaveOp : public TableKernel {
                                counters.clock.follows_timestamps, counters.decay.batch_ids,
                                __builtin_bit_cast(int64_t, counters.decay.initial_scale)});
     // They come with the last piece.
-    const AccumulatedGradients accumulated =
-        next == 0 && !rows_only_ ? ExportAccumulated(resource.ledger) : AccumulatedGradients();
+    const AccumulatedGradients accumulated = next == 0 && !rows_only_ && !of_snapshot_
+                                                 ? ExportAccumulated(resource.ledger)
+                                                 : AccumulatedGradients();
     Write(ctx, kAccumulated, accumulated.entries);
     Write(ctx, kAccumulated + 1, accumulated.loss_scales);
     Write(ctx, kAccumulated + 2, accumulated.keys);
@@ -168,7 +182,7 @@ class TableSaveOp : public TableKernel {
           ctx, extras_["score_clock"],
           std::vector<int64_t>{static_cast<int>(usage.policy), usage.now, usage.ids, usage.steps});
     }
-    if (range.strings) {
+    if (has_strings) {
       accumulated.strings.ForEach(
           [&all = strings](int64_t key, std::string_view text) { all.Add(key, text); });
       Write(ctx, extras_["string_keys"], strings.keys);
@@ -177,11 +191,12 @@ class TableSaveOp : public TableKernel {
     }
   }
 
-  const bool delta_, rows_only_;
+  const bool of_snapshot_, rows_only_;
   const Extras extras_;
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableSave").Device(tf::DEVICE_CPU), TableSaveOp);
 REGISTER_KERNEL_BUILDER(Name("MxrecTableSaveV2").Device(tf::DEVICE_CPU), TableSaveOp);
+REGISTER_KERNEL_BUILDER(Name("MxrecTableReadSnapshot").Device(tf::DEVICE_CPU), TableSaveOp);
 
 // A `whole` replaces the table's state. A `piece` or `delta` is merged into a table that is being
 // staged. If another rule wrote the state, a table that follows takes that rule, and any other
@@ -296,21 +311,6 @@ class TableRestoreOp : public TableKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableRestore").Device(tf::DEVICE_CPU), TableRestoreOp);
 REGISTER_KERNEL_BUILDER(Name("MxrecTableRestoreV2").Device(tf::DEVICE_CPU), TableRestoreOp);
-
-REGISTER_OP("MxrecTableMarkSaved")
-    .Input("table: resource")
-    .Input("checkpoint: int64")
-    .Input("version: int64")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
-
-class TableMarkSavedOp : public TableKernel {
-  using TableKernel::TableKernel;
-  void RunOn(tf::OpKernelContext* ctx, TableResource& resource) override {
-    resource.table.MarkSaved(Scalar<int64_t>(ctx, 1, "checkpoint"),
-                             Scalar<uint64_t>(ctx, 2, "version"));
-  }
-};
-REGISTER_KERNEL_BUILDER(Name("MxrecTableMarkSaved").Device(tf::DEVICE_CPU), TableMarkSavedOp);
 
 }  // namespace
 }  // namespace mxrec

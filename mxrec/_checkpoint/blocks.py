@@ -7,7 +7,7 @@ import math
 import struct
 import zlib
 from collections.abc import Container, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Annotated, Any
 
 import msgspec
@@ -34,19 +34,32 @@ class File(msgspec.Struct, frozen=True):
     crc32: int  # the one that ends its last block
 
 
-def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
-    path, size, checksum = f"{folder}/{name}", 0, 0
-    with files.writing(path) as file, ThreadPoolExecutor(1) as beside:
-        for block in blocks:
-            parts = _encode(block)
-            summed = beside.submit(_checksum, parts, checksum)
+class Writer:
+    """Adds blocks to an open file. `beside` works out each checksum while the block is written."""
+
+    def __init__(self, path: str, file: Any, beside: Executor) -> None:
+        self._path, self._file, self._beside = path, file, beside
+        self.written = File(path.rpartition("/")[2], 0, 0)
+
+    def add(self, block: Mapping[str, Any]) -> None:
+        parts, before = _encode(block), self.written
+        summed = self._beside.submit(_checksum, parts, before.crc32)
+        with files.reaching(self._path):
             for part in parts:
-                file.write(part)
-            checksum = summed.result()
-            file.write(_WORD.pack(checksum))
-            files.start_writeback(path, file, size)
-            size += sum(map(len, parts)) + _WORD.size
-    return File(name, size, checksum)
+                self._file.write(part)
+            self._file.write(_WORD.pack(summed.result()))
+            files.start_writeback(self._path, self._file, before.bytes)
+        size = before.bytes + sum(map(len, parts)) + _WORD.size
+        self.written = File(before.name, size, summed.result())
+
+
+def write(folder: str, name: str, blocks: Iterable[Mapping[str, Any]]) -> File:
+    path = f"{folder}/{name}"
+    with files.writing(path) as file, ThreadPoolExecutor(1) as beside:
+        writer = Writer(path, file, beside)
+        for block in blocks:
+            writer.add(block)
+    return writer.written
 
 
 def _encode(block: Mapping[str, Any]) -> list[Any]:

@@ -82,7 +82,7 @@ def reported(path: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reaching(path: str) -> Iterator[tuple[Any, Any]]:
+def reaching(path: str) -> Iterator[tuple[Any, Any]]:
     """Yields the path's local name or else its driver, and makes every failure an `OpError`."""
     name = local(path)
     try:
@@ -113,7 +113,7 @@ class Status:
 
 def status(path: str) -> Status | None:
     """Returns None if there is nothing at `path`."""
-    with _reaching(path) as (name, remote), contextlib.suppress(*_ABSENT):
+    with reaching(path) as (name, remote), contextlib.suppress(*_ABSENT):
         if name:
             found = os.stat(name)
             return Status(found.st_size, found.st_ctime_ns, stat.S_ISDIR(found.st_mode))
@@ -173,7 +173,7 @@ def is_link(path: str) -> bool:
 
 def entries(folder: str) -> list[str]:
     """Returns the names in a folder, or none if there is no such folder."""
-    with _reaching(folder) as (name, remote), contextlib.suppress(*_ABSENT):
+    with reaching(folder) as (name, remote), contextlib.suppress(*_ABSENT):
         if name:
             return os.listdir(name)
         # An object store also lists the object that stands for the folder itself.
@@ -187,7 +187,7 @@ def entries(folder: str) -> list[str]:
 @contextlib.contextmanager
 def _opened(path: str, mode: str) -> Iterator[Any]:
     with (
-        _reaching(path) as (name, remote),
+        reaching(path) as (name, remote),
         open(name, mode) if name else remote.open(path, mode) as file,
     ):
         yield file
@@ -247,7 +247,7 @@ def _is_object_store(remote: Any) -> bool:
 
 def rename(path: str, target: str) -> None:
     """Replaces `target`. On an object store this is a copy, which appears whole or not at all."""
-    with _reaching(path) as (name, remote):
+    with reaching(path) as (name, remote):
         if name:
             os.replace(name, target.removeprefix("file://"))
         elif _is_object_store(remote):
@@ -259,12 +259,12 @@ def rename(path: str, target: str) -> None:
 
 def remove(path: str) -> None:
     """Removes a file, or a link and not what it leads to."""
-    with _reaching(path) as (name, remote):
+    with reaching(path) as (name, remote):
         os.unlink(name) if name else remote.rm_file(path)
 
 
 def make_folder(path: str) -> None:
-    with _reaching(path) as (name, remote):
+    with reaching(path) as (name, remote):
         if name or not _is_object_store(remote):  # There it would create a missing bucket.
             (os if name else remote).makedirs(name or path, exist_ok=True)
 
@@ -275,6 +275,6 @@ def remove_empty_folder(path: str) -> None:
         if name := local(path):
             os.rmdir(name)
         elif not entries(path):
-            with _reaching(path) as (_, remote):
+            with reaching(path) as (_, remote):
                 # An object store may have an object that stands for the folder.
                 remote.rm_file(f"{path}/") if _is_object_store(remote) else remote.rmdir(path)

@@ -1,7 +1,7 @@
 """Reads and writes a table's state as the named arrays of mxrec/_checkpoint/arrays.py."""
 
 import warnings
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -73,7 +73,6 @@ def piece_at(
     start: Any,
     max_bytes: int,
     *,
-    delta: bool = False,
     version: int = 0,
     rows_only: bool = False,
     strings: bool = False,
@@ -88,14 +87,29 @@ def piece_at(
         extras = {name: dtype for name, dtype in extras.items() if name in kept}
     saved = ops.mxrec_table_save_v2(
         *(table.handle, start, max_bytes, version),
-        delta=delta,
+        delta=False,
         rows_only=rows_only,
         extra_names=list(extras),
         extra_types=list(extras.values()),
     )
-    return dict(
-        zip([*FIELDS, *extras], [*saved[: len(FIELDS)], *saved.extras], strict=True)
-    ), saved.next
+    return _named(saved, extras), saved.next
+
+
+def snapshot_piece(
+    table: TableResource, checkpoint: int, max_bytes: int = _PIECE_BYTES
+) -> tuple[dict[str, tf.Tensor], bool]:
+    """The next piece of the table's snapshot, and whether another follows."""
+    extras = _extras_of(table.config)
+    saved = ops.mxrec_table_read_snapshot(
+        *(table.handle, checkpoint, max_bytes),
+        extra_names=list(extras),
+        extra_types=list(extras.values()),
+    )
+    return _named(saved, extras), bool(saved.next)
+
+
+def _named(saved: Any, extras: Iterable[str]) -> dict[str, tf.Tensor]:
+    return dict(zip([*FIELDS, *extras], [*saved[: len(FIELDS)], *saved.extras], strict=True))
 
 
 def pieces(

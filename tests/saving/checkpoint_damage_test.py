@@ -14,6 +14,8 @@ import tensorflow as tf
 import mxrec
 from tests.helpers import file_size_limit, rows, run_python, sgd_layer, step
 from tests.models import THRESHOLDS, click_model, model_state, train
+from tests.mpi import mpirun
+from tests.saving import kill_saves
 
 
 @pytest.fixture
@@ -204,3 +206,24 @@ def test_the_newest_complete_checkpoint_survives_kill_9(tmp_path):
         print(kill_saves.run(sys.argv[1], kills=6)["restored"])
     """
     assert run_python(code, tmp_path).stdout == "6\n"
+
+
+@pytest.mark.slow
+def test_it_survives_the_death_of_a_rank_amid_a_background_save(tmp_path):
+    code = """
+        import os, sys, threading, time, types, mxrec
+        from tests.saving import kill_saves
+        def die():
+            while not saved.value:
+                time.sleep(0.01)
+            time.sleep(0.2)
+            print(saved.value, flush=True)
+            os.kill(os.getpid(), 9)
+        saved = types.SimpleNamespace(value=0)
+        if mxrec.distributed.rank_and_size()[0] == int(sys.argv[2]):
+            threading.Thread(target=die, daemon=True).start()
+        kill_saves.keep_fitting(sys.argv[1], saved)
+    """
+    for rank in 0, 1:
+        reported = int(mpirun(2, code, tmp_path, rank, check=False).stdout)
+        assert kill_saves.restored_step(tmp_path) >= reported

@@ -12,7 +12,8 @@ import pytest
 import tensorflow as tf
 
 import mxrec
-from mxrec._checkpoint import folder_lock
+from mxrec._checkpoint import blocks, folder_lock
+from mxrec._keras.saving import dense
 from tests.helpers import rows, run_python, sgd_layer, step
 
 
@@ -230,29 +231,49 @@ def test_nothing_is_written_or_read_while_a_step_stalls_halfway(tmp_path, loop):
     assert names(tmp_path) == ["checkpoint-000001", "of another model"]
 
 
-def test_a_thread_that_only_serves_holds_nothing_up(tmp_path):
+def test_a_thread_that_only_serves_holds_no_save_up(tmp_path):
     model, gate = small_model(), Gate()
     model.train_on_batch(np.ones(1, np.int64), np.ones(1))
     serve = tf.function(lambda: gate(model(tf.constant([1], tf.int64))))
     with beside(serve, gate.opened.set):
         assert gate.reached.wait(120)
-        assert mxrec.restore_checkpoint(model, mxrec.save_checkpoint(model, tmp_path)) == 1
+        saved = mxrec.save_checkpoint(model, tmp_path)
+    assert mxrec.restore_checkpoint(model, saved) == 1
     assert steps_held(model) == {1}
 
 
-@pytest.mark.parametrize("untrainable", [False, True])
-def test_a_whole_step_in_the_middle_of_a_save_is_noticed(tmp_path, untrainable):
+def step_before(monkeypatch, model, owner, name):
+    """The model takes a step when that function is first called."""
+
+    def stepping(*arguments):
+        monkeypatch.undo()
+        model.train_on_batch(np.ones(1, np.int64), np.ones(1))
+        return getattr(owner, name)(*arguments)
+
+    monkeypatch.setattr(owner, name, stepping)
+
+
+@pytest.mark.parametrize(
+    ("untrainable", "moment"),
+    [(False, (dense, "Snapshot")), (True, (dense, "Snapshot")), (False, (blocks, "Writer"))],
+)
+def test_a_whole_step_in_the_middle_of_a_save_is_noticed(
+    tmp_path, monkeypatch, untrainable, moment
+):
     model = small_model()
+    model.layers[0].table.assign([1], [[0]])
     model.layers[0].trainable = not untrainable
-    bias, read = model.layers[1].bias, model.layers[1].bias.numpy
-
-    def read_after_a_step():
-        if any(tmp_path.glob("*/dense.bin")):
-            del bias.numpy
-            step(model, lambda: model(np.array([1])))
-        return read()
-
-    bias.numpy = read_after_a_step
+    step_before(monkeypatch, model, *moment)
     with pytest.raises(tf.errors.FailedPreconditionError, match="changed while"):
         mxrec.save_checkpoint(model, tmp_path)
     assert names(tmp_path) == []
+
+
+def test_a_step_after_the_last_row_is_written_is_not_in_the_save(tmp_path, monkeypatch):
+    model = small_model()
+    model.train_on_batch(np.ones(1, np.int64), np.ones(1))
+    step_before(monkeypatch, model, blocks, "write")
+    saved = mxrec.save_checkpoint(model, tmp_path)
+    assert steps_held(model) == {2}
+    mxrec.restore_checkpoint(model, saved)
+    assert steps_held(model) == {1}

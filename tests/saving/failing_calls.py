@@ -30,7 +30,12 @@ import tensorflow as tf
 import mxrec
 from mxrec._checkpoint import files, manifest
 from mxrec._checkpoint.tools import erasing
+from mxrec._comm import together
 from mxrec._export import publishing
+from mxrec._keras.saving import background
+from mxrec._keras.saving.save import begin_save
+from mxrec._tf.library import ops
+from mxrec.distributed import DistributedOptimizer
 from tests.helpers import process_environment, rows, sgd_layer, step
 
 ONCE, THAT_CALL_FROM_THEN_ON, EVERY_CALL_FROM_THEN_ON = range(3)
@@ -73,9 +78,9 @@ class Sweep:
         self.counts = collections.Counter()
         self._library = ctypes.CDLL(os.environ["LD_PRELOAD"].split()[-1])
         self._library.call_name.restype = ctypes.c_char_p
-        self.place.mkdir(parents=True)
+        self.place.mkdir(parents=True, exist_ok=True)
 
-    def _attempt(self, action, *fault):
+    def attempt(self, action, *fault):
         local = files.local
         if self.remote:
             files.local = lambda path: None
@@ -89,7 +94,7 @@ class Sweep:
             files.local = local
         return None
 
-    def _names(self):
+    def names(self):
         """Those of the last attempt's calls."""
         names = map(self._library.call_name, itertools.count())
         return [name.decode() for name in itertools.takewhile(bool, names)]
@@ -103,9 +108,9 @@ class Sweep:
         """Each run starts from what `place` holds now. `check` gets the error, if there was one."""
         shutil.copytree(self.place, self.original, symlinks=True)
         prepare()
-        assert (error := self._attempt(action, -1, 0, 0)) is None, error
+        assert (error := self.attempt(action, -1, 0, 0)) is None, error
         check(None, None)
-        names = self._names()
+        names = self.names()
         turns = collections.Counter()
         for number, name in list(enumerate(names))[: until and names.index(until) : stride]:
             # TensorFlow takes a failure here for the folder's end. No object store does that.
@@ -117,7 +122,7 @@ class Sweep:
                 turn = (turns[name, duration] + duration) % len(codes)
                 for code in codes if self.every_error else [codes[turn]]:
                     self._reset(prepare)
-                    error = self._attempt(action, number, getattr(errno, code), duration)
+                    error = self.attempt(action, number, getattr(errno, code), duration)
                     self.counts["raised" if error else "returned"] += 1
                     try:
                         check(error, (code, duration))
@@ -158,7 +163,18 @@ def _history(sweep, deltas):
     return model
 
 
-def saving(sweep, delta):
+def _save_in_background(model, directory, delta, max_to_keep):
+    """As the Checkpoint callback does, with a change to the table and the weight meanwhile."""
+    background.start(begin_save(model, str(directory), delta, max_to_keep, in_background=True))
+    try:
+        model.become(5)
+        background.finish()
+    finally:
+        model.users.table.remove([5])
+        model.become(4)
+
+
+def saving(sweep, delta, save=mxrec.save_checkpoint):
     """The save has a crash's remains to clear away, and a chain of two to delete."""
     model, other = _history(sweep, [False, True, False]), Numbered()
     crashed = shutil.copytree(sweep.place / "checkpoint-000003", sweep.place / "checkpoint-000000")
@@ -168,9 +184,8 @@ def saving(sweep, delta):
     table, tried = model.users.table, set()
 
     def prepare():
-        mxrec._tf.library.ops.mxrec_table_mark_saved(
-            table.resource_handle, base, table._core.stats().version
-        )
+        ops.mxrec_table_begin_snapshot(table.resource_handle, base, False, 0, False)
+        ops.mxrec_table_end_snapshot(table.resource_handle, base, True)
         model.become(4)
 
     def check(error, fault):
@@ -203,11 +218,43 @@ def saving(sweep, delta):
             assert other.held() == 4
             assert not any("unfinished" in name or "lock" in name for name in contents(sweep.place))
 
-    return sweep.run(
-        prepare,
-        lambda: mxrec.save_checkpoint(model, sweep.place, delta=delta, max_to_keep=2),
-        check,
-    )
+    return sweep.run(prepare, lambda: save(model, sweep.place, delta=delta, max_to_keep=2), check)
+
+
+def saving_on_ranks(sweep):
+    """A call fails on one rank while `fit` saves in the background. Every rank must raise."""
+    rank, size = together.rank_and_size()
+    ids, saves = keras.Input((), dtype="int64"), sweep.place / "saves"
+    layer = sgd_layer(name="users", is_dp=False)
+    model = keras.Model(ids, layer(ids))
+    model.compile(DistributedOptimizer(keras.optimizers.SGD(1.0)), lambda _, found: found)
+    keys = np.tile(np.arange(4) + 4 * rank, 3)
+
+    def fit():
+        model.fit(
+            keys, keys, 4, 1, 0, [mxrec.callbacks.Checkpoint(saves, every_steps=2)], shuffle=False
+        )
+
+    for failing in range(size):
+        for turn, number in enumerate(itertools.count(0, 1 if sweep.every_error else 4)):
+            fault = (number if rank == failing else -1, errno.EIO, turn % 3)
+            error = sweep.attempt(fit, *fault)
+            outcomes = together.all_gather("a test", [error is None, len(sweep.names())])
+            assert len({returned for returned, _ in outcomes}) == 1, (fault, error)
+            sweep.counts["raised" if error else "returned"] += 1
+            steps = int(model.optimizer.iterations)
+            if any(saves.glob("*/manifest.json")):
+                restored = mxrec.restore_checkpoint(model, saves)
+                assert error or restored == steps
+                assert all(row == [-restored / 4 / size] for row in rows(layer).values())
+            assert error or any(saves.glob("*/manifest.json"))
+            together.all_gather("a test", None)
+            if rank == 0:
+                shutil.rmtree(saves, ignore_errors=True)
+            together.all_gather("a test", None)
+            if number >= outcomes[failing][1]:
+                break
+    return sweep.counts
 
 
 def restoring(sweep):
@@ -367,6 +414,7 @@ def adding_a_version(sweep):
 SCENARIOS = {
     "full save": functools.partial(saving, delta=False),
     "delta save": functools.partial(saving, delta=True),
+    "background save": functools.partial(saving, delta=False, save=_save_in_background),
     "restore": restoring,
     "erase": erasing_a_key,
     "rollback": rolling_back,

@@ -4,11 +4,13 @@ import json
 
 import pytest
 
+from tests.mpi import mpirun
 from tests.saving import failing_calls
 
 SCENARIOS = [
     *("full save", "delta save", "restore", "publishing", "version", "export", "erase"),
     *("delta save, remote", "restore, remote", "publishing, remote", "erase, remote", "rollback"),
+    "background save",
 ]
 
 
@@ -20,3 +22,14 @@ def test_each_call_either_raises_or_is_right(tmp_path):
     counts = {name: count for line in lines for name, count in line.items()}
     assert list(counts) == SCENARIOS
     assert all(each["raised"] >= 10 for each in counts.values()), counts
+
+
+@pytest.mark.slow
+def test_a_call_that_fails_on_one_rank_of_a_background_save_raises_on_all(tmp_path):
+    code = """
+        import sys, warnings
+        from tests.saving.failing_calls import Sweep, saving_on_ranks
+        warnings.simplefilter("ignore")
+        assert saving_on_ranks(Sweep(sys.argv[1], False, False))["raised"] >= 20
+    """
+    mpirun(2, code, tmp_path, **failing_calls.preloaded(tmp_path))

@@ -4,6 +4,7 @@ python -m tests.saving.kill_saves 100
 """
 
 import collections
+import itertools
 import multiprocessing
 import random
 import sys
@@ -11,10 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import keras
 import numpy as np
 
 import mxrec
-from tests.helpers import sgd_layer, step
+from tests.helpers import sgd_layer
 
 KEYS, DIM = 40_000, 64
 
@@ -24,18 +26,47 @@ def changed_by(number):
     return np.arange(KEYS)[slice(None) if number == 1 else slice(number % 10, None, 10)]
 
 
-def keep_saving(directory, saved):
-    layer = sgd_layer(DIM)
-    number = (
-        mxrec.restore_checkpoint(layer, directory)
-        if any(Path(directory).glob("checkpoint-*"))
-        else 0
+def new_model(directory):
+    """Returns the model and its step. Its loss has a gradient of 1 for each value of a row."""
+    ids = keras.Input((), dtype="int64")
+    model = keras.Model(ids, sgd_layer(DIM, name="items", is_dp=False)(ids))
+    optimizer = mxrec.distributed.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    model.compile(optimizer, lambda _, found: keras.ops.sum(found))
+    is_saved = any(Path(directory).glob("*/manifest.json"))
+    return model, mxrec.restore_checkpoint(model, directory) if is_saved else 0
+
+
+def keep_fitting(directory, saved):
+    """Each step runs while the one before it is written."""
+    model, first = new_model(directory)
+
+    def report(batch, logs):
+        saved.value = batch and first + batch
+
+    batches = ((changed_by(number),) * 2 for number in itertools.count(first + 1))
+    saving = mxrec.callbacks.Checkpoint(
+        directory, every_steps=1, delta=first % 2 > 0, max_to_keep=2
     )
+    reporting = keras.callbacks.LambdaCallback(on_train_batch_end=report)
+    model.fit(batches, verbose=0, callbacks=[saving, reporting], shuffle=False)
+
+
+def keep_saving(directory, saved):
+    model, number = new_model(directory)
     while True:
         number += 1
-        step(layer, lambda number=number: layer(changed_by(number)))
-        mxrec.save_checkpoint(layer, directory, delta=number % 3 > 0, max_to_keep=2)
+        model.train_on_batch(changed_by(number), changed_by(number))
+        mxrec.save_checkpoint(model, directory, delta=number % 3 > 0, max_to_keep=2)
         saved.value = number
+
+
+def restored_step(directory):
+    """Checks that the newest checkpoint has the rows of its step."""
+    (model, restored), expected = new_model(directory), np.zeros((KEYS, 1))
+    for number in range(1, restored + 1):
+        expected[changed_by(number)] -= 1
+    np.testing.assert_array_equal(model(np.arange(KEYS)), expected.repeat(DIM, 1))
+    return restored
 
 
 def run(directory, kills):
@@ -45,7 +76,9 @@ def run(directory, kills):
     processes.set_forkserver_preload(["mxrec"])
     for seed in range(kills):
         saved = processes.RawValue("q", 0)
-        process = processes.Process(target=keep_saving, args=(directory, saved))
+        process = processes.Process(
+            target=(keep_saving, keep_fitting)[seed % 2], args=(directory, saved)
+        )
         process.start()
         while not saved.value:
             assert process.is_alive()
@@ -55,13 +88,8 @@ def run(directory, kills):
         process.join()
         reported = saved.value
         outcomes["cut short"] += any(Path(directory).glob("*/unfinished*"))
-        layer, expected = sgd_layer(DIM), np.zeros((KEYS, DIM))
-        restored = mxrec.restore_checkpoint(layer, directory)
         # A save may have been committed and not yet reported.
-        assert restored in (reported, reported + 1), (restored, reported)
-        for number in range(1, restored + 1):
-            expected[changed_by(number), 0] -= 1
-        np.testing.assert_array_equal(layer(np.arange(KEYS)), expected[:, :1].repeat(DIM, 1))
+        assert restored_step(directory) - reported in range(2 + seed % 2)
         outcomes["restored"] += 1
     return outcomes
 

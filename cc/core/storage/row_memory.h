@@ -55,8 +55,10 @@ class RowMemory {
   SlabArray::View scalars() const { return scalars_.view(); }
   int float_count() const { return float_count_; }
 
-  void Pack(Row frame, float* record) const {
-    std::copy_n(Scalars(frame), scalar_count_, std::copy_n(Floats(frame), float_count_, record));
+  void Pack(Row frame, float* record) const { Pack(InFrame(frame), record); }
+  template <class Float>
+  void Pack(RowView<Float> row, float* record) const {
+    std::copy_n(row.scalars, scalar_count_, std::copy_n(row.floats, float_count_, record));
   }
   void Unpack(const float* record, Row frame) const { Write(InRecord(record), frame); }
   template <class Float>

@@ -117,12 +117,16 @@ void RowStore::Compact(const FunctionRef<void(Row from, Row to)>& moved) {
 
 void RowStore::Visit(const std::vector<Row>& rows, const Visitor& visit,
                      const Workers& workers) const {
+  constexpr int64_t kAhead = 8;
   const int64_t grain = RowsPerTask(memory_.float_count());
   workers.ForRanges(rows.size(), grain, [&](int64_t begin, int64_t end) {
     std::vector<Row> frames(&rows[begin], &rows[begin] + (end - begin)), on_disk;
     std::vector<int64_t> places;
     if (cache_) cache_->Locate({&rows[begin], end - begin}, frames.data());
     for (int64_t i = begin; i < end; ++i) {
+      if (i + kAhead < end && frames[i + kAhead - begin] != kNoRow) {
+        memory_.Prefetch(frames[i + kAhead - begin]);
+      }
       if (const Row frame = frames[i - begin]; frame != kNoRow) {
         visit(i, {memory_.Floats(frame), memory_.Scalars(frame)});
       } else {

@@ -198,9 +198,9 @@ TEST(AbsentRowsTest, AVisitIsInTheDeltaButIsNoUseOfAKey) {
   FillWithOnes(table);
   TrainOthers(table, 1, 0.5);
   const Saved before = Save(table);
-  table.MarkSaved(1, table.stats().version);
+  StartDeltas(table);
   TrainOthers(table, 3, 0.5);
-  const Saved after = Save(table), delta = Save(table, {}, {/*delta=*/true});
+  const Saved after = Save(table), delta = SaveDelta(table);
   std::vector<int64_t> changed;
   for (int i = 0; i < kKeys; ++i) {
     ASSERT_EQ(after.times[i], before.times[i]);

@@ -11,24 +11,43 @@ constexpr int64_t kLeastKeyLimit = 1 << 20;
 
 }  // namespace
 
+void ChangeLog::BeginSave(int64_t checkpoint) {
+  std::unique_ptr<ChangeLog> earlier;
+  try {
+    // The base of a save that has not ended may never be written.
+    if (!earlier_) earlier = std::make_unique<ChangeLog>(std::move(*this));
+  } catch (const std::bad_alloc&) {
+    // Only a save that fails would miss it.
+  }
+  Restart(checkpoint);
+  earlier_ = std::move(earlier);
+}
+
+void ChangeLog::EndSave(int64_t checkpoint, bool saved) try {
+  if (base_ != checkpoint) return;
+  const std::unique_ptr<ChangeLog> earlier = std::move(earlier_);
+  if (saved) return;
+  if (!earlier || earlier->base_ == 0) return Restart(0);
+  rows_.AddAll(earlier->rows_);
+  keys_.insert(keys_.end(), earlier->keys_.begin(), earlier->keys_.end());
+  base_ = earlier->base_;
+} catch (const std::bad_alloc&) {
+  Restart(0);
+}
+
 void ChangeLog::NoteRows(const Row* rows, int64_t count, int64_t end) try {
   if (base_ == 0) return;
-  rows_.resize((end + 63) / 64);
+  rows_.Reserve(end);
   for (int64_t i = 0; i < count; ++i) {
-    if (rows[i] < kLeftOut) rows_[rows[i] / 64] |= uint64_t{1} << rows[i] % 64;
+    if (rows[i] < kLeftOut) rows_.Add(rows[i]);
   }
 } catch (const std::bad_alloc&) {
   Restart(0);
 }
 
 void ChangeLog::MoveRow(Row from, Row to) {
-  const auto put = [this](Row row, uint64_t bit) -> uint64_t {
-    if (row / 64 >= rows_.size()) return 0;
-    const uint64_t old = rows_[row / 64] >> row % 64 & 1;
-    rows_[row / 64] ^= (old ^ bit) << row % 64;
-    return old;
-  };
-  put(to, put(from, 0));
+  rows_.Move(from, to);
+  if (earlier_) earlier_->MoveRow(from, to);
 }
 
 void ChangeLog::NoteKey(int64_t key, int64_t table_size) try {
@@ -37,14 +56,6 @@ void ChangeLog::NoteKey(int64_t key, int64_t table_size) try {
   keys_.push_back(key);
 } catch (const std::bad_alloc&) {
   Restart(0);
-}
-
-int64_t ChangeLog::NextRow(int64_t from, int64_t end) const {
-  for (size_t word = from / 64; word < rows_.size(); from = ++word * 64) {
-    const uint64_t bits = rows_[word] >> from % 64;
-    if (bits != 0) return std::min(end, from + __builtin_ctzll(bits));
-  }
-  return end;
 }
 
 void ChangeLog::DropRepeatedKeys() {

@@ -2,9 +2,9 @@
 
 #include <cstdint>
 #include <deque>
-#include <vector>
+#include <memory>
 
-#include "cc/core/bags/bags.h"
+#include "cc/core/table/row_set.h"
 
 namespace mxrec {
 
@@ -19,9 +19,17 @@ class ChangeLog {
   void Restart(int64_t base) {
     rows_ = {};
     keys_.clear();
+    earlier_.reset();
     base_ = base;
   }
-  int64_t bytes() const { return 8 * (rows_.size() + keys_.size()); }
+  int64_t bytes() const {
+    return rows_.bytes() + 8 * keys_.size() + (earlier_ ? earlier_->bytes() : 0);
+  }
+
+  // Restarts from a checkpoint that is yet to be written, and sets aside what it has noted so far.
+  void BeginSave(int64_t checkpoint);
+  // Unless the checkpoint was `saved`, the log goes back to its old base, and has all the changes.
+  void EndSave(int64_t checkpoint, bool saved);
 
   // Rows that were written. kNoRow and kLeftOut are passed over; all others are below `end`.
   void NoteRows(const Row* rows, int64_t count, int64_t end);
@@ -30,15 +38,15 @@ class ChangeLog {
   // A key that was removed, or whose pending count changed, in a table of `table_size` keys.
   void NoteKey(int64_t key, int64_t table_size);
 
-  // The first noted row in [from, end), or `end`.
-  int64_t NextRow(int64_t from, int64_t end) const;
+  const RowSet& rows() const { return rows_; }
   void DropRepeatedKeys();
   const std::deque<int64_t>& keys() const { return keys_; }
 
  private:
   int64_t base_ = 0;
-  std::vector<uint64_t> rows_;  // a bit for each
+  RowSet rows_;
   std::deque<int64_t> keys_;
+  std::unique_ptr<ChangeLog> earlier_;  // while a save is under way
 };
 
 }  // namespace mxrec

@@ -10,7 +10,7 @@ namespace {
 
 std::vector<int64_t> NotedRows(const ChangeLog& log, int64_t end) {
   std::vector<int64_t> rows;
-  for (int64_t row = log.NextRow(0, end); row < end; row = log.NextRow(row + 1, end)) {
+  for (Row row = log.rows().Next(0); row < end; row = log.rows().Next(row + 1)) {
     rows.push_back(row);
   }
   return rows;

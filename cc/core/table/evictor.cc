@@ -93,6 +93,7 @@ void HostTable::Evictor::Use(RowList list, const uint32_t* occurrences) {
 
 int64_t HostTable::Evictor::Commit(RowList created) {
   constexpr size_t kAhead = 16;
+  table_.Preserve(ListOf(victims_), {});
   // From the last down, so that the free rows are handed out in the order of the scan.
   for (size_t i = victims_.size(); i-- > 0;) {
     if (i >= 2 * kAhead) PrefetchLine(store_.keys().At<int64_t>(victims_[i - 2 * kAhead]));

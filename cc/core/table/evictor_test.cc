@@ -110,7 +110,7 @@ void Compare(const TableOptions& options, int64_t most_ids, int steps) {
   HostTable table(options), replica(options);
   Twin twin(options);
   Random random(options.capacity);
-  table.MarkSaved(1, table.stats().version);
+  StartDeltas(table);
   for (int step = 0; step < steps; ++step) {
     SCOPED_TRACE(Text("step ", step));
     const Keys keys = Draw(random, 1 + random.Below(most_ids), options.capacity, step);
@@ -127,11 +127,11 @@ void Compare(const TableOptions& options, int64_t most_ids, int steps) {
     }
     if (!random.OneIn(8)) continue;
     ASSERT_TRUE(ContentsOf(table).rows == twin.rows());
-    replica.Merge(Save(table, {}, {/*delta=*/true}).Piece(/*delta=*/true), {});
+    replica.Merge(SaveDelta(table).Piece(/*delta=*/true), {});
     ASSERT_TRUE(ContentsOf(replica).rows == twin.rows());
     // It goes on with other row numbers.
     if (random.OneIn(3)) Load(table, Save(replica));
-    table.MarkSaved(1, table.stats().version);
+    StartDeltas(table);
   }
   ASSERT_GT(table.stats().counters.evicted, options.capacity);
   ASSERT_EQ(replica.stats().left_out, 0);
@@ -242,7 +242,7 @@ TEST(EvictorTest, PendingCountsStayWithinTheirLimitAndTheOldestGo) {
   options.capacity = 2000;
   options.access_threshold = 2;
   HostTable table(options), resumed(options);
-  table.MarkSaved(1, table.stats().version);
+  StartDeltas(table);
   for (int64_t step = 0; step < 40; ++step) {
     Touch(table, KeyRange(1000 * step, 1000));
     step == 20 ? Load(resumed, Save(table)) : Touch(resumed, KeyRange(1000 * step, 1000));
@@ -250,7 +250,7 @@ TEST(EvictorTest, PendingCountsStayWithinTheirLimitAndTheOldestGo) {
     ASSERT_GE(table.stats().pending_keys, std::min<int64_t>(1000 * (step + 1), 5500));
   }
   ASSERT_TRUE(ContentsOf(table).pending == ContentsOf(resumed).pending);
-  ASSERT_EQ(Save(table, {}, {/*delta=*/true}).removed.size(), 40000 - table.stats().pending_keys);
+  ASSERT_EQ(SaveDelta(table).removed.size(), 40000 - table.stats().pending_keys);
   Touch(table, {0, 35000, 39999});
   ASSERT_EQ(KeysOf(table), Keys({35000, 39999}));
 }

@@ -21,7 +21,7 @@ struct Table::Piece {
 };
 
 void Table::ForEachPiece(const FunctionRef<void(Piece&)>& use, const Workers& workers) const {
-  ExportRange range{/*delta=*/false, /*start=*/0, kPieceBytes};
+  ExportRange range{/*start=*/0, kPieceBytes};
   range.strings = options_.keeps_strings;
   Piece piece;
   const auto allocate = [&](int64_t count, bool timed) {
@@ -75,7 +75,14 @@ void Table::Rebuild(const Optimizer& rule, bool keeps_state, const Workers& work
 }
 
 void Table::Follow(const Leader& leader, const Workers& workers) {
-  const auto lock = WriteLock();
+  auto lock = LockBesideSnapshot();
+  const bool keeps_rows = !leaders_.loaded && leaders_.current == leader.id &&
+                          leader.steps.value_or(counters_.step) >= counters_.step &&
+                          leader.rule.index() == options_.optimizer.index();
+  if (!keeps_rows) {
+    lock.unlock();
+    lock = WriteLock();
+  }
   if (!options_.follows) FailInvalid("Table '", name(), "' has an optimizer of its own.");
   RequireState("train");
   if (!IsCount(leader.steps.value_or(0))) {

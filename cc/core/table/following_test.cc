@@ -95,7 +95,7 @@ TEST(FollowingTest, KeepingTheStateKeepsTheChainOfDeltasAndDroppingItEndsIt) {
   HostTable table(Following(Options(1)));
   Follow(table, 1, AdagradFrom(1), 0);
   Train(table, {7}, {1});
-  table.MarkSaved(5, table.stats().version);
+  StartDeltas(table, 5);
   Follow(table, 1, AdagradFrom(1), 1);
   ASSERT_EQ(table.stats().delta_base, 5);
   Follow(table, 2, AdagradFrom(1), 0);

@@ -8,8 +8,15 @@
 #include "cc/core/table/evictor.h"
 #include "cc/core/table/host_table.h"
 #include "cc/core/table/new_rows.h"
+#include "cc/core/table/snapshot.h"
 
 namespace mxrec {
+
+std::vector<Row> HostTable::RowsOf(const int64_t* keys, int64_t count) const {
+  std::vector<Row> rows(count);
+  store_->index().FindMany(keys, count, rows.data());
+  return rows;
+}
 
 void HostTable::Assign(const int64_t* keys, int64_t count, const float* values,
                        const Workers& workers, const std::string_view* strings,
@@ -17,7 +24,7 @@ void HostTable::Assign(const int64_t* keys, int64_t count, const float* values,
   CheckRange(values, count);
   std::vector<Row> rows(count);
   for (int64_t i = 0; i < count; ++i) rows[i] = padding_.IsPaddingIdx(keys[i]) ? kLeftOut : kNoRow;
-  const auto lock = WriteLock();
+  const auto lock = LockToEdit([&] { return RowsOf(keys, count); }, workers);
   NewRows new_rows(*this);
   new_rows.Want(keys, count, rows.data(), workers);
   new_rows.Create(workers);
@@ -55,7 +62,7 @@ bool HostTable::Forget(int64_t key) {
 }
 
 void HostTable::Remove(const int64_t* keys, int64_t count) {
-  const auto lock = WriteLock();
+  const auto lock = LockToEdit([&] { return RowsOf(keys, count); }, {});
   for (int64_t i = 0; i < count; ++i) Forget(keys[i]);
   ReturnMemory();
 }
@@ -65,7 +72,10 @@ void HostTable::ReturnMemory(double least_share, int64_t least_bytes) try {
   if (free <= least_share * store_->end() || free * store_->memory().record_bytes() < least_bytes) {
     return;
   }
-  store_->Compact([this](Row from, Row to) { changes_.MoveRow(from, to); });
+  store_->Compact([this](Row from, Row to) {
+    changes_.MoveRow(from, to);
+    if (snapshot_) snapshot_->MoveRow(from, to);
+  });
   DropCaches();
   marks_ = std::vector<uint64_t>();
   ++index_version_;
@@ -90,7 +100,15 @@ int64_t HostTable::Shrink(int64_t keep, const Workers& workers) {
 }
 
 int64_t HostTable::Evict() {
-  const auto lock = WriteLock();
+  const auto stale_rows = [this] {
+    const EvictionRule rule = eviction();
+    std::vector<Row> rows;
+    for (int64_t row = 0; rule.threshold && row < store_->end(); ++row) {
+      if (store_->IsLive(row) && rule.IsStale(store_->Time(row))) rows.push_back(row);
+    }
+    return rows;
+  };
+  const auto lock = LockToEdit(stale_rows, {});
   const EvictionRule rule = eviction();
   if (!rule.threshold) return 0;
   const auto leaves = [&](int64_t row) {

@@ -169,7 +169,7 @@ uint64_t HostTable::Lookup(const LookupRequest& request, const PoolOutputs<float
     return options_.row_type == RowType::kFloat16 ? pool_as(Half{}, pin) : pool_as(BFloat16{}, pin);
   };
   if (request.before_update && !options_.ssd_folders.empty()) {
-    const auto lock = WriteLock();
+    const auto lock = LockBesideSnapshot();
     return pool(true);
   }
   const auto lock = ReadLock();

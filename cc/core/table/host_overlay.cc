@@ -36,8 +36,7 @@ class HostTable::Overlay final : public Transaction {
     table_.CheckOverlay(changes_);
     if (staged_.store_->timed()) table_.MakeRoomForTimes();
     RowStore& store = *table_.store_;
-    std::vector<Row> gone(changes_.removed.size());
-    store.index().FindMany(changes_.removed.data(), gone.size(), gone.data());
+    const std::vector<Row> gone = table_.RowsOf(changes_.removed.data(), changes_.removed.size());
     const int64_t leaving = gone.size() - std::count(gone.begin(), gone.end(), kNoRow);
 
     new_rows_.emplace(table_);

@@ -15,35 +15,23 @@ constexpr int64_t kMergedBytes = 16 << 20;
 
 }  // namespace
 
-// A position counts through the pending keys' segments or, in a delta, the keys in the change log,
-// and then on through the row numbers. So a restore makes room before it adds rows.
+// A position counts through the pending keys' segments, and then on through the row numbers.
 void HostTable::ExportRows(const ExportRange& range, const AllocateExport& allocate,
                            const Workers& workers, Exported& exported) const {
-  const int64_t first_row = range.delta ? changes_.keys().size() : PendingKeys::kSegments;
-  const int64_t end = first_row + store_->end();
+  const int64_t first_row = PendingKeys::kSegments, end = first_row + store_->end();
   const int64_t row_bytes = (2 + scored()) * sizeof(int64_t) + store_->memory().record_bytes();
   std::vector<Row> rows;
   const auto has_room = [&] {
-    const int64_t others = exported.pending.size() + exported.removed.size();
-    return static_cast<int64_t>(rows.size()) * row_bytes + 24 * others +
-               16 * static_cast<int64_t>(exported.strings.keys.size()) +
-               static_cast<int64_t>(exported.strings.bytes.size()) <
-           std::max<int64_t>(range.max_bytes, 1);
+    const int64_t bytes = rows.size() * row_bytes + exported.pending.size() * kEntryBytes;
+    return bytes + exported.strings.stored_bytes() < std::max<int64_t>(range.max_bytes, 1);
   };
   int64_t at = std::clamp<int64_t>(range.start, range.rows_only ? first_row : 0, end);
   for (; at < end && has_room(); ++at) {
-    if (at >= first_row) {
-      if (range.delta) at = first_row + changes_.NextRow(at - first_row, store_->end());
-      const Row row = at - first_row;
-      if (at == end || !store_->IsLive(row)) continue;
+    if (at < first_row) {
+      pending_.AppendSegment(at, exported.pending);
+    } else if (const Row row = at - first_row; store_->IsLive(row)) {
       rows.push_back(row);
       if (range.strings) exported.strings.Add(store_->Key(row), store_->strings()[row]);
-    } else if (!range.delta) {
-      pending_.AppendSegment(at, exported.pending);
-    } else if (const int64_t key = changes_.keys()[at]; pending_.Find(key) != nullptr) {
-      exported.pending.push_back(*pending_.Find(key));
-    } else if (store_->index().Find(key) == kNoRow) {
-      exported.removed.push_back(key);
     }
   }
   exported.next = at < end ? at : 0;
@@ -79,14 +67,18 @@ void HostTable::WriteRows(const std::vector<Row>& rows, const AllocateExport& al
   const ExportArrays out = allocate(rows.size(), store_->timed());
   const auto write = [&](int64_t i, RowView<const float> row) {
     out.keys[i] = store_->Key(rows[i]);
-    out.half_width_values != nullptr
-        ? bare_layout_.CopyValues(row.floats, out.half_width_values + i * dim())
-        : bare_layout_.ReadValues(row.floats, out.values + i * dim());
-    if (out.state != nullptr) layout_.ReadState(row, out.state + i * state_width());
+    WriteContents(row, out, i);
     if (out.times != nullptr) out.times[i] = store_->Time(rows[i]);
     if (out.scores != nullptr) out.scores[i] = store_->Score(rows[i]);
   };
   store_->Visit(rows, write, workers);
+}
+
+void HostTable::WriteContents(RowView<const float> row, const ExportArrays& out, int64_t i) const {
+  out.half_width_values != nullptr
+      ? bare_layout_.CopyValues(row.floats, out.half_width_values + i * dim())
+      : bare_layout_.ReadValues(row.floats, out.values + i * dim());
+  if (out.state != nullptr) layout_.ReadState(row, out.state + i * state_width());
 }
 
 void HostTable::MergeRows(const SavedPiece& piece, const Workers& workers) {

@@ -11,6 +11,7 @@
 #include "cc/core/table/evictor.h"
 #include "cc/core/table/host_table.h"
 #include "cc/core/table/new_rows.h"
+#include "cc/core/table/snapshot.h"
 
 namespace mxrec {
 
@@ -18,7 +19,7 @@ class HostTable::Step final : public Transaction {
  public:
   Step(HostTable& table, const Update& update)
       : table_(table),
-        lock_(table_.WriteLock()),
+        lock_(table_.LockBesideSnapshot()),
         store_(*table_.store_),
         lookups_(*update.gradients),
         learning_rate_(update.learning_rate),
@@ -47,7 +48,7 @@ class HostTable::Step final : public Transaction {
   void Commit(const Workers& workers) override {
     if (!UpdateRows(workers) && outcome_ != nullptr) *outcome_ = StepOutcome::kOverflowed;
     ++table_.counters_.step;
-    AdvanceClock();
+    AdvanceClock(workers);
     evictor_.Advance(store_.scored() ? TrainedIds() : 0);
     new_rows_.Commit(kNoTimestamp);
     for (size_t i = 0; i < lookups_.size(); ++i) {
@@ -66,6 +67,7 @@ class HostTable::Step final : public Transaction {
     int64_t latest = kNoTimestamp;
     for (const KeyGradient& lookup : lookups_) {
       lists_.push_back({RowsOf(lookup, workers), lookup.ids()});
+      table_.Preserve(lists_.back(), workers);
       latest = std::max(latest, lookup.latest);
     }
     CheckTimes(latest);
@@ -75,6 +77,7 @@ class HostTable::Step final : public Transaction {
     for (size_t i = 0; i < lookups_.size(); ++i)
       new_rows_.KeepStrings(lists_[i], lookups_[i].strings);
     if (absent_.wanted()) absent_.Choose(lists_, TrainedIds());
+    table_.Preserve(absent_.rows(), workers);
     evictor_.Spare(lists_);
     lists_.push_back(new_rows_.created());
     lists_.push_back(absent_.rows());
@@ -219,9 +222,10 @@ class HostTable::Step final : public Transaction {
     });
   }
 
-  void AdvanceClock() {
+  void AdvanceClock(const Workers& workers) {
     const TableClock before = std::exchange(table_.counters_.clock, clock_);
     if (before.follows_timestamps == clock_.follows_timestamps || !store_.timed()) return;
+    if (table_.snapshot_) table_.snapshot_->PreserveAll(workers);
     // Times in steps would all look ancient, so keys from before the first timestamps count from
     // now. Those of this step get their own.
     for (int64_t row = 0; row < store_.end(); ++row) store_.Time(row) = clock_.now;

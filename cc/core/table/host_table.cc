@@ -1,10 +1,14 @@
 // HostTable: construction, and what its other files share.
 #include "cc/core/table/host_table.h"
 
+#include "cc/core/table/snapshot.h"
+
 namespace mxrec {
 
 HostTable::HostTable(TableOptions options)
     : Table(std::move(options)), store_(NewStore(options_.eviction_threshold.has_value())) {}
+
+HostTable::~HostTable() = default;
 
 std::unique_ptr<Table> HostTable::Another(TableOptions options) const {
   return std::make_unique<HostTable>(std::move(options));

@@ -13,6 +13,7 @@ namespace mxrec {
 class HostTable final : public Table {
  public:
   explicit HostTable(TableOptions options);
+  ~HostTable() override;
   std::unique_ptr<Table> Another(TableOptions options) const override;
 
   // In host_lookup.cc.
@@ -44,6 +45,13 @@ class HostTable final : public Table {
   // In host_state.cc.
   void Sample(int64_t count, const AllocateExport& allocate, const Workers& workers) const override;
 
+  // In snapshot.cc.
+  void BeginSnapshot(const SnapshotRequest& request) override;
+  Exported ReadSnapshot(int64_t checkpoint, int64_t max_bytes, const AllocateExport& allocate,
+                        const Workers& workers) override;
+  int64_t SnapshotBacklog() const override;
+  void EndSnapshot(int64_t checkpoint, bool saved) override;
+
  private:
   class AbsentRows;
   class Evictor;
@@ -52,6 +60,7 @@ class HostTable final : public Table {
   template <class T>
   class Resolution;
   class Search;
+  class Snapshot;
   class Step;
 
   std::unique_ptr<Transaction> BeginStep(const Update& update) override;
@@ -62,6 +71,15 @@ class HostTable final : public Table {
   void MergeRows(const SavedPiece& piece, const Workers& workers) override;
   bool SwapRows(Table& staged) override;
   void LimitTimes() override;
+  void SpoilSnapshot() override;
+
+  // Lets a snapshot copy rows that are about to change. Never throws.
+  void Preserve(RowList rows, const Workers& workers);
+  // The write lock, for a change to the rows that `find_rows` gives. It is called only if there is
+  // a snapshot, which then copies them or, if they are too many, is waited for.
+  std::unique_lock<std::shared_mutex> LockToEdit(const FunctionRef<std::vector<Row>()>& find_rows,
+                                                 const Workers& workers);
+  std::vector<Row> RowsOf(const int64_t* keys, int64_t count) const;
 
   std::unique_ptr<RowStore> NewStore(bool timed) const;
   // An empty table takes up times that were saved, even if it has no threshold.
@@ -92,6 +110,8 @@ class HostTable final : public Table {
   void FindEach(const int64_t* keys, int64_t count, const Workers& workers, Found found) const;
   void WriteRows(const std::vector<Row>& rows, const AllocateExport& allocate,
                  const Workers& workers) const;
+  // Writes a row's values and state as entry `i`.
+  void WriteContents(RowView<const float> row, const ExportArrays& out, int64_t i) const;
   void MergeRange(const SavedPiece& piece, int64_t begin, int64_t end, const Workers& workers);
 
   // Of the ids looked up in a table with a disk tier: those with a row, and those not in RAM.
@@ -110,6 +130,9 @@ class HostTable final : public Table {
   VictimQueue queue_;
   std::vector<uint64_t> marks_;  // a bit a row, all clear outside an Evictor or AbsentRows
   bool in_safe_range_ = true;    // whether all steps and loaded state have been within SafeRange
+  // It needs the write lock, or else the read lock and its mutex.
+  std::unique_ptr<Snapshot> snapshot_;
+  mutable std::mutex snapshot_mutex_;
 };
 
 }  // namespace mxrec

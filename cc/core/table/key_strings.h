@@ -20,6 +20,8 @@ struct KeyStrings {
     bytes += text;
   }
 
+  int64_t stored_bytes() const { return 2 * sizeof(int64_t) * keys.size() + bytes.size(); }
+
   bool IsSound() const {
     uint64_t total = 0;
     for (const int64_t length : lengths) {

@@ -72,6 +72,7 @@ void PendingKeys::Reserve(const std::vector<Entry>& entries) {
 void PendingKeys::Put(const Entry& entry) {
   Segment& segment = segments_[SegmentOf(entry.key)];
   Entry& slot = segment.slots[Probe(segment, entry.key)];
+  Announce(segment, {entry.key, slot.time, slot.count});
   segment.size += slot.count == 0;
   size_ += slot.count == 0;
   slot = entry;
@@ -79,6 +80,7 @@ void PendingKeys::Put(const Entry& entry) {
 
 // Later entries move back into the gap wherever a probe for them would cross it.
 void PendingKeys::EraseAt(Segment& segment, size_t gap) {
+  Announce(segment, segment.slots[gap]);
   const size_t slots = segment.slots.size();
   const auto distance = [slots](size_t from, size_t to) { return to - from + (to < from) * slots; };
   for (size_t next = gap;;) {
@@ -147,7 +149,9 @@ void PendingKeys::DropOldest(int64_t most, const FunctionRef<void(int64_t key)>&
 void PendingKeys::SetTimes(const FunctionRef<int64_t(const Entry&)>& time_of) {
   for (Segment& segment : segments_) {
     for (Entry& entry : segment.slots) {
-      if (entry.count != 0) entry.time = time_of(entry);
+      if (entry.count == 0) continue;
+      Announce(segment, entry);
+      entry.time = time_of(entry);
     }
   }
 }

@@ -23,6 +23,17 @@ class PendingKeys {
   };
   static constexpr int kSegments = 256;
 
+  // It is shown each entry that is about to change, or one with a count of 0 for a key that is
+  // about to be added. It must not throw.
+  class Watcher {
+   public:
+    virtual void BeforeChange(int segment, const Entry& before) = 0;
+
+   protected:
+    ~Watcher() = default;
+  };
+  void Watch(Watcher* watcher) { watcher_ = watcher; }
+
   int64_t size() const { return size_; }
   int64_t bytes() const;
 
@@ -60,6 +71,11 @@ class PendingKeys {
   void EraseAt(Segment& segment, size_t slot);
   void Resize(Segment& segment, int64_t entries) const;
 
+  void Announce(const Segment& segment, const Entry& before) const {
+    if (watcher_ != nullptr) watcher_->BeforeChange(&segment - segments_.data(), before);
+  }
+
+  Watcher* watcher_ = nullptr;
   uint64_t salt_ = NewSalt();
   std::array<Segment, kSegments> segments_;
   int64_t size_ = 0;

@@ -57,9 +57,16 @@ std::shared_lock<std::shared_mutex> Table::ReadLock() const {
   return std::shared_lock(mutex_);
 }
 
-std::unique_lock<std::shared_mutex> Table::WriteLock() const {
+std::unique_lock<std::shared_mutex> Table::LockBesideSnapshot() const {
   const std::lock_guard turn(turnstile_);
   return std::unique_lock(mutex_);
+}
+
+std::unique_lock<std::shared_mutex> Table::WriteLock() {
+  gate_.AwaitEnd();
+  auto lock = LockBesideSnapshot();
+  SpoilSnapshot();
+  return lock;
 }
 
 TableStats Table::stats() const {
@@ -83,6 +90,7 @@ void Table::CheckSendCount(int64_t needed, int64_t send_count) const {
 void Table::ApplyAll(std::vector<Update> updates, const Workers& workers,
                      const BeforeCommit& before_commit) {
   SortForLocking(updates);
+  for (const Update& update : updates) update.table->gate_.AwaitRoom();
   std::vector<std::unique_ptr<Transaction>> steps;
   for (const Update& update : updates) steps.push_back(update.table->BeginStep(update));
   const auto ids = [&](int64_t i) { return CountIds(*updates[i].gradients); };
@@ -117,25 +125,13 @@ void Table::SetClock(int64_t now) {
 
 Exported Table::Export(const ExportRange& range, const AllocateExport& allocate,
                        const Workers& workers) const {
-  if (range.delta && range.start == 0) {
-    const auto lock = WriteLock();
-    changes_.DropRepeatedKeys();
-  }
   const auto lock = ReadLock();
-  if ((range.version != 0 && range.version != version_) || (range.delta && changes_.base() == 0)) {
-    Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' changed while it was being ",
-         "saved. Save between training steps, not from another thread.");
-  }
+  if (range.version != 0 && range.version != version_) FailChanged();
   if (!range.rows_only) RequireState("be saved or copied");
   Exported exported{{}, {}, counters_};
   exported.rule = NameOf(options_.optimizer);
   ExportRows(range, allocate, workers, exported);
   return exported;
-}
-
-void Table::MarkSaved(int64_t checkpoint, uint64_t version) {
-  const auto lock = WriteLock();
-  changes_.Restart(version == version_ ? checkpoint : 0);
 }
 
 void Table::Merge(const SavedPiece& piece, const Workers& workers) {
@@ -228,6 +224,7 @@ void Table::Import(const SavedPiece& whole, const Workers& workers) {
 
 void Table::OverlayAll(std::vector<Changes> changes, const Workers& workers) {
   SortForLocking(changes);
+  for (const Changes& each : changes) each.table->gate_.AwaitEnd();
   std::vector<std::unique_ptr<Transaction>> overlays;
   for (Changes& each : changes) overlays.push_back(each.table->BeginOverlay(each));
   for (const auto& overlay : overlays) overlay->Prepare(workers);
@@ -267,6 +264,11 @@ void Table::FailFull(int64_t needed) const {
        needed,
        " rows. Raise that size, leave it out for a growing table, or remove keys. "
        "With when_full='lru' or 'lfu', it makes room by itself.");
+}
+
+void Table::FailChanged() const {
+  Fail(Error::Code::kFailedPrecondition, "Table '", name(), "' changed while it was being ",
+       "saved. Save between training steps, not from another thread.");
 }
 
 void Table::FailUnscored(const char* call) const {

@@ -24,6 +24,7 @@
 #include "cc/core/storage/row_layout.h"
 #include "cc/core/table/change_log.h"
 #include "cc/core/table/padding.h"
+#include "cc/core/table/snapshot_gate.h"
 #include "cc/core/table/table_types.h"
 
 namespace mxrec {
@@ -124,8 +125,15 @@ class Table {
   // The same for at most `count` rows, spread evenly over the table.
   virtual void Sample(int64_t count, const AllocateExport& allocate,
                       const Workers& workers) const = 0;
-  // Makes this checkpoint the base of the next delta, if the table is still at `version`.
-  void MarkSaved(int64_t checkpoint, uint64_t version);
+  // Takes the table's one snapshot. It outlasts steps, and Assign, Remove and Evict if they fit.
+  virtual void BeginSnapshot(const SnapshotRequest& request) = 0;
+  // The next piece of that snapshot, as Export gives it. Its rows are in no particular order.
+  virtual Exported ReadSnapshot(int64_t checkpoint, int64_t max_bytes,
+                                const AllocateExport& allocate, const Workers& workers) = 0;
+  // The bytes that the snapshot has copied, and that are yet to be read.
+  virtual int64_t SnapshotBacklog() const = 0;
+  // Drops the snapshot. If it was `saved`, it is the base of the next delta.
+  virtual void EndSnapshot(int64_t checkpoint, bool saved) = 0;
   // Lays a piece of a saved table over this one, which is left in no useful state if it throws.
   // A table that evicts when full keeps the best rows that fit.
   void Merge(const SavedPiece& piece, const Workers& workers);
@@ -163,13 +171,17 @@ class Table {
   };
 
   std::shared_lock<std::shared_mutex> ReadLock() const;
-  std::unique_lock<std::shared_mutex> WriteLock() const;
+  // The write lock, for any change. A snapshot is first waited for, or else spoilt.
+  std::unique_lock<std::shared_mutex> WriteLock();
+  // The write lock, for a caller that leaves a snapshot whole.
+  std::unique_lock<std::shared_mutex> LockBesideSnapshot() const;
 
   // That of the rows that are stored.
   const RowLayout& stored() const { return rows_only_ ? bare_layout_ : layout_; }
   bool evicts() const { return options_.when_full != WhenFull::kError; }
   bool scored() const { return options_.scoring() != WhenFull::kError; }
   void RequireState(const char* to) const;
+  [[noreturn]] void FailChanged() const;
   [[noreturn]] void FailUnscored(const char* call) const;
   [[noreturn]] void FailFull(int64_t needed) const;
   [[noreturn]] void FailMisfit(const Table& staged) const;
@@ -192,11 +204,12 @@ class Table {
   TableOptions options_;         // changed only by Adopt and Follow
   const RowLayout bare_layout_;  // of values alone, which lie the same under every rule
   const Padding padding_;
+  SnapshotGate gate_;
 
   // The lock guards all that follows, and the rows.
   RowLayout layout_;
   bool rows_only_;
-  mutable ChangeLog changes_;  // an export tidies it
+  ChangeLog changes_;
   TableCounters counters_;
   int64_t left_out_ = 0;        // see TableStats
   bool altered_ = false;        // whether Merge has stored anything else than it was given
@@ -217,6 +230,7 @@ class Table {
   virtual bool SwapRows(Table& staged) = 0;
   // No key's time is to be after the clock's.
   virtual void LimitTimes() = 0;
+  virtual void SpoilSnapshot() = 0;
 
   // These need the write lock, and Exchange that of `staged` too if another thread can reach it.
   struct Piece;

@@ -21,23 +21,21 @@ struct Delta {
 
 // Merges the table's delta into the copy, in pieces of about `max_bytes`, and starts the next.
 Delta CatchUp(Table& table, Table& copy, int64_t max_bytes = INT64_MAX) {
-  const TableStats stats = table.stats();
+  const int64_t checkpoint = table.stats().delta_base + 1;
   Delta delta;
-  ExportRange range{/*delta=*/true, 0, max_bytes, stats.version};
-  do {
-    const Saved piece = Save(table, {}, range);
+  table.BeginSnapshot({checkpoint, /*delta=*/true});
+  for (bool more = true; more;) {
+    const Saved piece = ReadSnapshot(table, checkpoint, max_bytes);
     copy.Merge(piece.Piece(/*delta=*/true), {});
     delta.rows.insert(delta.rows.end(), piece.keys.begin(), piece.keys.end());
     delta.removed.insert(delta.removed.end(), piece.removed.begin(), piece.removed.end());
     for (const auto& entry : piece.pending) delta.pending.push_back(int64_t{entry.key});
-    range.start = piece.next;
-  } while (range.start != 0);
-  table.MarkSaved(stats.delta_base + 1, stats.version);
+    more = piece.next != 0;
+  }
+  table.EndSnapshot(checkpoint, /*saved=*/true);
   std::sort(delta.rows.begin(), delta.rows.end());
   return delta;
 }
-
-void StartDeltas(Table& table) { table.MarkSaved(1, table.stats().version); }
 
 std::vector<int64_t> CountersOf(const Table& table) {
   const TableCounters counters = table.stats().counters;
@@ -220,15 +218,9 @@ TEST(TableDeltaTest, AFullCopyGivesUpItsOldKeysBeforeItTakesNewOnes) {
   CheckAlike(copy, table);
 }
 
-TEST(TableDeltaTest, NoDeltaComesFromATableWithoutABaseOrOneThatChangedMeanwhile) {
+TEST(TableDeltaTest, NoDeltaComesFromATableWithoutABase) {
   HostTable table(Options(1));
-  ASSERT_ERROR(Code::kFailedPrecondition, "changed while", Save(table, {}, {/*delta=*/true}));
-  StartDeltas(table);
-  const uint64_t version = table.stats().version;
-  Train(table, {1}, {1});
-  ASSERT_ERROR(Code::kFailedPrecondition, "changed while", Save(table, {}, {true, 0, 1, version}));
-  table.MarkSaved(2, version);
-  ASSERT_EQ(table.stats().delta_base, 0);
+  ASSERT_ERROR(Code::kFailedPrecondition, "changed while", SaveDelta(table));
 }
 
 TEST(TableDeltaTest, TheFirstTimestampsChangeEveryKeysTimeAndSoEndTheBase) {

@@ -228,7 +228,6 @@ using AllocateExport = std::function<ExportArrays(int64_t count, bool timed)>;
 
 // A table is exported in one piece, or in many by passing each piece's `next` as the next `start`.
 struct ExportRange {
-  bool delta = false;  // only what has changed since MarkSaved or Adopt
   int64_t start = 0;
   int64_t max_bytes = std::numeric_limits<int64_t>::max();  // roughly
   uint64_t version = 0;    // unless 0, it is an error if the table is at another
@@ -236,6 +235,19 @@ struct ExportRange {
   bool rows_only = false;  // whether optimizer state and pending keys are not
   bool by_key = false;     // whether the piece's rows are to be in the order of their keys
 };
+
+struct SnapshotRequest {
+  int64_t checkpoint;  // what it will be saved as, which is not 0
+  bool delta = false;  // only what has changed since the last save, or since Adopt
+  // The bytes that its copies of changed rows may take, beside those of one call.
+  int64_t most_backlog = 0;
+  // What becomes of a change that the snapshot has no room for, or cannot outlast. If this is set,
+  // it waits for another thread to read the snapshot. If not, it spoils the snapshot.
+  bool holds_changes_back = false;
+};
+
+// What a pending or a removed key takes in a piece, at most.
+inline constexpr int64_t kEntryBytes = 24;
 
 struct Exported {
   std::vector<PendingKeys::Entry> pending;

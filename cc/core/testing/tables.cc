@@ -92,7 +92,7 @@ SavedPiece Saved::Piece(bool delta) const {
   return {rows, static_cast<int64_t>(keys.size()), counters, pending, removed, delta};
 }
 
-Saved Save(const Table& table, const Workers& workers, const ExportRange& range) {
+static Saved Receive(const Table& table, const FunctionRef<Exported(const AllocateExport&)>& read) {
   Saved saved;
   const auto allocate = [&](int64_t count, bool timed) {
     saved.keys.resize(count);
@@ -103,11 +103,34 @@ Saved Save(const Table& table, const Workers& workers, const ExportRange& range)
     return ExportArrays{saved.keys.data(), saved.values.data(), DataOrNull(saved.state),
                         DataOrNull(saved.times), DataOrNull(saved.scores)};
   };
-  Exported rest = table.Export(range, allocate, workers);
+  Exported rest = read(allocate);
   saved.counters = rest.counters;
   saved.pending = std::move(rest.pending);
   saved.removed = std::move(rest.removed);
   saved.next = rest.next;
+  return saved;
+}
+
+Saved Save(const Table& table, const Workers& workers, const ExportRange& range) {
+  return Receive(table, [&](const AllocateExport& to) { return table.Export(range, to, workers); });
+}
+
+Saved ReadSnapshot(Table& table, int64_t checkpoint, int64_t max_bytes) {
+  return Receive(table, [&](const AllocateExport& to) {
+    return table.ReadSnapshot(checkpoint, max_bytes, to, {});
+  });
+}
+
+void StartDeltas(Table& table, int64_t checkpoint) {
+  table.BeginSnapshot({checkpoint});
+  table.EndSnapshot(checkpoint, /*saved=*/true);
+}
+
+Saved SaveDelta(Table& table) {
+  const int64_t checkpoint = table.stats().delta_base + 1;
+  table.BeginSnapshot({checkpoint, /*delta=*/true});
+  Saved saved = ReadSnapshot(table, checkpoint);
+  table.EndSnapshot(checkpoint, /*saved=*/true);
   return saved;
 }
 

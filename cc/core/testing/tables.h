@@ -63,6 +63,12 @@ struct Saved {
 };
 
 Saved Save(const Table& table, const Workers& workers = {}, const ExportRange& range = {});
+// The next piece of the table's snapshot.
+Saved ReadSnapshot(Table& table, int64_t checkpoint, int64_t max_bytes = INT64_MAX);
+// Saves a full checkpoint, of which it keeps nothing, so that a delta can follow.
+void StartDeltas(Table& table, int64_t checkpoint = 1);
+// Saves a delta in one piece.
+Saved SaveDelta(Table& table);
 void Load(Table& table, const Saved& saved, const Workers& workers = {});
 
 // What a table holds, by key and so in no order of its own.

@@ -251,12 +251,19 @@ class _Run:
             states = store.states()
             return [n for n in names if states.get(n) is State.UNFINISHED and n not in self._stuck]
 
-        if not unfinished():
-            return
-        with folder_lock.locked(store.path, wait=WAIT_FOR_SAVE_SECONDS) as is_alone:
-            if is_alone:
-                store.clear_unfinished(unfinished())
-                return
+        # A trainer may start its next save as soon as one ends, so that the lock is never free.
+        end = time.monotonic() + WAIT_FOR_SAVE_SECONDS
+        while unfinished():
+            try:
+                wait = min(1.0, WAIT_FOR_SAVE_SECONDS)
+                with folder_lock.locked(store.path, wait=wait) as is_alone:
+                    if not is_alone:
+                        break
+                    store.clear_unfinished(unfinished())
+                    return
+            except errors.AbortedError:
+                if time.monotonic() >= end:
+                    raise
         while self._has_files(left := unfinished()) and time.monotonic() < deadline:
             time.sleep(1)
         self._stuck += self._has_files(left)

@@ -1,5 +1,6 @@
 """A checkpoint's file of dense variables, the optimizer's variables, and vocabularies."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Iterable, Sequence
@@ -75,23 +76,35 @@ def has_diverged(value: np.ndarray, is_trained: bool) -> bool:
     return bool((~np.isfinite(value) if is_trained else np.isnan(value)).any())
 
 
-def write(
-    folder: str, model: keras.Layer, names: Names, optimizer: list[tuple[SavedVariable, Any]]
-) -> dict[str, Any]:
-    """Writes the file, and returns the manifest's fields that describe it."""
-    own = [(SavedVariable(part.name, None, part.clues), v) for v, part in names.variables()]
-    lookups = vocabularies.describe(model, names)
+class Snapshot:
+    """What the file is to hold, as it is now."""
 
-    def contents() -> Any:
-        yield from ({"value": keras.ops.convert_to_numpy(value)} for _, value in own + optimizer)
-        yield from ({"value": np.frombuffer(text, np.uint8)} for _, text in lookups)
+    def __init__(
+        self, model: keras.Layer, names: Names, optimizer: list[tuple[SavedVariable, Any]]
+    ) -> None:
+        own = [(SavedVariable(part.name, None, part.clues), v) for v, part in names.variables()]
+        lookups = vocabularies.describe(model, names)
+        self._values = collections.deque(_value_now(value) for _, value in own + optimizer)
+        self._values += (np.frombuffer(text, np.uint8) for _, text in lookups)
+        self._fields = {
+            "model_variables": len(own),
+            "variables": [saved for saved, _ in own + optimizer],
+            "vocabularies": [saved for saved, _ in lookups],
+        }
 
-    return {
-        "dense": blocks.write(folder, DENSE, contents()),
-        "model_variables": len(own),
-        "variables": [saved for saved, _ in own + optimizer],
-        "vocabularies": [saved for saved, _ in lookups],
-    }
+    def write(self, folder: str) -> dict[str, Any]:
+        """Lets go of each value as it is written. Returns the manifest's fields for the file."""
+        values = (self._values.popleft() for _ in range(len(self._values)))
+        contents = ({"value": keras.ops.convert_to_numpy(value)} for value in values)
+        return self._fields | {"dense": blocks.write(folder, DENSE, contents)}
+
+
+def _value_now(value: Any) -> Any:
+    """TensorFlow copies a variable in host memory only if it is updated while this is held."""
+    if isinstance(value, np.ndarray):
+        return value
+    with tf.device("CPU"):
+        return tf.identity(tf.convert_to_tensor(value))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from mxrec._checkpoint import choosing, files
 from mxrec._checkpoint.directory import Checkpoint, Directory
 from mxrec._comm import together
 from mxrec._keras.matching import vocabularies
-from mxrec._keras.saving import between_steps, lineage, requests, statistics
+from mxrec._keras.saving import background, between_steps, lineage, requests, statistics
 from mxrec._keras.saving.catching_up import CatchUp
 from mxrec._keras.saving.plan import RestorePlan
 from mxrec._keras.saving.save import saved_tables
@@ -67,6 +67,7 @@ def restore_checkpoint(
     if not isinstance(lock, contextlib.AbstractContextManager | None):
         raise TypeError(f"`lock` must work in `with`, as threading.Lock() does. Received: {lock!r}")
     path, own = files.path_of(directory), saved_tables(model)
+    background.finish()
 
     def read() -> Any:
         store, name = together.on_every_rank(_OP, lambda: choosing.choose(path, step))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import threading
 from typing import Any
 
 import keras
@@ -10,23 +11,23 @@ import msgspec
 import tensorflow as tf
 
 from mxrec._base import arguments, progress
-from mxrec._checkpoint import blocks, erasures, files, folder_lock, manifest, parent
-from mxrec._checkpoint.directory import Directory, State, shard_name
+from mxrec._checkpoint import erasures, files, folder_lock, manifest, parent
+from mxrec._checkpoint.directory import Directory, State
 from mxrec._checkpoint.manifest import Manifest, SavedTable, Shard
 from mxrec._comm import together
 from mxrec._keras.matching.naming import Names, saved_tables_of
-from mxrec._keras.saving import between_steps, dense, lineage
+from mxrec._keras.saving import background, between_steps, dense, lineage
 from mxrec._keras.saving.dense import optimizer_of
+from mxrec._keras.saving.snapshots import Snapshots
 from mxrec._keras.training import averaging
 from mxrec._table import table_state
 from mxrec._table.core import Baseline, TableCore
 from mxrec._tf import keras_internals
-from mxrec._tf.library import ops
 
 # A restore reads every delta since the last full checkpoint, and none of them can be deleted.
 MOST_DELTAS = 64
 
-_OP = "save_checkpoint"
+_OP = background.OP
 
 
 def save_checkpoint(
@@ -59,7 +60,18 @@ def save_checkpoint(
         ValueError: If the model was restored from the directory, and would save less than it read.
     """
     delta, max_to_keep = arguments.boolean("delta", delta), check_max_to_keep(max_to_keep)
-    store, tables = Directory(files.path_of(directory)), saved_tables(model)
+    save = begin_save(model, files.path_of(directory), delta, max_to_keep, in_background=False)
+    with progress.shown("Saving", "rows"):
+        progress.expect(save.rows, "rows")
+        background.run(save)
+    return save.folder
+
+
+def begin_save(
+    model: keras.Layer, directory: str, delta: bool, max_to_keep: int | None, in_background: bool
+) -> "Save":
+    """Does all that needs the model to stand still. The caller must run or close the result."""
+    store, tables = Directory(directory), saved_tables(model)
     if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(optimizer_of(model)):
         names = [table.name for table in tables]
         raise RuntimeError(
@@ -67,26 +79,16 @@ def save_checkpoint(
             "accumulation. Save after a multiple of gradient_accumulation_steps, as the Checkpoint "
             "callback does."
         )
+    background.finish()
     watch = together.on_every_rank(_OP, lambda: between_steps.Watch(model, "saved"))
     averaging.check_model(model)
-    with contextlib.ExitStack() as lock:
-        save = _Save(model, tables, store, max_to_keep)
-        together.on_first_rank(_OP, lambda: save.begin(lock))
-        save.name, save.id = together.all_gather(_OP, [save.name, save.id])[0]
-        try:
-            save.write(delta, watch)
-        except Exception as error:
-            # Gives the space back now. Whatever is left, the next save clears away.
-            if together.rank_and_size()[0] == 0:
-                with contextlib.suppress(tf.errors.OpError):
-                    store.delete(save.name)
-            if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError):
-                way_out = "Earlier checkpoints are whole. Make room, and save again."
-                message = f"{error.message}. {way_out}"
-                raise tf.errors.ResourceExhaustedError(None, None, message) from error
-            raise
-        together.on_first_rank(_OP, save.prune)
-    return store.folder(save.name)
+    save = Save(model, tables, store, max_to_keep)
+    try:
+        save.begin(delta, in_background, watch)
+    except BaseException as error:
+        save.close(error)
+        raise
+    return save
 
 
 def check_max_to_keep(value: Any) -> int | None:
@@ -101,7 +103,7 @@ def saved_tables(model: keras.Layer) -> list[TableCore]:
     return saved_tables_of(model)
 
 
-class _Save:
+class Save:
     """The stages of one save. Only rank 0 looks at the directory and changes what else is in it."""
 
     def __init__(
@@ -120,53 +122,113 @@ class _Save:
             )
         self._lineage = history.next_lineage(store.path)
         self._stats = [table.stats() for table in tables]
-        self.name, self.id = "", manifest.new_id()
+        self._name, self._id = "", manifest.new_id()
         self._older: dict[str, State] = {}
         self._finite = together.all_gather(_OP, dense.is_finite(model))[0]
         self._surplus: list[str] = []
+        self._rank = together.rank_and_size()[0]
+        self._lock, self._snapshots = contextlib.ExitStack(), Snapshots([], self._id, self._rank)
+        self._is_committed = False
+        self.stop = threading.Event()
 
-    def begin(self, lock: contextlib.ExitStack) -> None:
-        alone = lock.enter_context(folder_lock.locked(self._store.path))
-        self.name, self._older = self._store.begin(self.id, alone)
+    @property
+    def stages(self) -> list[background.Stage]:
+        return [self._write, self._commit, self._finish]
 
-    def write(self, delta: bool, watch: between_steps.Watch) -> None:
-        folder, own = self._store.folder(self.name), list(enumerate(self._tables))
+    @property
+    def folder(self) -> str:
+        return self._store.folder(self._name)
+
+    @property
+    def rows(self) -> int:
+        return sum(int(stats.keys) for stats in self._stats)
+
+    def begin(self, delta: bool, in_background: bool, watch: between_steps.Watch) -> None:
+        self._name, self._id = together.on_first_rank(_OP, self._take_folder)
         # An erase sees this save's folder, or else has written its record by now.
-        ids = together.on_first_rank(_OP, lambda: erasures.ids_in(self._store.path))
+        ids = self._erasures = together.on_first_rank(
+            _OP, lambda: erasures.ids_in(self._store.path)
+        )
         lags = any(not table.erased.issuperset(ids) for table in self._tables)
         if ids and any(together.all_gather(_OP, lags)):
             watch = together.on_every_rank(_OP, lambda: self._erase(ids, watch))
-        follows = self._parent() if delta else None
+        self._follows = self._parent() if delta else None
+        together.on_every_rank(_OP, lambda: self._take_snapshots(in_background, watch))
 
-        def write_shards() -> list[Any]:
-            with progress.shown("Saving", "rows"):
-                progress.expect(sum(int(stats.keys) for stats in self._stats), "rows")
-                shards = [_write_shard(folder, i, t, self._stats[i], bool(follows)) for i, t in own]
-            if together.rank_and_size()[0] > 0:
-                watch.check()
-            return shards
+    def _take_folder(self) -> list[Any]:
+        alone = self._lock.enter_context(folder_lock.locked(self._store.path))
+        self._name, self._older = self._store.begin(self._id, alone)
+        return [self._name, self._id]
 
-        def commit() -> None:
-            saved = [
-                _describe(t, self._stats[i], self._names, [s[i] for s in shards[: t.shards]])
-                for i, t in own
-            ]
-            step, optimizer = self._optimizer(max((table.steps for table in saved), default=0))
-            fields = dense.write(folder, self._model, self._names, optimizer)
-            watch.check()
-            if follows is None:
-                self._plan(None)
-            name, number = follows or (None, None)
-            fields |= self._store.predecessors(self._older) | {"erasures": ids, "erased": ids}
-            fields |= {"lineage": self._lineage, "finite": self._finite}
-            self._store.commit(self.name, Manifest(self.id, step, name, number, saved, **fields))
+    def _take_snapshots(self, in_background: bool, watch: between_steps.Watch) -> None:
+        self._snapshots = Snapshots(self._tables, self._id, self._rank)
+        self._snapshots.take(self._stats, bool(self._follows), in_background)
+        if self._rank == 0:
+            pairs = zip(self._tables, self._stats, strict=True)
+            self._described = [_describe(table, stats, self._names) for table, stats in pairs]
+            steps = max((table.steps for table in self._described), default=0)
+            self._step, optimizer = self._optimizer(steps)
+            self._dense = dense.Snapshot(self._model, self._names, optimizer)
+        watch.check()
 
-        shards = together.all_gather(_OP, together.on_every_rank(_OP, write_shards))
-        together.on_first_rank(_OP, commit)
-        for number, table in own:
-            version = int(self._stats[number].version)
-            ops.mxrec_table_mark_saved(table.handle, self.id, version)
-            table.baseline = Baseline(self.id, number, version)
+    def _write(self, _: None) -> list[Any]:
+        """Returns this rank's shard of each table, or None where it has none."""
+        try:
+            written = self._snapshots.write(self.folder, self.stop)
+        except BaseException:
+            self._snapshots.end(saved=False)  # Training may be waiting for them.
+            raise
+        if self._rank == 0:
+            self._fields = self._dense.write(self.folder)
+        return [
+            msgspec.to_builtins(Shard(written[i], int(stats.keys), int(stats.pending_keys)))
+            if i in written
+            else None
+            for i, stats in enumerate(self._stats)
+        ]
+
+    def _commit(self, shards: list[list[Any]]) -> None:
+        if self._rank > 0:
+            return
+        saved = [
+            msgspec.structs.replace(
+                table, shards=msgspec.convert([s[i] for s in shards if s[i]], list[Shard])
+            )
+            for i, table in enumerate(self._described)
+        ]
+        if self._follows is None:
+            self._plan(None)
+        name, number = self._follows or (None, None)
+        fields = self._fields | self._store.predecessors(self._older)
+        fields |= {"erasures": self._erasures, "erased": self._erasures}
+        fields |= {"lineage": self._lineage, "finite": self._finite}
+        self._store.commit(
+            self._name, Manifest(self._id, self._step, name, number, saved, **fields)
+        )
+        self._is_committed = True
+
+    def _finish(self, _: Any) -> None:
+        self._is_committed = True
+        self._snapshots.end(saved=True)
+        for number, table in enumerate(self._tables):
+            table.baseline = Baseline(self._id, number, int(self._stats[number].version))
+        with self._lock:
+            if self._rank == 0:
+                self._prune()
+
+    def close(self, error: BaseException | None) -> None:
+        with self._lock:
+            self._snapshots.end(saved=False)
+            if self._is_committed or not self._name or not isinstance(error, Exception):
+                return
+            # Gives the space back now. Whatever is left, the next save clears away.
+            if self._rank == 0:
+                with contextlib.suppress(tf.errors.OpError):
+                    self._store.delete(self._name)
+            if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError):
+                way_out = "Earlier checkpoints are whole. Make room, and save again."
+                message = f"{error.message}. {way_out}"
+                raise tf.errors.ResourceExhaustedError(None, None, message) from error
 
     def _erase(self, ids: list[int], watch: between_steps.Watch) -> between_steps.Watch:
         """Removes the keys of these erasures from the tables. Returns a watch that starts now."""
@@ -236,7 +298,7 @@ class _Save:
                 finished, self._keep - 1, follows, self._lineage, self._finite
             )
 
-    def prune(self) -> None:
+    def _prune(self) -> None:
         try:
             self._store.clear_unfinished(
                 name for name, state in self._older.items() if state is State.UNFINISHED
@@ -245,29 +307,19 @@ class _Save:
                 self._store.delete(name)
         except tf.errors.OpError as error:
             message = (
-                f"{self._store.folder(self.name)} is saved, but an older checkpoint could not be "
+                f"{self.folder} is saved, but an older checkpoint could not be "
                 f"deleted: {error.message}. The next save tries again."
             )
             raise type(error)(None, None, message) from error
 
 
-def _write_shard(folder: str, number: int, table: TableCore, stats: Any, delta: bool) -> Any:
-    rank = together.rank_and_size()[0]
-    if rank >= table.shards:
-        return None
-    if files.status(folder) is None:
-        raise ValueError(f"Rank {rank} cannot see {folder}. Use a directory that all ranks share.")
-    pieces = table_state.pieces(table, delta=delta, version=int(stats.version))
-    file = blocks.write(folder, shard_name(number, rank), pieces)
-    return msgspec.to_builtins(Shard(file, int(stats.keys), int(stats.pending_keys)))
-
-
-def _describe(table: TableCore, stats: Any, names: Names, shards: list[Any]) -> SavedTable:
+def _describe(table: TableCore, stats: Any, names: Names) -> SavedTable:
+    """Its shards are yet to be written."""
     rate = float(table_state.learning_rate(table.config))
     return SavedTable(
         **msgspec.structs.asdict(names.identity(table)),
         optimizer=table_state.rule_of(table),
         learning_rate=rate if math.isfinite(rate) else None,
         steps=int(stats.steps),
-        shards=msgspec.convert(shards, list[Shard]),
+        shards=[],
     )
