@@ -22,6 +22,7 @@ if _WHY_NO_LAYERS is None:
     from mxrec._keras.layers.collection import SparseEmbeddingCollection
     from mxrec._keras.layers.embedding import SparseEmbedding
     from mxrec._keras.layers.summary import summary
+    from mxrec._keras.prefetching import prefetch
     from mxrec._keras.saving.restore import restore_checkpoint
     from mxrec._keras.saving.save import save_checkpoint
     from mxrec._keras.training.explicit_step import apply_table_gradients
@@ -59,6 +60,7 @@ __all__ = [
     "freeze",
     "init",
     "optimizers",
+    "prefetch",
     "profiler",
     "read_changes",
     "restore_checkpoint",

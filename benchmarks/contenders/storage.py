@@ -1,7 +1,9 @@
 """mxrec's measurements that involve disks or long streams. Each returns named figures."""
 
+import collections
 import itertools
 import os
+import shutil
 import statistics
 import time
 from collections.abc import Callable
@@ -21,6 +23,8 @@ from benchmarks.workloads import A, Workload
 __all__ = ["use_threads"]
 
 _WARM_UP_STEPS = 150
+_COLD_STEPS = 12
+_DENSE_UNITS = 512
 
 
 def _seconds(work: Callable[[], Any]) -> float:
@@ -63,6 +67,60 @@ def tiered(rows: int, folder: str | None) -> dict[str, float]:
         "peak": used.peak_growth,
         "files": layer.table.stats()["disk_bytes"],
     }
+
+
+def _two_part_model(layer: Any, depth: int) -> keras.Model:
+    ids = keras.Input((A.width,), dtype="int64")
+    hidden = layer(ids)
+    for _ in range(depth):
+        hidden = keras.layers.Dense(_DENSE_UNITS, "tanh")(hidden)
+    model = keras.Model(ids, keras.layers.Dense(1)(hidden))
+    model.compile("sgd", "mse")
+    return model
+
+
+def _fit_times(model: keras.Model, data: tf.data.Dataset, *callbacks: Any) -> np.ndarray:
+    """The seconds from the end of each batch to that of the next."""
+    ends: list[float] = []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+    )
+    model.fit(data, verbose=0, shuffle=False, callbacks=[*callbacks, clock])
+    return np.diff(ends)
+
+
+def _fresh_batches(workload: Workload, count: int) -> tf.data.Dataset:
+    ids = workload.keys[workload.batches("zipf", count)[:, 0]]
+    return tf.data.Dataset.from_tensor_slices((ids, (ids[..., 0] % 2).astype(np.float32)))
+
+
+def prefetched(rows: int, rounds: int, folder: str) -> dict[str, Any]:
+    """The milliseconds of a step of `fit`, with a dense part that takes as long as the reads.
+
+    The page cache is dropped before each short run, and no batch repeats.
+    """
+    workload = Workload(rows=rows)
+    sizes = {"host_vocabulary_size": rows // 10, "ssd_vocabulary_size": rows - rows // 10}
+    ram, disk = filled_layer(workload), filled_layer(workload, **sizes, ssd_data_path=folder)
+    data = _fresh_batches(workload, _WARM_UP_STEPS + (4 + 3 * rounds) * _COLD_STEPS)
+    runs = (data.skip(n).take(_COLD_STEPS) for n in itertools.count(_WARM_UP_STEPS, _COLD_STEPS))
+
+    def step(model: keras.Model, is_cold: bool = False, prefetches: bool = False) -> float:
+        batches = mxrec.prefetch(next(runs), model) if prefetches else next(runs)
+        if is_cold:
+            _drop_page_cache(folder)
+        # The last two steps have no batch to prefetch beside them, which would flatter it.
+        return 1e3 * float(np.mean(_fit_times(model, batches)[:-2]))
+
+    bare = _two_part_model(disk, 0)
+    _fit_times(bare, data.take(_WARM_UP_STEPS))
+    none, five = (step(_two_part_model(ram, depth)) for depth in (0, 5))
+    reads = step(bare, is_cold=True) - none
+    # The first layer is narrow, and costs little.
+    depth = 1 + max(0, round(4 * reads / (five - none)))
+    in_ram, on_disk = _two_part_model(ram, depth), _two_part_model(disk, depth)
+    turns = [[step(in_ram), step(on_disk, True), step(on_disk, True, True)] for _ in range(rounds)]
+    return {"reads": reads, "tables": none, "turns": turns}
 
 
 def stream(keys: int, evicts: bool, **arguments: Any) -> dict[str, Any]:
@@ -127,6 +185,49 @@ def checkpoints(rows: int, folder: str) -> dict[str, Any]:
         "deltas": deltas,
         "restore": restore,
     }
+
+
+def background_checkpoints(rows: int, folder: str) -> dict[str, list[float]]:
+    """A pause is the time by which the slowest step of `fit` beside a save exceeds a usual one."""
+    workload = Workload(rows=rows)
+    model, data = _two_part_model(filled_layer(workload), 1), _fresh_batches(workload, 512).repeat()
+    figures: dict[str, list[float]] = collections.defaultdict(list)
+    usual = float(np.median(_fit_times(model, data.take(100))))
+    for _ in range(3):
+        figures["save"].append(
+            _seconds(lambda: mxrec.save_checkpoint(model, folder, max_to_keep=None))
+        )
+        saving = _OneSave(folder)
+        with memory.watch() as used:
+            times = _fit_times(model, data, saving)[_OneSave.FIRST - 2 :]
+        figures["pause"].append(times.max() - usual)
+        figures["background save"].append(times.sum())
+        figures["step during it"].append(times.mean() / usual)
+        figures["memory"].append(used.peak_growth)
+        for saved in Path(folder).glob("checkpoint-*"):
+            shutil.rmtree(saved)
+    return figures
+
+
+class _OneSave(keras.callbacks.Callback):
+    """Runs a Checkpoint callback until its first save is whole, and then ends `fit`."""
+
+    FIRST = 20
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder = Path(folder)
+        self._before = set(self._folder.glob("*/manifest.json"))
+        self._saving = mxrec.callbacks.Checkpoint(folder, every_steps=10**9, max_to_keep=None)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._saving.set_model(self.model)
+        self._saving.on_train_begin()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # The callback counts steps by the batch's number.
+        self._saving.on_train_batch_end(batch + 10**9 * (batch + 1 >= self.FIRST))
+        self.model.stop_training = set(self._folder.glob("*/manifest.json")) != self._before
 
 
 def keras_file(rows: int, name: str, folder: str) -> dict[str, float]:

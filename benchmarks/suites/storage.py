@@ -43,6 +43,45 @@ def _ssd(settings: Settings) -> None:
     )
 
 
+def _prefetch(settings: Settings) -> None:
+    rows, rounds = 8_000_000 // settings.shrink, settings.rounds * settings.loads
+    result = measure(
+        "storage", settings.threads, "prefetched", rows=rows, rounds=rounds, folder=True
+    )
+    turns, names = result["turns"], ("All in RAM", "SSD mode", "SSD mode with `prefetch`")
+    dense = statistics.median(turn[0] for turn in turns) - result["tables"]
+    report.table(
+        f"Cold `fit`: {result['reads']:.0f} ms of reads, {dense:.0f} ms of dense layers",
+        ("Model", "A step, ms", "Over all in RAM"),
+        [
+            (
+                name,
+                report.spread([turn[i] for turn in turns]),
+                report.spread([turn[i] / turn[0] for turn in turns]),
+            )
+            for i, name in enumerate(names)
+        ],
+    )
+
+
+def _background(settings: Settings) -> None:
+    for rows in 2_000_000 // settings.shrink, 8_000_000 // settings.shrink:
+        result = measure(
+            "storage", settings.threads, "background_checkpoints", rows=rows, folder=True
+        )
+        report.table(
+            f"The Checkpoint callback, on {_megabytes(rows * _ROW_BYTES)} of rows",
+            ("Figure", "Value"),
+            [
+                ("`save_checkpoint`, s", report.spread(result["save"])),
+                ("Longest pause under `fit`, s", report.spread(result["pause"])),
+                ("Until that save is whole, s", report.spread(result["background save"])),
+                ("A step meanwhile, over a usual one", report.spread(result["step during it"])),
+                ("Added peak memory, MB", report.spread([size / 1e6 for size in result["memory"]])),
+            ],
+        )
+
+
 def _streams(settings: Settings) -> None:
     keys = 50_000_000 // settings.shrink
     cases = {
@@ -87,20 +126,15 @@ def _checkpoints(settings: Settings) -> None:
     )
     full = _megabytes(result["bytes"])
 
-    def spread(times: list[float]) -> str:
-        return "{} ({}-{})".format(
-            *map(report.figure, (statistics.median(times), min(times), max(times)))
-        )
-
     report.table(
         "Checkpoints",
         ("Job", "Size", "Seconds"),
         [
-            ("Plain write and fsync", full, spread(result["writes"])),
+            ("Plain write and fsync", full, report.spread(result["writes"])),
             (
                 f"Full save, which adds {result['memory']:.1%} to peak memory",
                 full,
-                spread(result["saves"]),
+                report.spread(result["saves"]),
             ),
             *(
                 (f"Delta of {rows:,} rows", _megabytes(size), report.figure(seconds))
@@ -140,8 +174,10 @@ def _export(settings: Settings) -> None:
 def run(settings: Settings) -> None:
     for name, job in {
         "ssd": _ssd,
+        "prefetch": _prefetch,
         "streams": _streams,
         "checkpoints": _checkpoints,
+        "background saves": _background,
         "keras files": _keras_files,
         "export": _export,
     }.items():

@@ -115,6 +115,20 @@ class TableContainsOp : public TableKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("MxrecTableContains").Device(tf::DEVICE_CPU), TableContainsOp);
 
+REGISTER_OP("MxrecTablePrefetch")
+    .Input("table: resource")
+    .Input("keys: int64")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+// It takes a table in any state, and leaves it to the lookup to complain.
+class TablePrefetchOp : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* ctx) override {
+    ResourceAt(ctx, 0).table.Prefetch(Data<int64_t>(ctx->input(1)), ctx->input(1).NumElements());
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("MxrecTablePrefetch").Device(tf::DEVICE_CPU), TablePrefetchOp);
+
 REGISTER_OP("MxrecTableUsage")
     .Input("table: resource")
     .Input("keys: int64")

@@ -14,6 +14,9 @@ class Kernels:
         """Returns the object that answers the table's lookups."""
         return table
 
+    def note_keys(self, table: Any, keys: Any) -> None:
+        """Is told of each lookup, for `prefetch` to learn where its keys come from."""
+
     def reduce_matrix(self, reduction: Any) -> Any:
         return reduction.run()[0]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from mxrec._bags import kernels
 from mxrec._bags.ids import Bags, as_keys
 
 
@@ -34,6 +35,8 @@ def look_up(features: Sequence[Feature], training: Any = False, join: bool = Fal
     `training=None` means True if the lookup's gradient is taken.
     """
     keys = [as_keys(feature.bags.ids) for feature in features]
+    for feature, own in zip(features, keys, strict=True):
+        kernels.current.get().note_keys(feature.table, own)
     joined = join and all(feature.bags.reshape is None for feature in features)
     outputs = features[0].table.look_up(features, keys, training, joined)
     outputs = [

@@ -176,6 +176,16 @@ uint64_t HostTable::Lookup(const LookupRequest& request, const PoolOutputs<float
   return pool(false);
 }
 
+void HostTable::Prefetch(const int64_t* keys, int64_t count) const {
+  auto lock = ReadLock();
+  if (store_->cache() == nullptr) return;
+  const Buffer<Row> rows = Uninitialized<Row>(count);
+  store_->index().FindMany(keys, count, rows.get());
+  const SlotFiles::ReadAhead reads = store_->cache()->PlanFetch({rows.get(), count});
+  lock.unlock();
+  reads.Start();
+}
+
 template <class Found>
 void HostTable::FindEach(const int64_t* keys, int64_t count, const Workers& workers,
                          Found found) const {

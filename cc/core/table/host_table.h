@@ -19,6 +19,7 @@ class HostTable final : public Table {
   // In host_lookup.cc.
   uint64_t Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
                   const Workers& workers) const override;
+  void Prefetch(const int64_t* keys, int64_t count) const override;
   void Contains(const int64_t* keys, int64_t count, bool* out,
                 const Workers& workers) const override;
   void Usage(const int64_t* keys, int64_t count, double* out,

@@ -48,6 +48,9 @@ class Table {
   // Changes no key's state. Returns the index version at which outputs.rows holds.
   virtual uint64_t Lookup(const LookupRequest& request, const PoolOutputs<float>& outputs,
                           const Workers& workers) const = 0;
+  // Starts the reads from disk that a lookup and a step of these keys will need. It changes
+  // nothing.
+  virtual void Prefetch(const int64_t* keys, int64_t count) const = 0;
   // Writes whether each key has a row.
   virtual void Contains(const int64_t* keys, int64_t count, bool* out,
                         const Workers& workers) const = 0;

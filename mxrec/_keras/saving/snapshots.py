@@ -54,7 +54,7 @@ class Snapshots:
     def write(self, folder: str, stop: threading.Event) -> dict[int, blocks.File]:
         """Goes from the smallest table up, but turns to any that training is about to wait for."""
         left = [number for number in self._limits if self._rank < self._tables[number].shards]
-        if left and files.status(folder) is None:
+        if left and self._rank > 0 and files.status(folder) is None:
             raise ValueError(
                 f"Rank {self._rank} cannot see {folder}. Use a directory that all ranks share."
             )

@@ -14,6 +14,8 @@ constexpr int64_t kIdsPerTask = 8192;
 // An era passes each time that a sixteenth of the RAM tier has left it.
 constexpr int64_t kErasPerTier = 16;
 constexpr int64_t kEras = 0x7000;
+// A planned fetch comes after at most two others, which write rows out too.
+constexpr int64_t kFetchesPlanned = 3;
 
 }  // namespace
 
@@ -97,6 +99,22 @@ void RowCache::Read(const std::vector<Row>& rows, const SlotFiles::Consume& cons
   std::vector<SlotFiles::Slot> slots(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) slots[i] = PlaceOf(rows[i]).at;
   files_.Read(slots, consume, workers);
+}
+
+SlotFiles::ReadAhead RowCache::PlanFetch(RowList list) const {
+  std::vector<SlotFiles::Slot> slots;
+  int64_t new_rows = 0;
+  for (int64_t i = 0; i < list.count; ++i) {
+    if (i + kAhead < list.count && list.rows[i + kAhead] < rows_) {
+      PrefetchLine(&PlaceOf(list.rows[i + kAhead]));
+    }
+    const Row row = list.rows[i];
+    new_rows += row == kNoRow;
+    if (row < rows_ && PlaceOf(row).tag >= kOnDisk) slots.push_back(PlaceOf(row).at);
+  }
+  std::sort(slots.begin(), slots.end());
+  slots.erase(std::unique(slots.begin(), slots.end()), slots.end());
+  return files_.PlanReadAhead(slots, kFetchesPlanned * (slots.size() + new_rows));
 }
 
 RowCache::Fetched RowCache::Fetch(const std::vector<RowList>& lists, bool use,

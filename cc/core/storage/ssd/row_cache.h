@@ -50,6 +50,8 @@ class RowCache {
   // Reads rows that are not in RAM, and leaves them on disk.
   void Read(const std::vector<Row>& rows, const SlotFiles::Consume& consume,
             const Workers& workers) const;
+  // What a Fetch of these rows would read, to load them and to make room. kNoRow is a new row.
+  SlotFiles::ReadAhead PlanFetch(RowList list) const;
 
   // Brings the rows into RAM, and returns their frames, which hold until Trim. The frames of rows
   // that were nowhere hold anything. `use` counts towards keeping a row. If it throws, every row

@@ -13,7 +13,6 @@
 
 #include "cc/core/base/buffer.h"
 #include "cc/core/base/error.h"
-#include "cc/core/storage/ssd/cached_reads.h"
 
 namespace mxrec {
 namespace {
@@ -40,11 +39,7 @@ SlotFiles::File::File(int descriptor, std::string folder)
   ++open_files;
 }
 
-SlotFiles::File::File(File&& other) noexcept
-    : descriptor_(std::exchange(other.descriptor_, -1)), folder_(std::move(other.folder_)) {}
-
 SlotFiles::File::~File() {
-  if (descriptor_ < 0) return;
   close(descriptor_);
   --open_files;
 }
@@ -90,7 +85,7 @@ bool SlotFiles::Open(const std::string& folder, bool needed) {
   }
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
   fcntl(descriptor, F_SETFL, O_NOATIME);
-  files_.push_back(File(descriptor, folder));
+  files_.push_back(std::make_shared<File>(descriptor, folder));
   return true;
 }
 
@@ -150,9 +145,7 @@ void SlotFiles::Read(const std::vector<Slot>& slots, const Consume& consume,
     for (int64_t first = begin; first < end; first += batch) {
       const int count = std::min(batch, end - first);
       FilePlace places[kMostCachedReads];
-      for (int i = 0; i < count; ++i) {
-        places[i] = {FileOf(slots[first + i]).descriptor(), OffsetOf(slots[first + i])};
-      }
+      for (int i = 0; i < count; ++i) places[i] = PlaceOf(slots[first + i]);
       const auto cached = ReadCached(places, count, record_bytes_, bytes);
       for (int i = 0; i < count; ++i) {
         if (cached[i]) {
@@ -171,11 +164,41 @@ void SlotFiles::Read(const std::vector<Slot>& slots, const Consume& consume,
   if (!slots.empty() && !fork_guard_.IsCurrent()) FailForked(", which has changed them since");
 }
 
+SlotFiles::ReadAhead SlotFiles::PlanReadAhead(const std::vector<Slot>& slots,
+                                              int64_t writes) const {
+  ReadAhead plan;
+  plan.files_ = files_;
+  plan.record_bytes_ = record_bytes_;
+  plan.extent_bytes_ = extent_slots_ * record_bytes_;
+  for (const Slot slot : slots) plan.records_.push_back(PlaceOf(slot));
+  // Files that are still growing take the writes in new extents, which are not read.
+  writes = std::min<int64_t>(writes, free_ + writes * 3 / 4 - this->slots() / 4);
+  const size_t planned = planned_;
+  for (size_t i = 1; writes > 0 && i <= free_in_.size(); ++i) {
+    const size_t extent = (sweep_ + i) % free_in_.size();
+    if (!IsWorthFilling(extent)) continue;
+    plan.extents_.push_back(PlaceOf(extent * extent_slots_));
+    if (extent == planned) plan.extents_.clear();
+    planned_.store(extent, std::memory_order_relaxed);
+    writes -= free_in_[extent];
+  }
+  return plan;
+}
+
+void SlotFiles::ReadAhead::Start() const {
+  for (const auto [descriptor, offset] : extents_) {
+    posix_fadvise(descriptor, offset, extent_bytes_, POSIX_FADV_WILLNEED);
+  }
+  for (const auto [descriptor, offset] : records_) {
+    posix_fadvise(descriptor, offset, record_bytes_, POSIX_FADV_WILLNEED);
+  }
+}
+
 size_t SlotFiles::NextExtent() {
   if (4 * free_ > slots()) {
     do {
       sweep_ = (sweep_ + 1) % free_in_.size();
-    } while (4 * static_cast<uint32_t>(free_in_[sweep_]) < extent_slots_);
+    } while (!IsWorthFilling(sweep_));
     return sweep_;
   }
   if (slots() + extent_slots_ > std::numeric_limits<Slot>::max()) {

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "cc/core/base/workers.h"
+#include "cc/core/storage/ssd/cached_reads.h"
 #include "cc/core/storage/ssd/fork_guard.h"
 
 namespace mxrec {
@@ -17,6 +20,8 @@ namespace mxrec {
 // on through the extents and fills each one's free slots with a single system call. The files grow
 // to keep a quarter of their slots free, which bounds how much is rewritten along the way.
 class SlotFiles {
+  class File;
+
  public:
   using Slot = uint32_t;
   // Handles record `i` of a call. Called from many threads at once.
@@ -40,11 +45,26 @@ class SlotFiles {
   std::vector<Slot> Write(int64_t count, const Produce& produce, const Workers& workers);
   void Free(Slot slot);
 
+  // Parts of the files that will soon be read. It needs no lock, and may outlive the table.
+  class ReadAhead {
+   public:
+    // Has the system read them into its page cache, and waits for none of them.
+    void Start() const;
+
+   private:
+    friend class SlotFiles;
+    std::vector<std::shared_ptr<const File>> files_;
+    std::vector<FilePlace> records_, extents_;
+    int64_t record_bytes_ = 0, extent_bytes_ = 0;
+  };
+  // These records, and the extents that the next `writes` records will be written into.
+  ReadAhead PlanReadAhead(const std::vector<Slot>& slots, int64_t writes) const;
+
  private:
   class File {
    public:
     File(int descriptor, std::string folder);
-    File(File&& other) noexcept;
+    File(const File&) = delete;
     ~File();
     int descriptor() const { return descriptor_; }
     const std::string& folder() const { return folder_; }
@@ -57,12 +77,17 @@ class SlotFiles {
   // Returns false if a file that is not `needed` finds no descriptor.
   bool Open(const std::string& folder, bool needed);
   [[noreturn]] void FailForked(const char* what) const;
-  const File& FileOf(Slot slot) const { return files_[slot / extent_slots_ % files_.size()]; }
+  const File& FileOf(Slot slot) const { return *files_[slot / extent_slots_ % files_.size()]; }
   int64_t OffsetOf(Slot slot) const;
+  FilePlace PlaceOf(Slot slot) const { return {FileOf(slot).descriptor(), OffsetOf(slot)}; }
   // Both take neighbouring slots of one extent.
   void ReadSlots(Slot first, int64_t count, char* to) const;
   void WriteSlots(Slot first, int64_t count, const char* from) const;
 
+  // Whether the sweep stops at this extent.
+  bool IsWorthFilling(size_t extent) const {
+    return 4 * int64_t{free_in_[extent]} >= extent_slots_;
+  }
   size_t NextExtent();
   void FillExtent(const std::vector<Slot>& slots, int64_t begin, int64_t end,
                   const Produce& produce) const;
@@ -70,13 +95,14 @@ class SlotFiles {
   const std::string table_;
   const int64_t record_bytes_;
   const uint32_t extent_slots_;
-  std::vector<File> files_;
+  std::vector<std::shared_ptr<const File>> files_;
   ForkGuard fork_guard_;
   std::vector<bool> taken_;
   std::vector<int32_t> free_in_;  // for each extent
   int64_t free_ = 0;
   size_t filling_ = 0;  // the extent that the last write ended in
   size_t sweep_ = 0;
+  mutable std::atomic<size_t> planned_{SIZE_MAX};  // the extent that the last read-ahead ended in
 };
 
 }  // namespace mxrec
