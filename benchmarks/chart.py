@@ -6,10 +6,10 @@ import statistics
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.race import Timing
+from benchmarks.race import Timing, fastest
 
 _LEFT, _WIDTH, _TOP, _ROW = 400, 360, 44, 22
-_LEAST, _MOST = 0.5, 200
+_LEAST, _MOST = 0.5, 40
 
 
 def _x(ratio: float) -> float:
@@ -22,19 +22,19 @@ def _text(x: float, y: float, words: str, anchor: str) -> str:
 
 
 def write(path: Path, results: dict[str, list[list[Timing]]]) -> None:
-    """Each bar is the lower of a job's ratios over its kinds of ids."""
+    """Each bar is the lower of a job's ratios over its kinds of ids, to the peer's fastest way."""
     bars = [
         (
-            f"{job} vs {peer.entry.label}",
-            min(statistics.median(timings[place].ratios(timings[0])) for timings in by_ids),
+            f"{job} vs {label}",
+            min(statistics.median(fastest(each, label).ratios(each[0])) for each in by_ids),
         )
         for job, by_ids in results.items()
-        for place, peer in enumerate(by_ids[0])
-        if peer.target is not None and not peer.entry.label.startswith("floor")
+        for label in dict.fromkeys(peer.entry.label for peer in by_ids[0][1:])
+        if not label.startswith("floor")
     ]
     bottom = _TOP + _ROW * len(bars)
     parts = [_text(12, 20, "mxrec's speed as a multiple of the peer's (log scale)", "start")]
-    for tick in (1, 3, 10, 30, 100):
+    for tick in (1, 2, 5, 10, 20):
         parts.append(f'<path d="M{_x(tick):.0f} {_TOP - 6}V{bottom}" stroke="#ccc"/>')
         parts.append(_text(_x(tick), bottom + 16, f"{tick}x", "middle"))
     for row, (label, ratio) in enumerate(bars):

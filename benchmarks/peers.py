@@ -11,7 +11,11 @@ from typing import Any, Self
 ROOT = Path(__file__).resolve().parents[1]
 
 _REQUIREMENTS = {
-    "pytorch": ["torch==2.13.0", "fbgemm-gpu-cpu==1.8.0", "numpy"],
+    "pytorch": [
+        "torch==2.13.0",
+        "fbgemm-gpu-cpu==1.8.0",
+        *("numpy", "tensordict", "torchmetrics==1.0.3", "tqdm", "pyre-extensions", "iopath"),
+    ],
     "faiss": ["faiss-cpu", "numpy"],
     "tfra": [
         "tensorflow==2.16.2",
@@ -20,6 +24,8 @@ _REQUIREMENTS = {
         "setuptools<80",
     ],
 }
+# TorchRec asks for FBGEMM's GPU build, which would replace the CPU's. Its other needs are above.
+_WITHOUT_DEPENDENCIES = {"pytorch": ["torchrec==1.8.0"]}
 
 
 def _python(contender: str) -> str:
@@ -27,11 +33,15 @@ def _python(contender: str) -> str:
         return sys.executable
     folder = ROOT / ".cache" / "peers" / contender
     python, installed = folder / "bin" / "python", folder / "installed.txt"
-    wanted = "\n".join(_REQUIREMENTS[contender])
+    alone = _WITHOUT_DEPENDENCIES.get(contender, [])
+    wanted = "\n".join(_REQUIREMENTS[contender] + alone)
     if not installed.exists() or installed.read_text() != wanted:
         print(f"Installing {contender} into {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *wanted.split()], check=True)
+        install = [str(python), "-m", "pip", "install", "-q"]
+        subprocess.run([*install, *_REQUIREMENTS[contender]], check=True)
+        if alone:
+            subprocess.run([*install, "--no-deps", *alone], check=True)
         installed.write_text(wanted)
     return str(python)
 

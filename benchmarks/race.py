@@ -41,6 +41,8 @@ class Entry:
     # "all": its results must match the first entry's. "single": only in rows that a step names
     # once. "none": it does another job.
     agrees: str = "all"
+    # Entries with one label are a peer's ways to do the job, of which the fastest counts.
+    way: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Timing:
 
     def ratios(self, ours: "Timing") -> list[float]:
         return [theirs / mine for theirs, mine in zip(self.rounds, ours.rounds, strict=True)]
+
+
+def fastest(timings: list[Timing], label: str) -> Timing:
+    return min((t for t in timings if t.entry.label == label), key=lambda timing: timing.median)
 
 
 def race(

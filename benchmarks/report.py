@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmarks.race import Timing
+from benchmarks.race import Timing, fastest
 
 
 def figure(value: float) -> str:
@@ -31,13 +31,14 @@ def race_rows(job: str, results: list[list[Timing]]) -> Iterable[Sequence[str]]:
     for place in range(1, len(results[0])):
         for timings in results:
             ours, peer = timings[0], timings[place]
-            ratios, target = peer.ratios(ours), peer.target
+            ratios, counts = peer.ratios(ours), peer is fastest(timings, peer.entry.label)
+            target, way = peer.target if counts else None, peer.entry.way
             ratio = statistics.median(ratios)
             yield (
                 job,
                 ours.distribution,
                 figure(ours.median),
-                peer.entry.label,
+                peer.entry.label + (f", {way}" if way else "") + ("" if counts else " (slower)"),
                 figure(peer.median),
                 spread(ratios),
                 "" if target is None else f"{target:g}{'' if ratio >= target else ', **missed**'}",

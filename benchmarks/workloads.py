@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 BATCHES = 16
+TRAFFIC_STEPS = 60
 ZIPF_EXPONENT = 1.05
 
 

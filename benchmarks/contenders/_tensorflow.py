@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.workloads import A, B, C, Traffic, Workload
+from benchmarks.workloads import TRAFFIC_STEPS, A, B, C, Traffic, Workload
 
 CLICK_STEPS = 48
-TRAFFIC_STEPS = 60
 
 
 def use_threads(count: int) -> None:

@@ -27,9 +27,38 @@ def bag(workload: Workload) -> Case:
     return Case(lambda batch: tf.RaggedTensor.from_tensor(batch[0]), call)
 
 
-def step(workload: Workload) -> Case:
+def compiled_bag(workload: Workload) -> Case:
+    """XLA fuses the gather with the sum."""
+    matrix = tf.Variable(workload.values())
+    call = tf.function(lambda ids: tf.reduce_sum(tf.gather(matrix, ids), 1), jit_compile=True)
+    return Case(lambda batch: tf.constant(batch[0]), call)
+
+
+class SparseAdagrad(keras.optimizers.Adagrad):
+    """Calls TensorFlow's sparse kernel, where Keras takes the root of every row's accumulator."""
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return super().update_step(gradient, variable, learning_rate)
+        rows, places = tf.unique(gradient.indices)
+        tf.raw_ops.ResourceSparseApplyAdagradV2(
+            var=variable.handle,
+            accum=self._accumulators[self._get_variable_index(variable)].value.handle,
+            lr=learning_rate,
+            epsilon=self.epsilon,
+            grad=tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)),
+            indices=rows,
+        )
+        return None
+
+
+def _adagrad(sparse: bool) -> keras.optimizers.Optimizer:
+    return (SparseAdagrad if sparse else keras.optimizers.Adagrad)(LEARNING_RATE)
+
+
+def step(workload: Workload, sparse: bool = False) -> Case:
     layer = keras.layers.Embedding(workload.rows, workload.dim, weights=[workload.values()])
-    optimizer = keras.optimizers.Adagrad(LEARNING_RATE)
+    optimizer = _adagrad(sparse)
     call = training_step(workload, lambda ids: tf.reduce_sum(layer(ids), 1), layer, optimizer)
 
     def read(rows: np.ndarray) -> tf.Tensor:
@@ -38,13 +67,12 @@ def step(workload: Workload) -> Case:
     return Case(lambda batch: tf.constant(batch[0]), call, read)
 
 
-def click_model(shrink: int) -> float:
+def click_model(shrink: int, sparse: bool = False) -> float:
     def embed(workload: Workload, inputs: dict[str, Any]) -> Any:
         rows = [keras.layers.Embedding(workload.rows, workload.dim)(ids) for ids in inputs.values()]
         return keras.layers.Concatenate()(rows)
 
-    optimizer = keras.optimizers.Adagrad(LEARNING_RATE)
-    return _tensorflow.click_model_fit(keras, embed, optimizer, shrink, hashed=False)()
+    return _tensorflow.click_model_fit(keras, embed, _adagrad(sparse), shrink, hashed=False)()
 
 
 class _ConstantRows(keras.layers.Layer):

@@ -41,8 +41,9 @@ def _adagrad() -> Any:
     return de.DynamicEmbeddingOptimizer(tf.keras.optimizers.legacy.Adagrad(LEARNING_RATE))
 
 
-def lookup(workload: Workload) -> Case:
+def lookup(workload: Workload, with_unique: bool = True) -> Case:
     layer = _filled_layer(workload)
+    layer.with_unique = with_unique
     return Case(lambda batch: tf.constant(workload.keys[batch[0]]), inference(layer))
 
 
