@@ -23,6 +23,7 @@ from mxrec._keras.saving.between_steps import fingerprint
 from mxrec._keras.saving.dense import optimizer_of
 from mxrec._keras.saving.save import begin_save, check_max_to_keep, save_checkpoint
 from mxrec._keras.training.distributed_callback import Distributed
+from mxrec._keras.training.step_guard import signals_deferred
 from mxrec._keras.training.table_stats import TableStats
 from mxrec._table.table import Table
 from mxrec._tf import keras_internals
@@ -133,12 +134,11 @@ class Checkpoint(_Periodic):
             return False
         saved, self._saved = self._fingerprint(), None
         if self._is_fitting:
-            background.start(
-                begin_save(
-                    self.model, self._directory, self._delta, self._max_to_keep, in_background=True
-                )
-            )
-            self._is_writing = True
+            background.finish()
+            options = self._directory, self._delta, self._max_to_keep
+            with signals_deferred():  # Training would wait for a snapshot that nobody writes.
+                background.start(begin_save(self.model, *options, in_background=True))
+                self._is_writing = True
         else:  # Nothing would wait for the save if the caller's loop raised.
             save_checkpoint(
                 self.model, self._directory, delta=self._delta, max_to_keep=self._max_to_keep

@@ -1,5 +1,6 @@
 """Messages to single ranks, and waits for them that time out."""
 
+import json
 import os
 import time
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import numpy as np
 from mxrec._base import runtime
 from mxrec._comm import job
 
-HEADER_TAG, _PAYLOAD_TAG, _SIGNAL_TAG = range(3)
+HEADER_TAG, _PAYLOAD_TAG, _SIGNAL_TAG, _REPORT_TAG = range(4)
 # MPI counts in 32 bits.
 _CHUNK_BYTES = 2**30
 # Waits shorter than this poll; a sleep would add about 60 microseconds to them.
@@ -27,7 +28,7 @@ Requests = list[tuple[Any, int]]
 
 
 class PointToPoint:
-    """This rank's connection to the others. One thread at a time may use it."""
+    """This rank's connection to the others. One thread at a time may use it, and one `report`."""
 
     def __init__(self, communicator: Any) -> None:
         from mpi4py import MPI
@@ -58,6 +59,30 @@ class PointToPoint:
 
     def expect_signal(self, peer: int) -> Requests:
         return [(self._communicator.Irecv(bytearray(), peer, _SIGNAL_TAG), peer)]
+
+    def allows_threads(self) -> bool:
+        return self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+
+    def report(self, op: str, value: Any) -> list[Any]:
+        """Sends a value to rank 0, where it returns those of all ranks."""
+        if self.rank > 0:
+            text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+            parts = np.array([len(text)]), text
+            sends = [(self._communicator.Isend(part, 0, _REPORT_TAG), 0) for part in parts]
+            self.wait(op, sends, may_sleep=True)
+            return [value]
+        sizes = np.zeros((self.size - 1, 1), np.int64)
+        self._receive_reports(op, list(sizes))
+        texts = [np.empty(size, np.uint8) for size in sizes]
+        self._receive_reports(op, texts)
+        return [value, *(json.loads(text.tobytes()) for text in texts)]
+
+    def _receive_reports(self, op: str, buffers: list[np.ndarray]) -> None:
+        receive = self._communicator.Irecv
+        requests = [
+            (receive(part, peer, _REPORT_TAG), peer) for peer, part in enumerate(buffers, 1)
+        ]
+        self.wait(op, requests, may_sleep=True)
 
     def wait(self, op: str, requests: Requests, *, may_sleep: bool = False) -> None:
         """Completes the requests. A wait for payload takes no naps, as polling moves the data."""

@@ -36,3 +36,18 @@ def on_first_rank(op: str, work: Callable[[], Any]) -> Any:
     """Runs `work` on rank 0, and gives every rank its result, which JSON must be able to carry."""
     result = on_every_rank(op, work if rank_and_size()[0] == 0 else lambda: None)
     return all_gather(op, result)[0]
+
+
+def report_to_first_rank(op: str, value: Any) -> list[Any]:
+    """Gives rank 0 every rank's value, as JSON carries it. The others get only their own.
+
+    If `allows_threads`, one thread may call this while another makes collectives.
+    """
+    world = current_world()
+    return [value] if world is None else world.channel.report(op, value)
+
+
+def allows_threads() -> bool:
+    """False only if the program has started MPI itself, for one thread at a time."""
+    world = current_world()
+    return world is None or world.channel.allows_threads()

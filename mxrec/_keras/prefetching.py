@@ -38,7 +38,7 @@ def prefetch(dataset: tf.data.Dataset, model: keras.Layer | Callable[..., Any]) 
     if not callable(model):
         raise TypeError(f"`model` must be a Keras model or a function. Received: {model!r}")
     is_tuple = type(dataset.element_spec) is tuple
-    subgraph, lookups = _trace(model, dataset.element_spec if is_tuple else (dataset.element_spec,))
+    subgraph, lookups = _trace(model, dataset.element_spec)
     tables = [table for table, _ in lookups]
     tables += tables_of(model) if isinstance(model, keras.Layer) else []
     if not tables:
@@ -65,19 +65,23 @@ class _Noting(kernels.Kernels):
         self.lookups.append((table, keys))
 
 
-def _trace(model: Any, specs: tuple[Any, ...]) -> tuple[Subgraph, list[tuple[TableCore, Any]]]:
+def _trace(model: Any, spec: Any) -> tuple[Subgraph, list[tuple[TableCore, Any]]]:
     """A model that builds itself is traced twice, so the lookups may be of two graphs."""
-    noting, arguments = _Noting(), {}
+    noting, arguments, is_tuple = _Noting(), {}, type(spec) is tuple
 
     def forward(*batch: Any) -> None:
         arguments[tf.compat.v1.get_default_graph()] = _tensors_in(batch)
         if isinstance(model, keras.Layer):
-            model(batch[0], training=True)
+            model(
+                keras.utils.unpack_x_y_sample_weight(batch if is_tuple else batch[0])[0],
+                training=True,
+            )
         else:
             model(*batch)
 
-    with set_to(kernels.current, noting):
-        graph = tf.function(forward).get_concrete_function(*specs).graph
+    strategy = getattr(model, "distribute_strategy", tf.distribute.get_strategy())
+    with strategy.scope(), set_to(kernels.current, noting):
+        graph = tf.function(forward).get_concrete_function(*spec if is_tuple else [spec]).graph
     return Subgraph(graph, arguments[graph]), noting.lookups
 
 

@@ -1,6 +1,8 @@
 """The Checkpoint callback writes while training goes on, and each checkpoint is one step."""
 
 import functools
+import multiprocessing
+import signal
 import threading
 import time
 
@@ -135,8 +137,7 @@ def test_more_tables_of_strings_than_open_files_never_wait_for_each_other(tmp_pa
 
 
 def wait_for_writer():
-    """Returns once the writer has nothing more to do."""
-    background._current.job.wait_for_stage()
+    background._current.job.writing.exception(PATIENCE)
 
 
 def test_a_failure_is_raised_after_the_next_batch_and_the_next_delta_is_whole(tmp_path):
@@ -176,8 +177,26 @@ def test_a_fit_that_raises_finishes_the_save_under_way(tmp_path, monkeypatch, er
     with pytest.raises(error):
         fit(model, 9, recorded(model, states), saving, after_batch(fail))
     assert steps_in(tmp_path) == [3]
-    assert not any(thread.name.startswith("mxrec-check") for thread in threading.enumerate())
     require_steps(tmp_path, states, click_model(1))
+
+
+@pytest.mark.parametrize(("presses", "saved"), [(1, [2]), (2, [])])
+def test_only_a_second_ctrl_c_stops_the_save_that_fit_waits_for(
+    tmp_path, monkeypatch, presses, saved
+):
+    left, main = list(range(presses)), threading.main_thread().ident
+
+    def press():
+        while left:
+            left.pop()
+            time.sleep(0.5)
+            signal.pthread_kill(main, signal.SIGINT)
+            time.sleep(0.5)
+
+    hold_up_writer(monkeypatch, press)
+    with pytest.raises(KeyboardInterrupt):
+        fit(click_model(), 2, mxrec.callbacks.Checkpoint(tmp_path))
+    assert steps_in(tmp_path) == saved and len(list(tmp_path.iterdir())) == len(saved)
 
 
 def test_a_later_callback_may_save_restore_and_load(tmp_path, monkeypatch):
@@ -236,6 +255,25 @@ def on_two_ranks(folder):
         fit(model, 13, recorded(model, states), saving, first=rank)
         assert steps_in(place) == [4, 8, 12, 13] and is_delta(place / "checkpoint-000004")
         require_steps(place, states, built(is_dp=is_dp))
+
+    # A save needs no further batch to be committed. It outlasts a fork, an erase and an error.
+    def meddle(step):
+        if step == 2:
+            (child := multiprocessing.get_context("fork").Process(target=int)).start()
+            child.join()
+            if rank == 0:
+                mxrec.checkpoints.erase(folder / "idle", "tags", [777])
+                assert steps_in(folder / "idle") == [1, 2]
+        elif step == 3:
+            raise ZeroDivisionError
+
+    saving = mxrec.callbacks.Checkpoint(folder / "idle", every_steps=1, delta=True, max_to_keep=9)
+    with pytest.raises(ZeroDivisionError):
+        fit(model := built(), 9, saving, after_batch(meddle), first=rank)
+    mxrec.save_checkpoint(model, folder / "idle", delta=True, max_to_keep=9)
+    assert steps_in(folder / "idle") == [1, 2, 3, 3]
+    mxrec.restore_checkpoint(other := built(), folder / "idle")
+    np.testing.assert_equal(model_state(other), model_state(model))
 
     # Only one rank's disk is full. The other is told, and both can train and save again.
     model, steps, place = built(), [], folder / "full"

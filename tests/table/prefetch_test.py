@@ -1,5 +1,6 @@
 """`mxrec.prefetch` brings the right rows into the page cache, and changes nothing else."""
 
+import collections
 import ctypes
 import gc
 import mmap
@@ -127,6 +128,29 @@ def test_a_function_stands_for_a_custom_step(tmp_path):
     layer = cold_layer(tmp_path)
     list(mxrec.prefetch(dataset_of(([1, 2], [30])), lambda _, items: layer(items * 2)))
     require_cached(tmp_path, {60})
+
+
+def test_a_named_tuple_holds_inputs_and_labels_as_in_fit(tmp_path):
+    pair = collections.namedtuple("Pair", "ids labels")([3, 4], [0.0, 1.0])
+    (same,) = mxrec.prefetch(dataset_of(pair), cold_layer(tmp_path))
+    assert same.labels.numpy().tolist() == [0, 1]
+    require_cached(tmp_path, {3, 4})
+
+
+def test_a_model_is_built_under_its_own_strategy(tmp_path):
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        model = keras.Sequential([sgd_layer(**on_disk(tmp_path, 4)), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+    data = dataset_of((np.arange(8), np.ones(8)))
+    model.fit(mxrec.prefetch(data, model), verbose=0, shuffle=False)
+    assert int(model.layers[0].table.size()) == 8
+
+
+def test_a_collection_that_takes_one_tensor(tmp_path):
+    layers = {name: cold_layer(tmp_path / name) for name in "ab"}
+    list(mxrec.prefetch(dataset_of([[1, 2], [3, 4]]), mxrec.SparseEmbeddingCollection(layers)))
+    require_cached(tmp_path / "a", {1, 3})
+    require_cached(tmp_path / "b", {2, 4})
 
 
 def test_ids_that_are_drawn_or_looked_up_are_left_out_and_nothing_runs_twice(tmp_path):

@@ -48,7 +48,7 @@ class HostTable::Step final : public Transaction {
   void Commit(const Workers& workers) override {
     if (!UpdateRows(workers) && outcome_ != nullptr) *outcome_ = StepOutcome::kOverflowed;
     ++table_.counters_.step;
-    AdvanceClock(workers);
+    AdvanceClock();
     evictor_.Advance(store_.scored() ? TrainedIds() : 0);
     new_rows_.Commit(kNoTimestamp);
     for (size_t i = 0; i < lookups_.size(); ++i) {
@@ -222,10 +222,10 @@ class HostTable::Step final : public Transaction {
     });
   }
 
-  void AdvanceClock(const Workers& workers) {
+  void AdvanceClock() {
     const TableClock before = std::exchange(table_.counters_.clock, clock_);
     if (before.follows_timestamps == clock_.follows_timestamps || !store_.timed()) return;
-    if (table_.snapshot_) table_.snapshot_->PreserveAll(workers);
+    table_.SpoilSnapshot();  // One that holds changes back has been waited for.
     // Times in steps would all look ancient, so keys from before the first timestamps count from
     // now. Those of this step get their own.
     for (int64_t row = 0; row < store_.end(); ++row) store_.Time(row) = clock_.now;

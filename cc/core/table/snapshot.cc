@@ -98,14 +98,6 @@ void HostTable::Snapshot::Preserve(RowList list, const Workers& workers) try {
   Break(std::current_exception());
 }
 
-void HostTable::Snapshot::PreserveAll(const Workers& workers) try {
-  std::vector<Row> rows;
-  for (Row row = unread_.Next(0); row != kNoRow; row = unread_.Next(row + 1)) rows.push_back(row);
-  Preserve(ListOf(rows), workers);
-} catch (...) {
-  Break(std::current_exception());
-}
-
 HostTable::Snapshot::Copies HostTable::Snapshot::Copy(const std::vector<Row>& rows) const {
   const RowStore& store = *table_.store_;
   const RowMemory& memory = store.memory();

@@ -30,7 +30,6 @@ class HostTable::Snapshot final : PendingKeys::Watcher {
   bool HasRoomFor(RowList list) const;
   // Comes before any change to these rows. Never throws: a failure is the reader's to see.
   void Preserve(RowList list, const Workers& workers);
-  void PreserveAll(const Workers& workers);
   // A row has taken a lower number.
   void MoveRow(Row from, Row to);
   // The table is about to change in a way that it cannot follow. The reader gets an error.

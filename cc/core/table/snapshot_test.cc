@@ -156,8 +156,12 @@ TEST(SnapshotTest, ItKeepsTheTimesFromBeforeTheFirstTimestamps) {
   table.BeginSnapshot({1, /*delta=*/false, kAmple, /*holds_changes_back=*/true});
   Looked looked = Look(table, Batch::Unpooled({3}));
   looked.times = {1000};
-  Apply(table, {looked.Gradient()});
-  ReadInto(copy, table, 1, false, 1, [] {});
+  std::thread trainer([&] { Apply(table, {looked.Gradient()}); });
+  ReadInto(copy, table, 1, false, 1, [&] {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    EXPECT_EQ(table.SnapshotBacklog(), 0);
+  });
+  trainer.join();
   CheckHolds(copy, expected);
 }
 

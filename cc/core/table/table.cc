@@ -87,10 +87,21 @@ void Table::CheckSendCount(int64_t needed, int64_t send_count) const {
               ", or use mxrec.init(use_dynamic=True).");
 }
 
+void Table::AwaitSnapshot(const std::vector<KeyGradient>& step) const {
+  const auto is_timed = [](const KeyGradient& lookup) { return lookup.latest != kNoTimestamp; };
+  // The first timestamps change the time of every row.
+  bool resets_times = std::any_of(step.begin(), step.end(), is_timed);
+  if (resets_times) {
+    const auto lock = ReadLock();
+    resets_times = !counters_.clock.follows_timestamps;
+  }
+  resets_times ? gate_.AwaitEnd() : gate_.AwaitRoom();
+}
+
 void Table::ApplyAll(std::vector<Update> updates, const Workers& workers,
                      const BeforeCommit& before_commit) {
   SortForLocking(updates);
-  for (const Update& update : updates) update.table->gate_.AwaitRoom();
+  for (const Update& update : updates) update.table->AwaitSnapshot(*update.gradients);
   std::vector<std::unique_ptr<Transaction>> steps;
   for (const Update& update : updates) steps.push_back(update.table->BeginStep(update));
   const auto ids = [&](int64_t i) { return CountIds(*updates[i].gradients); };

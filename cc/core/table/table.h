@@ -179,6 +179,9 @@ class Table {
   // The write lock, for a caller that leaves a snapshot whole.
   std::unique_lock<std::shared_mutex> LockBesideSnapshot() const;
 
+  // Waits, with no lock, until a snapshot can outlast this step or has ended.
+  void AwaitSnapshot(const std::vector<KeyGradient>& step) const;
+
   // That of the rows that are stored.
   const RowLayout& stored() const { return rows_only_ ? bare_layout_ : layout_; }
   bool evicts() const { return options_.when_full != WhenFull::kError; }

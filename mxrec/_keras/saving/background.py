@@ -1,88 +1,55 @@
-"""Runs the stages of a save on all ranks, in this thread or beside it.
+"""Has a save written in this thread or beside it, and tells all ranks how it went.
 
-The ranks' collectives must come in one order, so only the thread that trains makes any. It hands
-each stage to a writer thread, and tells the other ranks after each batch how far that has come.
+The ranks' collectives must come in one order, so only the thread that trains makes any. The writer
+needs none, so a save is committed even if no further batch comes.
 """
 
 import contextlib
-import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from typing import Any, Protocol
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from typing import Protocol
 
 from mxrec._comm import together
 
 OP = "save_checkpoint"
 
-# It takes every rank's result of the stage before. JSON must be able to carry its own.
-Stage = Callable[[Any], Any]
-
 
 class Work(Protocol):
-    stop: threading.Event  # once it is set, a stage may raise CancelledError
+    stop: threading.Event  # once it is set, `write` may raise CancelledError
 
-    @property
-    def stages(self) -> Sequence[Stage]: ...
+    def write(self) -> None:
+        """Sets `stop` as soon as it fails, though it may then have to wait for other ranks."""
 
-    def close(self, error: BaseException | None) -> None:
-        """Comes last, with any error that all ranks have met. It may raise a clearer one."""
+    def close(self, has_succeeded: bool) -> None:
+        """Comes last. It is told whether `write` is known to have returned on every rank."""
 
 
 def run(work: Work) -> None:
-    """Runs all stages in this thread."""
-    results = None
+    _conclude(work, work.write)
+
+
+def _conclude(work: Work, outcome: Callable[[], None]) -> None:
+    def unless_stopped() -> None:
+        """A rank that was stopped leaves it to the one that failed to name the cause."""
+        with contextlib.suppress(CancelledError):
+            outcome()
+
+    has_succeeded = False
     try:
-        for stage in work.stages:
-            results = _gathered(functools.partial(stage, results))
-    except BaseException as error:
-        work.close(error)
-        raise
-    work.close(None)
-
-
-def _gathered(result_of: Callable[[], Any]) -> list[Any]:
-    return together.all_gather(OP, together.on_every_rank(OP, result_of))
+        together.on_every_rank(OP, unless_stopped)
+        has_succeeded = True
+    finally:
+        work.close(has_succeeded)
 
 
 class _Job:
     def __init__(self, work: Work) -> None:
-        self._work, self._writer = work, ThreadPoolExecutor(1, "mxrec-checkpoint")
-        # With no other rank to hear from, the writer goes through all stages by itself.
-        self._is_alone = together.rank_and_size()[1] == 1
-        self._stages = [lambda _: run(work)] if self._is_alone else list(work.stages)
-        self._running: Future[Any] = self._writer.submit(self._stages.pop(0), None)
-
-    def advance(self) -> bool:
-        """Starts the next stage if all ranks have ended this one. Returns whether all is done."""
-        is_done = self._running.done()
-        has_failed = is_done and self._running.exception() is not None
-        states = together.all_gather(OP, [is_done, has_failed])
-        if any(failed for _, failed in states):
-            self._work.stop.set()
-        elif not all(done for done, _ in states):
-            return False
-        results = _gathered(self._result)
-        if not self._stages:
-            return True
-        self._running = self._writer.submit(self._stages.pop(0), results)
-        return False
-
-    def _result(self) -> Any:
-        """A stage that was stopped leaves it to the rank that failed to name the cause."""
-        with contextlib.suppress(CancelledError):
-            return self._running.result()
-
-    def wait_for_stage(self) -> None:
-        wait([self._running])
-
-    def close(self, error: BaseException | None) -> None:
-        self._work.stop.set()
-        self._writer.shutdown()
-        if not self._is_alone:
-            self._work.close(error)
+        writer = ThreadPoolExecutor(1, "mxrec-checkpoint")
+        self.work, self.writing = work, writer.submit(work.write)
+        writer.shutdown(wait=False)
 
 
 class _Current(threading.local):
@@ -95,49 +62,50 @@ os.register_at_fork(after_in_child=lambda: setattr(_current, "job", None))
 
 
 def start(work: Work) -> None:
+    """Writes in this thread only if the ranks' writers could not talk beside it."""
+    if not together.allows_threads():
+        return run(work)
     try:
         _current.job = _Job(work)
-    except BaseException as error:
-        work.close(error)
+    except BaseException:
+        work.close(has_succeeded=False)
         raise
 
 
-def advance(waits: bool = False) -> bool:
+def advance() -> bool:
     """Returns whether this thread's save is over, or raises its error. Every rank must call it."""
     if (job := _current.job) is None:
         return True
-    try:
-        if waits:
-            job.wait_for_stage()
-        if not job.advance():
-            return False
-    except BaseException as error:
-        _abandon(error)
-        raise
-    _current.job = None
-    job.close(None)
+    states = together.all_gather(OP, [job.writing.done(), job.work.stop.is_set()])
+    if any(has_failed for _, has_failed in states):
+        job.work.stop.set()
+    elif not all(is_done for is_done, _ in states):
+        return False
+    finish()
     return True
 
 
 def finish() -> None:
     """Waits for this thread's save, or raises its error. Every rank must call it."""
-    while not advance(waits=True):
-        pass
+    if (job := _current.job) is not None:
+        wait([job.writing])  # An interrupt leaves the save under way.
+        _current.job = None
+        _conclude(job.work, job.writing.result)
 
 
 def leave() -> None:
-    """Settles this thread's save when training has raised an error, perhaps on this rank alone."""
-    if together.rank_and_size()[1] > 1:
-        _abandon(None)  # Its folder stays, as after a crash, since other ranks may still write.
+    """Waits for this thread's save when training has raised an error, perhaps on this rank alone.
+
+    An interrupt stops the save.
+    """
+    job, _current.job = _current.job, None
+    if job is None:
         return
     try:
-        finish()
-    except Exception as failure:
+        failure = job.writing.exception()
+    finally:
+        job.work.stop.set()
+        wait([job.writing])
+        job.work.close(has_succeeded=False)
+    if failure is not None and not isinstance(failure, CancelledError):
         warnings.warn(f"The checkpoint that was being written has failed: {failure}", stacklevel=2)
-
-
-def _abandon(error: BaseException | None) -> None:
-    """Stops this thread's save, with no word to the other ranks."""
-    job, _current.job = _current.job, None
-    if job is not None:
-        job.close(error)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import threading
+from concurrent.futures import CancelledError
 from typing import Any
 
 import keras
@@ -70,7 +71,7 @@ def save_checkpoint(
 def begin_save(
     model: keras.Layer, directory: str, delta: bool, max_to_keep: int | None, in_background: bool
 ) -> "Save":
-    """Does all that needs the model to stand still. The caller must run or close the result."""
+    """Does all that needs the model to stand still. The caller must run or start the result."""
     store, tables = Directory(directory), saved_tables(model)
     if together.rank_and_size()[1] > 1 and keras_internals.is_accumulating(optimizer_of(model)):
         names = [table.name for table in tables]
@@ -83,11 +84,7 @@ def begin_save(
     watch = together.on_every_rank(_OP, lambda: between_steps.Watch(model, "saved"))
     averaging.check_model(model)
     save = Save(model, tables, store, max_to_keep)
-    try:
-        save.begin(delta, in_background, watch)
-    except BaseException as error:
-        save.close(error)
-        raise
+    save.begin(delta, in_background, watch)
     return save
 
 
@@ -104,7 +101,7 @@ def saved_tables(model: keras.Layer) -> list[TableCore]:
 
 
 class Save:
-    """The stages of one save. Only rank 0 looks at the directory and changes what else is in it."""
+    """One save. Only rank 0 looks at the directory and changes what else is in it."""
 
     def __init__(
         self, model: keras.Layer, tables: list[TableCore], store: Directory, max_to_keep: int | None
@@ -132,10 +129,6 @@ class Save:
         self.stop = threading.Event()
 
     @property
-    def stages(self) -> list[background.Stage]:
-        return [self._write, self._commit, self._finish]
-
-    @property
     def folder(self) -> str:
         return self._store.folder(self._name)
 
@@ -144,6 +137,15 @@ class Save:
         return sum(int(stats.keys) for stats in self._stats)
 
     def begin(self, delta: bool, in_background: bool, watch: between_steps.Watch) -> None:
+        try:
+            self._begin(delta, in_background, watch)
+        except BaseException as error:
+            with self._lock:
+                self._snapshots.end(saved=False)
+                self._give_up(error)
+            raise
+
+    def _begin(self, delta: bool, in_background: bool, watch: between_steps.Watch) -> None:
         self._name, self._id = together.on_first_rank(_OP, self._take_folder)
         # An erase sees this save's folder, or else has written its record by now.
         ids = self._erasures = together.on_first_rank(
@@ -171,13 +173,36 @@ class Save:
             self._dense = dense.Snapshot(self._model, self._names, optimizer)
         watch.check()
 
-    def _write(self, _: None) -> list[Any]:
-        """Returns this rank's shard of each table, or None where it has none."""
+    def write(self) -> None:
+        """Does all the work on files. It makes no collective, so any thread may call it."""
+        with self._lock:
+            try:
+                reports = self._write_on_all_ranks()
+                if self._rank > 0:
+                    return
+                if None in reports:
+                    raise CancelledError
+                self._commit(reports)
+            except BaseException as error:
+                self._give_up(error)
+                raise
+            self._prune()
+
+    def _write_on_all_ranks(self) -> list[Any]:
+        """On rank 0, returns each rank's shards, or None for a rank that has failed."""
+        shards = None
         try:
-            written = self._snapshots.write(self.folder, self.stop)
-        except BaseException:
-            self._snapshots.end(saved=False)  # Training may be waiting for them.
-            raise
+            shards = self._write_files()
+        finally:
+            if shards is None:
+                self.stop.set()
+                self._snapshots.end(saved=False)  # Training may be waiting for them.
+            reports = together.report_to_first_rank(_OP, shards)
+        return reports
+
+    def _write_files(self) -> list[Any]:
+        """Returns this rank's shard of each table, or None where it has none."""
+        written = self._snapshots.write(self.folder, self.stop)
         if self._rank == 0:
             self._fields = self._dense.write(self.folder)
         return [
@@ -188,8 +213,6 @@ class Save:
         ]
 
     def _commit(self, shards: list[list[Any]]) -> None:
-        if self._rank > 0:
-            return
         saved = [
             msgspec.structs.replace(
                 table, shards=msgspec.convert([s[i] for s in shards if s[i]], list[Shard])
@@ -207,28 +230,23 @@ class Save:
         )
         self._is_committed = True
 
-    def _finish(self, _: Any) -> None:
-        self._is_committed = True
-        self._snapshots.end(saved=True)
-        for number, table in enumerate(self._tables):
+    def close(self, has_succeeded: bool) -> None:
+        """If only rank 0 knows of a commit, the ranks' bases differ, and the next save is full."""
+        is_saved = has_succeeded or self._is_committed
+        self._snapshots.end(is_saved)
+        for number, table in enumerate(self._tables if is_saved else ()):
             table.baseline = Baseline(self._id, number, int(self._stats[number].version))
-        with self._lock:
-            if self._rank == 0:
-                self._prune()
 
-    def close(self, error: BaseException | None) -> None:
-        with self._lock:
-            self._snapshots.end(saved=False)
-            if self._is_committed or not self._name or not isinstance(error, Exception):
-                return
-            # Gives the space back now. Whatever is left, the next save clears away.
-            if self._rank == 0:
-                with contextlib.suppress(tf.errors.OpError):
-                    self._store.delete(self._name)
-            if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError):
-                way_out = "Earlier checkpoints are whole. Make room, and save again."
-                message = f"{error.message}. {way_out}"
-                raise tf.errors.ResourceExhaustedError(None, None, message) from error
+    def _give_up(self, error: BaseException) -> None:
+        """Gives the space back now. Whatever is left, the next save clears away."""
+        if not self._name or not isinstance(error, Exception):
+            return
+        if self._rank == 0:
+            with contextlib.suppress(tf.errors.OpError):
+                self._store.delete(self._name)
+        if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError):
+            message = f"{error.message}. Earlier checkpoints are whole. Make room, and save again."
+            raise tf.errors.ResourceExhaustedError(None, None, message) from error
 
     def _erase(self, ids: list[int], watch: between_steps.Watch) -> between_steps.Watch:
         """Removes the keys of these erasures from the tables. Returns a watch that starts now."""
