@@ -34,6 +34,12 @@ const Kernels* Choose() {
 const int64_t kBytesAhead =
     std::clamp<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10, 64 << 10) / 4;
 
+#ifdef __x86_64__
+const bool kIsIntel = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
+#else
+const bool kIsIntel = false;
+#endif
+
 std::vector<const Kernels*> SupportedKernels() {
   std::vector<const Kernels*> supported;
 #ifdef __x86_64__

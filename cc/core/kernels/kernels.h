@@ -29,6 +29,7 @@ namespace mxrec {
 // The bytes of rows that a loop has on their way: a quarter of this processor's first-level cache,
 // where they have to fit beside the loop's other data.
 extern const int64_t kBytesAhead;
+extern const bool kIsIntel;
 // The second level has room for twice as many.
 inline constexpr int kMostPoolAhead = 128;
 [[gnu::always_inline]] inline int PoolAhead(int64_t row_bytes, Cache cache) {

@@ -12,13 +12,19 @@
 namespace mxrec {
 namespace {
 
-// How many rows ahead an update prefetches. With Adagrad at dim 64, the first level's is flat from
-// half to twice this on Zen 3 and Zen 5 EPYCs, and the second's from 31 to 96 on an Ice Lake Xeon,
-// where 24 takes a fifth longer.
+// Whether an update only keeps one long line of prefetches in flight. That is 10% faster on an Ice
+// Lake Xeon, and 15% slower on a Zen 5 EPYC, than also asking for many rows' pages at once.
+[[gnu::always_inline]] inline bool KeepsLongLine() {
+  return kRowCache == Cache::kSecondLevel && kIsIntel;
+}
+
+// How many rows ahead an update prefetches. With Adagrad at dim 64, the long line is flat from 31
+// to 96, and the other from half to twice its length on Zen 3 and Zen 5 EPYCs.
 inline constexpr int kMostRowsAhead = 40;
 [[gnu::always_inline]] inline int RowsAhead(int row_bytes) {
-  if (kRowCache == Cache::kSecondLevel) return kMostRowsAhead;
-  return std::clamp<int>(kBytesAhead / 2 / row_bytes, 8, 16);
+  if (KeepsLongLine()) return kMostRowsAhead;
+  const int rows = std::clamp<int>(kBytesAhead / 2 / row_bytes, 8, 16);
+  return kRowCache == Cache::kFirstLevel ? rows : 2 * rows;
 }
 inline constexpr int kRowsAheadAgain = 3;
 inline constexpr int kPagesAhead = 32;
@@ -83,13 +89,13 @@ bool UpdateRows(const UpdateJob job, const Rule rule) {
   alignas(kCacheLine) float sum[kDim > 0 ? kDim : kMaxTableDim];
   alignas(kCacheLine) float wide[kGuarded ? std::size(sum) : 1];
   alignas(kCacheLine) float before[std::size(sum) * (1 + Rule::kVectors) + Rule::kScalars];
-  const bool transforms = job.transform.any();
+  const bool transforms = job.transform.any(), asks_for_pages = !KeepsLongLine();
   bool all = true;
 
   for (int64_t r = -kMostRowsAhead; r < terms.count; ++r) {
     // A prefetch that misses the TLB holds up all that follows it, so many rows take theirs at
-    // once. An Ice Lake Xeon, which prefetches to the second level, is 10% faster without that.
-    if (kRowCache == Cache::kFirstLevel && r % kPagesAhead == 0) {
+    // once.
+    if (asks_for_pages && r % kPagesAhead == 0) {
       const int64_t end = std::min(r + 2 * kPagesAhead, terms.count);
       for (int64_t far = r + kPagesAhead; far < end; ++far)
         PrefetchLine<kRowCache>(job.rows.At<float>(terms.targets[far]));
