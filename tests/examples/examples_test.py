@@ -8,8 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-import mxrec
-from mxrec._checkpoint.directory import Checkpoint
+from mxrec._checkpoint.directory import Directory
 from tests.helpers import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -48,11 +47,11 @@ def test_retrieval_is_far_better_than_chance_and_as_good_as_its_twin(run, name, 
 def test_a_server_follows_the_deltas_of_a_bounded_table(run, monkeypatch):
     parents = []
 
-    def save_and_note(*arguments, **options):
-        folder = mxrec.save_checkpoint(*arguments, **options)
-        parents.append(Checkpoint.at(folder).manifest.parent)
+    def commit_and_note(store, name, manifest, commit=Directory.commit):
+        parents.append(manifest.parent)
+        commit(store, name, manifest)
 
-    monkeypatch.setattr(mxrec.callbacks, "save_checkpoint", save_and_note)
+    monkeypatch.setattr(Directory, "commit", commit_and_note)
     lines = run("daily.py", "--days", 7, "--items", 300).splitlines()
     days = dict(zip(re.split("  +", lines[0]), np.loadtxt(lines[1:]).T, strict=True))
 
@@ -61,7 +60,7 @@ def test_a_server_follows_the_deltas_of_a_bounded_table(run, monkeypatch):
     assert days["ids seen"][-1] > 2 * days["rows"][-1]
     full = days["kB"][days["rows"] == 4 * 300]
     assert max(full) < 1.25 * full[0]
-    assert len(parents) > 7 and None not in parents
+    assert len(parents) > 8 and None not in parents[1:]
     assert min(days["versions"]) >= 2
     assert max(days["difference"]) == 0
     assert min(days["served AUC"]) > 0.7 and days["stale AUC"][-1] < 0.55
